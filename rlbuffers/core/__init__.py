@@ -1,0 +1,1 @@
+"""Errors, and the containers that every buffer is made of."""

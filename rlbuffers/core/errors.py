@@ -1,0 +1,75 @@
+"""Every error that the library raises on purpose."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class RLBuffersError(Exception):
+    """The base of all the library's errors."""
+
+
+class SchemaError(RLBuffersError, ValueError):
+    """A value does not fit its field, or a schema is not well formed.
+
+    `path` names the field. `env` is the environment's index when a sampler met the value, and `row` is the
+    value's place when it came in a batch.
+    """
+
+    def __init__(self, problem: str, fix: str = "", path: str = "", row: int | None = None) -> None:
+        super().__init__(problem)
+        self.problem, self.fix, self.path, self.row = problem, fix, path, row
+        self.env: int | None = None
+
+    def __str__(self) -> str:
+        subject = f"{self.path}: " if self.path else ""
+        if self.env is not None:
+            place = f" (env {self.env})"
+        else:
+            place = "" if self.row is None else f" (row {self.row})"
+        return f"{subject}{self.problem}{place}. {self.fix}".rstrip()
+
+
+class ConfigError(RLBuffersError, ValueError):
+    """An argument or a setting is unknown, of the wrong type, or out of range."""
+
+
+class WorkerError(RLBuffersError):
+    """A worker process raised an exception or died."""
+
+
+class NotEnoughData(RLBuffersError):
+    """More rows were asked for than exist."""
+
+
+class FormatError(RLBuffersError):
+    """A file is damaged, or in a format that this version does not know."""
+
+
+class MemoryLimitError(RLBuffersError, MemoryError):
+    """An allocation would exceed the memory that is available."""
+
+
+class MissingExtraError(RLBuffersError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise MissingExtraError(
+            f"{error.name} is not installed. It comes with the '{extra}' extra: "
+            f"pip install 'rlbuffers[{extra}]'"
+        ) from None
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, or a `ConfigError` that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return int(value.__index__())

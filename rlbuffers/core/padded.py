@@ -1,0 +1,88 @@
+"""`Padded`: values of varying size, side by side with their lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.tree import is_tensor, leaves, namespace, tree_map
+
+
+class Padded(NamedArrayTuple):
+    """`values` [..., width, ...], of which each row's first `length` [...] entries are real.
+
+    `axes` are the axes that vary, counted after the leading ones. With several, `length` has one more axis
+    at its end, with an entry for each. `values` may be a nest of arrays. Indexing goes over leading axes.
+
+    >>> Padded(np.array([[1, 2, 0], [3, 0, 0]]), np.array([2, 1])).mask.tolist()
+    [[True, True, False], [True, False, False]]
+    """
+
+    _fields = ("values", "length")
+    axes: tuple[int, ...] = (0,)
+
+    def __new__(cls, values: Any, length: Any, axes: Sequence[int] = (0,)) -> Self:
+        if isinstance(values, list):
+            values = np.asarray(values)
+        if isinstance(length, list | int):
+            length = namespace(values).asarray(length)
+        node = tuple.__new__(cls, (values, length))
+        node.__dict__["axes"] = tuple(axes)
+        return node
+
+    @property
+    def values(self) -> Any:
+        return tuple.__getitem__(self, 0)
+
+    @property
+    def length(self) -> Any:
+        return tuple.__getitem__(self, 1)
+
+    @property
+    def leading_shape(self) -> tuple[int, ...]:
+        return tuple(self.length.shape if len(self.axes) == 1 else self.length.shape[:-1])
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The padded size of each axis that varies."""
+        shape, lead = leaves(self.values)[0].shape, len(self.leading_shape)
+        return tuple(shape[lead + axis] for axis in self.axes)
+
+    @property
+    def mask(self) -> Any:
+        """True where an entry is real: [leading axes..., varying axes...], on the device of `length`."""
+        count, length = len(self.axes), self.length
+        options = {"device": length.device} if is_tensor(length) else {}
+        mask = None
+        for i, width in enumerate(self.widths):
+            places = namespace(length).arange(width, **options).reshape(width, *[1] * (count - 1 - i))
+            limit = length if count == 1 else length[..., i]
+            real = places < limit.reshape((*limit.shape, *[1] * count))
+            mask = real if mask is None else mask & real
+        return mask
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return super().__getitem__(index)
+        if isinstance(index, tuple) and any(part is Ellipsis for part in index[:-1]):
+            raise IndexError("A Padded is indexed by its leading axes. Index .values to reach the others.")
+        if len(self.axes) > 1:
+            # The last axis of `length` is not a leading one, and must stay out of the index's reach.
+            np.broadcast_to(0, self.leading_shape)[tree_map(_on_host, index)]
+        return self._like((tree_map(lambda leaf: leaf[index], self.values), self.length[index]))
+
+    def _spread(self, value: Any) -> list[Any]:
+        if not isinstance(value, Padded):
+            raise SchemaError(
+                "this Padded has no schema, so it takes only another Padded",
+                "Make it with rb.allocate to have plain values padded.",
+            )
+        return list(value)
+
+
+def _on_host(index: Any) -> Any:
+    return index.cpu().numpy() if is_tensor(index) else index

@@ -1,0 +1,88 @@
+"""Nests of arrays: dicts, lists, tuples and namedarraytuples, whose leaves are NumPy arrays or tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.arraytuple import NamedArrayTuple
+
+
+def tree_map(function: Callable[..., Any], tree: Any, *others: Any, stop: Any = ()) -> Any:
+    """`function` of each leaf and its counterparts in `others`, in the form of `tree`. None stays None.
+
+    Nodes of the type `stop` count as leaves.
+    """
+    if tree is None:
+        return None
+    if isinstance(tree, stop):
+        return function(tree, *others)
+    if isinstance(tree, tuple | list):
+        parts = [tree_map(function, *nodes, stop=stop) for nodes in zip(tree, *others, strict=True)]
+        if isinstance(tree, NamedArrayTuple):
+            return tree._like(parts)
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    if isinstance(tree, Mapping):
+        return {key: tree_map(function, tree[key], *(o[key] for o in others), stop=stop) for key in tree}
+    return function(tree, *others)
+
+
+def named_leaves(tree: Any, path: str = "", stop: Any = ()) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its dotted path, in the order of `tree_map`."""
+    if tree is None:
+        return
+    if isinstance(tree, stop) or not isinstance(tree, tuple | list | Mapping):
+        yield path, tree
+        return
+    if isinstance(tree, Mapping):
+        children: Iterable[tuple[Any, Any]] = tree.items()
+    else:
+        children = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    for name, child in children:
+        yield from named_leaves(child, join(path, name), stop)
+
+
+def leaves(tree: Any) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(tree)]
+
+
+def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
+    """`tree` around other leaves, given in the order of `leaves`."""
+    remaining = iter(replacements)
+    return tree_map(lambda _: next(remaining), tree)
+
+
+def merge_axes(tree: Any, count: int = 2) -> Any:
+    """The first `count` axes of every leaf as one; a view where the leaf is contiguous."""
+    return tree_map(lambda x: x.reshape(int(np.prod(x.shape[:count])), *x.shape[count:]), tree)
+
+
+def join(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a torch tensor, found without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_module(value: Any) -> bool:
+    """Whether `value` is a `torch.nn.Module`, found without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """An array over the same memory where that is possible."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    if value.dtype is sys.modules["torch"].bfloat16:
+        value = value.float()
+    return value.numpy(force=True)
+
+
+def namespace(array: Any) -> Any:
+    """torch for a tensor, NumPy for anything else."""
+    return sys.modules["torch"] if is_tensor(array) else np

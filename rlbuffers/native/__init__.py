@@ -1,0 +1,37 @@
+"""The inner loops: C where it was built, and NumPy twins with the same results where it was not.
+
+`ENABLED` says whether the C kernels are in use, and `REASON` why not. `RLBUFFERS_NATIVE=0` forces the twins.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from types import ModuleType
+
+from rlbuffers.native import twins
+from rlbuffers.native.twins import FLAG_WIDTH, Copier, Writer
+
+
+def _load() -> tuple[ModuleType, str]:
+    if os.environ.get("RLBUFFERS_NATIVE", "").strip() == "0":
+        return twins, "RLBUFFERS_NATIVE=0 is set"
+    try:
+        return importlib.import_module("rlbuffers.native._kernels"), ""
+    except ImportError as error:
+        return twins, f"the C extension did not load ({error}); reinstall with a C compiler present"
+
+
+_chosen, REASON = _load()
+ENABLED = _chosen is not twins
+
+array_writer = getattr(_chosen, "array_writer", twins.array_writer)
+record_writer = getattr(_chosen, "record_writer", twins.record_writer)
+link_checker = getattr(_chosen, "link_checker", twins.link_checker)
+row_copier = getattr(_chosen, "row_copier", twins.row_copier)
+gather = getattr(_chosen, "gather", twins.gather)
+uniform = getattr(_chosen, "uniform", twins.uniform)
+post = getattr(_chosen, "post", twins.post)
+wait = getattr(_chosen, "wait", twins.wait)
+
+__all__ = ["ENABLED", "FLAG_WIDTH", "REASON", "Copier", "Writer"]

@@ -1,0 +1,161 @@
+"""The kernels in NumPy: their specification, the tests' oracle, and the fallback without a compiler."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Writer = Callable[[int, Any], None]
+Copier = Callable[[int, int, int], None]
+
+FLAG_WIDTH = 16  # int32s in a flag, which fills a cache line
+
+# SplitMix64's constants.
+GAMMA = 0x9E3779B97F4A7C15
+MIX = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+def array_writer(
+    values: np.ndarray,
+    fit: Callable[[Any], np.ndarray],
+    length: np.ndarray | None = None,
+    axes: tuple[int, ...] = (),
+    pad: bytes = b"",
+    /,
+) -> Writer:
+    """`write(row, value)` into the contiguous `values` [N, ...].
+
+    With `length` (int32), a value may be short on the ascending `axes`: the rest of its row is filled with
+    the element `pad` and its sizes are recorded. `fit` turns whatever does not fit into an array that does.
+    """
+    dtype, shape = values.dtype, values.shape[1:]
+    if length is None:
+
+        def write(row: int, value: Any) -> None:
+            fits = type(value) is np.ndarray and value.dtype == dtype and value.shape == shape
+            values[row] = value if fits else fit(value)
+
+        return write
+
+    filler = np.frombuffer(pad, dtype)[0]
+
+    def write_leading(row: int, value: Any) -> None:
+        fits = type(value) is np.ndarray and value.dtype == dtype and value.ndim == len(shape)
+        if not (fits and value.shape[1:] == shape[1:] and len(value) <= shape[0]):
+            value = fit(value)
+        length[row] = count = len(value)
+        values[row, :count] = value
+        values[row, count:] = filler
+
+    def write_any(row: int, value: Any) -> None:
+        value = fit(value)
+        values[row] = filler
+        values[(row, *map(slice, value.shape))] = value
+        length[row] = [value.shape[axis] for axis in axes] if len(axes) > 1 else value.shape[axes[0]]
+
+    return write_leading if axes == (0,) else write_any
+
+
+def record_writer(
+    keys: tuple[Any, ...],
+    children: tuple[Writer | None, ...],
+    split: Callable[[Any], tuple[Any, ...]],
+    ordered_types: set[type],
+    lenient: bool,
+    /,
+) -> Writer:
+    """`write(row, value)` that hands each member of `value` to its child; children beyond `keys` get None.
+
+    `split` gives the members in the order of `keys`. It may be skipped for a dict with just those keys (or
+    more, if `lenient`) and for a tuple of one of the `ordered_types`, if members are None where children are.
+    """
+    extra = (None,) * (len(children) - len(keys))
+
+    def write(row: int, value: Any) -> None:
+        for child, member in zip(children, (*split(value), *extra), strict=True):
+            if child is not None:
+                child(row, member)
+
+    return write
+
+
+def link_checker(
+    links: np.ndarray,
+    length: np.ndarray,
+    nodes: np.ndarray,
+    edges: np.ndarray,
+    complain: Callable[[int], None],
+    /,
+) -> Writer:
+    """A writer that stores nothing: it calls `complain(row)` unless that row of `links` [N, E, 2] has as many
+    links as `edges` [N] counts, and all of them lie below its count of `nodes` [N]."""
+
+    def check(row: int, _: Any) -> None:
+        real = links[row, : length[row]].view(np.uint32)
+        if length[row] != edges[row] or (real.size and real.max() >= nodes[row]):
+            complain(row)
+
+    return check
+
+
+def row_copier(targets: list[np.ndarray], sources: list[np.ndarray], /) -> Copier:
+    """`copy(to, start, count)` that moves a run of rows from each contiguous source to its target."""
+    pairs = list(zip(targets, sources, strict=True))
+
+    def copy(to: int, start: int, count: int) -> None:
+        for target, source in pairs:
+            target[to : to + count] = source[start : start + count]
+
+    return copy
+
+
+def gather(targets: list[np.ndarray], sources: list[np.ndarray], index: np.ndarray, /) -> None:
+    """`target[i] = source[index[i]]` for each pair of contiguous arrays; `index` is int64."""
+    for target, source in zip(targets, sources, strict=True):
+        target[: len(index)] = source.take(index, axis=0)
+
+
+def uniform(out: np.ndarray, keys: np.ndarray, call: int, /) -> None:
+    """Fill float64 `out` [n, k] from (0, 1). An entry depends only on its row's key, `call` and its column."""
+    places = np.arange(out.shape[1], dtype=np.uint64) + np.uint64(call << 32)
+    x = keys.view(np.uint64)[:, None] + places * np.uint64(GAMMA)
+    for shift, factor in MIX:
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    out[:] = ((x >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+def post(flags: np.ndarray, value: int, /) -> None:
+    """Set `flags` [n, FLAG_WIDTH] to `value`. Whoever sees that also sees everything written before."""
+    _fence()
+    flags[:, 0] = value
+
+
+def wait(flags: np.ndarray, target: int, spin: float, give_way: float, timeout: float, /) -> bool:
+    """Whether every flag reached `target` within `timeout` seconds.
+
+    Spins for `spin` seconds, offers the core to others for `give_way` more, and then sleeps.
+    """
+    start, values = time.perf_counter(), flags[:, 0]
+    while min(values.tolist(), default=target) < target:
+        waited = time.perf_counter() - start
+        if waited >= timeout:
+            return False
+        if waited < spin + give_way and hasattr(os, "sched_yield"):
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 8, 1e-3))
+    _fence()
+    return True
+
+
+def _fence() -> None:
+    """Python has no memory barrier, but releasing a lock and then taking one orders accesses on ARM too."""
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()

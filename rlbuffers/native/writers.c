@@ -1,0 +1,384 @@
+/* The write plan: callables write(row, value) that copy one value into its row and pad it.
+ *
+ * They take only what plainly fits. Anything else goes through a Python callback that casts, crops or raises,
+ * so the rules and the messages exist once. twins.py documents the arguments.
+ */
+#include "kernels.h"
+
+#include <float.h>
+#include <math.h>
+
+#define MAX_RANK 64
+
+typedef enum { ARRAY, RECORD, LINKS } Kind;
+typedef enum { SAME, NARROW_FLOAT, NARROW_INT } Cast;
+
+typedef struct {
+    PyObject_HEAD
+    Kind kind;
+    PyObject *callback;
+    /* ARRAY and LINKS */
+    Py_buffer values, length;
+    Py_ssize_t bytes;
+    /* ARRAY */
+    char element, pad[16];
+    int zero_pad, varying_count;
+    uint64_t varying; /* a bit for each axis of a row */
+    /* LINKS */
+    Py_buffer node_count, edge_count;
+    /* RECORD */
+    PyObject *keys, *children, *ordered_types;
+    int lenient;
+} Writer;
+
+static PyObject *writer_type, *ndarray_type, *scalar_type;
+
+static int write_value(Writer *w, Py_ssize_t row, PyObject *value);
+
+static void fill(const Writer *w, char *out, Py_ssize_t bytes) {
+    Py_ssize_t done = w->values.itemsize;
+    if (w->zero_pad || bytes < done) {
+        memset(out, 0, bytes);
+        return;
+    }
+    memcpy(out, w->pad, done);
+    for (; done < bytes; done *= 2) memcpy(out + done, out, done < bytes - done ? done : bytes - done);
+}
+
+/* Copy `count` elements that lie `stride` apart. Returns 0 if one does not survive its cast. */
+static int copy_run(char *out, const char *in, Py_ssize_t count, Py_ssize_t stride, Py_ssize_t size, Cast cast) {
+    int lost = 0;
+    if (cast == NARROW_FLOAT) {
+        for (Py_ssize_t i = 0; i < count; i++) {
+            double wide;
+            memcpy(&wide, in + i * stride, 8);
+            lost |= (fabs(wide) > FLT_MAX) & (fabs(wide) <= DBL_MAX);
+            float narrow = (float)wide;
+            memcpy(out + 4 * i, &narrow, 4);
+        }
+    } else if (cast == NARROW_INT) {
+        for (Py_ssize_t i = 0; i < count; i++) {
+            int64_t wide;
+            memcpy(&wide, in + i * stride, 8);
+            int32_t narrow = (int32_t)wide;
+            lost |= narrow != wide;
+            memcpy(out + 4 * i, &narrow, 4);
+        }
+    } else if (stride == size) {
+        memmove(out, in, count * size);
+    } else {
+        for (Py_ssize_t i = 0; i < count; i++) {
+            if (size == 1) out[i] = in[i * stride];
+            else if (size == 4) memmove(out + 4 * i, in + i * stride, 4);
+            else memmove(out + i * size, in + i * stride, size);
+        }
+    }
+    return !lost;
+}
+
+/* Copy the source's axes from `axis` on into a block of `bytes`, and pad the rest of the block.
+ * From the axis `flat` on, the source is one run of elements that has no padding between them. */
+static int copy_block(const Writer *w, char *out, Py_ssize_t bytes, const Py_buffer *source, const char *in,
+                      int axis, int flat, Cast cast) {
+    Py_ssize_t size = w->values.itemsize, used;
+    int kept = 1;
+    if (axis >= flat) {
+        Py_ssize_t count = 1;
+        for (int a = axis; a < source->ndim; a++) count *= source->shape[a];
+        Py_ssize_t stride = axis == source->ndim - 1 ? source->strides[axis] : source->itemsize;
+        kept = copy_run(out, in, count, stride, size, cast);
+        used = count * size;
+    } else {
+        Py_ssize_t inner = bytes / w->values.shape[axis + 1];
+        for (Py_ssize_t i = 0; i < source->shape[axis]; i++)
+            kept &= copy_block(w, out + i * inner, inner, source, in + i * source->strides[axis], axis + 1, flat, cast);
+        used = source->shape[axis] * inner;
+    }
+    if (used < bytes) fill(w, out + used, bytes - used);
+    return kept;
+}
+
+static int copy_view(const Writer *w, Py_ssize_t row, const Py_buffer *source) {
+    const Py_ssize_t *limit = w->values.shape + 1;
+    int rank = w->values.ndim - 1;
+    if (source->ndim != rank || element_kind(source) != w->element || (rank && !source->strides)) return 0;
+    Cast cast = SAME;
+    if (source->itemsize != w->values.itemsize) {
+        if (source->itemsize != 8 || w->values.itemsize != 4 || w->element == 'u') return 0;
+        cast = w->element == 'f' ? NARROW_FLOAT : NARROW_INT;
+    }
+    for (int a = 0; a < rank; a++)
+        if (w->varying >> a & 1 ? source->shape[a] > limit[a] : source->shape[a] != limit[a]) return 0;
+
+    int flat = rank ? rank - 1 : 0;
+    for (Py_ssize_t run = source->itemsize; flat > 0; flat--) {
+        if (source->strides[flat] != run || source->shape[flat] != limit[flat]) break;
+        run *= source->shape[flat];
+        if (source->strides[flat - 1] != run) break;
+    }
+    char *out = (char *)w->values.buf + row * w->bytes;
+    if (w->bytes && !copy_block(w, out, w->bytes, source, source->buf, 0, flat, cast)) return 0;
+    if (w->varying_count) {
+        int32_t *length = (int32_t *)w->length.buf + row * w->varying_count;
+        for (int a = 0; a < rank; a++)
+            if (w->varying >> a & 1) *length++ = (int32_t)source->shape[a];
+    }
+    return 1;
+}
+
+/* A Python number, for a field of one element. */
+static int copy_number(const Writer *w, Py_ssize_t row, PyObject *value) {
+    char *out = (char *)w->values.buf + row * w->bytes;
+    Py_ssize_t size = w->values.itemsize;
+    double real;
+    if (PyBool_Check(value) && w->element == 'b') {
+        *out = value == Py_True;
+        return 1;
+    }
+    if (size != 4 && size != 8) return 0;
+    if (PyFloat_CheckExact(value)) {
+        real = PyFloat_AsDouble(value);
+    } else {
+        int overflow;
+        int64_t whole = PyLong_AsLongLongAndOverflow(value, &overflow);
+        if (overflow) return 0;
+        if (w->element == 'i') return copy_run(out, (char *)&whole, 1, 8, size, size == 4 ? NARROW_INT : SAME);
+        if (whole > 1 << 24 || whole < -(1 << 24)) return 0; /* a float may not hold it exactly */
+        real = (double)whole;
+    }
+    return w->element == 'f' && copy_run(out, (char *)&real, 1, 8, size, size == 4 ? NARROW_FLOAT : SAME);
+}
+
+/* 1 if the value was written, 0 if it does not plainly fit. */
+static int try_array(const Writer *w, Py_ssize_t row, PyObject *value) {
+    if ((PyObject *)Py_TYPE(value) != ndarray_type) {
+        if (w->values.ndim != 1) return 0;
+        if (PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value))
+            return copy_number(w, row, value);
+        if (!PyType_IsSubtype(Py_TYPE(value), (PyTypeObject *)scalar_type)) return 0;
+    }
+    Py_buffer source;
+    if (PyObject_GetBuffer(value, &source, PyBUF_RECORDS_RO) < 0) {
+        PyErr_Clear();
+        return 0;
+    }
+    int written = copy_view(w, row, &source);
+    PyBuffer_Release(&source);
+    return written;
+}
+
+static int write_array(Writer *w, Py_ssize_t row, PyObject *value) {
+    if (try_array(w, row, value)) return 0;
+    PyObject *fitted = PyObject_CallFunctionObjArgs(w->callback, value, NULL);
+    if (!fitted) return -1;
+    int written = try_array(w, row, fitted);
+    Py_DECREF(fitted);
+    if (written) return 0;
+    PyErr_SetString(PyExc_ValueError, "a writer's callback returned an array that does not fit");
+    return -1;
+}
+
+static int check_links(Writer *w, Py_ssize_t row) {
+    uint32_t nodes = ((uint32_t *)w->node_count.buf)[row], count = ((uint32_t *)w->length.buf)[row], bad = 0;
+    if ((Py_ssize_t)count > w->values.shape[1] || count != ((uint32_t *)w->edge_count.buf)[row]) {
+        bad = 1;
+    } else {
+        /* Read as unsigned, a negative link is a large one. */
+        const uint32_t *ends = (uint32_t *)((char *)w->values.buf + row * w->bytes);
+        for (Py_ssize_t i = 0; i < 2 * (Py_ssize_t)count; i++) bad |= ends[i] >= nodes;
+    }
+    if (!bad) return 0;
+    PyObject *result = PyObject_CallFunction(w->callback, "n", row);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+/* The members of `value` as a new tuple in the order of the keys, or NULL with or without an error set. */
+static PyObject *plain_members(Writer *w, PyObject *value) {
+    Py_ssize_t count = PyTuple_Size(w->keys);
+    PyObject *members;
+    if (PyDict_CheckExact(value)) {
+        if (!w->lenient && PyDict_Size(value) != count) return NULL;
+        if (!(members = PyTuple_New(count))) return NULL;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            PyObject *member = PyDict_GetItemWithError(value, PyTuple_GetItem(w->keys, i));
+            if (!member) {
+                Py_DECREF(members);
+                return NULL;
+            }
+            PyTuple_SetItem(members, i, Py_NewRef(member));
+        }
+    } else if (PyTuple_Check(value) && PyTuple_Size(value) == count &&
+               PySet_Contains(w->ordered_types, (PyObject *)Py_TYPE(value)) == 1) {
+        members = Py_NewRef(value);
+    } else {
+        return NULL;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if ((PyTuple_GetItem(members, i) == Py_None) != (PyTuple_GetItem(w->children, i) == Py_None)) {
+            Py_DECREF(members);
+            return NULL;
+        }
+    }
+    return members;
+}
+
+static int write_record(Writer *w, Py_ssize_t row, PyObject *value) {
+    Py_ssize_t count = PyTuple_Size(w->keys), total = PyTuple_Size(w->children);
+    PyObject *members = plain_members(w, value);
+    if (!members && (PyErr_Occurred() || !(members = PyObject_CallFunctionObjArgs(w->callback, value, NULL))))
+        return -1;
+    int status = 0;
+    if (!PyTuple_Check(members) || PyTuple_Size(members) != count) {
+        PyErr_SetString(PyExc_ValueError, "a writer's callback must return a tuple with a member for each key");
+        status = -1;
+    }
+    for (Py_ssize_t i = 0; i < total && status == 0; i++) {
+        PyObject *child = PyTuple_GetItem(w->children, i);
+        PyObject *member = i < count ? PyTuple_GetItem(members, i) : Py_None;
+        if (child == Py_None) continue;
+        PyObject *owner = PyCFunction_Check(child) ? PyCFunction_GetSelf(child) : NULL;
+        if (owner && (PyObject *)Py_TYPE(owner) == writer_type) {
+            status = write_value((Writer *)owner, row, member);
+        } else {
+            PyObject *result = PyObject_CallFunction(child, "nO", row, member);
+            status = result ? 0 : -1;
+            Py_XDECREF(result);
+        }
+    }
+    Py_DECREF(members);
+    return status;
+}
+
+static int write_value(Writer *w, Py_ssize_t row, PyObject *value) {
+    if (w->kind == RECORD) return write_record(w, row, value);
+    if (row < 0 || row >= w->values.shape[0]) {
+        PyErr_Format(PyExc_IndexError, "row %zd is outside a buffer of %zd rows", row, w->values.shape[0]);
+        return -1;
+    }
+    return w->kind == ARRAY ? write_array(w, row, value) : check_links(w, row);
+}
+
+static PyObject *call_write(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "write takes a row and a value");
+    Py_ssize_t row = PyNumber_AsSsize_t(args[0], PyExc_IndexError);
+    if ((row == -1 && PyErr_Occurred()) || write_value((Writer *)self, row, args[1]) < 0) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef write_method = {"write", (PyCFunction)(void (*)(void))call_write, METH_FASTCALL, NULL};
+
+static Writer *new_writer(Kind kind, PyObject *callback) {
+    Writer *w = (Writer *)PyType_GenericAlloc((PyTypeObject *)writer_type, 0);
+    if (w) {
+        w->kind = kind;
+        w->callback = Py_NewRef(callback);
+    }
+    return w;
+}
+
+/* The writer's `write` function, or NULL if setting it up failed. Takes the reference to `w`. */
+static PyObject *finish(Writer *w, int sound) {
+    if (!sound && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "a writer's arrays do not match");
+    PyObject *write = sound ? PyCFunction_NewEx(&write_method, (PyObject *)w, NULL) : NULL;
+    Py_DECREF(w);
+    return write;
+}
+
+static int hold_counts(PyObject *array, Py_buffer *view, Py_ssize_t count) {
+    return hold_array(array, view, 1, 'i', 4) == 0 && view->len / 4 == count;
+}
+
+static PyObject *array_writer(PyObject *module, PyObject *args) {
+    PyObject *values, *fit, *length = Py_None, *axes = NULL;
+    const char *pad = "";
+    Py_ssize_t pad_size = 0;
+    if (!PyArg_ParseTuple(args, "OO|OO!y#", &values, &fit, &length, &PyTuple_Type, &axes, &pad, &pad_size))
+        return NULL;
+    Writer *w = new_writer(ARRAY, fit);
+    if (!w) return NULL;
+    if (hold_array(values, &w->values, 1, 0, 0) < 0 || w->values.ndim > MAX_RANK) return finish(w, 0);
+    w->element = element_kind(&w->values);
+    w->bytes = row_bytes(&w->values);
+    w->zero_pad = 1;
+    if (length == Py_None) return finish(w, 1);
+
+    if (!axes || pad_size != w->values.itemsize || pad_size > (Py_ssize_t)sizeof w->pad) return finish(w, 0);
+    memcpy(w->pad, pad, pad_size);
+    for (Py_ssize_t i = 0; i < pad_size; i++) w->zero_pad &= !pad[i];
+    for (Py_ssize_t i = 0; i < PyTuple_Size(axes); i++, w->varying_count++) {
+        long axis = PyLong_AsLong(PyTuple_GetItem(axes, i));
+        if (axis < 0 || axis >= w->values.ndim - 1 || w->varying >> axis) return finish(w, 0);
+        w->varying |= (uint64_t)1 << axis;
+    }
+    return finish(w, hold_counts(length, &w->length, w->values.shape[0] * w->varying_count));
+}
+
+static PyObject *link_checker(PyObject *module, PyObject *args) {
+    PyObject *links, *length, *nodes, *edges, *complain;
+    if (!PyArg_ParseTuple(args, "OOOOO", &links, &length, &nodes, &edges, &complain)) return NULL;
+    Writer *w = new_writer(LINKS, complain);
+    if (!w) return NULL;
+    if (hold_array(links, &w->values, 0, 'i', 4) < 0 || w->values.ndim != 3 || w->values.shape[2] != 2)
+        return finish(w, 0);
+    Py_ssize_t rows = w->values.shape[0];
+    w->bytes = row_bytes(&w->values);
+    return finish(w, hold_counts(length, &w->length, rows) && hold_counts(nodes, &w->node_count, rows) &&
+                         hold_counts(edges, &w->edge_count, rows));
+}
+
+static PyObject *record_writer(PyObject *module, PyObject *args) {
+    PyObject *keys, *children, *split, *ordered_types;
+    int lenient;
+    if (!PyArg_ParseTuple(args, "O!O!OO!p", &PyTuple_Type, &keys, &PyTuple_Type, &children, &split, &PySet_Type,
+                          &ordered_types, &lenient))
+        return NULL;
+    Writer *w = new_writer(RECORD, split);
+    if (!w) return NULL;
+    w->keys = Py_NewRef(keys);
+    w->children = Py_NewRef(children);
+    w->ordered_types = Py_NewRef(ordered_types);
+    w->lenient = lenient;
+    return finish(w, PyTuple_Size(children) >= PyTuple_Size(keys));
+}
+
+static int traverse(Writer *w, visitproc visit, void *arg) {
+    Py_VISIT(w->callback);
+    Py_VISIT(w->children);
+    Py_VISIT(w->ordered_types);
+    Py_VISIT(Py_TYPE((PyObject *)w));
+    return 0;
+}
+
+static void dealloc(Writer *w) {
+    PyObject_GC_UnTrack(w);
+    drop_array(&w->values);
+    drop_array(&w->length);
+    drop_array(&w->node_count);
+    drop_array(&w->edge_count);
+    Py_XDECREF(w->callback);
+    Py_XDECREF(w->keys);
+    Py_XDECREF(w->children);
+    Py_XDECREF(w->ordered_types);
+    free_instance((PyObject *)w);
+}
+
+static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_traverse, traverse}, {0, NULL}};
+static PyType_Spec spec = {"rlbuffers.native.Writer", sizeof(Writer), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+static PyMethodDef functions[] = {
+    {"array_writer", array_writer, METH_VARARGS, NULL},
+    {"link_checker", link_checker, METH_VARARGS, NULL},
+    {"record_writer", record_writer, METH_VARARGS, NULL},
+    {NULL},
+};
+
+int add_writers(PyObject *module) {
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    if (!numpy) return -1;
+    ndarray_type = PyObject_GetAttrString(numpy, "ndarray");
+    scalar_type = ndarray_type ? PyObject_GetAttrString(numpy, "generic") : NULL;
+    Py_DECREF(numpy);
+    if (!scalar_type || !(writer_type = PyType_FromSpec(&spec))) return -1;
+    return PyModule_AddFunctions(module, functions);
+}
