@@ -63,8 +63,7 @@ def require(module: str, extra: str) -> ModuleType:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
         raise MissingExtraError(
-            f"{error.name} is not installed. It comes with the '{extra}' extra: "
-            f"pip install 'rlbuffers[{extra}]'"
+            f"{error.name} is not installed. It comes with the '{extra}' extra: pip install 'rlbuffers[{extra}]'"
         ) from None
 
 

@@ -1,0 +1,31 @@
+"""Field types, each knowing its own layout, write and read, and the ways to build a schema from them."""
+
+from rlbuffers.schema.arrays import Array, Ragged
+from rlbuffers.schema.choices import Maybe, OneOf
+from rlbuffers.schema.encoded import AnyShape, CustomField, Text
+from rlbuffers.schema.examples import schema_from_examples
+from rlbuffers.schema.field import Field, Schema
+from rlbuffers.schema.graph import Graph
+from rlbuffers.schema.record import as_field
+from rlbuffers.schema.sequence import Sequence
+from rlbuffers.schema.serialize import schema_from_json, schema_to_json
+from rlbuffers.schema.spaces import schema_from_space
+
+__all__ = [
+    "AnyShape",
+    "Array",
+    "CustomField",
+    "Field",
+    "Graph",
+    "Maybe",
+    "OneOf",
+    "Ragged",
+    "Schema",
+    "Sequence",
+    "Text",
+    "as_field",
+    "schema_from_examples",
+    "schema_from_json",
+    "schema_from_space",
+    "schema_to_json",
+]

@@ -1,0 +1,127 @@
+"""`Maybe` and `OneOf`: fields that hold one of several things."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.schema.arrays import Array
+from rlbuffers.schema.binding import bind, plain
+from rlbuffers.schema.field import COUNT, Field, Schema, Site, Slot, columns_of, fills
+from rlbuffers.schema.record import Record, as_field
+from rlbuffers.schema.sequence import assign_at, take_rows
+
+
+class Maybe(Field):
+    """None, or a value of `item`; in a dict it may be left out. A buffer has `values` and `present`."""
+
+    optional = True
+
+    def __init__(self, item: Schema) -> None:
+        self.item, self.field = item, as_field(item, "item")
+
+    def layout(self, site: Site) -> NamedArrayTuple:
+        node = namedarraytuple("Maybe", "values present")(self.field.layout(site), Slot((), np.dtype(bool)))
+        return bind(node, self, site)
+
+    def writer(self, node: NamedArrayTuple, site: Site) -> native.Writer:
+        write_item, present = self.field.writer(node.values, site), node.present
+        empty = fills(node.values, self.field.layout(site))
+
+        def write(row: int, value: Any) -> None:
+            value = plain(value, site)
+            if value is None:
+                for array, fill in empty:
+                    array[row] = fill
+            else:
+                write_item(row, value)
+            present[row] = value is not None
+
+        return write
+
+    def read(self, node: NamedArrayTuple) -> Any:
+        return self.field.read(node.values) if node.present else None
+
+    def is_rows(self, batch: Any) -> bool:
+        return self.field.is_rows(batch)
+
+    def assign_columns(self, node: NamedArrayTuple, count: int, batch: Any, site: Site) -> None:
+        columns = columns_of(batch, "values", "present")
+        if batch is None:
+            self.assign(node, count, [None] * count, site)
+        elif columns is None:
+            self.field.assign(node.values, count, batch, site)
+            node.present[...] = True
+        else:
+            Array((), bool).assign(node.present, count, columns[1], site.child("present"))
+            _assign_where(self.field, node.values, node.present, columns[0], site)
+
+
+class OneOf(Field):
+    """`(index, value)`, where the value fits `items[index]`. A buffer has `values` and `which`.
+
+    `values` has a member for each item, `item0` and so on; those that were not chosen are empty.
+    """
+
+    def __init__(self, *items: Schema) -> None:
+        if not items:
+            raise SchemaError("got no items", "Give at least one schema.", "OneOf")
+        self.items, self.options = items, Record(items)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Field:
+        others = {key: value for key, value in config.items() if key != "items"}
+        return cls(*config.get("items", ()), **others)
+
+    def layout(self, site: Site) -> NamedArrayTuple:
+        return bind(namedarraytuple("OneOf", "values which")(self.options.layout(site), COUNT), self, site)
+
+    def writer(self, node: NamedArrayTuple, site: Site) -> native.Writer:
+        options = zip(self.options.names, self.options.fields, node.values, strict=True)
+        writers = [field.writer(child, site.child(name)) for name, field, child in options]
+        empty, which = fills(node.values, self.options.layout(site)), node.which
+
+        def write(row: int, value: Any) -> None:
+            value = plain(value, site)
+            if not isinstance(value, tuple | list) or len(value) != 2:
+                raise site.error(f"got {describe(value)}", "Give a pair: (index, value).")
+            index = self._checked(Array((), "int32").fit(value[0], site.child("which")), site)
+            for array, fill in empty:
+                array[row] = fill
+            writers[index](row, value[1])
+            which[row] = index
+
+        return write
+
+    def read(self, node: NamedArrayTuple) -> tuple[int, Any]:
+        index = int(node.which)
+        return index, self.options.fields[index].read(tuple(node.values)[index])
+
+    def assign_columns(self, node: NamedArrayTuple, count: int, batch: Any, site: Site) -> None:
+        columns = columns_of(batch, "values", "which")
+        if columns is None:
+            raise site.error(
+                f"got {describe(batch)} as a batch",
+                "Give a list of pairs, or a dict of `values` and `which`.",
+            )
+        Array((), "int32").assign(node.which, count, columns[1], site.child("which"))
+        for row in np.flatnonzero((node.which < 0) | (node.which >= len(self.items))).tolist():
+            self._checked(node.which[row], site, row)
+        options = zip(self.options.fields, node.values, self.options.split(columns[0], site), strict=True)
+        for index, (field, child, values) in enumerate(options):
+            _assign_where(field, child, node.which == index, values, site.child(f"item{index}"))
+
+    def _checked(self, index: Any, site: Site, row: int | None = None) -> int:
+        if not 0 <= index < len(self.items):
+            raise site.error(f"got the index {index}", f"Give one from 0 to {len(self.items) - 1}.", row)
+        return int(index)
+
+
+def _assign_where(field: Field, node: Any, chosen: np.ndarray, batch: Any, site: Site) -> None:
+    rows = np.flatnonzero(chosen)
+    assign_at(field, node, (rows,), None if batch is None else take_rows(field, batch, rows, site), site)

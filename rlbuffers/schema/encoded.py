@@ -1,0 +1,167 @@
+"""Fields that are stored as another schema: `Text`, `AnyShape`, and those that users add."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.schema.arrays import Ragged, dtype_argument
+from rlbuffers.schema.binding import bind, plain
+from rlbuffers.schema.cast import to_numbers
+from rlbuffers.schema.field import Field, Schema, Site, blank, columns_of, overflow_argument, size_argument
+from rlbuffers.schema.record import as_field
+
+
+class CustomField(Field):
+    """A kind of value of your own. Give it `storage`, `encode` and `decode`.
+
+    >>> import rlbuffers as rb
+    >>> class Members(rb.CustomField):
+    ...     def __init__(self, max_size):
+    ...         self.max_size = max_size
+    ...         self.storage = rb.Ragged((max_size,), "int64")
+    ...     def encode(self, value):
+    ...         return sorted(value)
+    ...     def decode(self, stored):
+    ...         return set(stored.tolist())
+    >>> buffer = rb.allocate({"visited": Members(8)}, 2)
+    >>> buffer[0] = {"visited": {7, 3}}
+    >>> rb.unpad(buffer[0])
+    {'visited': {3, 7}}
+    """
+
+    storage: Schema
+    """The schema that holds the value in a buffer."""
+
+    def encode(self, value: Any) -> Any:
+        """`value` as a value of `storage`. A `ValueError` or `TypeError` becomes a `SchemaError`."""
+        raise NotImplementedError
+
+    def decode(self, stored: Any) -> Any:
+        """The inverse of `encode`."""
+        raise NotImplementedError
+
+    @property
+    def _stored(self) -> Field:
+        return as_field(self.storage, f"{type(self).__name__}.storage")
+
+    def _encode_at(self, value: Any, site: Site) -> Any:
+        try:
+            return self.encode(value)
+        except (ValueError, TypeError) as error:
+            problem = f"got {describe(value)}, which {type(self).__name__} refused: {str(error).rstrip('.')}"
+            raise site.error(problem) from error
+
+    def layout(self, site: Site) -> Any:
+        return bind(self._stored.layout(site), self, site)
+
+    def writer(self, node: Any, site: Site) -> native.Writer:
+        write = self._stored.writer(node, site)
+        return lambda row, value: write(row, self._encode_at(plain(value, site), site))
+
+    def read(self, node: Any) -> Any:
+        return self.decode(self._stored.read(node))
+
+    def is_rows(self, batch: Any) -> bool:
+        return self._stored.is_rows(batch)
+
+    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+        self._stored.assign_columns(node, count, batch, site)
+
+
+class Text(CustomField):
+    """A string of up to `max_bytes` in UTF-8. In a buffer it is a `Padded` of uint8."""
+
+    def __init__(self, max_bytes: int, *, overflow: str = "error") -> None:
+        self.max_bytes, self.overflow = size_argument("max_bytes", max_bytes), overflow_argument(overflow)
+        self.storage = Ragged((self.max_bytes,), "uint8")
+
+    def _encode_at(self, value: Any, site: Site) -> np.ndarray:
+        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1:
+            value = self._decode_at(value, site)
+        if not isinstance(value, str):
+            raise site.error(f"got {describe(value)}, but the field holds text", "Give a str.")
+        try:
+            data = value.encode()
+        except UnicodeEncodeError:
+            raise site.error(f"got {describe(value)}, which is not valid Unicode", "Remove its surrogates.") from None
+        if len(data) > self.max_bytes:
+            site.limited_by("max_bytes").overflow(f"{len(data)} bytes", self.max_bytes, self.overflow == "crop")
+            data = data[: self.max_bytes].decode(errors="ignore").encode()  # never half a character
+        return np.frombuffer(data, np.uint8)
+
+    def decode(self, stored: np.ndarray) -> str:
+        return self._decode_at(stored, Site())
+
+    def _decode_at(self, stored: np.ndarray, site: Site, row: int | None = None) -> str:
+        try:
+            return stored.tobytes().decode()
+        except UnicodeDecodeError:
+            raise site.error("got bytes that are not UTF-8", "Give a str, or declare a Ragged.", row) from None
+
+    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+        columns = columns_of(batch, "values", "length")
+        if columns is None:
+            raise site.error(f"got {describe(batch)} as a batch", "Give a list of strings, or a Padded of bytes.")
+        self.assign(node, count, _rows(Ragged(np.shape(columns[0])[1:] or 0, "uint8"), count, batch, site), site)
+
+
+class AnyShape(CustomField):
+    """An array of up to `max_rank` axes and `max_size` elements.
+
+    A buffer has `values`, the elements in a flat `Padded`, and `shape`, a `Padded` of the sizes. Cropping
+    shortens the first axis.
+    """
+
+    def __init__(self, max_size: int, max_rank: int, dtype: Any = "float32", *, overflow: str = "error") -> None:
+        self.max_size = size_argument("max_size", max_size, least=1)
+        self.max_rank = size_argument("max_rank", max_rank)
+        self.dtype, self.overflow = dtype_argument(dtype), overflow_argument(overflow)
+        self.storage = {"values": Ragged(self.max_size, self.dtype), "shape": Ragged(self.max_rank, "int32")}
+
+    @cached_property
+    def _stored(self) -> Field:
+        return as_field(self.storage)
+
+    def _encode_at(self, value: Any, site: Site) -> dict[str, Any]:
+        array = to_numbers(value, site)
+        if array.ndim > self.max_rank:
+            raise site.error(f"got the shape {array.shape}, but max_rank is {self.max_rank}", "Raise max_rank.")
+        if array.size > self.max_size:
+            came = f"the shape {array.shape} with {array.size} elements"
+            site.limited_by("max_size").overflow(came, self.max_size, self.overflow == "crop")
+            array = array[: self.max_size // array[0].size]
+        return {"values": array.reshape(-1), "shape": np.array(array.shape, np.int64)}
+
+    def decode(self, stored: dict[str, np.ndarray]) -> np.ndarray:
+        values, shape = stored["values"], tuple(stored["shape"].tolist())
+        if not shape and not values.size:  # a row that was never written
+            return values
+        if min(shape, default=0) < 0 or math.prod(shape) != values.size:
+            raise SchemaError(f"got {values.size} elements for the shape {shape}", "Make the two agree.")
+        return values.reshape(shape)
+
+    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+        if columns_of(batch, "values", "shape") is None:
+            array = to_numbers(batch, site)
+            self.assign(node, count, list(array) if array.ndim else [], site)
+            return
+        super().assign_columns(node, count, batch, site)
+        for row in range(count):
+            try:
+                self.read(node[row])
+            except SchemaError as error:
+                raise site.error(error.problem, error.fix, row) from None
+
+
+def _rows(field: Field, count: int, batch: Any, site: Site) -> list[Any]:
+    """A batch in padded form as a list of plain values."""
+    node = blank(field.layout(site), count)
+    field.assign(node, count, batch, site)
+    return [field.read(node[row]) for row in range(count)]

@@ -1,0 +1,181 @@
+"""Schemas from example values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import as_numpy, is_tensor, join, tree_map
+from rlbuffers.schema.arrays import Array, Ragged
+from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.choices import Maybe
+from rlbuffers.schema.encoded import AnyShape, Text
+from rlbuffers.schema.field import Schema
+from rlbuffers.schema.graph import PARTS, Graph
+from rlbuffers.schema.record import Record
+from rlbuffers.schema.sequence import Sequence
+
+
+def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overflow: str = "error") -> Schema:
+    """The narrowest schema that holds every one of `values`, with each maximum times `headroom`.
+
+    Arrays of one shape give an `Array`, of one rank a `Ragged`, and otherwise an `AnyShape`. Lists give a
+    `Sequence`, strings a `Text`, and what is sometimes None or absent a `Maybe`.
+
+    >>> schema_from_examples([{"x": np.zeros((2, 4))}, {"x": np.zeros((5, 4))}])
+    {'x': Ragged(max_shape=(5, 4), dtype='float64')}
+    """
+    if isinstance(values, Mapping | str) or not np.iterable(values) or not (values := list(values)):
+        raise SchemaError("got no list of examples", "Give one or more: schema_from_examples([value]).")
+    if not headroom >= 1:
+        raise SchemaError(f"got {headroom!r}", "Give a factor of at least 1.", "headroom")
+    return _Inference(headroom, overflow).schema(values, "")
+
+
+def schema_from_batch(batch: Any, path: str) -> Schema:
+    """The schema of one row of a batch, such as a policy returns. A `Padded` gives its width as the maximum."""
+    if binding := binding_of(batch):
+        return binding.field.members if isinstance(binding.field, Record) else binding.field
+    if isinstance(batch, Padded):
+        if hasattr(batch.values, "dtype"):
+            values = as_numpy(batch.values)
+            return Ragged(values.shape[1:], values.dtype, batch.axes)
+        items = tree_map(lambda leaf: leaf[0], batch.values)
+        return Sequence(schema_from_batch(items, path), batch.widths[0])
+    if isinstance(batch, Mapping) or hasattr(batch, "_fields"):
+        return {key: schema_from_batch(part, join(path, key)) for key, part in _named(batch).items()}
+    if isinstance(batch, tuple):
+        return tuple(schema_from_batch(part, join(path, f"item{i}")) for i, part in enumerate(batch))
+    if batch is None:
+        return None
+    if not isinstance(batch, list) and not getattr(batch, "ndim", 0):
+        raise SchemaError(f"got {describe(batch)}", "Give one value for each row, along the first axis.", path)
+    return _Inference(1.0, "error").schema(list(batch), path)
+
+
+class _Inference:
+    def __init__(self, headroom: float, overflow: str) -> None:
+        self.headroom, self.overflow = headroom, overflow
+
+    def most(self, sizes: Iterable[int]) -> int:
+        return math.ceil(max(sizes) * self.headroom)
+
+    def schema(self, values: list[Any], path: str) -> Schema:
+        present = [value for value in values if value is not None]
+        if not present:
+            return None
+        if len(present) < len(values):
+            return Maybe(self.schema(present, path))
+        kinds = {_kind(value) for value in values}
+        if kinds == {"tuple", "list"} or (kinds == {"tuple"} and len(set(map(len, values))) > 1):
+            kinds = {"list"}
+        if len(kinds) > 1 or kinds == {"unknown"}:
+            found = sorted({type(value).__name__ for value in values})
+            raise SchemaError(f"no one field holds values of the types {found}", "Declare it by hand.", path)
+        return getattr(self, f"of_{kinds.pop()}")(values, path)
+
+    def of_dict(self, values: list[Any], path: str) -> Schema:
+        dicts = [_named(value) for value in values]
+        keys = dict.fromkeys(key for value in dicts for key in value)
+        return {key: self.schema([value.get(key) for value in dicts], join(path, key)) for key in keys}
+
+    def of_tuple(self, values: list[Any], path: str) -> Schema:
+        members = enumerate(zip(*values, strict=True))
+        return tuple(self.schema(list(member), join(path, f"item{i}")) for i, member in members)
+
+    def of_list(self, values: list[Any], path: str) -> Schema:
+        item = self.schema([item for value in values for item in value], path)
+        if item is None:
+            raise SchemaError("every example is an empty list", "Add one that has an item.", path)
+        return Sequence(item, self.most(map(len, values)), overflow=self.overflow)
+
+    def of_text(self, values: list[str], path: str) -> Schema:
+        return Text(self.most(len(value.encode(errors="replace")) for value in values), overflow=self.overflow)
+
+    def of_buffer(self, values: list[Any], path: str) -> Schema:
+        return schema_from_batch(values[0], path)
+
+    def of_array(self, values: list[Any], path: str) -> Schema:
+        arrays = [as_numpy(value) for value in values]
+        # An empty list says nothing of dtype or rank.
+        telling = [array for array in arrays if array.shape != (0,)] or arrays
+        dtype = np.result_type(*{array.dtype for array in [a for a in arrays if a.size] or telling})
+        if len({array.ndim for array in telling}) > 1 or (len(telling) < len(arrays) and not telling[0].ndim):
+            size, rank = self.most(array.size for array in arrays), max(array.ndim for array in arrays)
+            return AnyShape(size, rank, dtype, overflow=self.overflow)
+        sizes = list(zip(*(array.shape for array in telling), strict=True))
+        axes = [axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1]
+        if not axes and len(telling) == len(arrays):
+            return Array(arrays[0].shape, dtype)
+        axes = axes or [0]
+        shape = [self.most(seen) if axis in axes else seen[0] for axis, seen in enumerate(sizes)]
+        return Ragged(shape, dtype, axes, overflow=self.overflow)
+
+    def of_graph(self, values: list[Any], path: str) -> Schema:
+        graphs = [_graph_parts(value, path) for value in values]
+        nodes = [row for graph in graphs for row in _unstack(graph[0])]
+        edges = [row for graph in graphs for row in _unstack(graph[1])]
+        if not nodes:
+            raise SchemaError("no example has a node", "Add one that has.", path)
+        if not edges:  # empty arrays still show what an edge is
+            empty = [as_numpy(g[1]) for g in graphs if getattr(g[1], "ndim", 0) > 1]
+            edges = [np.zeros(array.shape[1:], array.dtype) for array in empty]
+        return Graph(
+            self.schema(nodes, join(path, "nodes")),
+            self.schema(edges, join(path, "edges")),
+            max_nodes=self.most(len(_unstack(graph[0])) for graph in graphs),
+            max_edges=self.most(len(_unstack(graph[2])) for graph in graphs),
+            overflow=self.overflow,
+        )
+
+
+def _kind(value: Any) -> str:
+    if binding_of(value):
+        return "buffer"
+    if isinstance(value, Mapping) or hasattr(value, "_fields"):
+        keys = {"links" if key == "edge_links" else key for key in _named(value)}
+        return "graph" if keys | {"edges"} == set(PARTS) else "dict"
+    if hasattr(value, "edge_index") and hasattr(value, "to_dict"):
+        return "graph"
+    if is_tensor(value) or isinstance(value, int | float | complex | np.number | np.bool_):
+        return "array"
+    if isinstance(value, np.ndarray):
+        return "array" if value.dtype.kind in "biufc" else "unknown"
+    kinds = {"text": str, "tuple": tuple, "list": list}
+    return next((name for name, kind in kinds.items() if isinstance(value, kind)), "unknown")
+
+
+def _named(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, Mapping) else dict(zip(value._fields, value, strict=True))
+
+
+def _graph_parts(value: Any, path: str) -> tuple[Any, Any, Any]:
+    if isinstance(value, Mapping | tuple):
+        named = _named(value)
+        return named["nodes"], named.get("edges"), named.get("links", named.get("edge_links"))
+    attributes = {k: v for k, v in value.to_dict().items() if k not in ("edge_index", "num_nodes")}
+    edges = {key: v for key, v in attributes.items() if key == "edge_attr" or value.is_edge_attr(key)}
+    nodes = {key: v for key, v in attributes.items() if key not in edges}
+    if other := [key for key in nodes if not value.is_node_attr(key)]:
+        fix = "Store it in a field beside the graph."
+        raise SchemaError("belongs to neither the nodes nor the edges", fix, join(path, other[0]))
+    links = None if value.edge_index is None else value.edge_index.T
+    return (
+        nodes["x"] if set(nodes) == {"x"} else nodes,
+        edges.get("edge_attr") if set(edges) <= {"edge_attr"} else edges,
+        links,
+    )
+
+
+def _unstack(stack: Any) -> list[Any]:
+    if isinstance(stack, Mapping):
+        return [dict(zip(stack, row, strict=False)) for row in zip(*map(_unstack, stack.values()), strict=False)]
+    if isinstance(stack, tuple) and stack and not isinstance(stack[0], str):
+        return list(zip(*map(_unstack, stack), strict=False))
+    return [] if stack is None else list(stack)

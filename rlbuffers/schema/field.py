@@ -1,0 +1,178 @@
+"""What every field can do, and the terms in which it describes its memory."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import join, leaves, tree_map
+from rlbuffers.native import Writer
+
+Schema: TypeAlias = Any  # a Field, None, or a dict or tuple of schemas
+
+MAX_LENGTH = 2**31 - 1  # lengths are int32
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array of a layout: the shape of a row, and what an empty row holds."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fill: Any = 0
+
+    def repeated(self, *counts: int) -> Slot:
+        return replace(self, shape=(*counts, *self.shape))
+
+    @property
+    def fills_with_zero(self) -> bool:
+        return not any(np.array(self.fill, self.dtype).tobytes())
+
+
+COUNT = Slot((), np.dtype("int32"))
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a field sits: its path for errors, and the counter that its crops go to."""
+
+    path: str = ""
+    crops: Counter[str] = field(default_factory=Counter)
+    lenient: bool = False  # whether a dict may have keys that the schema lacks
+    limit: str = "max_shape"  # what the user called the maximum that applies here
+
+    def child(self, name: object, limit: str | None = None) -> Site:
+        return Site(join(self.path, name), self.crops, self.lenient, limit or self.limit)
+
+    def limited_by(self, limit: str) -> Site:
+        return replace(self, limit=limit)
+
+    def error(self, problem: str, fix: str = "", row: int | None = None) -> SchemaError:
+        return SchemaError(problem, fix, self.path, row)
+
+    def overflow(self, came: str, maximum: object, crop: bool, row: int | None = None) -> None:
+        """Count a value that is too large as cropped, or refuse it."""
+        if not crop:
+            fix = f'Raise {self.limit}, or set overflow="crop".'
+            raise self.error(f"got {came}, but {self.limit} is {maximum}", fix, row)
+        self.crops[self.path] += 1
+
+
+class Field:
+    """One kind of value. To add a kind, subclass `CustomField`.
+
+    A *node* is the field's part of a buffer, in the form of `layout`. A field keeps each argument of its
+    constructor in an attribute of the same name: equality, printing and JSON follow from those.
+    """
+
+    types: ClassVar[dict[str, type[Field]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        known = Field.types.get(cls.__name__)
+        if known is None or not known.__module__.startswith("rlbuffers."):
+            Field.types[cls.__name__] = cls
+
+    def layout(self, site: Site) -> Any:
+        """One row's memory: a `Slot`, or a nest of them."""
+        raise NotImplementedError
+
+    def writer(self, node: Any, site: Site) -> Writer:
+        """Compile `write(row, value)` for a contiguous node [N, ...]. A write sets the whole row."""
+        raise NotImplementedError
+
+    def read(self, node: Any) -> Any:
+        """The plain value of a node without leading axes, in memory of its own."""
+        raise NotImplementedError
+
+    def reader(self, node: Any) -> Callable[[int], Any]:
+        """Compile `read` for the rows of a node [N, ...]."""
+        return lambda row: self.read(row_of(node, row))
+
+    def assign(self, node: Any, count: int, batch: Any, site: Site) -> None:
+        """Write a list of values, or a batch in padded form, to a contiguous node [count, ...]."""
+        if not self.is_rows(batch):
+            self.assign_columns(node, count, batch, site)
+            return
+        if len(batch) != count:
+            raise site.error(f"got a list of length {len(batch)}", "Give one value for each row.")
+        write = self.writer(node, site)
+        for row, value in enumerate(batch):
+            try:
+                write(row, value)
+            except SchemaError as error:
+                error.row = row
+                raise
+
+    def is_rows(self, batch: Any) -> bool:
+        """Whether a batch holds its values one by one."""
+        return type(batch) in (list, tuple) or (isinstance(batch, np.ndarray) and batch.dtype.kind in "OU")
+
+    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+        """`assign` for a batch that is no list."""
+        raise site.error(f"got {describe(batch)} as a batch", "Give a list with one value for each row.")
+
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        if type(self).__init__ is object.__init__:
+            return {}
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Field:
+        return cls(**config)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Field) and type(self) is type(other) and self.config() == other.config()
+
+    def __hash__(self) -> int:
+        return hash(type(self).__name__)
+
+    def __repr__(self) -> str:
+        defaults = {name: p.default for name, p in inspect.signature(type(self)).parameters.items()}
+        shown = (
+            f"{name}={str(value) if isinstance(value, np.dtype) else value!r}"
+            for name, value in self.config().items()
+            if isinstance(value, np.dtype) or value != defaults.get(name)
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def blank(layout: Any, count: int) -> Any:
+    """A private node of `count` empty rows."""
+    return tree_map(lambda slot: np.full((count, *slot.shape), slot.fill, slot.dtype), layout)
+
+
+def fills(node: Any, layout: Any) -> list[tuple[np.ndarray, Any]]:
+    """Each array of a node with the value that empties it."""
+    return [(array, slot.fill) for array, slot in zip(leaves(node), leaves(layout), strict=True)]
+
+
+def row_of(node: Any, index: Any) -> Any:
+    return None if node is None else node[index]
+
+
+def columns_of(batch: Any, *names: str) -> list[Any] | None:
+    """The members of a batch that is in buffer form with these names, or else None."""
+    if isinstance(batch, NamedArrayTuple):
+        batch = batch._asdict()
+    return [batch[name] for name in names] if isinstance(batch, dict) and set(batch) == set(names) else None
+
+
+def size_argument(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= MAX_LENGTH:
+        raise SchemaError(f"got {describe(value)}", f"Give a whole number from {least} to {MAX_LENGTH}.", name)
+    return int(value)
+
+
+def overflow_argument(value: Any) -> str:
+    if value not in ("error", "crop"):
+        raise SchemaError(f"got {describe(value)}", 'Give "error" or "crop".', "overflow")
+    return str(value)

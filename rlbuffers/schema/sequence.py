@@ -1,0 +1,210 @@
+"""`Sequence`: a list of any schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import as_numpy, leaves, merge_axes, tree_map
+from rlbuffers.schema.arrays import Array, Ragged, batch_array
+from rlbuffers.schema.binding import bind, checked_lengths, plain
+from rlbuffers.schema.field import (
+    COUNT,
+    Field,
+    Schema,
+    Site,
+    blank,
+    columns_of,
+    fills,
+    overflow_argument,
+    size_argument,
+)
+from rlbuffers.schema.record import Record, as_field
+
+
+class Sequence(Field):
+    """Up to `max_length` values of `item`. In a buffer it is a `Padded`, whose `values` follow `item`.
+
+    It reads back as a list. With `stack=True` it comes and goes as `item` with one more leading axis: an
+    array, or a dict or tuple of arrays.
+    """
+
+    def __init__(self, item: Schema, max_length: int, *, stack: bool = False, overflow: str = "error") -> None:
+        self.item, self.max_length = item, size_argument("max_length", max_length)
+        self.stack, self.overflow = bool(stack), overflow_argument(overflow)
+        self.field = as_field(item, "item")
+        self._item_layout = self.field.layout(Site())
+        if not leaves(self._item_layout):
+            raise SchemaError("holds no array", "Give the item at least one field.", "item")
+        self._columns = _as_columns(self.field, self.max_length, self.overflow)
+
+    def layout(self, site: Site) -> Padded:
+        values = tree_map(lambda slot: slot.repeated(self.max_length), self.field.layout(site))
+        return bind(Padded(values, COUNT), self, site)
+
+    def writer(self, node: Padded, site: Site) -> native.Writer:
+        own = _named_limit(site)
+        if isinstance(self._columns, Ragged):
+            return self._columns.writer(node, own)
+        item_site = site.limited_by("max_shape")
+        write_item = self.field.writer(merge_axes(node.values), item_site)
+        write_columns = self._column_writer(node, own)
+        tails, length, width = fills(node.values, self._item_layout), node.length, self.max_length
+
+        def write(row: int, value: Any) -> None:
+            value = plain(value, site)
+            stacked = self._is_stacked(value)
+            if stacked and write_columns:
+                write_columns(row, value)
+                return
+            if not stacked and not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+                raise site.error(f"got {describe(value)}, but the field holds a list", "Give a list or tuple.")
+            count = batch_size(self.field, value, site) if stacked else len(value)
+            if count > width:
+                own.overflow(f"{count} items", width, self.overflow == "crop")
+                value, count = take_rows(self.field, value, np.arange(width), site, stacked), width
+            try:
+                if stacked:
+                    self.field.assign(node.values[row][:count], count, value, item_site)
+                else:
+                    for place, item in enumerate(value, row * width):
+                        write_item(place, item)
+            except SchemaError as error:
+                error.row = None  # it counts items, which would be taken for rows
+                raise
+            length[row] = count
+            for array, fill in tails:
+                array[row, count:] = fill
+
+        return write
+
+    def _is_stacked(self, value: Any) -> bool:
+        if not isinstance(self.field, Record):
+            return False
+        as_tuple = self.stack and self.field.positional and isinstance(value, tuple)
+        return as_tuple or isinstance(value, Mapping | NamedArrayTuple)
+
+    def _column_writer(self, node: Padded, site: Site) -> native.Writer | None:
+        """A stack of records of arrays is a record of ragged arrays whose lengths agree."""
+        if self._columns is None:
+            return None
+        columns = leaves(node.values)
+        lengths = np.zeros((len(columns), len(node.length)), np.int32)
+        pairs = iter(zip(columns, lengths, strict=True))
+        ragged = tree_map(lambda _: Padded(*next(pairs)), node.values)
+        write_all = self._columns.writer(ragged, site)
+
+        def write(row: int, value: Any) -> None:
+            write_all(row, value)
+            counts = lengths[:, row].tolist()
+            if min(counts) != max(counts):
+                raise site.error(f"got members with {counts} rows", "Give each member one row for each item.")
+            node.length[row] = counts[0]
+
+        return write
+
+    def read(self, node: Padded) -> Any:
+        count = int(node.length)
+        items = node.values[:count]
+        return _stacked(self.field, items, count) if self.stack else _listed(self.field, items, count)
+
+    def reader(self, node: Padded) -> Callable[[int], Any]:
+        if not isinstance(self._columns, Ragged):
+            return super().reader(node)
+        read = self._columns.reader(node)
+        return read if self.stack else lambda row: list(read(row))
+
+    def assign_columns(self, node: Padded, count: int, batch: Any, site: Site) -> None:
+        own = _named_limit(site)
+        if isinstance(self._columns, Ragged):
+            self._columns.assign_columns(node, count, batch, own)
+            return
+        columns = columns_of(batch, "values", "length")
+        if columns is None:
+            raise site.error(f"got {describe(batch)} as a batch", "Give a Padded, or a list of lists.")
+        values, length = tree_map(as_numpy, columns[0]), batch_array(columns[1], count, site)
+        shapes = {leaf.shape[:2] for leaf in leaves(values)}
+        if length.ndim != 1 or [(len(shape), shape[:1]) for shape in shapes] != [(2, (count,))]:
+            raise site.error(
+                f"got values that begin with the shapes {sorted(shapes)} and a length of shape {length.shape}",
+                "Give values [rows, width, ...] and a length [rows].",
+            )
+        sizes = checked_lengths(Padded(values, length), length, site)[:, 0]
+        for row in np.flatnonzero(sizes > self.max_length).tolist():
+            own.overflow(f"{sizes[row]} items", self.max_length, self.overflow == "crop", row)
+        node.length[...] = np.minimum(sizes, self.max_length)
+        real = np.nonzero(node.mask)
+        items = tree_map(lambda leaf: leaf[real], values)
+        assign_at(self.field, node.values, real, items, site.limited_by("max_shape"))
+
+
+def assign_at(field: Field, node: Any, places: tuple[np.ndarray, ...], batch: Any, site: Site) -> None:
+    """Write `batch` to `places` of the node, and empty the rest. Only what is kept is checked."""
+    layout, count = field.layout(site), len(places[0])
+    checked = blank(layout, count)
+    try:
+        field.assign(checked, count, batch, site)
+    except SchemaError as error:
+        error.row = None if error.row is None else int(places[0][error.row])
+        raise
+    for (array, fill), rows in zip(fills(node, layout), leaves(checked), strict=True):
+        array[...] = fill
+        array[places] = rows
+
+
+def batch_size(field: Field, batch: Any, site: Site) -> int:
+    """How many rows a batch of `field` has, going by its first member."""
+    if isinstance(field, Record) and not field.is_rows(batch):
+        members = zip(field.fields, field.split(batch, site), strict=True)
+        return next((batch_size(f, m, site) for f, m in members if leaves(f.layout(site)) and m is not None), 0)
+    first = leaves(batch)[0] if isinstance(batch, NamedArrayTuple) else batch
+    if not (isinstance(first, list | tuple) or getattr(first, "ndim", 0)):
+        raise site.error(f"got {describe(batch)}", "Give one row for each item.")
+    return len(first)
+
+
+def take_rows(field: Field, batch: Any, rows: np.ndarray, site: Site, stacked: bool = True) -> Any:
+    """Some rows of a batch of `field`, in the form that it came in."""
+    if stacked and isinstance(field, Record) and not field.is_rows(batch):
+        members = zip(field.fields, field.split(batch, site), strict=True)
+        return field.join([None if m is None else take_rows(f, m, rows, site) for f, m in members])
+    if len(rows) and batch_size(Array(), batch, site) <= rows.max():
+        raise site.error("got members with unequal numbers of rows", "Give each one row for each item.")
+    if isinstance(batch, list | tuple) and not isinstance(batch, NamedArrayTuple):
+        return [batch[row] for row in rows.tolist()]
+    return tree_map(lambda leaf: as_numpy(leaf)[rows], batch)
+
+
+def _named_limit(site: Site) -> Site:
+    return site.limited_by("max_length") if site.limit == "max_shape" else site
+
+
+def _as_columns(item: Field, width: int, overflow: str) -> Field | None:
+    """The field that a stack of `item` fits, if `item` has only fixed-size arrays."""
+    if type(item) is Array:
+        return Ragged((width, *item.shape), item.dtype, overflow=overflow)
+    if isinstance(item, Record):
+        members = [_as_columns(member, width, overflow) for member in item.fields]
+        return None if any(member is None for member in members) else Record(item.join(members))
+    return None
+
+
+def _listed(field: Field, items: Any, count: int) -> list[Any]:
+    if type(field) is Array:
+        return list(items.copy())
+    return [field.read(None if items is None else items[i]) for i in range(count)]
+
+
+def _stacked(field: Field, items: Any, count: int) -> Any:
+    if type(field) is Array:
+        return items.copy()
+    if isinstance(field, Record):
+        return field.join([_stacked(f, child, count) for f, child in zip(field.fields, items, strict=True)])
+    return _listed(field, items, count)
