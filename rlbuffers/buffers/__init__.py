@@ -1,0 +1,1 @@
+"""Memory: arenas, allocation, views of them in other forms, and rollouts."""

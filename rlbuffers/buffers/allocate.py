@@ -1,0 +1,98 @@
+"""Laying a schema out in one block of memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.arena import Arena
+from rlbuffers.buffers.sharing import share_through_multiprocessing
+from rlbuffers.core.errors import MemoryLimitError, whole_number
+from rlbuffers.core.machine import available_memory
+from rlbuffers.core.text import format_bytes
+from rlbuffers.core.tree import leaves, named_leaves, tree_map, with_leaves
+from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.field import Schema, Site, Slot
+from rlbuffers.schema.record import as_field
+
+ALIGNMENT = 64  # a cache line
+_UNCHECKED_BYTES = 1 << 24  # less than this is not worth asking the system about
+
+
+def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = False) -> Any:
+    """A buffer of empty rows with the leading axes `shape`: NumPy arrays in one arena, nested as `schema` is.
+
+    With `shared=True` other processes can open it. The memory lives as long as any view of it.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate({"targets": rb.Ragged((4,), "int64")}, (3, 2))
+    >>> buffer[0, 1] = {"targets": [7, 8]}
+    >>> buffer.targets.values[0, 1], int(buffer.targets.length[0, 1])
+    (array([7, 8, 0, 0]), 2)
+    """
+    sizes = shape if isinstance(shape, Iterable) else [shape]
+    slots = repeat(as_field(schema).layout(Site()), *(whole_number("A leading axis", n, 0) for n in sizes))
+    check_memory(slots)
+    buffer = carve(slots, new_memory(nbytes(slots), shared))
+    fill(buffer, slots)
+    return buffer
+
+
+def crops(buffer: Any) -> dict[str, int]:
+    """How many values this process's writes to a buffer have cropped, by field."""
+    binding = binding_of(buffer)
+    return dict(binding.site.crops) if binding else {}
+
+
+def repeat(layout: Any, *counts: int) -> Any:
+    """A layout with leading axes."""
+    return tree_map(lambda slot: slot.repeated(*counts), layout)
+
+
+def nbytes(slots: Any) -> int:
+    return sum(map(_aligned_bytes, leaves(slots)))
+
+
+def check_memory(slots: Any) -> None:
+    """Refuse a layout that would not fit, since the system would grant it and then kill the process."""
+    needed = nbytes(slots)
+    if needed > _UNCHECKED_BYTES and needed > (free := available_memory()):
+        path, slot = max(named_leaves(slots), key=lambda named: _aligned_bytes(named[1]))
+        raise MemoryLimitError(
+            f"This buffer needs {format_bytes(needed)}, but {format_bytes(free)} is available. The largest array"
+            f" is {path or 'its only one'}: {slot.shape} of {slot.dtype}, {format_bytes(_aligned_bytes(slot))}."
+            " Lower the leading sizes or the maxima, or use a narrower dtype."
+        )
+
+
+def new_memory(size: int, shared: bool) -> Any:
+    """`size` zeroed, aligned bytes, whose pages cost nothing until they are written."""
+    if shared:
+        share_through_multiprocessing()
+        return Arena.create(size + 1)  # so that an empty array at the end still lies inside
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :]
+
+
+def carve(slots: Any, memory: Any) -> Any:
+    """An array over `memory` for each slot, one after another."""
+    whole, arrays, start = np.frombuffer(memory, np.uint8), [], 0
+    for slot in leaves(slots):
+        size = math.prod(slot.shape) * slot.dtype.itemsize
+        arrays.append(whole[start : start + size].view(slot.dtype).reshape(slot.shape))
+        start += _aligned_bytes(slot)
+    return with_leaves(slots, arrays)
+
+
+def fill(buffer: Any, slots: Any) -> None:
+    """Put the pad values into zeroed memory."""
+    for array, slot in zip(leaves(buffer), leaves(slots), strict=True):
+        if not slot.fills_with_zero:
+            array[...] = slot.fill
+
+
+def _aligned_bytes(slot: Slot) -> int:
+    return -(-math.prod(slot.shape) * slot.dtype.itemsize // ALIGNMENT) * ALIGNMENT

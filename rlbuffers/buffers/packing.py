@@ -1,0 +1,115 @@
+"""Padded values without their padding, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import as_numpy, is_tensor, leaves, named_leaves, namespace, tree_map, with_leaves
+from rlbuffers.schema.binding import binding_of
+
+
+class Packed(NamedArrayTuple):
+    """`values` [total, ...] of all rows end to end, and int64 `offsets` [rows + 1] of where each row starts."""
+
+    _fields = ("values", "offsets")
+
+    @property
+    def values(self) -> Any:
+        return self.get(0)
+
+    @property
+    def offsets(self) -> Any:
+        return self.get(1)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, str):
+            raise TypeError("A Packed has no rows to index. Row i is values[offsets[i] : offsets[i + 1]].")
+        return super().__getitem__(index)
+
+
+def pack(padded: Any) -> Any:
+    """A `Padded` as a `Packed`, with its leading axes flattened; in a nest, each `Padded`.
+
+    The varying axes become the first axis of `values`. Tensors keep their device and their gradients.
+
+    >>> packed = pack(Padded(np.array([[1, 2, 0], [3, 0, 0]]), np.array([2, 1])))
+    >>> packed.values, packed.offsets
+    (array([1, 2, 3]), array([0, 2, 3]))
+    """
+    if not any(isinstance(node, Padded) for _, node in named_leaves(padded, stop=Padded)):
+        raise SchemaError(f"got {describe(padded)}, which has no padding", "Give a Padded.", "pack")
+    packed = tree_map(lambda node: _pack(node) if isinstance(node, Padded) else node, padded, stop=Padded)
+    return _unbound(packed)
+
+
+def unpack(values: Any, like: Padded) -> Padded:
+    """The inverse of `pack`: `values` [total, ...] spread over rows with the lengths and widths of `like`.
+
+    It is differentiable, and `values` may differ from what was packed in dtype and in trailing shape, so
+    per-node outputs become a padded action. The padding is zero, or `like`'s own where the two are alike.
+    """
+    if not isinstance(like, Padded):
+        raise SchemaError(f"got {describe(like)}", "Give a Padded, such as graphs.nodes.", "like")
+    values = values.values if isinstance(values, Packed) else values
+    arrays = leaves(values)
+    length = to_torch(like.length, arrays[0].device) if is_tensor(arrays[0]) else as_numpy(like.length)
+    like = like._like((like.values, length))
+    mask, lead, count = like.mask, len(like.leading_shape), len(like.axes)
+    total = int(mask.sum())
+    for array in arrays:
+        if tuple(array.shape[:1]) != (total,):
+            fix = "Give one row for each real entry, in the order of rb.pack."
+            raise SchemaError(f"got {describe(array)}, but `like` has {total} real entries", fix, "values")
+
+    originals, binding = leaves(like.values), binding_of(like)
+    alike = [(_dtype(a), tuple(a.shape[1:])) for a in arrays] == [
+        (_dtype(o), tuple(_varying_first(o, like).shape[lead + count :])) for o in originals
+    ]
+    # Only where there are as many axes as before is it known where the varying ones go.
+    axes = like.axes if all(a.ndim - 1 + count > max(like.axes) for a in arrays) else tuple(range(count))
+    pads = [slot.fill for slot in binding.slots] if alike and binding else [0] * len(arrays)
+
+    def spread(array: Any, pad: Any) -> Any:
+        shape = (*mask.shape, *array.shape[1:])
+        out = array.new_full(shape, pad) if is_tensor(array) else np.full(shape, pad, array.dtype)
+        out[mask] = array
+        return namespace(out).moveaxis(out, tuple(range(lead, lead + count)), tuple(lead + a for a in axes))
+
+    spread_values = with_leaves(values, map(spread, arrays, pads))
+    if alike and type(spread_values) is type(like.values):
+        return like._like((spread_values, length))
+    return Padded(spread_values, length, axes)
+
+
+def _pack(padded: Padded) -> Packed:
+    mask, lead = padded.mask, len(padded.leading_shape)
+    counts = mask.sum(tuple(range(lead, mask.ndim))).reshape(-1)
+    if is_tensor(counts):
+        offsets = namespace(counts).cat([counts.new_zeros(1), counts.cumsum(0)])
+    else:
+        offsets = np.concatenate([[0], counts.cumsum()], dtype=np.int64)
+    return Packed(tree_map(lambda leaf: _varying_first(leaf, padded)[mask], padded.values), offsets)
+
+
+def _varying_first(leaf: Any, padded: Padded) -> Any:
+    lead = len(padded.leading_shape)
+    places = tuple(range(lead, lead + len(padded.axes)))
+    return namespace(leaf).moveaxis(leaf, tuple(lead + axis for axis in padded.axes), places)
+
+
+def _unbound(node: Any) -> Any:
+    """A record that holds packed members no longer follows its schema."""
+    if isinstance(node, NamedArrayTuple) and not isinstance(node, Packed):
+        return type(node)(*map(_unbound, node))
+    return node
+
+
+def _dtype(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.")

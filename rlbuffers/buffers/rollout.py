@@ -1,0 +1,220 @@
+"""`Rollout`: T steps of B environments, with what lies just beyond them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers.buffers.step import KEY_STRIDE, Step
+from rlbuffers.buffers.storage import Storage
+from rlbuffers.buffers.tensors import device_of, to_torch
+from rlbuffers.core.arraytuple import namedarraytuple
+from rlbuffers.core.errors import RLBuffersError, SchemaError
+from rlbuffers.core.tree import as_numpy, is_module, is_tensor, tree_map
+from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.field import row_of
+
+FinalObservations = namedarraytuple("FinalObservations", ["t", "b", "observation"])
+
+# An episode's end: step, column, row of its final observation, length, total reward, and whether it counts.
+End = tuple[int, int, int, int, float, bool]
+
+
+class Episode(NamedTuple):
+    """An episode that has ended. `total_reward` is summed in float64."""
+
+    env_id: int
+    length: int
+    total_reward: float
+
+
+@dataclass
+class _Contents:
+    samples: Any
+    # Copies, so that writing to `samples` does not change what the policy is said to have seen.
+    action: Any
+    reward: np.ndarray
+    opening: Any
+    following: Step  # the next rollout's first step
+    finals: Any
+    unsorted_ends: list[End]
+
+    @cached_property
+    def ends(self) -> list[End]:
+        return sorted(self.unsorted_ends)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """The step, the column and the row in `finals` of each end."""
+        return np.array([end[:3] for end in self.ends], np.int64).reshape(-1, 3).T.copy()
+
+    @cached_property
+    def bootstrap(self) -> Step:
+        return _copy(self.following)  # the next rollout reads the original
+
+
+class Rollout:
+    """What one `collect()` gathered. Its memory is the sampler's, and the next rollout reuses it.
+
+    `source` names the sampler, `index` counts its rollouts from 0, and `policy_version` counts the changes to
+    its policy. `crops` says how many values were cropped, by field.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        ends: list[End],
+        crops: dict[str, int],
+        source: str,
+        index: int,
+        policy_version: int,
+        policy_device: Any = None,
+    ) -> None:
+        self.source, self.index, self.policy_version, self.crops = source, index, policy_version, crops
+        self._policy_device = policy_device  # None for a policy that takes NumPy arrays
+        samples = storage.samples
+        self._held: _Contents | None = _Contents(
+            samples,
+            _copy(samples.action),
+            samples.reward.copy(),
+            storage.opening,
+            storage.following,
+            storage.finals,
+            ends,
+        )
+
+    @property
+    def _contents(self) -> _Contents:
+        if self._held is None:
+            raise RLBuffersError(
+                f"Rollout {self.index} is gone: a later one has reused its memory. Keep one with rollout.copy()."
+            )
+        return self._held
+
+    def _expire(self) -> None:
+        self._held = None
+
+    @property
+    def samples(self) -> Any:
+        """[T, B] of `observation`, `action`, `reward`, `terminated`, `truncated`, `first`, `state` (before the
+        step), `policy_info` and `env_info`. Every row is a real transition."""
+        return self._contents.samples
+
+    @property
+    def bootstrap_observation(self) -> Any:
+        """[B]: where the next rollout starts."""
+        return self._contents.bootstrap.observation
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """The episodes that ended in this rollout, in order of time."""
+        return [Episode(b, length, total) for _, b, _, length, total, counts in self._contents.ends if counts]
+
+    def final_observations(self) -> Any:
+        """`t`, `b` and the true last `observation` of each episode that ended, in order of time."""
+        t, b, rows = self._contents.places
+        return FinalObservations(t.copy(), b.copy(), self._contents.finals["observation"][rows])
+
+    def next_observation(self) -> Any:
+        """[T, B], newly built: what each action really led to, never the reset that followed."""
+        finals = self.final_observations()
+
+        def successors(now: np.ndarray, last: np.ndarray, final: np.ndarray) -> np.ndarray:
+            result = np.concatenate([now[1:], last[None]])
+            result[finals.t, finals.b] = final
+            return result
+
+        return tree_map(successors, self.samples.observation, self.bootstrap_observation, finals.observation)
+
+    def inputs(self) -> Step:
+        """[T, B]: the step that the policy saw. Its `observation`, `first` and `state` are `samples`' own."""
+        contents, samples = self._contents, self.samples
+        T, B = samples.reward.shape
+        binding = binding_of(contents.action)
+        fills = iter([slot.fill for slot in binding.slots] if binding else [])
+
+        def previous(seen: np.ndarray, opening: np.ndarray) -> np.ndarray:
+            result = np.concatenate([opening[None], seen[:-1]])
+            result[samples.first] = next(fills, 0)
+            return result
+
+        return Step(
+            samples.observation,
+            tree_map(previous, contents.action, contents.opening.prev_action),
+            previous(contents.reward, contents.opening.prev_reward),
+            samples.first,
+            samples.state,
+            np.tile(np.arange(B, dtype=np.int64), (T, 1)),
+            self._keys(np.arange(T)[:, None], slice(None)),
+        )
+
+    def next_values(self, value: Any, value_fn: Callable[[Step], Any]) -> Any:
+        """[T, B]: the value of each row's successor, as `rb.gae` needs it, given each row's own `value`.
+
+        `value_fn(step)` returns [n] values, and is called only for the bootstrap and the final observations.
+        It gets tensors, without gradients, if it or the policy is a module. The result is of `value`'s kind.
+        """
+        contents, values = self._contents, as_numpy(value)
+        if values.shape[:2] != contents.reward.shape:
+            problem = f"got the shape {values.shape}, but the rollout is {contents.reward.shape}"
+            raise SchemaError(problem, "Give a value for each row.", "value")
+        result = np.empty(values.shape, values.dtype if values.dtype.kind == "f" else np.float64)
+        result[:-1] = values[1:]
+        result[-1] = self._evaluate(value_fn, _copy(contents.bootstrap), values.shape[2:])
+        t, b, rows = contents.places
+        if len(t):
+            observation, state = (row_of(contents.finals[name], rows) for name in ("observation", "state"))
+            first, keys = np.zeros(len(t), bool), self._keys(t + 1, b)
+            step = Step(observation, contents.action[t, b], contents.reward[t, b], first, state, b.copy(), keys)
+            result[t, b] = self._evaluate(value_fn, step, values.shape[2:])
+        return to_torch(result, value.device) if is_tensor(value) else result
+
+    def _evaluate(self, value_fn: Callable[[Step], Any], step: Step, trailing: tuple[int, ...]) -> np.ndarray:
+        owner, device = getattr(value_fn, "__self__", value_fn), self._policy_device
+        if is_module(owner):
+            device = device_of(owner) or device or "cpu"
+        if device is None:
+            values = as_numpy(value_fn(step._rewound()))
+        else:
+            import torch
+
+            with torch.no_grad():
+                values = as_numpy(value_fn(to_torch(step, device)._rewound()))
+        shape = (len(step.first), *trailing)
+        if values.dtype.kind not in "biuf" or np.squeeze(values).shape != tuple(n for n in shape if n != 1):
+            problem = f"returned the shape {values.shape} of {values.dtype} for {shape[0]} rows"
+            raise SchemaError(problem, f"Return numbers of the shape {shape}.", "value_fn")
+        return values.reshape(shape)
+
+    def _keys(self, t: np.ndarray, b: Any) -> np.ndarray:
+        return self._contents.opening.key[b] + t * KEY_STRIDE
+
+    def copy(self) -> Rollout:
+        """A rollout that the caller owns, which later collection leaves alone."""
+        contents, other = self._contents, object.__new__(Rollout)
+        other.__dict__.update(self.__dict__)
+        other._held = replace(
+            contents,
+            samples=_copy(contents.samples),
+            opening=_copy(contents.opening),
+            following=_copy(contents.bootstrap),
+            finals=tree_map(lambda leaf: leaf[contents.places[2]], contents.finals),
+            unsorted_ends=[(t, b, row, *rest) for row, (t, b, _, *rest) in enumerate(contents.ends)],  # type: ignore[misc]
+        )
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.copy().__dict__  # without the unused room for final observations
+
+    def __repr__(self) -> str:
+        if self._held is None:
+            return f"Rollout {self.index}, expired"
+        return f"Rollout {self.index}: {len(self.episodes)} episodes ended; {self.samples!r}"
+
+
+def _copy(tree: Any) -> Any:
+    return tree_map(np.ndarray.copy, tree)

@@ -1,0 +1,148 @@
+"""Shared buffers crossing between processes by reference."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.arena import Arena, Locator, arena_at
+from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
+from rlbuffers.core.errors import FormatError, RLBuffersError
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.tree import as_numpy, leaves, with_leaves
+from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.record import as_field
+from rlbuffers.schema.serialize import schema_from_data, to_data
+
+
+def handle(buffer: Any) -> str:
+    """Text from which `attach` opens a shared buffer, or a view of one, in any process of the same user.
+
+    It is good while this process holds the buffer.
+    """
+    arrays = []
+    for leaf in leaves(buffer):
+        place = _place(as_numpy(leaf))
+        if place is None:
+            raise RLBuffersError(
+                "Only shared memory has a handle. Allocate the buffer with shared=True, and slice it with ':' "
+                "rather than with a list or a full set of integers, which copy."
+            )
+        arrays.append([place[0].locator, *place[1:]])
+    return json.dumps({"form": _describe(buffer), "arrays": arrays})
+
+
+def attach(handle: str) -> Any:
+    """The buffer that `handle` refers to, over the same memory. It outlives the process that made it."""
+    try:
+        data = json.loads(handle)
+        arrays = [_view(Arena.open(Locator(*locator)), *place) for locator, *place in data["arrays"]]
+        share_through_multiprocessing()
+        return with_leaves(_form(data["form"]), arrays)
+    except RLBuffersError:
+        raise
+    except (TypeError, ValueError, KeyError, StopIteration) as error:
+        raise FormatError(f"This is not a handle from rb.handle ({error}). Pass its text unchanged.") from None
+
+
+def reduce_shared(array: np.ndarray) -> tuple[Any, ...] | None:
+    """How to pickle an array by reference, or None if it is not in an arena."""
+    place = _place(array) if array.base is not None else None
+    return place and (_view, place)
+
+
+@functools.cache
+def share_through_multiprocessing() -> None:
+    """From now on, `multiprocessing` sends arrays that lie in an arena by reference, and others as before."""
+    before = _reducer(np.ndarray) or np.ndarray.__reduce__
+    reduction.ForkingPickler.register(np.ndarray, lambda array: reduce_shared(array) or before(array))
+    reduction.ForkingPickler.register(Arena, _reduce_arena)
+
+
+@functools.cache
+def share_tensors_through_multiprocessing() -> None:
+    """The same for tensors. torch's own way would move one to new memory, away from its buffer."""
+    import torch.multiprocessing
+
+    before = _reducer(torch.Tensor)
+
+    def reduce(tensor: Any) -> Any:
+        plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
+        if plain and arena_at(tensor.untyped_storage().data_ptr()) is not None:
+            return _tensor_view, (tensor.numpy(),)
+        return before(tensor)
+
+    reduction.ForkingPickler.register(torch.Tensor, reduce)
+
+
+def _reducer(kind: type) -> Any:
+    return reduction.ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
+
+
+def _reduce_arena(arena: Arena) -> tuple[Any, ...]:
+    if sys.platform == "win32" or arena.descriptor is None:
+        return arena.__reduce__()
+    # A duplicate keeps the memory alive in transit, even if the sender drops the buffer at once.
+    return _receive_arena, (arena.name, len(arena), reduction.DupFd(arena.descriptor))
+
+
+def _receive_arena(name: str, size: int, duplicate: Any) -> Arena:
+    share_through_multiprocessing()
+    return Arena.adopt(name, size, duplicate.detach())
+
+
+def _place(array: np.ndarray) -> tuple[Any, ...] | None:
+    address = array.__array_interface__["data"][0]
+    arena = arena_at(address)
+    if arena is None:
+        return None
+    return arena, address - arena.address, array.shape, array.strides, array.dtype.str, array.flags.writeable
+
+
+def _view(arena: Arena, offset: int, shape: Any, strides: Any, dtype: str, writeable: bool) -> np.ndarray:
+    if np.dtype(dtype).hasobject:
+        raise ValueError("an array of objects cannot be shared")
+    array: np.ndarray = np.ndarray(shape, dtype, np.frombuffer(arena, np.uint8), offset, strides)
+    array.flags.writeable = writeable
+    return array
+
+
+def _tensor_view(array: np.ndarray) -> Any:
+    import torch
+
+    share_tensors_through_multiprocessing()
+    return torch.from_numpy(array)
+
+
+def _describe(node: Any) -> Any:
+    if binding := binding_of(node):
+        return {"schema": to_data(binding.field), "path": binding.site.path}
+    if isinstance(node, Padded):
+        return {"padded": _describe(node.values), "axes": node.axes}
+    if isinstance(node, NamedArrayTuple):
+        return {"name": type(node).__name__, "fields": node._fields, "members": [_describe(m) for m in node]}
+    if isinstance(node, dict):
+        return {"keys": list(node), "members": [_describe(member) for member in node.values()]}
+    if isinstance(node, tuple | list):
+        return [_describe(member) for member in node]
+    return None if node is None else "array"
+
+
+def _form(data: Any) -> Any:
+    """A nest in the form that `_describe` saw, with placeholders for its arrays."""
+    if not isinstance(data, dict):
+        return tuple(map(_form, data)) if isinstance(data, list) else data
+    if "schema" in data:
+        return as_field(schema_from_data(data["schema"])).layout(Site(data["path"]))
+    if "padded" in data:
+        return Padded(_form(data["padded"]), "array", data["axes"])
+    members = map(_form, data["members"])
+    if "keys" in data:
+        return dict(zip(data["keys"], members, strict=True))
+    return namedarraytuple(data["name"], data["fields"])(*members)

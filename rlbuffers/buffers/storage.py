@@ -1,0 +1,84 @@
+"""The memory that a sampler fills."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory, repeat
+from rlbuffers.buffers.step import Step
+from rlbuffers.core.tree import tree_map
+from rlbuffers.schema import Array, Schema, as_field
+from rlbuffers.schema.field import Site, row_of
+
+# These have a row T as well, which is where the next rollout starts.
+_BOOTSTRAPPED = ("observation", "first", "state")
+
+
+def samples_schema(schema: Mapping[str, Schema]) -> dict[str, Schema]:
+    """One row of `rollout.samples`, given a sampler's schema."""
+    flag = Array((), "bool")
+    return {
+        "observation": schema["observation"],
+        "action": schema["action"],
+        "reward": Array((), "float32"),
+        "terminated": flag,
+        "truncated": flag,
+        "first": flag,
+        "state": schema["state"],
+        "policy_info": schema["policy_info"],
+        "env_info": schema["env_info"],
+    }
+
+
+def storage_slots(schema: Mapping[str, Schema], T: int, B: int) -> tuple[Any, Any]:
+    """The layouts of a `Storage`'s arena and of its final observations."""
+    row = as_field(samples_schema(schema)).layout(Site())
+    rows = row._like(repeat(member, T + (name in _BOOTSTRAPPED), B) for name, member in row._items())
+    carry = {"prev_action": schema["action"], "prev_reward": Array((), "float32"), "key": Array((), "int64")}
+    carried = repeat(as_field(carry).layout(Site()), B)
+    slots = {
+        "rows": rows,
+        "carry": carried,
+        "opening": carried,
+        "env_id": repeat(Array((), "int64").layout(Site()), B),
+    }
+    return slots, repeat({"observation": row.observation, "state": row.state}, T * B)
+
+
+class Storage:
+    """A rollout's arena, laid out once. When shared, it pickles by reference.
+
+    `rows` is [T, B], with a row T for what the next step starts from. `carry` [B] is the rest of the policy's
+    input at the current step, and `opening` what it was at step 0. `finals` has room for an episode to end at
+    every step, but is filled from the front of each group's part, so only what is used takes memory.
+    """
+
+    def __init__(self, schema: Mapping[str, Schema], T: int, B: int, shared: bool, memory: Any = None) -> None:
+        self.schema, self.T, self.B = dict(schema), T, B
+        slots, final_slots = storage_slots(schema, T, B)
+        if memory is None:
+            check_memory(slots)
+            memory = new_memory(nbytes(slots), shared), new_memory(nbytes(final_slots), shared)
+        self.arena, self._finals_arena = memory
+        self.rows, self.carry, self.opening, self.env_id = carve(slots, self.arena).values()
+        self.finals = carve(final_slots, self._finals_arena)
+        self.env_id[:] = np.arange(B)
+        self.samples, self.following = self.rows[:T], step_at(self.inputs(), T)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.schema, self.T, self.B, True, (self.arena, self._finals_arena))
+
+    def inputs(self, columns: slice = slice(None), view: Any = np.asarray) -> Step:
+        """The policy's inputs for some columns, through `view`. `step_at` picks a step's from them."""
+        rows, carry = self.rows[:, columns], self.carry[columns]
+        env_id = self.env_id[columns]
+        step = Step(rows.observation, carry.prev_action, carry.prev_reward, rows.first, rows.state, env_id, carry.key)
+        return tree_map(view, step)
+
+
+def step_at(inputs: Step, t: int) -> Step:
+    """The step that the policy sees when the storage's `carry` belongs to row `t`."""
+    return inputs._like(row_of(part, t) if name in _BOOTSTRAPPED else part for name, part in inputs._items())

@@ -1,0 +1,41 @@
+"""Buffers as torch tensors, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing
+from rlbuffers.core.tree import as_numpy, is_tensor, tree_map
+
+
+def to_torch(tree: Any, device: Any = None) -> Any:
+    """Any nest of arrays as tensors. On the CPU they share the arrays' memory; on another `device` they are
+    copies. An array that torch cannot view (reversed, big-endian or read-only) is copied too."""
+    import torch
+
+    share_tensors_through_multiprocessing()
+
+    def convert(leaf: Any) -> Any:
+        if not is_tensor(leaf):
+            array = np.asarray(leaf)
+            if not (array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
+                array = array.astype(array.dtype.newbyteorder("="), order="C")
+            leaf = torch.from_numpy(array)
+        return leaf if device is None else leaf.to(device)
+
+    return tree_map(convert, tree)
+
+
+def to_numpy(tree: Any) -> Any:
+    """Any nest of tensors as NumPy arrays, without gradients. Tensors on the CPU share their memory."""
+    return tree_map(as_numpy, tree)
+
+
+def device_of(module: Any) -> Any:
+    """Where a module keeps its first tensor, or None if it has none."""
+    for tensors in (module.parameters(), module.buffers()):
+        for tensor in tensors:
+            return tensor.device
+    return None
