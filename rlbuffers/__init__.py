@@ -1,1 +1,101 @@
+"""The data path of reinforcement learning. Importing it loads neither torch nor gymnasium."""
+
+from rlbuffers import native
+from rlbuffers.buffers.allocate import allocate, crops
+from rlbuffers.buffers.packing import Packed, pack, unpack
+from rlbuffers.buffers.pyg import to_pyg
+from rlbuffers.buffers.rollout import Episode, Rollout
+from rlbuffers.buffers.sharing import attach, handle
+from rlbuffers.buffers.step import Decision, Step
+from rlbuffers.buffers.tensors import to_numpy, to_torch
+from rlbuffers.core.arraytuple import namedarraytuple
+from rlbuffers.core.errors import (
+    ConfigError,
+    FormatError,
+    MemoryLimitError,
+    MissingExtraError,
+    NotEnoughData,
+    RLBuffersError,
+    SchemaError,
+    WorkerError,
+)
+from rlbuffers.core.padded import Padded
+from rlbuffers.learning.advantages import gae
+from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
+from rlbuffers.learning.minibatches import minibatches
+from rlbuffers.sampling.sampler import Sampler
+from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
+from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.schema import (
+    AnyShape,
+    Array,
+    CustomField,
+    Field,
+    Graph,
+    Maybe,
+    OneOf,
+    Ragged,
+    Sequence,
+    Text,
+    schema_from_examples,
+    schema_from_json,
+    schema_from_space,
+    schema_to_json,
+)
+from rlbuffers.schema.binding import unpad
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AnyShape",
+    "Array",
+    "BatchSpec",
+    "ConfigError",
+    "CpuSampler",
+    "CustomField",
+    "Decision",
+    "Episode",
+    "Field",
+    "FormatError",
+    "GpuSampler",
+    "Graph",
+    "Maybe",
+    "MemoryLimitError",
+    "MissingExtraError",
+    "NotEnoughData",
+    "OneOf",
+    "Packed",
+    "Padded",
+    "RLBuffersError",
+    "Ragged",
+    "Rollout",
+    "Sampler",
+    "SchemaError",
+    "Sequence",
+    "SerialSampler",
+    "Step",
+    "Text",
+    "WorkerError",
+    "allocate",
+    "attach",
+    "crops",
+    "gae",
+    "handle",
+    "masked_log_softmax",
+    "masked_mean",
+    "masked_softmax",
+    "masked_sum",
+    "minibatches",
+    "namedarraytuple",
+    "native",
+    "pack",
+    "schema_from_examples",
+    "schema_from_json",
+    "schema_from_space",
+    "schema_to_json",
+    "to_numpy",
+    "to_pyg",
+    "to_torch",
+    "unpack",
+    "unpad",
+]

@@ -1,0 +1,1 @@
+"""Feeding an optimizer: advantages, minibatches, and reductions that ignore padding."""

@@ -1,0 +1,57 @@
+"""Generalised advantage estimation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.errors import ConfigError, SchemaError
+from rlbuffers.core.tree import as_numpy, is_tensor
+
+
+def gae(
+    reward: Any,
+    value: Any,
+    next_value: Any,
+    terminated: Any,
+    truncated: Any,
+    gamma: float = 0.99,
+    lam: float = 0.95,
+) -> tuple[Any, Any]:
+    """Advantages and returns, from arrays or tensors that are all [T, ...].
+
+    Row t holds the value before its action, and `next_value` that of the observation which the action really led
+    to (`rollout.next_values`). A terminated row ignores `next_value`, and a truncated one bootstraps from it; the
+    trace stops at both. The results are tensors, without gradients, if any input is one.
+
+    >>> gae([1.0, 1.0], [0.0, 0.0], [20.0, 20.0], [False, True], [True, False], gamma=0.9)[1]
+    array([19.,  1.])
+    """
+    given = {
+        "reward": reward,
+        "value": value,
+        "next_value": next_value,
+        "terminated": terminated,
+        "truncated": truncated,
+    }
+    arrays = {name: as_numpy(array) for name, array in given.items()}
+    for name, array in arrays.items():
+        if array.shape != arrays["reward"].shape or not array.ndim:
+            problem = f"got the shape {array.shape}, and reward has {arrays['reward'].shape}"
+            raise SchemaError(problem, "Give all five the same shape, [T, B]; squeeze a value head's last axis.", name)
+    for name, factor in (("gamma", gamma), ("lam", lam)):
+        if not 0 <= factor <= 1:
+            raise ConfigError(f"{name} must be from 0 to 1, got {factor!r}.")
+
+    reward, value, next_value, terminated, truncated = arrays.values()
+    floats = [array.dtype for array in (reward, value, next_value) if array.dtype.kind == "f"]
+    # Selecting, not multiplying by zero: the value of a terminal observation may be anything, NaN included.
+    advantage = reward + float(gamma) * np.where(terminated, 0, next_value).astype(np.float64) - value
+    goes_on, decay = ~np.logical_or(terminated, truncated), float(gamma) * float(lam)
+    for t in reversed(range(len(advantage) - 1)):
+        advantage[t] += np.where(goes_on[t], decay * advantage[t + 1], 0)
+    results = tuple(array.astype(np.result_type(np.float32, *floats)) for array in (advantage, advantage + value))
+    devices = [array.device for array in (given["value"], *given.values()) if is_tensor(array)]
+    return to_torch(results, devices[0]) if devices else results

@@ -1,0 +1,96 @@
+"""Reductions over the real entries of padded values. They stay finite on a row that has none.
+
+Each takes a `Padded`, or `values` and a `mask` that covers the first axes of `values`, as arrays or tensors. `dim`
+defaults to the axes that vary, which for a plain mask is its last. Whatever the padding holds, NaN included,
+reaches neither the result nor a gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.tree import is_tensor, namespace
+
+Dim = int | tuple[int, ...] | None
+
+
+def masked_sum(values: Any, mask: Any = None, dim: Dim = None) -> Any:
+    """The sum of the real entries; 0 where there are none.
+
+    >>> masked_sum(Padded(np.array([[1.0, 2.0, 9.0], [9.0, 9.0, 9.0]]), np.array([2, 0])))
+    array([3., 0.])
+    """
+    values, mask, axes = _aligned(values, mask, dim)
+    return namespace(values).where(mask, values, 0).sum(axes)
+
+
+def masked_mean(values: Any, mask: Any = None, dim: Dim = None) -> Any:
+    """The mean of the real entries; 0 where there are none."""
+    values, mask, axes = _aligned(values, mask, dim)
+    library = namespace(values)
+    total, count = (
+        library.where(mask, values, 0).sum(axes),
+        library.broadcast_to(mask, values.shape).sum(axes),
+    )
+    if not is_tensor(total) and total.dtype.kind == "f":
+        count = count.astype(total.dtype)
+    return total / count.clip(min=1)
+
+
+def masked_softmax(values: Any, mask: Any = None, dim: Dim = None) -> Any:
+    """Probabilities over the real entries, and 0 in the padding; so a row with no real entry is all 0."""
+    _, weights, total, _ = _exponentials(values, mask, dim)
+    return weights / total
+
+
+def masked_log_softmax(values: Any, mask: Any = None, dim: Dim = None) -> Any:
+    """Log-probabilities over the real entries, and 0 in the padding, so that `p * log_p` is finite there."""
+    shifted, _, total, mask = _exponentials(values, mask, dim)
+    library = namespace(shifted)
+    return library.where(mask, shifted - library.log(total), 0)
+
+
+def _exponentials(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, Any, Any]:
+    """The values less their row's largest, their exponentials, the sum of those (1 if empty), and the mask."""
+    values, mask, axes = _aligned(values, mask, dim)
+    library, values = namespace(values), values * 1.0
+    largest: Any = 0
+    if all(values.shape[axis] for axis in axes):
+        largest = library.amax(library.where(mask, values, -np.inf), axes, keepdims=True)
+        largest = library.where(largest == -np.inf, 0, largest.detach() if is_tensor(largest) else largest)
+    shifted = library.where(mask, values - largest, 0)
+    weights = library.where(mask, library.exp(shifted), 0)
+    total = weights.sum(axes, keepdims=True)
+    return shifted, weights, library.where(total == 0, 1, total), mask
+
+
+def _aligned(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, tuple[int, ...]]:
+    """The values, a boolean mask of the same rank and kind, and the axes to reduce."""
+    if isinstance(values, Padded):
+        if mask is not None:
+            raise SchemaError("came with a Padded, which has its own", "Give its .values, or name dim=.", "mask")
+        values, mask = values.values, values
+    if isinstance(values, tuple | dict) or mask is None:
+        raise SchemaError("needs one array and its mask", "Give a Padded of one array, or both.", "values")
+    values = values if is_tensor(values) else np.asarray(values)
+    if isinstance(mask, Padded):
+        lead = len(mask.leading_shape)
+        varying, mask = tuple(lead + axis for axis in mask.axes), mask.mask
+        covered: tuple[int, ...] = (*range(lead), *varying)
+    else:
+        mask = mask if is_tensor(mask) else np.asarray(mask)
+        covered = tuple(range(mask.ndim))
+        varying = covered[-1:]
+    if is_tensor(values) or is_tensor(mask):
+        values, mask = to_torch((values, mask), (values if is_tensor(values) else mask).device)
+    sizes = dict(zip(covered, mask.shape, strict=True))
+    if not sizes or any(axis >= values.ndim or size not in (1, values.shape[axis]) for axis, size in sizes.items()):
+        problem = f"got the shape {tuple(mask.shape)} for values of shape {tuple(values.shape)}"
+        raise SchemaError(problem, "A mask covers the first axes of its values.", "mask")
+    mask = (mask != 0).reshape([sizes.get(axis, 1) for axis in range(values.ndim)])
+    return values, mask, varying if dim is None else (dim,) if isinstance(dim, int) else tuple(dim)

@@ -1,0 +1,132 @@
+"""Shuffled minibatches of any nest of [T, B] arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.errors import SchemaError, whole_number
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import is_tensor, leaves, merge_axes, named_leaves, tree_map, with_leaves
+
+
+def minibatches(
+    tree: Any,
+    size: int,
+    epochs: int = 1,
+    *,
+    seed: Any = None,
+    device: Any = None,
+    sequences: bool = False,
+    trim: bool = False,
+) -> Iterator[Any]:
+    """`tree` in shuffled batches of tensors [size, ...], each row once an epoch; an epoch's last may be short.
+
+    `tree` is any nest of [T, B, ...] arrays or tensors. The batches have its form and are the caller's own.
+
+    Args:
+        seed: an int or a NumPy generator. By default the order is fresh each time.
+        device: where the batches go. By default each leaf stays where it is.
+        sequences: batches are [T, size, ...], of whole columns.
+        trim: pad only to the batch's longest. Fields with equal maxima get one width, so they still line up.
+    """
+    size, epochs = whole_number("size", size), whole_number("epochs", epochs, 0)
+    T, B = _leading_shape(tree)
+    return _batches(tree, _Rows(merge_axes(leaves(tree))), T, B, size, epochs, seed, device, sequences, trim)
+
+
+def _batches(
+    tree: Any,
+    rows: _Rows,
+    T: int,
+    B: int,
+    size: int,
+    epochs: int,
+    seed: Any,
+    device: Any,
+    sequences: bool,
+    trim: bool,
+) -> Iterator[Any]:
+    rng = np.random.default_rng(seed)
+    for _ in range(epochs):
+        order = rng.permutation(B if sequences else T * B).astype(np.int64, copy=False)
+        for start in range(0, len(order), size):
+            index = order[start : start + size]
+            batch = with_leaves(tree, rows.take(np.arange(T)[:, None] * B + index if sequences else index))
+            batch = trim_padding(batch) if trim else batch
+            yield batch if device is None else to_torch(batch, device)
+
+
+class _Rows:
+    """Leaves with one leading axis. Those in plain host memory are gathered together, in one kernel call."""
+
+    def __init__(self, flat: list[Any]) -> None:
+        import torch
+
+        self._torch, self._flat = torch, to_torch(flat)
+        self._on_host = {
+            place: np.ascontiguousarray(tensor.numpy(force=True))
+            for place, tensor in enumerate(self._flat)
+            if tensor.is_cpu and not tensor.requires_grad and tensor.dtype is not torch.bfloat16
+        }
+        self._sources = list(self._on_host.values())
+
+    def take(self, index: np.ndarray) -> list[Any]:
+        torch, count = self._torch, index.size
+        targets = [np.empty((count, *source.shape[1:]), source.dtype) for source in self._sources]
+        native.gather(targets, self._sources, index.reshape(-1))
+        if index.ndim > 1:
+            targets = [target.reshape(*index.shape, *target.shape[1:]) for target in targets]
+        gathered = map(torch.from_numpy, targets)
+        return [
+            next(gathered) if place in self._on_host else tensor[torch.from_numpy(index)]
+            for place, tensor in enumerate(self._flat)
+        ]
+
+
+def trim_padding(batch: Any) -> Any:
+    """A nest of tensors in which each varying axis is as wide as the longest entry among axes of its width."""
+    longest: dict[int, int] = {}
+
+    def measure(tree: Any) -> None:
+        for _, node in named_leaves(tree, stop=Padded):
+            if isinstance(node, Padded):
+                lengths = node.length.reshape(-1, len(node.axes))
+                most = lengths.amax(0).tolist() if len(lengths) else [0] * len(node.axes)
+                for width, length in zip(node.widths, most, strict=True):
+                    longest[width] = max(longest.get(width, 0), length)
+                measure(node.values)
+
+    def cut(node: Any) -> Any:
+        if not isinstance(node, Padded):
+            return node
+        kept = {
+            len(node.leading_shape) + axis: longest[width] for axis, width in zip(node.axes, node.widths, strict=True)
+        }
+        index = tuple(slice(kept.get(axis)) for axis in range(max(kept) + 1))
+        values = tree_map(lambda leaf: leaf[index].contiguous(), tree_map(cut, node.values, stop=Padded))
+        return node._like((values, node.length))
+
+    measure(batch)
+    return tree_map(cut, batch, stop=Padded)
+
+
+def _leading_shape(tree: Any) -> tuple[int, int]:
+    shape, first = None, ""
+    for path, leaf in named_leaves(tree):
+        numeric = is_tensor(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc")
+        if not numeric or leaf.ndim < 2:
+            raise SchemaError(f"got {describe(leaf)}", "Give arrays or tensors of numbers, [T, B, ...].", path)
+        if shape is None:
+            shape, first = (int(leaf.shape[0]), int(leaf.shape[1])), path
+        elif tuple(leaf.shape[:2]) != shape:
+            problem = f"begins with the shape {tuple(leaf.shape[:2])}, but {first} begins with {shape}"
+            raise SchemaError(problem, "Give every leaf the same [T, B].", path)
+    if shape is None:
+        raise SchemaError("holds no arrays", "Give rollout.samples, for one.", "tree")
+    return shape

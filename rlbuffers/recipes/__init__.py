@@ -1,0 +1,1 @@
+"""Short reference learners, and the built-in environment."""

@@ -1,0 +1,160 @@
+"""One half of the loop: calling the policy on some columns, and storing its answer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.step import Decision, Step
+from rlbuffers.buffers.storage import Storage, step_at
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.errors import RLBuffersError, SchemaError
+from rlbuffers.core.tree import as_numpy, is_module, is_tensor, leaves, named_leaves
+from rlbuffers.sampling.loop import Phase
+from rlbuffers.schema import Array, Field, as_field
+from rlbuffers.schema.examples import schema_from_batch
+from rlbuffers.schema.field import Site, fills, row_of
+from rlbuffers.schema.record import Record
+
+Call = Callable[[int], Any]  # from a step's number to the policy's answer
+BatchWriter = Callable[[int, Any], None]
+
+
+class Actor:
+    """The views and the write plan for some columns of one storage, compiled once."""
+
+    def __init__(self, storage: Storage, columns: range, crops: Counter[str], state_optional: bool = False) -> None:
+        self.storage, self.columns, self._state_optional = storage, columns, state_optional
+        self._slice = slice(columns.start, columns.stop)
+        self._array_steps = _Steps(storage.inputs(self._slice, _read_only))
+        self._tensor_steps: _Steps | None = None
+        self._writers, self._fills = {}, {}
+        for name in ("action", "policy_info", "state"):
+            field, node = as_field(storage.schema[name]), storage.rows[:, self._slice][name]
+            site = Site(name, crops, lenient=name == "policy_info")
+            self._writers[name] = _batch_writer(field, node, len(columns), site)
+            self._fills[name] = fills(node, field.layout(site))
+
+    @property
+    def tensor_steps(self) -> _Steps:
+        if self._tensor_steps is None:
+            import torch
+
+            with torch.inference_mode(False):  # such tensors would not count the writes to them
+                self._tensor_steps = _Steps(to_torch(self.storage.inputs(self._slice)))
+        return self._tensor_steps
+
+    def caller(self, policy: Any) -> Call:
+        """How to call a policy on the CPU: a module with tensors, and anything else with NumPy arrays."""
+        if is_module(policy):
+            tensors, watched = self.tensor_steps, leaves(self.tensor_steps.inputs)
+            return lambda t: call_module(policy, tensors[t], watched)
+        steps = self._array_steps
+        return lambda t: policy(steps[t]._rewound())
+
+    def phase(self, call: Call, only_acts: bool = False) -> Phase:
+        """`only_acts` is for the random policy, whose info and state are empty whatever the schema declares."""
+        write_action, write_info, write_state = self._writers.values()
+        has_info, has_state = bool(self._fills["policy_info"]), bool(self._fills["state"])
+
+        def act(t: int) -> None:
+            try:
+                action, info, state = answer if isinstance(answer := call(t), Decision) else (answer, None, None)
+            except Exception as error:
+                error.add_note(f"Raised by the policy, acting for envs {self.columns[0]} to {self.columns[-1]}.")
+                raise
+            try:
+                write_action(t, action)
+                if has_info:
+                    self._empty("policy_info", t) if only_acts else write_info(t, info)
+                if state is not None:
+                    write_state(t + 1, state)
+                elif has_state:
+                    if not (only_acts or self._state_optional):
+                        fix = "Return rb.Decision(action, state=...), or take it out of the schema."
+                        raise SchemaError("is declared, but the policy returned none", fix, "state")
+                    self._empty("state", t + 1)
+            except SchemaError as error:
+                error.env = self.columns[error.row or 0]
+                raise
+
+        return act
+
+    def _empty(self, name: str, t: int) -> None:
+        for array, fill in self._fills[name]:
+            array[t] = fill
+
+
+def info_schema(answer: Any) -> Any:
+    """The schema of the `info` in a policy's answer."""
+    info = answer.info if isinstance(answer, Decision) else None
+    return {} if info is None else schema_from_batch(info, "policy_info")
+
+
+def call_module(module: Any, step: Step, watched: list[Any]) -> Any:
+    """Call a module without gradients. Tensors cannot be read-only, but they count the writes to them."""
+    import torch
+
+    before = [tensor._version for tensor in watched]
+    with torch.no_grad():
+        answer = module(step._rewound())
+    if before != (after := [tensor._version for tensor in watched]):
+        paths = [path for (path, _), a, b in zip(named_leaves(step), before, after, strict=True) if a != b]
+        raise RLBuffersError(
+            f"The policy changed step.{paths[0]} in place, but a step is read-only: it is the rollout's own "
+            "memory. Write x = x / 255 instead of x /= 255, or clone it first."
+        )
+    return answer
+
+
+class _Steps(dict[int, Step]):
+    """Each step's views, made when first asked for."""
+
+    def __init__(self, inputs: Step) -> None:
+        self.inputs = inputs
+
+    def __missing__(self, t: int) -> Step:
+        self[t] = step = step_at(self.inputs, t)
+        return step
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _batch_writer(field: Field, node: Any, count: int, site: Site) -> BatchWriter:
+    """Compile `write(t, batch)` for a node [T, count, ...]."""
+
+    def write_any(t: int, batch: Any) -> None:
+        field.assign(row_of(node, t), count, batch, site)
+
+    if type(field) is Array:
+        shape, dtype = node.shape[1:], node.dtype
+
+        def write_array(t: int, batch: Any) -> None:
+            if type(batch) is not np.ndarray and is_tensor(batch):
+                batch = as_numpy(batch)
+            if type(batch) is np.ndarray and batch.shape == shape and batch.dtype == dtype:
+                node[t] = batch
+            else:
+                write_any(t, batch)
+
+        return write_array
+    if isinstance(field, Record):
+        members = zip(field.names, field.fields, node, strict=True)
+        writers = [_batch_writer(member, child, count, site.child(name)) for name, member, child in members]
+
+        def write_record(t: int, batch: Any) -> None:
+            if field.is_rows(batch):
+                write_any(t, batch)
+                return
+            for write, column in zip(writers, field.split(batch, site), strict=True):
+                write(t, column)
+
+        return write_record
+    return write_any

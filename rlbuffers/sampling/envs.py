@@ -1,0 +1,243 @@
+"""The other half of the loop: stepping some environments, and storing what they return."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.buffers.rollout import End
+from rlbuffers.buffers.step import KEY_STRIDE
+from rlbuffers.buffers.storage import Storage, step_at
+from rlbuffers.core.errors import ConfigError, SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import leaves, merge_axes
+from rlbuffers.sampling.factories import Factory
+from rlbuffers.sampling.loop import Phase
+from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.schema import Array, as_field
+from rlbuffers.schema.cast import to_numbers
+from rlbuffers.schema.field import Site, blank
+from rlbuffers.schema.spaces import array_form, space_form
+
+Observe = Callable[[Any, Any], Any]
+
+
+class EnvGroup:
+    """The environments of some consecutive columns, and the running totals of their episodes."""
+
+    def __init__(self, columns: range, observe: Observe | None, clip_actions: bool, crops: Counter[str]) -> None:
+        self.columns, self.observe, self.clip_actions, self.crops = columns, observe, clip_actions, crops
+        self.envs: list[Any] = []
+        self.ends: list[End] = []
+        self._steppers: list[Callable[[Any], Any]] = []
+        self._totals = np.zeros(len(columns))
+        self._starts = [0] * len(columns)  # the step of the current rollout at which each episode began
+        self._cut: set[int] = set()
+        self._peeked: list[Any] = []
+
+    def open(self, factories: Sequence[Factory]) -> None:
+        for column in self.columns:
+            with blame(column):
+                self.envs.append(env := factories[column]())
+            if not (hasattr(env, "step") and hasattr(env, "reset")) or hasattr(env, "single_action_space"):
+                raise ConfigError(f"make_env must return one environment with reset and step, got {describe(env)}.")
+
+    @property
+    def action_spaces(self) -> list[Any]:
+        return [getattr(env, "action_space", None) for env in self.envs]
+
+    def peek(self, seeds: Seeds) -> Any:
+        """The first environment's first observation, ahead of the `reset` that will store it."""
+        with blame(self.columns[0]):
+            self._peeked = [self._start_episode(0, seed=seeds.environment(self.columns[0]))]
+        return self._peeked[0]
+
+    def reset(self, origin: Storage, seeds: Seeds, reseed: bool, stagger: int) -> None:
+        """Start new episodes in a storage of no steps, from which the next rollout takes over."""
+        write = self._writer(origin, "observation", merge_axes(origin.rows.observation))
+        empty = self._emptier(origin)
+        self._steppers = [env.step for env in self.envs]
+        self._totals[:], self._starts[:] = 0, [0] * len(self.envs)
+        self._cut.clear()
+        for i, column in enumerate(self.columns):
+            options = {"seed": seeds.environment(column)} if reseed else {}
+            with blame(column):
+                write(column, self._peeked.pop() if self._peeked else self._start_episode(i, **options))
+            empty(column, column)
+            origin.rows.first[0, column] = True
+            if reseed:
+                origin.carry.key[column] = seeds.random_key(column)
+            if stagger:
+                self._cut_after(i, seeds.stagger(column, stagger))
+
+    def _start_episode(self, i: int, **options: Any) -> Any:
+        result = self.envs[i].reset(**options)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise SchemaError(f"returned {describe(result)}", "Return (observation, info).", "reset")
+        return result[0] if self.observe is None else self.observe(*result)
+
+    def _cut_after(self, i: int, steps: int) -> None:
+        """Have environment `i` truncate whichever episode it is in after `steps` more steps."""
+        step = self._steppers[i]
+
+        def counting(action: Any) -> Any:
+            nonlocal steps
+            observation, reward, terminated, truncated, info = step(action)
+            steps -= 1
+            if not steps:
+                self._steppers[i] = step
+                if not (terminated or truncated):
+                    self._cut.add(i)
+                    truncated = True
+            return observation, reward, terminated, truncated, info
+
+        self._steppers[i] = counting
+
+    def carry_over(self, source: Storage, target: Storage) -> Callable[[], None]:
+        """Compile the start of a rollout in `target`, from where the one in `source` ended."""
+        start, count, last = self.columns.start, len(self.columns), source.following
+        opening = step_at(target.inputs(), 0)
+        copy = native.row_copier(leaves([opening, target.opening]), leaves([last, source.carry]))
+        rows = target.rows[:, start : start + count]
+        flags = [rows.terminated, rows.truncated, rows.first[1:]]
+
+        def begin() -> None:
+            copy(start, start, count)
+            for flag in flags:
+                flag.fill(False)
+
+        return begin
+
+    def stepper(self, storage: Storage) -> Phase:
+        """Compile the step of every environment into `storage`."""
+        rows, carry, B = storage.rows, storage.carry, storage.B
+        start, count, columns = (
+            self.columns.start,
+            len(self.columns),
+            slice(self.columns.start, self.columns.stop),
+        )
+        read_actions = self._action_reader(storage)
+        write_observation = self._writer(storage, "observation", merge_axes(rows.observation))
+        write_final = self._writer(storage, "observation", storage.finals["observation"])
+        write_info = self._writer(storage, "env_info", merge_axes(rows.env_info)) if leaves(rows.env_info) else None
+        # Rewards pass through float64, in which episodes are summed.
+        rewards = np.zeros(count)
+        write_reward = native.array_writer(rewards, _fit_reward)
+        reward_rows, keys = rows.reward[:, columns], carry.key[columns]
+        remember = native.row_copier(
+            leaves([carry.prev_action, carry.prev_reward]), leaves(merge_axes([rows.action, rows.reward]))
+        )
+        keep_state = native.row_copier(leaves(storage.finals["state"]), leaves(merge_axes(rows.state)))
+        empty = self._emptier(storage)
+        terminated_at, truncated_at, first_at = (rows[name].reshape(-1).data for name in _FLAGS)
+        observe, start_episode, ends, totals = self.observe, self._start_episode, self.ends, self._totals
+        starts, cut, first_slot = self._starts, self._cut, start * storage.T
+
+        def step(t: int) -> None:
+            base, ended, i = t * B + start, [], 0
+            actions, following = read_actions(t), base + B
+            try:
+                for i, env_step in enumerate(self._steppers):
+                    observation, reward, terminated, truncated, info = env_step(actions[i])
+                    write_reward(i, reward)
+                    if write_info is not None:
+                        write_info(base + i, info)
+                    if observe is not None:
+                        observation = observe(observation, info)
+                    if terminated or truncated:
+                        # Before the reset, which may reuse the observation's memory.
+                        write_final(first_slot + len(ends) + len(ended), observation)
+                        terminated_at[base + i], truncated_at[base + i] = bool(terminated), bool(truncated)
+                        ended.append(i)
+                        observation = start_episode(i)
+                    write_observation(following + i, observation)
+            except Exception:
+                with blame(start + i):
+                    raise
+            reward_rows[t] = rewards
+            np.add(totals, rewards, totals)
+            np.add(keys, KEY_STRIDE, keys)
+            remember(start, base, count)
+            for i in ended:
+                slot = first_slot + len(ends)
+                ends.append((t, start + i, slot, t + 1 - starts[i], totals.item(i), i not in cut))
+                cut.discard(i)
+                totals[i], starts[i], first_at[following + i] = 0.0, t + 1, True
+                keep_state(slot, following + i, 1)
+                empty(start + i, following + i)
+
+        return step
+
+    def finish(self, T: int) -> list[End]:
+        """The episodes that ended in the rollout just made."""
+        ends = self.ends[:]
+        self.ends.clear()
+        self._starts[:] = [start - T for start in self._starts]
+        return ends
+
+    def _writer(self, storage: Storage, name: str, node: Any) -> native.Writer:
+        return as_field(storage.schema[name]).writer(node, Site(name, self.crops, lenient=name == "env_info"))
+
+    @staticmethod
+    def _emptier(storage: Storage) -> Callable[[int, int], None]:
+        """Compile `empty(column, row)`, which zeroes what the policy must not carry into a new episode."""
+        action, state = (blank(as_field(storage.schema[name]).layout(Site()), 1) for name in ("action", "state"))
+        carry = storage.carry
+        previous = native.row_copier(
+            leaves([carry.prev_action, carry.prev_reward]), leaves([action, np.zeros(1, np.float32)])
+        )
+        memory = native.row_copier(leaves(merge_axes(storage.rows.state)), leaves(state))
+
+        def empty(column: int, row: int) -> None:
+            previous(column, 0, 1)
+            memory(row, 0, 1)
+
+        return empty
+
+    def _action_reader(self, storage: Storage) -> Callable[[int], Any]:
+        """Compile the environments' own copies of a step's actions, in their spaces' form."""
+        field, spaces, B = as_field(storage.schema["action"]), self.action_spaces, storage.B
+        shape = getattr(spaces[0], "shape", None)
+        if type(field) is Array and all(space == spaces[0] for space in spaces):
+            scalar_box = shape == () and hasattr(spaces[0], "low")  # whose samples are arrays, not scalars
+            if spaces[0] is None or (shape == field.shape and not scalar_box):
+                block = storage.rows.action[:, self.columns.start : self.columns.stop]
+                form = array_form(spaces[0], self.clip_actions)
+                return lambda t: form(block[t].copy())
+        read = field.reader(merge_axes(storage.rows.action))
+        forms = [(b, space_form(space, self.clip_actions)) for b, space in zip(self.columns, spaces, strict=True)]
+        return lambda t: [form(read(t * B + b)) for b, form in forms]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:  # which goes on to the others if one fails
+            while self.envs:
+                stack.callback(getattr(self.envs.pop(), "close", lambda: None))
+
+
+_FLAGS = ("terminated", "truncated", "first")
+_REWARD = Array((), "float64")
+
+
+def _fit_reward(reward: Any) -> np.ndarray:
+    site = Site("reward")
+    array = to_numbers(reward, site)
+    if array.size != 1:
+        raise site.error(f"got {describe(reward)}", "Return one number; further signals go in env_info.")
+    return _REWARD.fit(array.reshape(()), site)
+
+
+@contextlib.contextmanager
+def blame(column: int) -> Iterator[None]:
+    """Name the environment in whatever is raised."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, SchemaError):
+            error.add_note(f"Raised in env {column}.")
+        error.__dict__["env"] = column
+        raise

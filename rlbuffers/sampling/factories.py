@@ -1,0 +1,64 @@
+"""From `make_env` to environments, in whichever process steps them."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.text import describe
+from rlbuffers.sampling.pickling import dumps
+
+Factory: TypeAlias = Callable[[], Any]
+MakeEnv: TypeAlias = str | Factory | list[Any] | tuple[Any, ...]
+
+
+def factories_for(make_env: MakeEnv, count: int) -> list[Factory]:
+    """One callable for each environment."""
+    entries = list(make_env) if isinstance(make_env, list | tuple) else [make_env] * count
+    if len(entries) != count:
+        raise ConfigError(f"make_env has {len(entries)} entries, but B is {count}. Give one for each environment.")
+    for entry in entries:
+        if not isinstance(entry, str) and not callable(entry):
+            raise ConfigError(
+                f"make_env must be a Gymnasium id or a callable that makes an environment, got {describe(entry)}."
+            )
+    return [partial(_make_by_id, entry) if isinstance(entry, str) else entry for entry in entries]
+
+
+def export_registry() -> list[bytes]:
+    """This process's Gymnasium registrations. Workers do not run the main script, which may have made them."""
+    specs = []
+    for spec in getattr(sys.modules.get("gymnasium"), "registry", {}).values():
+        with contextlib.suppress(Exception):  # one that cannot travel matters only if it is asked for
+            specs.append(dumps(spec))
+    return specs
+
+
+def import_registry(specs: list[bytes], factories: list[Factory]) -> None:
+    if "gymnasium" not in sys.modules and not any(getattr(f, "func", None) is _make_by_id for f in factories):
+        return
+    import gymnasium
+
+    # A package registers its environments again when one of them is first made here.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for data in specs:
+        with contextlib.suppress(Exception):
+            spec = pickle.loads(data)
+            gymnasium.registry[spec.id] = spec
+
+
+def _make_by_id(name: str) -> Any:
+    import gymnasium
+
+    try:
+        return gymnasium.make(name)
+    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
+        raise ConfigError(
+            f"Gymnasium has no environment {name!r}: {error} If a package provides it, write 'package:{name}'."
+        ) from None

@@ -1,0 +1,156 @@
+"""What runs beside the environments, in a worker or in the caller: the commands that a pool carries out."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rlbuffers.buffers.rollout import End
+from rlbuffers.buffers.storage import Storage
+from rlbuffers.sampling import loop
+from rlbuffers.sampling.actor import Actor, info_schema
+from rlbuffers.sampling.describe import complete_schema
+from rlbuffers.sampling.envs import EnvGroup, Observe, blame
+from rlbuffers.sampling.evaluation import Quota
+from rlbuffers.sampling.factories import Factory, import_registry
+from rlbuffers.sampling.random_policy import random_policy
+from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.snapshots import Snapshot
+from rlbuffers.sampling.spec import Lane
+from rlbuffers.schema import Schema, as_field
+
+SERVED = "served"  # in place of a snapshot: the caller runs the policy
+
+
+@dataclass(frozen=True)
+class EnvPlan:
+    """Which environments to make. Without `factories`, the pool's own are used."""
+
+    clip_actions: bool = False
+    factories: Sequence[Factory] | None = None
+    quotas: Sequence[int] | None = None
+    max_steps: int | None = None
+
+
+class Station:
+    """One member of a pool. It has a host for the training environments, and one more during an evaluation."""
+
+    def __init__(self, factories: Sequence[Factory], observe: Observe | None) -> None:
+        self._factories, self._observe = factories, observe
+        self._hosts: dict[str, Host] = {}
+        self.after_imports: Callable[[], None] = lambda: None
+
+    def execute(self, name: str, command: str, arguments: tuple[Any, ...]) -> Any:
+        if command == "open":
+            lanes, signals, plan, registry = arguments
+            factories = list(plan.factories or self._factories)
+            import_registry(registry, factories)
+            self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self.after_imports)
+            return host.open(factories)
+        if command == "close":
+            return self._hosts.pop(name).close() if name in self._hosts else None
+        return getattr(self._hosts[name], command)(*arguments)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            while self._hosts:
+                stack.callback(self._hosts.popitem()[1].close)
+
+
+class Host:
+    """Some lanes of one set of environments."""
+
+    def __init__(
+        self,
+        lanes: Sequence[Lane],
+        signals: loop.Signals,
+        plan: EnvPlan,
+        observe: Observe | None,
+        after_imports: Callable[[], None],
+    ) -> None:
+        self._lanes, self._signals, self._plan, self._after_imports = lanes, signals, plan, after_imports
+        self._crops: Counter[str] = Counter()
+        self._groups = [EnvGroup(lane.columns, observe, plan.clip_actions, self._crops) for lane in lanes]
+        self._storages: dict[int, Storage] = {}
+        self._compiled: dict[Any, Any] = {}
+        self._snapshot: Snapshot | None = None
+        self._policy: Any = None
+
+    def open(self, factories: Sequence[Factory]) -> None:
+        if self._plan.quotas:
+            pairs = zip(factories, self._plan.quotas, strict=False)
+            factories = [partial(Quota, make, quota, self._plan.max_steps) for make, quota in pairs]
+        self._after_imports()
+        for group in self._groups:
+            group.open(factories)
+        self._after_imports()
+
+    def describe(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds) -> dict[str, Schema]:
+        group = self._groups[0]
+        return complete_schema(given, maxima, group.envs[0], group.observe and partial(group.peek, seeds))
+
+    def attach(self, key: int, storage: Storage) -> None:
+        self._storages[key] = storage
+
+    def reset(self, key: int, seeds: Seeds, reseed: bool, stagger: int) -> None:
+        for group in self._groups:
+            group.reset(self._storages[key], seeds, reseed, stagger)
+
+    def probe(self, key: int, snapshot: Snapshot) -> Schema:
+        """Call the policy once, to learn what its info holds."""
+        actor = Actor(self._storages[key], self._groups[0].columns, Counter())
+        return info_schema(actor.caller(self._open(snapshot))(0))
+
+    def collect(self, source: int, target: int, acting: Snapshot | str | None) -> tuple[list[End], dict[str, int]]:
+        """Fill this host's columns of a storage. The policy is a snapshot, `SERVED`, or None for random."""
+        storage, signals, phases = self._storages[target], self._signals, []
+        policy = self._open(acting) if isinstance(acting, Snapshot) else None
+        for lane, group in zip(self._lanes, self._groups, strict=True):
+            self._once(("begin", lane, source, target), group.carry_over, self._storages[source], storage)()
+            step = self._once(("step", lane, target), group.stepper, storage)
+            if acting == SERVED:
+                ready = signals.ready(lane.group, lane.worker)
+                signals.poster(ready)(0)
+                phases += [signals.waiter(signals.served(lane.group)), step, signals.poster(ready, ahead=1)]
+                continue
+            evaluating = bool(self._plan.quotas)  # where another policy, one without state, may be playing
+            actor = self._once(("act", lane, target), Actor, storage, lane.columns, self._crops, evaluating)
+            chosen = policy if acting else random_policy(as_field(storage.schema["action"]), group.action_spaces)
+            phases += [actor.phase(actor.caller(chosen), only_acts=acting is None), step]
+        loop.run(storage.T, phases, signals)
+        crops = dict(self._crops)
+        self._crops.clear()
+        return [end for group in self._groups for end in group.finish(storage.T)], crops
+
+    def each(self, function: Callable[[Any, int], Any]) -> dict[int, Any]:
+        """`function(env, column)` for every environment, by column."""
+        results = {}
+        for group in self._groups:
+            for column, env in zip(group.columns, group.envs, strict=True):
+                with blame(column):
+                    results[column] = function(env, column)
+        self._compiled.clear()  # it may have replaced an action space
+        return results
+
+    def _open(self, snapshot: Snapshot) -> Any:
+        if snapshot.token is None or self._snapshot is None or snapshot.token != self._snapshot.token:
+            self._policy = snapshot.open()
+            self._after_imports()
+        self._snapshot = snapshot  # which also keeps a large policy's shared memory mapped
+        return self._policy
+
+    def _once(self, key: Any, build: Callable[..., Any], *arguments: Any) -> Any:
+        if key not in self._compiled:
+            self._compiled[key] = build(*arguments)
+        return self._compiled[key]
+
+    def close(self) -> None:
+        self._compiled.clear()
+        self._storages.clear()
+        with contextlib.ExitStack() as stack:
+            for group in self._groups:
+                stack.callback(group.close)

@@ -1,0 +1,79 @@
+"""How objects travel between the caller and its workers."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from rlbuffers.buffers.sharing import reduce_shared
+from rlbuffers.core.errors import ConfigError
+
+
+class Pickler(cloudpickle.Pickler):
+    """Closures and what a script or notebook defines go by value, and shared buffers by reference."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray:
+            return reduce_shared(obj) or NotImplemented
+        return super().reducer_override(obj)
+
+
+class ReplyPickler(Pickler):
+    """For a worker's replies. A class that came from the caller's script goes back by name, since cloudpickle
+    would otherwise overwrite the original's methods with their copies."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj.__module__ == "__main__" and "<locals>" not in obj.__qualname__:
+            return _from_main, (obj.__qualname__,)
+        return super().reducer_override(obj)
+
+
+class _StartPickler(Pickler):
+    """While a process starts, multiprocessing's own values, arrays and pipes can travel too."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduce = ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
+        if reduce and reduce.__module__.removeprefix("multiprocessing.") in (
+            "sharedctypes",
+            "heap",
+            "connection",
+        ):
+            return reduce(obj)
+        return super().reducer_override(obj)
+
+
+def dumps(obj: Any, pickler: type[Pickler] = Pickler) -> bytes:
+    file = io.BytesIO()
+    pickler(file, pickle.HIGHEST_PROTOCOL).dump(obj)
+    return file.getvalue()
+
+
+class Parcel:
+    """An argument of a new process. A forked one inherits it as it is; any other unpickles it only in `open`,
+    where a failure can be reported."""
+
+    def __init__(self, contents: Any, data: bytes | None = None) -> None:
+        self._contents, self._data = contents, data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return Parcel, (None, dumps(self._contents, _StartPickler))
+        except Exception as error:
+            raise ConfigError(
+                f"make_env and observe must be sent to the workers, but cannot be pickled: {error} "
+                "Create that object inside make_env, or pass start_method='fork'."
+            ) from error
+
+    def open(self) -> Any:
+        return self._contents if self._data is None else pickle.loads(self._data)
+
+
+def _from_main(qualified: str) -> Any:
+    return functools.reduce(getattr, qualified.split("."), sys.modules["__main__"])

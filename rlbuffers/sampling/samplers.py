@@ -1,0 +1,131 @@
+"""The three samplers. They differ only in where the environments step and where the policy runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from rlbuffers.core.errors import ConfigError, whole_number
+from rlbuffers.core.machine import allowed_cpus, usable_cores
+from rlbuffers.sampling.collector import Serving
+from rlbuffers.sampling.envs import Observe
+from rlbuffers.sampling.factories import Factory, MakeEnv
+from rlbuffers.sampling.pool import LocalPool, WorkerPool
+from rlbuffers.sampling.sampler import Options, Sampler, checked_spec
+from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.snapshots import LocalPolicy, RemotePolicy
+from rlbuffers.sampling.spec import BatchSpec
+
+_CORES_WITH_ONE_TO_SPARE = 4  # from here on, a GpuSampler's caller gets a core to itself
+
+
+class SerialSampler(Sampler):
+    """Everything runs in the caller, which makes it the one to debug with. See `Sampler` for the arguments."""
+
+    def _make_pool(self, factories: list[Factory], observe: Observe | None) -> LocalPool:
+        return LocalPool(factories, observe)
+
+    def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy:
+        return LocalPolicy(policy, sync, version)
+
+
+class CpuSampler(Sampler):
+    """Each worker steps some environments with its own copy of the policy; they meet once a rollout.
+
+    Args:
+        workers: by default, the cores that this process may use. Never more than B.
+        start_method: "spawn" is safe whatever the caller has done; "fork" starts faster and pickles no
+            `make_env`, but is unsafe once threads or CUDA are in use.
+        pin: True holds each worker to one of the allowed cores; a list names the cores.
+
+    See `Sampler` for the other arguments.
+    """
+
+    def __init__(
+        self,
+        make_env: MakeEnv,
+        policy: Any,
+        spec: BatchSpec,
+        *,
+        workers: int | None = None,
+        start_method: str = "spawn",
+        pin: bool | Sequence[int] = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._cpus = _cpus(usable_cores() if workers is None else workers, spec, pin)
+        self.workers, self._start_method = len(self._cpus), start_method
+        super().__init__(make_env, policy, spec, **options)
+
+    def _make_pool(self, factories: list[Factory], observe: Observe | None) -> WorkerPool:
+        return WorkerPool(factories, observe, Seeds(self.seed), self._cpus, self._start_method)
+
+    def _track(self, policy: Any, sync: bool, version: int) -> RemotePolicy:
+        return RemotePolicy(policy, sync, version)
+
+
+class GpuSampler(Sampler):
+    """Workers step the environments, and the caller runs the policy on all of them at once, on `device`.
+
+    Args:
+        device: a CUDA device or "cpu". By default, CUDA where it is available.
+        groups: with 2, one half of the environments steps while the other is served.
+        cuda_graph: capture a module's call as a CUDA graph, and replay it. It has no effect on the CPU.
+
+    See `CpuSampler` for `workers`, `start_method` and `pin`, and `Sampler` for the other arguments.
+    """
+
+    def __init__(
+        self,
+        make_env: MakeEnv,
+        policy: Any,
+        spec: BatchSpec,
+        *,
+        workers: int | None = None,
+        device: Any = None,
+        groups: int = 1,
+        cuda_graph: bool = False,
+        start_method: str = "spawn",
+        pin: bool | Sequence[int] = False,
+        **options: Unpack[Options],
+    ) -> None:
+        cores = usable_cores()
+        self._cpus = _cpus(cores - (cores >= _CORES_WITH_ONE_TO_SPARE) if workers is None else workers, spec, pin)
+        self.workers, self._start_method, self.device = len(self._cpus), start_method, _device(device)
+        self._serving = Serving(self.device, whole_number("groups", groups), cuda_graph)
+        super().__init__(make_env, policy, spec, **options)
+
+    def _make_pool(self, factories: list[Factory], observe: Observe | None) -> WorkerPool:
+        return WorkerPool(factories, observe, Seeds(self.seed), self._cpus, self._start_method)
+
+    def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy:
+        return LocalPolicy(policy, sync, version, self.device)
+
+
+def _cpus(workers: int, spec: BatchSpec, pin: bool | Sequence[int]) -> list[int | None]:
+    """The core of each worker, or None for one that is not pinned."""
+    count, allowed = min(whole_number("workers", workers), checked_spec(spec).B), allowed_cpus()
+    if pin is False:
+        return [None] * count
+    if not hasattr(os, "sched_setaffinity"):
+        raise ConfigError("This platform cannot pin a process to a core. Set pin=False.")
+    chosen = allowed if pin is True else list(pin) if isinstance(pin, Sequence) else []
+    if not chosen or any(cpu not in allowed for cpu in chosen):
+        raise ConfigError(f"pin must be True, False or a list of cores among {allowed}, got {pin!r}.")
+    return [chosen[index % len(chosen)] for index in range(count)]
+
+
+def _device(device: Any) -> str:
+    """ "cpu", or a CUDA device with its index."""
+    if str(device) == "cpu":
+        return "cpu"
+    import torch
+
+    if device is None:
+        return _device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = (f"cuda:{device}" if isinstance(device, int) else str(device)).partition(":")
+    if kind != "cuda" or not (index or "0").isdigit():
+        raise ConfigError(f"device must be 'cpu' or a CUDA device such as 'cuda:0', got {device!r}.")
+    if int(index or 0) >= (count := torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        raise ConfigError(f"device is {device!r}, but torch sees {count} CUDA devices. Use device='cpu'.")
+    return f"cuda:{index or torch.cuda.current_device()}"

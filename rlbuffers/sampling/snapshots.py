@@ -1,0 +1,255 @@
+"""The policy as it is when a rollout starts: noticing that it has changed, and copying it to where it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import random
+import sys
+import types
+import uuid
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import allocate
+from rlbuffers.buffers.tensors import device_of
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.tree import is_module, is_tensor
+from rlbuffers.sampling.pickling import Pickler, dumps
+from rlbuffers.schema import Array
+
+_INLINE_BYTES = 1 << 16  # a larger policy goes through shared memory instead of each worker's pipe
+
+
+class Snapshot(NamedTuple):
+    """A policy for one rollout. A host opens it anew each time, unless it already holds one with this `token`."""
+
+    open: Callable[[], Any]
+    token: str | None = None
+    identity: Any = None  # equal for two snapshots that run the same code on the same tensors
+
+
+class RemotePolicy:
+    """A policy that runs in workers, on their CPUs."""
+
+    def __init__(self, policy: Any, sync: bool, version: int = 0) -> None:
+        self.policy, self.version = policy, version
+        self._token = None if sync else uuid.uuid4().hex
+        self._data, self._mailbox = self._pickle(), np.zeros(0, np.uint8)
+        self._used = self._posted = False
+
+    def refresh(self) -> bool:
+        """Look at the policy again. Whether it differs from the one that the last rollout used."""
+        if self._token or (data := self._pickle()) == self._data:
+            return False
+        self._data, self._posted = data, False
+        self.version += self._used
+        self._used = False
+        return True
+
+    def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
+        self._used |= not trial
+        size, data = len(self._data), self._data
+        if size > _INLINE_BYTES:
+            if len(self._mailbox) < size:
+                self._mailbox, self._posted = (
+                    allocate(Array((), "uint8"), size + size // 8, shared=True),
+                    False,
+                )
+            if not self._posted:
+                self._mailbox[:size], self._posted = np.frombuffer(data, np.uint8), True
+            return Snapshot(_Pickled(self._mailbox[:size]), None if trial else self._token)
+        return Snapshot(_Pickled(data), None if trial else self._token)
+
+    def _pickle(self) -> bytes:
+        try:
+            return _try_by_value(lambda policy: dumps(policy, _ToWorkers), self.policy)
+        except Exception as error:
+            raise _unpicklable(error, "CpuSampler sends it to its workers") from error
+
+
+class LocalPolicy:
+    """A policy that runs in the caller: the object itself where possible, and otherwise a replica on `device`."""
+
+    def __init__(self, policy: Any, sync: bool, version: int = 0, device: Any = "cpu") -> None:
+        self.policy, self.version = policy, version
+        self._device = device if is_module(policy) else None
+        self._sync, self._used = True, False
+        self._outline: bytes | None = None
+        self._failure: Exception | None = None
+        self._originals: list[Any] = []
+        self._parts: list[Any] = []
+        self.refresh()
+        self._sync = sync
+        self._only = None if sync or self._failure else self._replica()
+
+    def refresh(self) -> bool:
+        """Look at the policy again. Whether it differs from the one that the last rollout used."""
+        if not self._sync:
+            return False
+        try:
+            outline, self._originals = _try_by_value(_outline, self.policy)
+            changed, self._failure = self._copy_tensors(outline), None
+        except Exception as error:  # it can still run as it is, but whether it changed cannot be known
+            outline, changed, self._failure = None, True, error
+        self._outline = outline
+        if changed:
+            self.version += self._used
+            self._used = False
+        return changed
+
+    def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
+        """`frozen` keeps later changes to the policy out. A `trial` leaves the policy untouched, if it can."""
+        self._used |= not trial
+        home = device_of(self.policy) if self._device is not None else None
+        elsewhere = home is not None and str(home) != str(self._device)
+        if self._failure and (frozen or elsewhere):
+            reason = f"it must run on {self._device}" if elsewhere else "stream() runs a copy of it"
+            raise _unpicklable(self._failure, reason) from self._failure
+        policy, parts = self.policy, self._originals
+        if self._only is not None and not trial:
+            policy, parts = self._only, self._parts
+        elif (frozen or elsewhere or trial) and not self._failure:
+            policy, parts = self._replica(), self._parts
+        addresses = [part.data_ptr() for part in parts if is_tensor(part)]
+        return Snapshot(lambda: policy, None, self._outline and (self._outline, addresses))
+
+    def _copy_tensors(self, outline: bytes) -> bool:
+        """Bring the replica's tensors up to date, in place if possible, since a CUDA graph holds their addresses."""
+        if outline != self._outline:
+            self._parts = [_clone(part, self._device) if is_tensor(part) else part for part in self._originals]
+            return True
+        changed = False
+        for place, original in enumerate(self._originals):
+            if not is_tensor(original):
+                self._parts[place] = original
+            elif changed or not self._parts[place].equal(original.detach().to(self._parts[place].device)):
+                self._parts[place].detach().copy_(original.detach())
+                changed = True
+        return changed
+
+    def _replica(self) -> Any:
+        parts, device = self._parts, self._device
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, key: Any) -> Any:
+                part = parts[key[0]]
+                return type(part)(device) if device is not None and _is_torch(part, "device") else part
+
+        return Unpickler(io.BytesIO(self._outline or b"")).load()
+
+
+class _Pickled(NamedTuple):
+    data: Any
+
+    def __call__(self) -> Any:
+        return pickle.loads(self.data)
+
+
+class _ToWorkers(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if _is_plain_tensor(obj):
+            torch = sys.modules["torch"]
+            raw = obj.detach().resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+            return _tensor, (raw.tobytes(), obj.dtype, tuple(obj.shape), type(obj), obj.requires_grad)
+        if _is_torch(obj, "device"):
+            return type(obj), ("cpu",)
+        if _is_torch(obj, "jit.ScriptModule"):
+            sys.modules["torch"].jit.save(obj, file := io.BytesIO())
+            return _script_module, (file.getvalue(),)
+        if _is_generator(obj):
+            return _fresh_generator, (type(obj), type(getattr(obj, "bit_generator", None)))
+        return super().reducer_override(obj)
+
+
+def _outline(policy: Any) -> tuple[bytes, list[Any]]:
+    """A pickle of the policy without its tensors, classes and generators, and those parts themselves."""
+    parts: list[Any] = []
+    places: dict[int, int] = {}
+
+    class Outliner(Pickler):
+        def persistent_id(self, obj: Any) -> Any:
+            if _is_plain_tensor(obj):
+                summary: Any = (tuple(obj.shape), str(obj.dtype), str(obj.device), type(obj).__name__)
+            elif isinstance(obj, type) or _is_generator(obj):
+                summary = id(obj)
+            elif _is_torch(obj, "device"):
+                summary = str(obj)
+            else:
+                return None
+            if id(obj) not in places:
+                places[id(obj)] = len(parts)
+                parts.append(obj)
+            return places[id(obj)], summary
+
+    return dumps(policy, Outliner), parts
+
+
+def _try_by_value(pack: Callable[[Any], Any], policy: Any) -> Any:
+    """A function of an importable module is pickled by name, which would miss changes to the globals that it
+    reads. A copy of it cannot be found by name, and so takes them along."""
+    if type(policy) is types.FunctionType:
+        copy = types.FunctionType(
+            policy.__code__, policy.__globals__, policy.__name__, policy.__defaults__, policy.__closure__
+        )
+        copy.__kwdefaults__ = policy.__kwdefaults__
+        copy.__dict__.update(policy.__dict__)
+        with contextlib.suppress(Exception):
+            return pack(copy)
+    return pack(policy)
+
+
+def _unpicklable(error: Exception, reason: str) -> ConfigError:
+    return ConfigError(f"The policy cannot be pickled, but {reason}: {error}. Keep that object out of the policy.")
+
+
+def _is_torch(obj: Any, name: str) -> bool:
+    kind: Any = sys.modules.get("torch")
+    for part in name.split("."):
+        kind = getattr(kind, part, ())
+    return isinstance(obj, kind)
+
+
+def _is_plain_tensor(obj: Any) -> bool:
+    if not is_tensor(obj):
+        return False
+    torch = sys.modules["torch"]
+    return type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.layout is torch.strided and not obj.is_quantized
+
+
+def _is_generator(obj: Any) -> bool:
+    return type(obj) in (np.random.Generator, np.random.RandomState, random.Random) or _is_torch(obj, "Generator")
+
+
+def _fresh_generator(kind: Any, bits: Any) -> Any:
+    """A copy of the caller's generator would repeat the same numbers in every worker and every rollout."""
+    seed = random.getrandbits(32)
+    if kind is np.random.Generator:
+        return kind(bits(seed))
+    return kind().manual_seed(seed) if hasattr(kind, "manual_seed") else kind(seed)
+
+
+def _clone(tensor: Any, device: Any) -> Any:
+    copy = tensor.detach().to(device or tensor.device, copy=True)
+    return _as_kind(copy, type(tensor), tensor.requires_grad)
+
+
+def _tensor(data: bytes, dtype: Any, shape: tuple[int, ...], kind: type, requires_grad: bool) -> Any:
+    import torch
+
+    tensor = torch.empty(shape, dtype=dtype)  # aligned as the caller's is, which a product's last bits depend on
+    tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
+    return _as_kind(tensor, kind, requires_grad)
+
+
+def _as_kind(tensor: Any, kind: type, requires_grad: bool) -> Any:
+    return tensor if kind is type(tensor) else kind(tensor, requires_grad)
+
+
+def _script_module(data: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(data), map_location="cpu")
