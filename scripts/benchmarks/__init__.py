@@ -1,0 +1,1 @@
+"""Speed, as ratios beside the peers in one run. Start it with scripts/bench."""

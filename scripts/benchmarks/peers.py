@@ -1,0 +1,88 @@
+"""What the samplers are measured against: the bare-loop limit, and Gymnasium's vector environments."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.timing import Side, repeated
+from benchmarks.workloads import T, Workload
+from rlbuffers.core.machine import allowed_cpus, usable_cores
+from rlbuffers.sampling.spec import split
+
+
+@contextlib.contextmanager
+def limit(workload: Workload, copy_rows: int = 0) -> Iterator[Side]:
+    """The environments in a bare loop, on one pinned process a core that never meets the others.
+
+    With `copy_rows`, each observation is also copied once, into a private array of that many steps.
+    """
+    context, pipes, processes = multiprocessing.get_context("spawn"), [], []
+    for cpu, columns in zip(allowed_cpus(), split(range(workload.B), usable_cores()), strict=False):
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=_bare_loop, args=(theirs, workload, columns, copy_rows, cpu)))
+        processes[-1].start()
+        pipes.append(ours)
+
+    def side(rollouts: int) -> None:
+        for pipe in pipes:
+            pipe.send(rollouts)
+        for pipe in pipes:
+            pipe.recv()
+
+    try:
+        yield side
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _bare_loop(pipe: Any, workload: Workload, columns: range, copy_rows: int, cpu: int) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {cpu})
+    envs, action = [workload.make_env() for _ in columns], workload.action[()]
+    examples = [env.reset(seed=seed)[0] for seed, env in zip(columns, envs, strict=True)]
+    rows = [list(row) for row in np.stack([examples] * copy_rows)] if copy_rows else []
+    while True:
+        for t in range(pipe.recv() * T):
+            if rows:
+                for env, slot in zip(envs, rows[t % copy_rows], strict=True):
+                    observation, _, terminated, truncated, _ = env.step(action)
+                    slot[...] = env.reset()[0] if terminated or truncated else observation
+            else:
+                for env in envs:
+                    _, _, terminated, truncated, _ = env.step(action)
+                    if terminated or truncated:
+                        env.reset()
+        pipe.send(None)
+
+
+@contextlib.contextmanager
+def vector_env(workload: Workload, asynchronous: bool, act: Callable[[Any], Any] | None = None) -> Iterator[Side]:
+    """Gymnasium in same-step mode, copied into a preallocated rollout. Graphs are kept as they come, unpadded."""
+    ragged, B = bool(workload.maxima), workload.B
+    options: dict[str, Any] = {"copy": ragged, "autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    if asynchronous:
+        options.update(shared_memory=not ragged, context="forkserver")
+    envs = (gym.vector.AsyncVectorEnv if asynchronous else gym.vector.SyncVectorEnv)([workload.make_env] * B, **options)
+    observation, fixed = envs.reset(seed=0)[0], workload.actions
+    observations: Any = [None] * T if ragged else np.zeros((T, *observation.shape), observation.dtype)
+    actions, rewards = np.zeros((T, *fixed.shape), fixed.dtype), np.zeros((T, B), np.float32)
+    terminated, truncated = np.zeros((2, T, B), bool)
+
+    def rollout() -> None:
+        nonlocal observation
+        for t in range(T):
+            observations[t] = observation
+            actions[t] = action = fixed if act is None else act(observation)
+            observation, rewards[t], terminated[t], truncated[t], _ = envs.step(action)
+
+    with contextlib.closing(envs):
+        yield repeated(rollout)

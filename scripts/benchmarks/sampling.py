@@ -1,0 +1,116 @@
+"""The samplers beside the bare-loop limit and Gymnasium's vector environments, on the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import rlbuffers as rb
+from benchmarks import peers
+from benchmarks.timing import VERDICT_HEADER, Rates, Side, Timing, repeated, verdict
+from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
+from rlbuffers.core.text import format_table
+
+COLUMNS = ("limit", "CpuSampler", "GpuSampler", "SerialSampler", "Sync", "Async")
+CACHED = "limit, copying into one cached row"
+
+# Our side, the side that it is measured against, and the least ratio that is acceptable.
+TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
+    "cartpole": [
+        ("CpuSampler", "limit", 0.85),
+        ("SerialSampler", "Sync", 1.1),
+        ("GpuSampler", "Sync", 1.5),
+        ("GpuSampler", "Async", 15),
+    ],
+    "halfcheetah": [("CpuSampler", "limit", 0.92), ("SerialSampler", "Sync", 1), ("GpuSampler", "limit", 0.8)],
+    "pong": [("CpuSampler", "limit", 0.92), ("SerialSampler", "Sync", 1)],
+    "pixels": [("CpuSampler", "limit", 0.7), ("CpuSampler", CACHED, None), ("SerialSampler", "Sync", 1)],
+    "graphs": [("CpuSampler", "Sync", 4)],
+}
+
+
+def run(timing: Timing, only: Sequence[str] | None) -> None:
+    speeds, verdicts = [("thousand steps a second", *COLUMNS)], [VERDICT_HEADER]
+    for name, workload in WORKLOADS.items():
+        if not only or name in only:
+            print(f"Measuring {name}", flush=True)
+            rates = _race(name, workload, timing)
+            thousands = (np.median(rates[side]) * T * workload.B / 1000 for side in COLUMNS)
+            speeds.append((f"{name}, B = {workload.B}", *(f"{k:.1f}" for k in thousands)))
+            verdicts += [verdict(f"{name}: {a} / {b}", rates[a], rates[b], least) for a, b, least in TARGETS[name]]
+    if not only or "overlap" in only:
+        print("Measuring overlap", flush=True)
+        verdicts += [_groups(timing), _stream(timing)]
+    print("", format_table(speeds), "", format_table(verdicts), sep="\n")
+    print('\nGpuSampler runs with device="cpu". The limit for pixels copies each observation once, into a rollout.')
+
+
+def sampler(kind: Any, workload: Workload, policy: Any = None, **options: Any) -> Any:
+    policy, spec = policy or FixedPolicy(workload), rb.BatchSpec(T, workload.B)
+    return kind(workload.make_env, policy, spec, seed=0, maxima=workload.maxima, **options)
+
+
+@contextlib.contextmanager
+def collecting(kind: Any, workload: Workload, policy: Any = None, **options: Any) -> Iterator[Side]:
+    with sampler(kind, workload, policy, **options) as running:
+        yield repeated(running.collect)
+
+
+def _race(name: str, workload: Workload, timing: Timing) -> Rates:
+    sides = {
+        "GpuSampler": collecting(rb.GpuSampler, workload, device="cpu"),
+        "limit": peers.limit(workload, copy_rows=T if name == "pixels" else 0),
+        "CpuSampler": collecting(rb.CpuSampler, workload),
+        **({CACHED: peers.limit(workload, copy_rows=1)} if name == "pixels" else {}),
+        "Sync": peers.vector_env(workload, asynchronous=False),
+        "SerialSampler": collecting(rb.SerialSampler, workload),
+        "Async": peers.vector_env(workload, asynchronous=True),
+    }
+    with contextlib.ExitStack() as stack:
+        return timing.race({side: stack.enter_context(opened) for side, opened in sides.items()})
+
+
+class _SlowPolicy(FixedPolicy):
+    seconds_a_row = 0.0
+
+    def __call__(self, step: Any) -> np.ndarray:
+        time.sleep(self.seconds_a_row * len(step.first))
+        return super().__call__(step)
+
+
+def _groups(timing: Timing) -> tuple[str, ...]:
+    """Serving a group takes as long as stepping it."""
+    workload, policy = WORKLOADS["pong"], _SlowPolicy(WORKLOADS["pong"])
+    with (
+        collecting(rb.GpuSampler, workload, policy, device="cpu", groups=1) as one,
+        collecting(rb.GpuSampler, workload, policy, device="cpu", groups=2) as two,
+    ):
+        policy.seconds_a_row = _seconds(one) / (T * workload.B)
+        rates = timing.race({"one": one, "two": two})
+    return verdict("pong, serving as slow as stepping: groups=2 / groups=1", rates["two"], rates["one"], 1.6)
+
+
+def _stream(timing: Timing) -> tuple[str, ...]:
+    """Learning takes as long as collecting."""
+    workload = WORKLOADS["halfcheetah"]
+    with sampler(rb.CpuSampler, workload) as plain, sampler(rb.CpuSampler, workload) as streaming:
+        learning, rollouts = _seconds(repeated(plain.collect)), streaming.stream()
+
+        def turn(next_rollout: Any) -> Side:
+            return repeated(lambda: (next_rollout(), time.sleep(learning)))
+
+        # Long turns, since a stream finishes its next rollout while the other side has its turn.
+        rates = Timing(max(3, timing.rounds // 3), 8 * timing.seconds).race(
+            {"collect": turn(plain.collect), "stream": turn(rollouts.__next__)}
+        )
+    return verdict(
+        "halfcheetah, learning as slow as collecting: stream / collect", rates["stream"], rates["collect"], 1.8
+    )
+
+
+def _seconds(side: Side) -> float:
+    return 1 / float(np.median(Timing(7, 0.1).race({"side": side})["side"]))

@@ -1,0 +1,39 @@
+# Sourced by the other scripts. `prepare EXTRAS` sees that .venv exists and holds the package with those extras.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+find_python() {
+    for candidate in ${PYTHON:-python3 python3.11 python3.12 python3.13 python3.14 python}; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    echo "rlbuffers needs Python 3.11 or later. Install it, or name it in PYTHON." >&2
+    return 1
+}
+
+prepare() {
+    local extras=${1:-} python wanted
+    if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+        python=$(find_python)
+        echo "Making .venv" >&2
+        "$python" -m venv --clear "$venv"
+    fi
+    # Install again when the requirements or the C sources have changed, or the checkout has moved.
+    local stamp=$venv/installed-${extras:-base}
+    wanted=$(cd "$root" && { pwd; cat setup.cfg setup.py constraints.txt rlbuffers/native/*.[ch]; } | cksum)
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted $(built)" ]; then
+        echo "Installing rlbuffers${extras:+[$extras]} into .venv" >&2
+        # torch goes first, by its exact version, so that no dependency pulls in another build of it.
+        "$venv/bin/python" -m pip install --quiet --requirement "$root/constraints.txt" >&2
+        "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
+            --editable "$root${extras:+[$extras]}" >&2
+        echo "$wanted $(built)" >"$stamp"
+    fi
+}
+
+built() {
+    compgen -G "$root/rlbuffers/native/_kernels*" >/dev/null && echo with-kernels || echo without-kernels
+}
