@@ -1,0 +1,168 @@
+"""What a config may hold, and the checks that name a wrong key."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from rlbuffers.cli.default import ROUTING
+from rlbuffers.cli.sources import override, read_file
+from rlbuffers.core.errors import ConfigError, SchemaError
+from rlbuffers.recipes.settings import SETTINGS, LearnerSettings, within
+from rlbuffers.schema import Schema
+from rlbuffers.schema.field import MAX_LENGTH
+from rlbuffers.schema.serialize import schema_from_data
+
+MAXIMA = ("max_length", "max_nodes", "max_edges", "max_bytes")
+_A_SIZE = {"range": (1, MAX_LENGTH)}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string", dict: "a table"}
+
+
+@dataclass(frozen=True)
+class EnvSection:
+    id: str = ""
+    kwargs: dict = field(default_factory=dict)
+    observe: str | None = None
+    cost: str | None = None
+
+
+@dataclass(frozen=True)
+class SchemaSection:
+    max_length: int | dict | None = field(default=None, metadata=_A_SIZE)
+    max_nodes: int | dict | None = field(default=None, metadata=_A_SIZE)
+    max_edges: int | dict | None = field(default=None, metadata=_A_SIZE)
+    max_bytes: int | dict | None = field(default=None, metadata=_A_SIZE)
+    overflow: Literal["error", "crop"] = "error"
+    observation: dict | list | None = None
+    action: dict | list | None = None
+    env_info: dict | None = None
+
+    def maxima(self) -> dict[str, Any]:
+        """A sampler's `maxima`."""
+        given = {name: value for name in MAXIMA if (value := getattr(self, name)) is not None}
+        by_path = {name: _by_path(value, f"schema.{name}") for name, value in given.items() if isinstance(value, dict)}
+        return {**given, **by_path, "overflow": self.overflow}
+
+    def declared(self) -> dict[str, Schema]:
+        """A sampler's `schema`."""
+        parts = {name: getattr(self, name) for name in ("observation", "action", "env_info")}
+        try:
+            return {name: schema_from_data(data, f"schema.{name}") for name, data in parts.items() if data is not None}
+        except SchemaError as error:
+            raise ConfigError(str(error)) from None
+
+
+@dataclass(frozen=True)
+class BatchSection:
+    T: int = within(64, 1, MAX_LENGTH)
+    B: int = within(16, 1, MAX_LENGTH)
+
+
+@dataclass(frozen=True)
+class SamplerSection:
+    """Each kind ignores the keys that it has no use for, so that `--set sampler.kind=` is enough to swap them."""
+
+    kind: Literal["serial", "cpu", "gpu"] = "cpu"
+    seed: int = within(0, 0, 2**63 - 1)
+    stagger: int = within(0, 0)
+    workers: int | None = within(None, 1)
+    start_method: Literal["spawn", "fork", "forkserver"] = "spawn"
+    pin: bool = False
+    device: str | None = None
+    groups: int = within(1, 1)
+    cuda_graph: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    env: EnvSection
+    schema: SchemaSection
+    batch: BatchSection
+    sampler: SamplerSection
+    learner: LearnerSettings
+
+
+def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
+    """The config in a file, or else the built-in one, with each `section.key=value` applied."""
+    data = tomllib.loads(ROUTING) if path is None else read_file(path)
+    for assignment in overrides:
+        override(data, assignment)
+
+    sections = get_type_hints(Config)
+    algorithm = _checked("learner", data.get("learner", {}), dict).get("algorithm", LearnerSettings.algorithm)
+    sections["learner"] = SETTINGS[_chosen("learner.algorithm", algorithm, list(SETTINGS))]
+    every_key = [f"{name}.{key.name}" for name, kind in sections.items() for key in fields(kind)]
+    for name, table in data.items():
+        if name not in sections:
+            raise _unknown(name, list(sections), every_key)
+        _checked(name, table, dict)
+
+    config = Config(**{name: _section(name, kind, data.get(name, {}), every_key) for name, kind in sections.items()})
+    if not config.env.id:
+        raise ConfigError('env.id is missing. Give a Gymnasium id such as "CartPole-v1", or "module:callable".')
+    config.schema.maxima()  # these two check the nested tables
+    config.schema.declared()
+    return config
+
+
+def _section(name: str, kind: Any, table: Mapping[str, Any], every_key: Sequence[str]) -> Any:
+    hints, known, values = get_type_hints(kind), {key.name: key for key in fields(kind)}, {}
+    for key, value in table.items():
+        if key not in known:
+            raise _unknown(f"{name}.{key}", [f"{name}.{other}" for other in known], every_key)
+        values[key] = _checked(f"{name}.{key}", value, hints[key], *known[key].metadata.get("range", ()))
+    return kind(**values)
+
+
+def _checked(key: str, value: Any, hint: Any, least: float = -math.inf, most: float = math.inf) -> Any:
+    if get_origin(hint) is Literal:
+        return _chosen(key, value, get_args(hint))
+    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    if int in kinds and type(value) is float and value.is_integer():
+        value = int(value)  # steps = 1e6
+    if type(value) not in kinds and not (float in kinds and type(value) is int):
+        allowed = " or ".join(_KINDS.get(kind, "a list") for kind in kinds if kind is not NoneType)
+        raise ConfigError(f"{key} must be {allowed}, got {_shown(value)}.")
+    if type(value) in (int, float) and not (least <= value <= most and abs(value) < 2**63):
+        span = f"from {least} to {most}" if most < math.inf else f"at least {least}" if value < least else "below 2**63"
+        raise ConfigError(f"{key} must be {span}, got {value}.")
+    return value
+
+
+def _chosen(key: str, value: Any, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ConfigError(f"{key} must be one of {', '.join(choices)}, got {_shown(value)}.")
+    return value
+
+
+def _by_path(table: Mapping[str, Any], key: str, path: str = "") -> dict[str, int]:
+    """A table of maxima by dotted path. TOML nests a dotted key unless it is quoted, so both forms arrive."""
+    flat = {}
+    for name, value in table.items():
+        if isinstance(value, dict):
+            flat.update(_by_path(value, key, f"{path}{name}."))
+        else:
+            flat[path + name] = _checked(f"{key}.{path}{name}", value, int, 1, MAX_LENGTH)
+    return flat
+
+
+def _unknown(key: str, neighbours: Sequence[str], every_key: Iterable[str]) -> ConfigError:
+    def last(name: str) -> str:
+        return name.rpartition(".")[2].lower()
+
+    by_name = {last(name): name for name in neighbours}
+    misplaced = [name for name in every_key if last(name) == last(key)]
+    near = misplaced or [by_name[name] for name in difflib.get_close_matches(last(key), by_name, 1)]
+    hint = f"Did you mean {near[0]}?" if near else f"The keys there are {', '.join(neighbours)}."
+    return ConfigError(f"Unknown key {key!r}. {hint}")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "a table" if isinstance(value, dict) else "a list"
+    return f"the string {value!r}" if isinstance(value, str) else str(value).lower()

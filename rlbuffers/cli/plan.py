@@ -1,0 +1,91 @@
+"""`rlbuffers plan`: a rollout's layout and memory, and how much of that a short probe finds to be padding."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import nbytes, repeat
+from rlbuffers.buffers.storage import samples_schema, storage_slots
+from rlbuffers.cli.config import Config
+from rlbuffers.cli.display import kernels, say
+from rlbuffers.cli.task import Task, load_task
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.machine import available_memory
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.text import format_bytes, format_table
+from rlbuffers.core.tree import join, named_leaves
+from rlbuffers.recipes.agent import POLICY_INFO
+from rlbuffers.recipes.matching import make_agent
+from rlbuffers.sampling.samplers import SerialSampler
+from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.schema import as_field
+from rlbuffers.schema.field import Site
+
+_PROBE_ENVS, _PROBE_STEPS, _PROBE_BYTES = 8, 128, 64 << 20
+
+
+def run(config: Config) -> None:
+    task, T, B = load_task(config), config.batch.T, config.batch.B
+    schema = {**task.schema, "policy_info": POLICY_INFO}
+    row = as_field(samples_schema(schema)).layout(Site())
+    slots = dict(named_leaves(repeat(row, T, B)))
+    sizes = {path: math.prod(slot.shape) * slot.dtype.itemsize for path, slot in slots.items()}
+    arena, free = nbytes(storage_slots(schema, T, B)[0]), available_memory()
+
+    say(f"{config.env.id}: T={T}, B={B}; {kernels()}\n")
+    layout = [(path, str(list(slot.shape)), str(slot.dtype), format_bytes(sizes[path])) for path, slot in slots.items()]
+    say(format_table([("array", "shape", "dtype", "memory"), *layout]))
+    say(f"\nA rollout takes {format_bytes(arena)}, of {format_bytes(free)} available.")
+    if arena > free:
+        say("It does not fit: lower batch.T, batch.B or the maxima.")
+
+    rows = _PROBE_BYTES // nbytes(row)
+    if not rows:
+        say(f"No probe: a single step takes {format_bytes(nbytes(row))}.")
+        return
+    spec = BatchSpec(min(max(rows // _PROBE_ENVS, 1), _PROBE_STEPS), min(rows, _PROBE_ENVS))
+    samples, crops = _probe(config, task, spec)
+    report, padding = [("field", "maximum", "longest", "mean", "padding")], 0.0
+    for path, padded, lengths, shares in _varying(samples):
+        padding += sum(sizes[leaf] * share for leaf, share in shares.items())
+        seen = lengths if len(lengths) else np.zeros((1, len(padded.axes)), int)
+        columns = padded.widths, seen.max(0), seen.mean(0).round(1)
+        report.append((path, *(" x ".join(map(str, column)) for column in columns), f"{1 - _filled(padded):.0%}"))
+    say(f"\nIn a probe of {spec.size:,} random steps, {padding / sum(sizes.values()):.0%} of the memory is padding.")
+    if len(report) > 1:
+        say(format_table(report))
+    for path, count in crops.items():
+        say(f"{path} was cropped {count:,} times.")
+
+
+def _probe(config: Config, task: Task, spec: BatchSpec) -> tuple[Any, Counter[str]]:
+    try:
+        policy = make_agent(task.schema, task.observation_space, task.action_space, 1, 1).random_policy
+    except ConfigError:  # a task that no network suits still has a layout
+        policy = None
+    options: dict[str, Any] = {"seed": config.sampler.seed, "schema": task.schema, "observe": task.observe}
+    with SerialSampler(task.make_env, policy, spec, **options) as sampler:
+        rollout = sampler.collect()
+        return rollout.samples, Counter(rollout.crops)
+
+
+def _varying(tree: Any, path: str = "") -> Iterator[tuple[str, Padded, np.ndarray, dict[str, float]]]:
+    """Each `Padded` with its path, its lengths [rows, axes], and the share of padding in each array directly in it.
+
+    The lengths of an inner `Padded` are 0 in its parent's padding, so its own mask tells the whole story.
+    """
+    for name, node in named_leaves(tree, path, stop=Padded):
+        if isinstance(node, Padded):
+            parts = named_leaves(node.values, join(name, "values"), stop=Padded)
+            arrays = [join(at, "length") if isinstance(part, Padded) else at for at, part in parts]
+            yield name, node, node.length.reshape(-1, len(node.axes)), dict.fromkeys(arrays, 1 - _filled(node))
+            yield from _varying(node.values, join(name, "values"))
+
+
+def _filled(padded: Padded) -> float:
+    return float(mask.mean()) if (mask := padded.mask).size else 1.0

@@ -1,0 +1,62 @@
+"""From a TOML file and `--set` overrides to plain nested dicts."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from rlbuffers.core.errors import ConfigError
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def read_file(path: str) -> dict[str, Any]:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the config: {error.strerror}.") from None
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    try:
+        text = data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ConfigError(f"{path}: line {line} is not {encoding.upper()} text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{path}: line 1 is not UTF-8 text. Save the file as UTF-8.")
+    text = re.sub(r"\r+\n?", "\n", text)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        last = len(text.rstrip().split("\n"))
+        problem = str(error).replace("at end of document", f"at line {last}, where the file ends")
+        raise ConfigError(f"{path}: not valid TOML: {problem}.") from None
+
+
+def override(data: dict[str, Any], assignment: str) -> None:
+    """Apply one `section.key=value` in place."""
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    *tables, name = names = key.split(".")
+    if not equals or not all(names) or not text:
+        raise ConfigError(f"--set takes key=value, such as batch.B=32, got {assignment!r}.")
+    for depth, table in enumerate(tables, 1):
+        data = data.setdefault(table, {})
+        if not isinstance(data, dict):
+            raise ConfigError(f"--set {key}: {'.'.join(tables[:depth])} is a value, and has no keys.")
+    data[name] = _value(key, text)
+
+
+def _value(key: str, text: str) -> Any:
+    """A TOML value; a bare word is a string, since the shell has eaten its quotes."""
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+        return value
+    except ValueError:
+        if text[0] in "[{\"'" or "\n" in text:
+            raise ConfigError(f"--set {key}: {text!r} is not a TOML value.") from None
+    # Python's spellings would reach env.kwargs as strings, where "False" is true.
+    if text in ("True", "False"):
+        return text == "True"
+    return float(text) if _NUMBER.fullmatch(text) else text

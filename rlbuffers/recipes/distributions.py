@@ -1,0 +1,112 @@
+"""Distributions of actions. They draw from `step.random`, so that every sampler takes the same actions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rlbuffers.buffers.step import Step
+from rlbuffers.core.padded import Padded
+from rlbuffers.learning.masked import masked_log_softmax, masked_sum
+
+
+class Distribution(Protocol):
+    """Of n actions. `log_prob` and `entropy` are [n]."""
+
+    def sample(self, step: Step) -> Any: ...
+    def likeliest(self) -> Any: ...
+    def log_prob(self, action: Any) -> Tensor: ...
+    def entropy(self) -> Tensor: ...
+
+
+class Gaussian:
+    """Independent normals, with `mean` [n, ...]."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std.expand_as(mean)
+
+    def sample(self, step: Step) -> Tensor:
+        noise = torch.special.ndtri(step.random(self.mean[0].numel()))
+        return self.mean + self.log_std.exp() * noise.view_as(self.mean)
+
+    def likeliest(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        noise = (action - self.mean) / self.log_std.exp()
+        return self._total(-noise.square() / 2 - self.log_std - math.log(2 * math.pi) / 2)
+
+    def entropy(self) -> Tensor:
+        return self._total(self.log_std + math.log(2 * math.pi * math.e) / 2)
+
+    def _total(self, parts: Tensor) -> Tensor:
+        return parts.reshape(len(parts), -1).sum(1)
+
+
+class Categorical:
+    """A place along the last axis of `logits`, among those that `mask` allows, counted from `start`."""
+
+    def __init__(self, logits: Tensor, mask: Tensor | None = None, start: int = 0) -> None:
+        self.mask, self.start = mask, start
+        self.log_p = logits.log_softmax(-1) if mask is None else masked_log_softmax(logits, mask)
+
+    def sample(self, step: Step) -> Tensor:
+        uniforms = step.random(self.log_p[0].numel()).view_as(self.log_p)
+        return self._best(self.log_p - (-uniforms.log()).log())  # the Gumbel-max trick
+
+    def likeliest(self) -> Tensor:
+        return self._best(self.log_p)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.log_p.gather(-1, action.long()[..., None] - self.start).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_p.exp() * self.log_p).sum(-1)
+
+    def _best(self, scores: Tensor) -> Tensor:
+        return (scores if self.mask is None else scores.where(self.mask, -math.inf)).argmax(-1) + self.start
+
+
+class OneForEach:
+    """A variable-length action: an independent choice [n, width] for each real entry of `entries`."""
+
+    def __init__(self, choices: Categorical, entries: Padded) -> None:
+        self.choices, self.entries = choices, entries
+
+    def sample(self, step: Step) -> Padded:
+        return Padded(self.choices.sample(step), self.entries.length)
+
+    def likeliest(self) -> Padded:
+        return Padded(self.choices.likeliest(), self.entries.length)
+
+    def log_prob(self, action: Padded) -> Tensor:
+        return masked_sum(self.choices.log_prob(action.values), action.mask)
+
+    def entropy(self) -> Tensor:
+        return masked_sum(self.choices.entropy(), self.entries.mask)
+
+
+class OneOfRows:
+    """One of the distinct actions in `rows` [n, width, k], as `choice` picks it."""
+
+    def __init__(self, choice: Categorical, rows: Tensor) -> None:
+        self.choice, self.rows = choice, rows
+
+    def sample(self, step: Step) -> Tensor:
+        return self._row(self.choice.sample(step))
+
+    def likeliest(self) -> Tensor:
+        return self._row(self.choice.likeliest())
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        # A row of padding may match too, but it comes later, and argmax takes the first.
+        return self.choice.log_prob((self.rows == action[:, None]).all(-1).byte().argmax(-1))
+
+    def entropy(self) -> Tensor:
+        return self.choice.entropy()
+
+    def _row(self, place: Tensor) -> Tensor:
+        return self.rows.take_along_dim(place[:, None, None], 1)[:, 0]

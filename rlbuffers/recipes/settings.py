@@ -1,0 +1,41 @@
+"""Each learner's settings. They are apart from the learners so that checking a config needs no torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def within(default: float | None, least: float, most: float = math.inf) -> Any:
+    """A dataclass field whose value a config must keep from `least` to `most`."""
+    return field(default=default, metadata={"range": (least, most)})
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    """What every algorithm has. docs/commands.md describes each setting."""
+
+    algorithm: str = "ppo"
+    steps: int = within(200_000, 1)
+    hidden: int = within(64, 1, 4096)
+    layers: int = within(2, 1, 64)
+    threads: int = within(1, 1, 1024)
+    eval_episodes: int = within(100, 2)
+
+
+@dataclass(frozen=True)
+class PpoSettings(LearnerSettings):
+    learning_rate: float = within(1e-3, 0, 1)
+    epochs: int = within(4, 1)
+    minibatch: int = within(256, 1)
+    gamma: float = within(0.99, 0, 1)
+    lam: float = within(0.95, 0, 1)
+    clip: float = within(0.2, 0, 1)
+    entropy_weight: float = within(0.01, 0)
+    value_weight: float = within(0.5, 0)
+    max_grad_norm: float = within(0.5, 0)
+    reward_scale: float = within(1.0, 0)
+
+
+SETTINGS: dict[str, type[LearnerSettings]] = {"ppo": PpoSettings}
