@@ -15,7 +15,6 @@ from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.tree import as_numpy, is_module, is_tensor, tree_map
-from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.field import row_of
 
 FinalObservations = namedarraytuple("FinalObservations", ["t", "b", "observation"])
@@ -38,6 +37,7 @@ class _Contents:
     # Copies, so that writing to `samples` does not change what the policy is said to have seen.
     action: Any
     reward: np.ndarray
+    no_action: Any
     opening: Any
     following: Step  # the next rollout's first step
     finals: Any
@@ -81,6 +81,7 @@ class Rollout:
             samples,
             _copy(samples.action),
             samples.reward.copy(),
+            storage.blanks["action"],
             storage.opening,
             storage.following,
             storage.finals,
@@ -134,18 +135,16 @@ class Rollout:
         """[T, B]: the step that the policy saw. Its `observation`, `first` and `state` are `samples`' own."""
         contents, samples = self._contents, self.samples
         T, B = samples.reward.shape
-        binding = binding_of(contents.action)
-        fills = iter([slot.fill for slot in binding.slots] if binding else [])
 
-        def previous(seen: np.ndarray, opening: np.ndarray) -> np.ndarray:
+        def previous(seen: np.ndarray, opening: np.ndarray, empty: Any) -> np.ndarray:
             result = np.concatenate([opening[None], seen[:-1]])
-            result[samples.first] = next(fills, 0)
+            result[samples.first] = empty
             return result
 
         return Step(
             samples.observation,
-            tree_map(previous, contents.action, contents.opening.prev_action),
-            previous(contents.reward, contents.opening.prev_reward),
+            tree_map(previous, contents.action, contents.opening.prev_action, contents.no_action),
+            previous(contents.reward, contents.opening.prev_reward, 0),
             samples.first,
             samples.state,
             np.tile(np.arange(B, dtype=np.int64), (T, 1)),
@@ -203,7 +202,7 @@ class Rollout:
             opening=_copy(contents.opening),
             following=_copy(contents.bootstrap),
             finals=tree_map(lambda leaf: leaf[contents.places[2]], contents.finals),
-            unsorted_ends=[(t, b, row, *rest) for row, (t, b, _, *rest) in enumerate(contents.ends)],  # type: ignore[misc]
+            unsorted_ends=[(*end[:2], row, *end[3:]) for row, end in enumerate(contents.ends)],
         )
         return other
 

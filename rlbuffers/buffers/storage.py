@@ -11,7 +11,7 @@ from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory, 
 from rlbuffers.buffers.step import Step
 from rlbuffers.core.tree import tree_map
 from rlbuffers.schema import Array, Schema, as_field
-from rlbuffers.schema.field import Site, row_of
+from rlbuffers.schema.field import Site, blank, row_of
 
 # These have a row T as well, which is where the next rollout starts.
 _BOOTSTRAPPED = ("observation", "first", "state")
@@ -65,6 +65,8 @@ class Storage:
         self.arena, self._finals_arena = memory
         self.rows, self.carry, self.opening, self.env_id = carve(slots, self.arena).values()
         self.finals = carve(final_slots, self._finals_arena)
+        # One empty row of each, which is what the policy sees of them at an episode's start.
+        self.blanks = {name: blank(as_field(schema[name]).layout(Site()), 1) for name in ("action", "state")}
         self.env_id[:] = np.arange(B)
         self.samples, self.following = self.rows[:T], step_at(self.inputs(), T)
 

@@ -23,7 +23,7 @@ from rlbuffers.sampling.spec import BatchSpec, lanes_for, split
 from rlbuffers.schema import Schema
 
 _ORIGIN = 0  # the key of the storage of no steps, where resets go
-_STOPPING = 2.0  # seconds for a background rollout to notice that it should stop
+_STOPPING = 2.0  # seconds for a rollout to notice that it should stop
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Collector:
         if isinstance(pool, WorkerPool) and not pool.columns:
             pool.columns = {w: [b for lane in lanes for b in lane.columns] for w, lanes in shares.items()}
         pool.send({w: (self._name, "open", (lanes, self._signals, plan, registry)) for w, lanes in shares.items()})
-        pool.gather(patient=bool(plan.quotas))
+        pool.gather(patient=False)
         self.schema = self._ask_first("describe", given, maxima, seeds)
         self._add_storage(0)
         if serving := self._serving:
@@ -109,6 +109,11 @@ class Collector:
         self._job = Job(fill)
         return self._job
 
+    @property
+    def streaming(self) -> bool:
+        """Whether a rollout is going on in the background."""
+        return self._job is not None and self._job.is_alive()
+
     def each(self, function: Callable[[Any, int], Any]) -> list[Any]:
         """`function(env, column)` for every environment, where it lives."""
         results = {b: result for reply in self._ask("each", function) for b, result in reply.items()}
@@ -118,6 +123,12 @@ class Collector:
         """Close the environments, and leave the pool to others."""
         self._ask("close")
 
+    def wind_down(self) -> None:
+        """After a failure, give the workers that are still in the command a moment to leave it."""
+        self._signals.halt()
+        if isinstance(self._pool, WorkerPool):
+            self._pool.drain(_STOPPING)
+
     def stop(self) -> None:
         """Abandon any rollout in progress, and let go of the memory."""
         self._signals.halt()
@@ -125,7 +136,8 @@ class Collector:
             self._job.join(_STOPPING)
         if self._server:
             self._server.close()
-        self._storages, self._job = [], None
+        self._storages, self._job, self._server = [], None, None
+        self._signals = Signals(self._lanes, shared=False, spare_cores=False)
 
     def _add_storage(self, T: int) -> None:
         storage = Storage(self.schema, T, self._spec.B, self._pool.shared)

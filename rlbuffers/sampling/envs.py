@@ -13,7 +13,7 @@ from rlbuffers import native
 from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage, step_at
-from rlbuffers.core.errors import ConfigError, SchemaError
+from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
 from rlbuffers.sampling.factories import Factory
@@ -21,7 +21,7 @@ from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Site, blank
+from rlbuffers.schema.field import Site
 from rlbuffers.schema.spaces import array_form, space_form
 
 Observe = Callable[[Any, Any], Any]
@@ -43,13 +43,7 @@ class EnvGroup:
     def open(self, factories: Sequence[Factory]) -> None:
         for column in self.columns:
             with blame(column):
-                self.envs.append(env := factories[column]())
-            if not (hasattr(env, "step") and hasattr(env, "reset")) or hasattr(env, "single_action_space"):
-                raise ConfigError(f"make_env must return one environment with reset and step, got {describe(env)}.")
-
-    @property
-    def action_spaces(self) -> list[Any]:
-        return [getattr(env, "action_space", None) for env in self.envs]
+                self.envs.append(factories[column]())
 
     def peek(self, seeds: Seeds) -> Any:
         """The first environment's first observation, ahead of the `reset` that will store it."""
@@ -116,11 +110,8 @@ class EnvGroup:
     def stepper(self, storage: Storage) -> Phase:
         """Compile the step of every environment into `storage`."""
         rows, carry, B = storage.rows, storage.carry, storage.B
-        start, count, columns = (
-            self.columns.start,
-            len(self.columns),
-            slice(self.columns.start, self.columns.stop),
-        )
+        start, count = self.columns.start, len(self.columns)
+        columns = slice(start, start + count)
         read_actions = self._action_reader(storage)
         write_observation = self._writer(storage, "observation", merge_axes(rows.observation))
         write_final = self._writer(storage, "observation", storage.finals["observation"])
@@ -156,7 +147,7 @@ class EnvGroup:
                         ended.append(i)
                         observation = start_episode(i)
                     write_observation(following + i, observation)
-            except Exception:
+            except (Exception, SystemExit):
                 with blame(start + i):
                     raise
             reward_rows[t] = rewards
@@ -186,7 +177,7 @@ class EnvGroup:
     @staticmethod
     def _emptier(storage: Storage) -> Callable[[int, int], None]:
         """Compile `empty(column, row)`, which zeroes what the policy must not carry into a new episode."""
-        action, state = (blank(as_field(storage.schema[name]).layout(Site()), 1) for name in ("action", "state"))
+        action, state = storage.blanks["action"], storage.blanks["state"]
         carry = storage.carry
         previous = native.row_copier(
             leaves([carry.prev_action, carry.prev_reward]), leaves([action, np.zeros(1, np.float32)])
@@ -201,7 +192,8 @@ class EnvGroup:
 
     def _action_reader(self, storage: Storage) -> Callable[[int], Any]:
         """Compile the environments' own copies of a step's actions, in their spaces' form."""
-        field, spaces, B = as_field(storage.schema["action"]), self.action_spaces, storage.B
+        field, B = as_field(storage.schema["action"]), storage.B
+        spaces = [getattr(env, "action_space", None) for env in self.envs]
         shape = getattr(spaces[0], "shape", None)
         if type(field) is Array and all(space == spaces[0] for space in spaces):
             scalar_box = shape == () and hasattr(spaces[0], "low")  # whose samples are arrays, not scalars
@@ -210,7 +202,10 @@ class EnvGroup:
                 form = array_form(spaces[0], self.clip_actions)
                 return lambda t: form(block[t].copy())
         read = field.reader(merge_axes(storage.rows.action))
-        forms = [(b, space_form(space, self.clip_actions)) for b, space in zip(self.columns, spaces, strict=True)]
+        forms = [
+            (b, (space_form if hasattr(space, "np_random") else array_form)(space, self.clip_actions))
+            for b, space in zip(self.columns, spaces, strict=True)
+        ]
         return lambda t: [form(read(t * B + b)) for b, form in forms]
 
     def close(self) -> None:
@@ -236,7 +231,7 @@ def blame(column: int) -> Iterator[None]:
     """Name the environment in whatever is raised."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if not isinstance(error, SchemaError):
             error.add_note(f"Raised in env {column}.")
         error.__dict__["env"] = column

@@ -31,6 +31,18 @@ def factories_for(make_env: MakeEnv, count: int) -> list[Factory]:
     return [partial(_make_by_id, entry) if isinstance(entry, str) else entry for entry in entries]
 
 
+def make_new(factory: Factory, taken: list[Any]) -> Any:
+    """An environment that is not among those `taken`, which it then joins."""
+    env = factory()
+    if not (hasattr(env, "step") and hasattr(env, "reset")) or hasattr(env, "single_action_space"):
+        raise ConfigError(f"make_env must return one environment with reset and step, got {describe(env)}.")
+    base = getattr(env, "unwrapped", env)
+    if any(base is other for other in taken):
+        raise ConfigError("make_env returned an environment that is already in use. Make a new one at each call.")
+    taken.append(base)
+    return env
+
+
 def export_registry() -> list[bytes]:
     """This process's Gymnasium registrations. Workers do not run the main script, which may have made them."""
     specs = []
@@ -40,8 +52,8 @@ def export_registry() -> list[bytes]:
     return specs
 
 
-def import_registry(specs: list[bytes], factories: list[Factory]) -> None:
-    if "gymnasium" not in sys.modules and not any(getattr(f, "func", None) is _make_by_id for f in factories):
+def import_registry(specs: list[bytes]) -> None:
+    if not specs:
         return
     import gymnasium
 

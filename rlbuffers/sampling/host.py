@@ -16,7 +16,7 @@ from rlbuffers.sampling.actor import Actor, info_schema
 from rlbuffers.sampling.describe import complete_schema
 from rlbuffers.sampling.envs import EnvGroup, Observe, blame
 from rlbuffers.sampling.evaluation import Quota
-from rlbuffers.sampling.factories import Factory, import_registry
+from rlbuffers.sampling.factories import Factory, import_registry, make_new
 from rlbuffers.sampling.random_policy import random_policy
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.snapshots import Snapshot
@@ -47,10 +47,10 @@ class Station:
     def execute(self, name: str, command: str, arguments: tuple[Any, ...]) -> Any:
         if command == "open":
             lanes, signals, plan, registry = arguments
-            factories = list(plan.factories or self._factories)
-            import_registry(registry, factories)
+            import_registry(registry)
+            taken = [getattr(env, "unwrapped", env) for host in self._hosts.values() for env in host.envs]
             self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self.after_imports)
-            return host.open(factories)
+            return host.open([partial(make_new, make, taken) for make in plan.factories or self._factories])
         if command == "close":
             return self._hosts.pop(name).close() if name in self._hosts else None
         return getattr(self._hosts[name], command)(*arguments)
@@ -80,6 +80,10 @@ class Host:
         self._snapshot: Snapshot | None = None
         self._policy: Any = None
 
+    @property
+    def envs(self) -> list[Any]:
+        return [env for group in self._groups for env in group.envs]
+
     def open(self, factories: Sequence[Factory]) -> None:
         if self._plan.quotas:
             pairs = zip(factories, self._plan.quotas, strict=False)
@@ -91,7 +95,7 @@ class Host:
 
     def describe(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds) -> dict[str, Schema]:
         group = self._groups[0]
-        return complete_schema(given, maxima, group.envs[0], group.observe and partial(group.peek, seeds))
+        return complete_schema(given, maxima, group.envs[0], partial(group.peek, seeds) if group.observe else None)
 
     def attach(self, key: int, storage: Storage) -> None:
         self._storages[key] = storage
@@ -119,7 +123,7 @@ class Host:
                 continue
             evaluating = bool(self._plan.quotas)  # where another policy, one without state, may be playing
             actor = self._once(("act", lane, target), Actor, storage, lane.columns, self._crops, evaluating)
-            chosen = policy if acting else random_policy(as_field(storage.schema["action"]), group.action_spaces)
+            chosen = policy if acting else random_policy(as_field(storage.schema["action"]), group.envs)
             phases += [actor.phase(actor.caller(chosen), only_acts=acting is None), step]
         loop.run(storage.T, phases, signals)
         crops = dict(self._crops)
@@ -128,12 +132,12 @@ class Host:
 
     def each(self, function: Callable[[Any, int], Any]) -> dict[int, Any]:
         """`function(env, column)` for every environment, by column."""
+        self._compiled.clear()  # it may replace an action space
         results = {}
         for group in self._groups:
             for column, env in zip(group.columns, group.envs, strict=True):
                 with blame(column):
                     results[column] = function(env, column)
-        self._compiled.clear()  # it may have replaced an action space
         return results
 
     def _open(self, snapshot: Snapshot) -> Any:

@@ -13,7 +13,7 @@ import time
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlbuffers.core.errors import ConfigError, SchemaError, WorkerError
 from rlbuffers.sampling import worker
@@ -26,10 +26,17 @@ from rlbuffers.sampling.seeds import Seeds
 Command = tuple[str, str, tuple[Any, ...]]  # a host's name, one of its methods, and the arguments
 
 _LIVENESS = 0.2  # seconds between checks that workers live: an environment's child may hold a dead one's pipe open
-_STRAGGLERS = 0.25  # seconds to wait for an earlier SchemaError from another worker
+_STRAGGLERS = 0.5  # seconds to wait for an earlier SchemaError from another worker
 _CLOSING = 3.0  # seconds for workers to close their environments before they are killed
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _starting = threading.Lock()
+
+
+class Crew(NamedTuple):
+    """The workers to start."""
+
+    cpus: Sequence[int | None]  # each one's core, or None if it is not pinned
+    start_method: str
 
 
 class LocalPool:
@@ -57,14 +64,8 @@ class WorkerPool:
 
     shared = True
 
-    def __init__(
-        self,
-        factories: Sequence[Factory],
-        observe: Observe | None,
-        seeds: Seeds,
-        cpus: Sequence[int | None],
-        start_method: str,
-    ) -> None:
+    def __init__(self, factories: Sequence[Factory], observe: Observe | None, seeds: Seeds, crew: Crew) -> None:
+        cpus, start_method = crew
         if start_method not in (methods := multiprocessing.get_all_start_methods()):
             raise ConfigError(f"start_method must be one of {methods}, got {start_method!r}.")
         self.size = len(cpus)
@@ -79,14 +80,7 @@ class WorkerPool:
                 ours, theirs = context.Pipe()
                 self._connections.append(ours)
                 inherited = self._connections[:] if start_method == "fork" else []
-                arguments = (
-                    index,
-                    theirs,
-                    inherited,
-                    Parcel((factories, observe)),
-                    seeds.process(index),
-                    cpu,
-                )
+                arguments = (index, theirs, inherited, Parcel((factories, observe)), seeds.process(index), cpu)
                 # Not a daemon, so that environments may start processes of their own.
                 process = context.Process(target=worker.main, args=arguments, name=f"rlbuffers-{index}")
                 with theirs, contextlib.nullcontext() if start_method == "fork" else _plain_start():
@@ -102,6 +96,8 @@ class WorkerPool:
         return bool(self._awaited)
 
     def send(self, commands: Mapping[int, Command]) -> None:
+        if self.busy:  # an old reply would be taken for this command's
+            raise WorkerError("The workers are still in a command that was interrupted. Make a new sampler.")
         messages: dict[int, bytes] = {}
         for command in commands.values():
             if id(command) not in messages:
@@ -125,6 +121,13 @@ class WorkerPool:
         self._receive(0)
         self._raise_failure()
 
+    def drain(self, seconds: float) -> None:
+        """Take in the replies that are still to come, for that long at most. A dead worker leaves the pool busy."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(WorkerError):
+            while self._awaited and (left := deadline - time.monotonic()) > 0:
+                self._receive(min(left, _LIVENESS))
+
     def _receive(self, timeout: float) -> None:
         waiting = {self._connections[index]: index for index in self._awaited}
         ready = wait(list(waiting), timeout)
@@ -144,9 +147,8 @@ class WorkerPool:
         if not failures:
             return
         # Several workers may meet the same bad value: report the one that a single process would have met first.
-        deadline = time.monotonic() + _STRAGGLERS
-        while self._awaited and isinstance(failures[0].error, SchemaError) and time.monotonic() < deadline:
-            self._receive(deadline - time.monotonic())
+        if isinstance(failures[0].error, SchemaError):
+            self.drain(_STRAGGLERS)
         failures = [reply for _, reply in sorted(self._replies.items()) if isinstance(reply, worker.Failure)]
         raise min(failures, key=lambda failure: failure.order).error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,47 +15,69 @@ from rlbuffers.schema import Sequence as SequenceField
 from rlbuffers.schema.record import Nothing, Record
 
 
-def random_policy(field: Field, spaces: Sequence[Any]) -> Callable[[Step], Any]:
-    """A policy for environments with these action spaces, each of which may be None."""
-    if type(field) is Array and _is_numeric(spaces[0]) and all(space == spaces[0] for space in spaces):
-        size = int(np.prod(field.shape))
-        return lambda step: _numbers(step.random(size).reshape(len(spaces), *field.shape), field.dtype, spaces[0])
+def random_policy(field: Field, envs: Sequence[Any]) -> Callable[[Step], Any]:
+    """A policy for these environments. Each may have an action space of its own, and a new one for each episode."""
 
-    def policy(step: Step) -> list[Any]:
-        generators = map(np.random.default_rng, step.random_key.view(np.uint64).tolist())
-        return [_value(field, space, rng) for space, rng in zip(spaces, generators, strict=True)]
+    def space_of(i: int) -> Any:
+        return getattr(envs[i], "action_space", None)
 
-    return policy
+    def any_values(step: Step) -> list[Any]:
+        keys = step.random_key.view(np.uint64).tolist()
+        return [_value(field, space_of(i), np.random.default_rng(key)) for i, key in enumerate(keys)]
+
+    if type(field) is not Array or not _is_numeric(space_of(0)):
+        return any_values
+    shape, dtype, size = field.shape, field.dtype, math.prod(field.shape)
+    low, high = np.empty((2, len(envs), *shape))
+    for i in range(len(envs)):
+        low[i], high[i], whole = _bounds(space_of(i), dtype, shape)
+
+    def numbers(step: Step) -> np.ndarray:
+        for i in step.first.nonzero()[0].tolist():
+            low[i], high[i], _ = _bounds(space_of(i), dtype, shape)
+        return _spread(step.random(size).reshape(low.shape), low, high, whole).astype(dtype)
+
+    return numbers
 
 
 def _is_numeric(space: Any) -> bool:
     return space is None or any(hasattr(space, name) for name in ("low", "n", "nvec"))
 
 
-def _numbers(uniforms: np.ndarray, dtype: np.dtype, space: Any) -> np.ndarray:
-    """Uniforms spread over a space's range. With no space: floats in (-1, 1), and otherwise 0 or 1."""
+def _bounds(space: Any, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, bool]:
+    """A space's least and greatest values, and whether they are whole. With no space: floats in (-1, 1), and
+    otherwise 0 or 1."""
     if hasattr(space, "low"):
         low, high = space.low, space.high
     elif hasattr(space, "start"):
         low, high = space.start, space.start + (getattr(space, "nvec", getattr(space, "n", 2)) - 1)
     else:
         low, high = (-1 if dtype.kind in "fc" and space is None else 0), 1
-    low, high = (_matched(np.asarray(bound, np.float64), uniforms.shape) for bound in (low, high))
-    if getattr(space, "dtype", dtype).kind not in "fc":
-        low, high = np.maximum(low, -(2.0**52)), np.minimum(high, 2.0**52)  # where floats are exact
-        return (low + np.floor(uniforms * (high - low + 1))).astype(dtype)
-    if np.isfinite(low).all() and np.isfinite(high).all():
-        return (low * (1 - uniforms) + high * uniforms).clip(low, high).astype(dtype)
+    low, high = (_matched(np.asarray(bound, np.float64), shape) for bound in (low, high))
+    if np.dtype(getattr(space, "dtype", dtype)).kind in "fc":
+        return low, high, False
+    return np.maximum(low, -(2.0**52)), np.minimum(high, 2.0**52), True  # where floats are exact
+
+
+def _spread(uniforms: np.ndarray, low: np.ndarray, high: np.ndarray, whole: bool) -> np.ndarray:
+    """Uniforms spread between bounds, which may be infinite. Each result depends on its own place alone."""
+    if whole:
+        return low + np.floor(uniforms * (high - low + 1))
+    bounded = np.isfinite(low) & np.isfinite(high)
     with np.errstate(invalid="ignore"):
+        between = np.clip(low * (1 - uniforms) + high * uniforms, low, high)
+        if bounded.all():
+            return between
         tail = -np.log(uniforms)
         one_sided = np.where(np.isfinite(low), low + tail, high - tail)
-        open_ended = np.where(np.isfinite(one_sided), one_sided, tail + np.log1p(-uniforms))
-        return np.where(np.isfinite(high - low), low + uniforms * (high - low), open_ended).astype(dtype)
+        return np.where(bounded, between, np.where(np.isfinite(one_sided), one_sided, tail + np.log1p(-uniforms)))
 
 
 def _matched(bound: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """The bounds for a value that may be smaller than the space's shape."""
-    return bound[tuple(map(slice, shape[len(shape) - bound.ndim :]))] if bound.ndim <= len(shape) else bound.flat[0]
+    if bound.ndim > len(shape):
+        return bound.flat[0]
+    return bound if bound.shape == shape else bound[tuple(map(slice, shape[len(shape) - bound.ndim :]))]
 
 
 def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
@@ -62,7 +85,8 @@ def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
         return int(rng.integers(min(least, most), most + 1))
 
     def array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        return _numbers(rng.random(tuple(shape)), dtype, getattr(space, "feature_space", space))
+        bounds = _bounds(getattr(space, "feature_space", space), dtype, tuple(shape))
+        return _spread(rng.random(tuple(shape)), *bounds).astype(dtype)
 
     def items(of: SequenceField | None, item_space: Any, length: int) -> Any:
         return None if of is None else [_value(of.field, item_space, rng) for _ in range(length)]

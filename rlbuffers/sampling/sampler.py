@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
-from rlbuffers.buffers.rollout import Episode, Rollout
+from rlbuffers.buffers.rollout import End, Episode, Rollout
 from rlbuffers.buffers.tensors import device_of
 from rlbuffers.core.errors import ConfigError, RLBuffersError, whole_number
 from rlbuffers.core.text import describe
@@ -20,9 +20,9 @@ from rlbuffers.sampling import attributes
 from rlbuffers.sampling.collector import Collector, Filled, Serving
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import Observe
-from rlbuffers.sampling.factories import Factory, MakeEnv, factories_for
+from rlbuffers.sampling.factories import MakeEnv, factories_for
 from rlbuffers.sampling.host import EnvPlan
-from rlbuffers.sampling.pool import LocalPool, WorkerPool
+from rlbuffers.sampling.pool import Crew, LocalPool, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.snapshots import LocalPolicy, RemotePolicy, Snapshot
 from rlbuffers.sampling.spec import BatchSpec, split
@@ -71,7 +71,8 @@ class Sampler:
     A failure during a rollout closes the sampler, since its environments are then in mid-step.
     """
 
-    _serving: Serving | None = None
+    _crew: Crew | None = None  # the workers, if the environments step in any
+    _serving: Serving | None = None  # how the caller runs the policy for them, if it does
 
     def __init__(
         self,
@@ -93,18 +94,20 @@ class Sampler:
         factories = factories_for(make_env, self.spec.B)
         if observe is not None and not callable(observe):
             raise ConfigError(f"observe must be a function of (observation, info), got {describe(observe)}.")
-        self._clip_actions, self._sync, self._stagger = (
-            clip_actions,
-            sync,
-            whole_number("stagger", stagger, 0),
-        )
+        self._clip_actions, self._sync = clip_actions, sync
+        self._stagger = whole_number("stagger", stagger, 0)
         self._tracker = self._track(_checked_policy(policy), sync, 0)
         self._count = 0
         self._rollout: Rollout | None = None
         self._ahead: _Started | None = None
         self._closed_by = ""
 
-        self._pool = self._make_pool(factories, observe)
+        self.workers = len(self._crew.cpus) if self._crew else 0
+        self._pool: LocalPool | WorkerPool = (
+            WorkerPool(factories, observe, Seeds(self.seed), self._crew)
+            if self._crew
+            else LocalPool(factories, observe)
+        )
         self._collector = Collector(self._pool, "training", self.spec, self._serving)
         # This runs when the sampler is dropped, and at exit before multiprocessing waits for its children.
         self._shut_down = Finalize(self, _shut_down, (self._collector, self._pool), exitpriority=10)
@@ -115,11 +118,10 @@ class Sampler:
                 self._collector.probe(self._tracker.snapshot(trial=True))
             self._collector.reserve(1)
 
-    def _make_pool(self, factories: list[Factory], observe: Observe | None) -> LocalPool | WorkerPool:
-        raise NotImplementedError
-
     def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy | RemotePolicy:
-        raise NotImplementedError
+        if self._crew and not self._serving:
+            return RemotePolicy(policy, sync, version)
+        return LocalPolicy(policy, sync, version, self._serving.device if self._serving else "cpu")
 
     @property
     def schema(self) -> dict[str, Schema]:
@@ -127,13 +129,17 @@ class Sampler:
         return dict(self._collector.schema)
 
     def collect(self) -> Rollout:
-        """The next rollout, made with the policy as it is now. It reuses the last one's memory."""
+        """The next rollout, made with the policy as it is now. It reuses the last one's memory.
+
+        After a stream, it is the rollout that was collected ahead. If the policy has changed since that began, it
+        is dropped instead, and new episodes start, as after `reset()`.
+        """
         with self._guard():
             self._settle()
             self._tracker.refresh()
             ahead = self._ahead
             if ahead and (ahead.tracker, ahead.version) != (self._tracker, self._tracker.version):
-                self.reset()  # a stream left a rollout of an older policy; without it the episodes have a hole
+                self.reset()  # the episodes would otherwise have a hole
             started, self._ahead = self._ahead or self._start(background=False), None
             return self._finish(started)
 
@@ -141,6 +147,7 @@ class Sampler:
         """Rollouts without end, each collected while the caller works on the one before.
 
         So each uses the policy as it was one rollout earlier. A rollout lasts until the next is asked for.
+        The environments are a rollout ahead, which `call`, `get_attr` and `set_attr` wait for.
         """
         while True:
             with self._guard():
@@ -225,13 +232,17 @@ class Sampler:
             if policy is not None or self._sync:
                 tracker = self._track(_checked_policy(tracker.policy if policy is None else policy), True, 0)
             spec = BatchSpec(min(self.spec.T, _EVALUATION_STEPS), len(quotas))
-            collector, ends = Collector(self._pool, "evaluation", spec, self._serving), []
+            collector = Collector(self._pool, "evaluation", spec, self._serving)
+            ends: list[End] = []
             try:
                 collector.open(EnvPlan(self._clip_actions, factories, quotas, limit), given, {}, seeds)
                 collector.reset(seeds, True)
                 snapshot = _snapshot(tracker, frozen=False)
                 while len(ends) < episodes:
                     ends += collector.prepare(snapshot)().ends
+            except Exception:
+                collector.wind_down()  # training is unharmed, and can go on if the workers come to rest
+                raise
             finally:
                 collector.stop()
                 if not self._pool.busy:
@@ -270,7 +281,7 @@ class Sampler:
         try:
             yield
         except BaseException as error:
-            if fatal or (self._pool.busy and self._ahead is None):
+            if fatal or (not self._collector.streaming and self._pool.busy):
                 self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
                 self.close()
             raise
@@ -280,6 +291,7 @@ class Sampler:
         self._closed_by = self._closed_by or "close()"
         self._ahead = self._rollout = None
         self._shut_down()
+        self._tracker = LocalPolicy(None, False)  # a large policy's copy may hold shared memory
 
     def __enter__(self) -> Self:
         return self

@@ -9,12 +9,9 @@ from typing import Any, Unpack
 from rlbuffers.core.errors import ConfigError, whole_number
 from rlbuffers.core.machine import allowed_cpus, usable_cores
 from rlbuffers.sampling.collector import Serving
-from rlbuffers.sampling.envs import Observe
-from rlbuffers.sampling.factories import Factory, MakeEnv
-from rlbuffers.sampling.pool import LocalPool, WorkerPool
+from rlbuffers.sampling.factories import MakeEnv
+from rlbuffers.sampling.pool import Crew
 from rlbuffers.sampling.sampler import Options, Sampler, checked_spec
-from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.snapshots import LocalPolicy, RemotePolicy
 from rlbuffers.sampling.spec import BatchSpec
 
 _CORES_WITH_ONE_TO_SPARE = 4  # from here on, a GpuSampler's caller gets a core to itself
@@ -22,12 +19,6 @@ _CORES_WITH_ONE_TO_SPARE = 4  # from here on, a GpuSampler's caller gets a core 
 
 class SerialSampler(Sampler):
     """Everything runs in the caller, which makes it the one to debug with. See `Sampler` for the arguments."""
-
-    def _make_pool(self, factories: list[Factory], observe: Observe | None) -> LocalPool:
-        return LocalPool(factories, observe)
-
-    def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy:
-        return LocalPolicy(policy, sync, version)
 
 
 class CpuSampler(Sampler):
@@ -53,15 +44,8 @@ class CpuSampler(Sampler):
         pin: bool | Sequence[int] = False,
         **options: Unpack[Options],
     ) -> None:
-        self._cpus = _cpus(usable_cores() if workers is None else workers, spec, pin)
-        self.workers, self._start_method = len(self._cpus), start_method
+        self._crew = Crew(_cpus(usable_cores() if workers is None else workers, spec, pin), start_method)
         super().__init__(make_env, policy, spec, **options)
-
-    def _make_pool(self, factories: list[Factory], observe: Observe | None) -> WorkerPool:
-        return WorkerPool(factories, observe, Seeds(self.seed), self._cpus, self._start_method)
-
-    def _track(self, policy: Any, sync: bool, version: int) -> RemotePolicy:
-        return RemotePolicy(policy, sync, version)
 
 
 class GpuSampler(Sampler):
@@ -89,17 +73,13 @@ class GpuSampler(Sampler):
         pin: bool | Sequence[int] = False,
         **options: Unpack[Options],
     ) -> None:
-        cores = usable_cores()
-        self._cpus = _cpus(cores - (cores >= _CORES_WITH_ONE_TO_SPARE) if workers is None else workers, spec, pin)
-        self.workers, self._start_method, self.device = len(self._cpus), start_method, _device(device)
+        if workers is None:
+            cores = usable_cores()
+            workers = cores - (cores >= _CORES_WITH_ONE_TO_SPARE)
+        self.device = _device(device)
+        self._crew = Crew(_cpus(workers, spec, pin), start_method)
         self._serving = Serving(self.device, whole_number("groups", groups), cuda_graph)
         super().__init__(make_env, policy, spec, **options)
-
-    def _make_pool(self, factories: list[Factory], observe: Observe | None) -> WorkerPool:
-        return WorkerPool(factories, observe, Seeds(self.seed), self._cpus, self._start_method)
-
-    def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy:
-        return LocalPolicy(policy, sync, version, self.device)
 
 
 def _cpus(workers: int, spec: BatchSpec, pin: bool | Sequence[int]) -> list[int | None]:
@@ -116,7 +96,7 @@ def _cpus(workers: int, spec: BatchSpec, pin: bool | Sequence[int]) -> list[int 
 
 
 def _device(device: Any) -> str:
-    """ "cpu", or a CUDA device with its index."""
+    """The name of the CPU, or of a CUDA device with its index."""
     if str(device) == "cpu":
         return "cpu"
     import torch

@@ -22,6 +22,7 @@ from rlbuffers.sampling.pickling import Pickler, dumps
 from rlbuffers.schema import Array
 
 _INLINE_BYTES = 1 << 16  # a larger policy goes through shared memory instead of each worker's pipe
+_BUILT_IN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set})
 
 
 class Snapshot(NamedTuple):
@@ -55,10 +56,7 @@ class RemotePolicy:
         size, data = len(self._data), self._data
         if size > _INLINE_BYTES:
             if len(self._mailbox) < size:
-                self._mailbox, self._posted = (
-                    allocate(Array((), "uint8"), size + size // 8, shared=True),
-                    False,
-                )
+                self._mailbox, self._posted = allocate(Array((), "uint8"), size + size // 8, shared=True), False
             if not self._posted:
                 self._mailbox[:size], self._posted = np.frombuffer(data, np.uint8), True
             return Snapshot(_Pickled(self._mailbox[:size]), None if trial else self._token)
@@ -126,7 +124,7 @@ class LocalPolicy:
         for place, original in enumerate(self._originals):
             if not is_tensor(original):
                 self._parts[place] = original
-            elif changed or not self._parts[place].equal(original.detach().to(self._parts[place].device)):
+            elif changed or not _raw(copy := self._parts[place]).equal(_raw(original).to(copy.device)):
                 self._parts[place].detach().copy_(original.detach())
                 changed = True
         return changed
@@ -149,12 +147,23 @@ class _Pickled(NamedTuple):
         return pickle.loads(self.data)
 
 
-class _ToWorkers(Pickler):
+class _PolicyPickler(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if is_module(obj) and "parametrizations" in obj._modules:  # weight_norm and its kin refuse plain pickle
+            return object.__new__, (type(obj),), obj.__dict__
+        return super().reducer_override(obj)
+
+
+class _ToWorkers(_PolicyPickler):
     def reducer_override(self, obj: Any) -> Any:
         if _is_plain_tensor(obj):
-            torch = sys.modules["torch"]
-            raw = obj.detach().resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-            return _tensor, (raw.tobytes(), obj.dtype, tuple(obj.shape), type(obj), obj.requires_grad)
+            return _tensor, (
+                _raw(obj).cpu().numpy().tobytes(),
+                obj.dtype,
+                tuple(obj.shape),
+                type(obj),
+                obj.requires_grad,
+            )
         if _is_torch(obj, "device"):
             return type(obj), ("cpu",)
         if _is_torch(obj, "jit.ScriptModule"):
@@ -170,8 +179,10 @@ def _outline(policy: Any) -> tuple[bytes, list[Any]]:
     parts: list[Any] = []
     places: dict[int, int] = {}
 
-    class Outliner(Pickler):
+    class Outliner(_PolicyPickler):
         def persistent_id(self, obj: Any) -> Any:
+            if type(obj) in _BUILT_IN:  # this is called for every entry of a table
+                return None
             if _is_plain_tensor(obj):
                 summary: Any = (tuple(obj.shape), str(obj.dtype), str(obj.device), type(obj).__name__)
             elif isinstance(obj, type) or _is_generator(obj):
@@ -232,9 +243,16 @@ def _fresh_generator(kind: Any, bits: Any) -> Any:
     return kind().manual_seed(seed) if hasattr(kind, "manual_seed") else kind(seed)
 
 
+def _raw(tensor: Any) -> Any:
+    """A tensor's bytes, in which NaN equals itself."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+    return flat.as_strided(flat.shape, (1,)).view(sys.modules["torch"].uint8)  # a lone element has any stride
+
+
 def _clone(tensor: Any, device: Any) -> Any:
-    copy = tensor.detach().to(device or tensor.device, copy=True)
-    return _as_kind(copy, type(tensor), tensor.requires_grad)
+    with sys.modules["torch"].inference_mode(False):  # such a tensor could not be updated outside that mode
+        copy = tensor.detach().to(device or tensor.device, copy=True)
+        return _as_kind(copy, type(tensor), tensor.requires_grad)
 
 
 def _tensor(data: bytes, dtype: Any, shape: tuple[int, ...], kind: type, requires_grad: bool) -> Any:

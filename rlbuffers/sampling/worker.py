@@ -27,7 +27,7 @@ _ORPHAN_GRACE = 1.0  # seconds for the environments to close, once the parent is
 class Failure(NamedTuple):
     """A reply that stands for an exception."""
 
-    error: Exception
+    error: RLBuffersError
     order: tuple[int, int]  # the step and the environment
 
 
@@ -46,7 +46,7 @@ def main(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for other in inherited:
         other.close()
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     if cpu is not None:
         os.sched_setaffinity(0, {cpu})
     seeder, station = ProcessSeeder(seed), None
@@ -78,10 +78,12 @@ def _failure(index: int, error: BaseException) -> Failure:
     return Failure(WorkerError(f"{culprit} raised {type(error).__name__}: {error}\n\n{trace}"), order)
 
 
-def _follow_parent() -> None:
+def _follow_parent(starter: int) -> None:
     """An idle worker sees its pipe close. This ends one that is in a rollout, or stuck in an environment."""
     parent = multiprocessing.parent_process()
     if parent is not None:
-        parent.join()
+        # Whatever the parent has forked since holds its sentinel open, so being adopted counts too.
+        while parent.is_alive() and os.getppid() == starter:
+            parent.join(_ORPHAN_GRACE)
         time.sleep(_ORPHAN_GRACE)
         os._exit(1)
