@@ -13,7 +13,9 @@ from rlbuffers.core.machine import usable_cores
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description="Measure speed beside the peers.")
     parser.add_argument("suite", choices=["sampling", "gpu"])
-    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "overlap", "uploads"], help="some rows only")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*WORKLOADS, "overlap", "memory", "uploads"], help="some rows only"
+    )
     parser.add_argument("--rounds", type=int, default=15, help="turns that each side takes (default: 15)")
     parser.add_argument("--seconds", type=float, default=0.25, help="the length of a turn (default: 0.25)")
     options = parser.parse_args()

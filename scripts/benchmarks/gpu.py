@@ -35,7 +35,7 @@ def run(timing: Timing, only: Sequence[str] | None) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("scripts/bench gpu needs a CUDA device, and torch sees none.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, B = {B}.")
-    speeds, verdicts = [("thousand steps a second", *OURS, "Async")], [VERDICT_HEADER]
+    speeds, verdicts = [("thousand steps a second", *OURS, "Async", "limit")], [VERDICT_HEADER]
     if not only or "uploads" in only:
         verdicts += _uploads(timing)
     for name in ("pixels", "pong") if importlib.util.find_spec("ale_py") else ("pixels",):
@@ -44,6 +44,7 @@ def run(timing: Timing, only: Sequence[str] | None) -> None:
             rates = _race(replace(WORKLOADS[name], B=B), timing)
             speeds.append((name, *(f"{np.median(turns) * T * B / 1000:.1f}" for turns in rates.values())))
             verdicts += [verdict(f"{name}: {side} / Async", rates[side], rates["Async"], 3) for side in OURS]
+            verdicts.append(verdict(f"{name}: limit / Async", rates["limit"], rates["Async"]))
     print("", format_table(speeds), "", format_table(verdicts), sep="\n")
 
 
@@ -58,6 +59,7 @@ def _race(workload: Workload, timing: Timing) -> Any:
 
     sides = {name: collecting(rb.GpuSampler, workload, network, device="cuda", **own) for name, own in OURS.items()}
     sides["Async"] = peers.vector_env(workload, asynchronous=True, act=act)
+    sides["limit"] = peers.limit(workload)  # with no network and no storage
     with contextlib.ExitStack() as stack:
         return timing.race({name: stack.enter_context(side) for name, side in sides.items()})
 

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 import rlbuffers as rb
 from benchmarks import peers
 from benchmarks.timing import VERDICT_HEADER, Rates, Side, Timing, repeated, verdict
 from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
 from rlbuffers.core.text import format_table
+from rlbuffers.core.tree import leaves
 
 COLUMNS = ("limit", "CpuSampler", "GpuSampler", "SerialSampler", "Sync", "Async")
 CACHED = "limit, copying into one cached row"
@@ -35,6 +38,7 @@ TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
 
 def run(timing: Timing, only: Sequence[str] | None) -> None:
     speeds, verdicts = [("thousand steps a second", *COLUMNS)], [VERDICT_HEADER]
+    footnotes = ['GpuSampler runs with device="cpu". The limit for pixels copies each observation into a rollout.']
     for name, workload in WORKLOADS.items():
         if not only or name in only:
             print(f"Measuring {name}", flush=True)
@@ -45,8 +49,9 @@ def run(timing: Timing, only: Sequence[str] | None) -> None:
     if not only or "overlap" in only:
         print("Measuring overlap", flush=True)
         verdicts += [_groups(timing), _stream(timing)]
-    print("", format_table(speeds), "", format_table(verdicts), sep="\n")
-    print('\nGpuSampler runs with device="cpu". The limit for pixels copies each observation once, into a rollout.')
+    if not only or "memory" in only:
+        footnotes += [_footprint(name) for name in ("pixels", "graphs")]
+    print("", format_table(speeds), "", format_table(verdicts), "", *footnotes, sep="\n")
 
 
 def sampler(kind: Any, workload: Workload, policy: Any = None, **options: Any) -> Any:
@@ -114,3 +119,21 @@ def _stream(timing: Timing) -> tuple[str, ...]:
 
 def _seconds(side: Side) -> float:
     return 1 / float(np.median(Timing(7, 0.1).race({"side": side})["side"]))
+
+
+def _footprint(name: str) -> str:
+    """The memory that a `CpuSampler`'s arenas have really taken, and the CPU time that it uses when idle."""
+    others, finals = set(psutil.Process().children()), 0
+    with sampler(rb.CpuSampler, WORKLOADS[name]) as running:
+        for _ in range(10):
+            rollout = running.collect()
+            finals = max(finals, sum(leaf.nbytes for leaf in leaves(rollout.final_observations().observation)))
+        payload = sum(leaf.nbytes for leaf in leaves(rollout.samples)) * (T + 1) / T + finals
+        arenas = [path.stat() for path in Path("/proc/self/fd").glob("*") if "memfd:rlbuffers" in str(path.resolve())]
+        touched = sum({stat.st_ino: 512 * stat.st_blocks for stat in arenas}.values())
+        workers = set(psutil.Process().children()) - others
+        before = sum(sum(worker.cpu_times()[:2]) for worker in workers)
+        time.sleep(1)
+        idle = sum(sum(worker.cpu_times()[:2]) for worker in workers) - before
+    memory = f"{touched / payload:.2f}x their payload (target: at most 1.15)" if touched else "not measurable here"
+    return f"{name}: the arenas' touched bytes are {memory}; idle for 1 s, the workers used {idle:.2f} s of CPU."

@@ -57,6 +57,13 @@ class Graphs(FreeEnv):
         super().__init__(graphs)
 
 
+def halfcheetah() -> gym.Env[Any, Any]:
+    import mujoco
+
+    mujoco.set_mju_user_warning(lambda message: None)  # it warns about Gymnasium's model file, once for each copy
+    return gym.make("HalfCheetah-v5")
+
+
 def pong() -> gym.Env[Any, Any]:
     import ale_py
 
@@ -88,7 +95,7 @@ class FixedPolicy:
 _ZERO = np.zeros((), np.int64)
 WORKLOADS = {
     "cartpole": Workload(partial(gym.make, "CartPole-v1"), 64, _ZERO),
-    "halfcheetah": Workload(partial(gym.make, "HalfCheetah-v5"), 32, np.full(6, 0.1, np.float32)),
+    "halfcheetah": Workload(halfcheetah, 32, np.full(6, 0.1, np.float32)),
     "pong": Workload(pong, 16, _ZERO),
     "pixels": Workload(Pixels, 32, _ZERO),
     "graphs": Workload(Graphs, 32, _ZERO, {"max_nodes": 64, "max_edges": 256}),
