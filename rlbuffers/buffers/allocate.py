@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from rlbuffers.buffers.arena import Arena
-from rlbuffers.buffers.sharing import share_through_multiprocessing
+from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing, share_through_multiprocessing
 from rlbuffers.core.errors import MemoryLimitError, whole_number
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
@@ -33,7 +34,7 @@ def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = 
     >>> buffer.targets.values[0, 1], int(buffer.targets.length[0, 1])
     (array([7, 8, 0, 0]), 2)
     """
-    sizes = shape if isinstance(shape, Iterable) else [shape]
+    sizes: Any = shape if np.iterable(shape) else [shape]
     slots = repeat(as_field(schema).layout(Site()), *(whole_number("A leading axis", n, 0) for n in sizes))
     check_memory(slots)
     buffer = carve(slots, new_memory(nbytes(slots), shared))
@@ -72,6 +73,8 @@ def new_memory(size: int, shared: bool) -> Any:
     """`size` zeroed, aligned bytes, whose pages cost nothing until they are written."""
     if shared:
         share_through_multiprocessing()
+        if "torch" in sys.modules:  # for views that the user makes with torch.from_numpy
+            share_tensors_through_multiprocessing()
         return Arena.create(size + 1)  # so that an empty array at the end still lies inside
     memory = np.zeros(size + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor, leaves, named_leaves, namespace, tree_map, with_leaves
+from rlbuffers.core.tree import as_numpy, is_tensor, leaves, named_leaves, namespace, put, tree_map, with_leaves
 from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.cast import to_numbers
+from rlbuffers.schema.field import Site
 
 
 class Packed(NamedArrayTuple):
@@ -45,8 +48,7 @@ def pack(padded: Any) -> Any:
     """
     if not any(isinstance(node, Padded) for _, node in named_leaves(padded, stop=Padded)):
         raise SchemaError(f"got {describe(padded)}, which has no padding", "Give a Padded.", "pack")
-    packed = tree_map(lambda node: _pack(node) if isinstance(node, Padded) else node, padded, stop=Padded)
-    return _unbound(packed)
+    return _pack_within(padded)
 
 
 def unpack(values: Any, like: Padded) -> Padded:
@@ -58,7 +60,10 @@ def unpack(values: Any, like: Padded) -> Padded:
     if not isinstance(like, Padded):
         raise SchemaError(f"got {describe(like)}", "Give a Padded, such as graphs.nodes.", "like")
     values = values.values if isinstance(values, Packed) else values
+    values = to_numbers(values, Site("values")) if isinstance(values, list) else values
     arrays = leaves(values)
+    if not arrays or not all(hasattr(array, "dtype") for array in arrays):
+        raise SchemaError(f"got {describe(values)}", "Give an array or a tensor, or a nest of them.", "values")
     length = to_torch(like.length, arrays[0].device) if is_tensor(arrays[0]) else as_numpy(like.length)
     like = like._like((like.values, length))
     mask, lead, count = like.mask, len(like.leading_shape), len(like.axes)
@@ -79,7 +84,7 @@ def unpack(values: Any, like: Padded) -> Padded:
     def spread(array: Any, pad: Any) -> Any:
         shape = (*mask.shape, *array.shape[1:])
         out = array.new_full(shape, pad) if is_tensor(array) else np.full(shape, pad, array.dtype)
-        out[mask] = array
+        put(out, mask, array)
         return namespace(out).moveaxis(out, tuple(range(lead, lead + count)), tuple(lead + a for a in axes))
 
     spread_values = with_leaves(values, map(spread, arrays, pads))
@@ -104,11 +109,12 @@ def _varying_first(leaf: Any, padded: Padded) -> Any:
     return namespace(leaf).moveaxis(leaf, tuple(lead + axis for axis in padded.axes), places)
 
 
-def _unbound(node: Any) -> Any:
-    """A record that holds packed members no longer follows its schema."""
-    if isinstance(node, NamedArrayTuple) and not isinstance(node, Packed):
-        return type(node)(*map(_unbound, node))
-    return node
+def _pack_within(node: Any) -> Any:
+    if isinstance(node, Padded):
+        return _pack(node)
+    if isinstance(node, NamedArrayTuple):  # made anew, since with packed members it no longer follows its schema
+        return node._make(map(_pack_within, node))
+    return tree_map(_pack_within, node, stop=NamedArrayTuple) if isinstance(node, tuple | list | Mapping) else node
 
 
 def _dtype(array: Any) -> str:

@@ -43,7 +43,6 @@ def attach(handle: str) -> Any:
     try:
         data = json.loads(handle)
         arrays = [_view(Arena.open(Locator(*locator)), *place) for locator, *place in data["arrays"]]
-        share_through_multiprocessing()
         return with_leaves(_form(data["form"]), arrays)
     except RLBuffersError:
         raise
@@ -108,6 +107,7 @@ def _place(array: np.ndarray) -> tuple[Any, ...] | None:
 def _view(arena: Arena, offset: int, shape: Any, strides: Any, dtype: str, writeable: bool) -> np.ndarray:
     if np.dtype(dtype).hasobject:
         raise ValueError("an array of objects cannot be shared")
+    share_through_multiprocessing()  # so that it goes on, or back, by reference too
     array: np.ndarray = np.ndarray(shape, dtype, np.frombuffer(arena, np.uint8), offset, strides)
     array.flags.writeable = writeable
     return array

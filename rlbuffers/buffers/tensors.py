@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, tree_map
 
 
@@ -20,7 +22,10 @@ def to_torch(tree: Any, device: Any = None) -> Any:
     def convert(leaf: Any) -> Any:
         if not is_tensor(leaf):
             array = np.asarray(leaf)
-            if not (array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
+            if array.dtype.kind not in "biufc":
+                raise SchemaError(f"got {describe(leaf)}", "Give arrays of numbers; a Text field holds strings.")
+            odd_steps = any(step < 0 or step % array.itemsize for step in array.strides)
+            if odd_steps or not (array.flags.writeable and array.dtype.isnative):
                 array = array.astype(array.dtype.newbyteorder("="), order="C")
             leaf = torch.from_numpy(array)
         return leaf if device is None else leaf.to(device)

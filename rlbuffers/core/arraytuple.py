@@ -18,6 +18,8 @@ class Binding(Protocol):
 
     def write(self, node: Any, index: Any, value: Any) -> None: ...
 
+    def write_member(self, node: Any, name: str, value: Any) -> None: ...
+
 
 class NamedArrayTuple(tuple[Any, ...]):
     """The base of every `namedarraytuple` type.
@@ -52,7 +54,7 @@ class NamedArrayTuple(tuple[Any, ...]):
         if unknown := [name for name in changes if name not in self._fields]:
             raise ValueError(f"{type(self).__name__} has no fields {unknown}; it has {list(self._fields)}.")
         node = self._like(changes.get(name, value) for name, value in self._items())
-        if any(isinstance(new, tuple) != isinstance(self[name], tuple) for name, new in changes.items()):
+        if self._binding is not None and _outline(node) != _outline(self):
             node.__dict__.pop("_binding", None)  # the schema no longer describes it
         return node
 
@@ -82,16 +84,26 @@ class NamedArrayTuple(tuple[Any, ...]):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if isinstance(index, str):
+            target = self[index]
             if self._binding is None:
-                self[index][...] = value
+                target[...] = value
             else:
-                self[...] = {**self._asdict(), index: value}
+                self._binding.write_member(self, index, value)
         elif self._binding is not None:
             self._binding.write(self, index, value)
         else:
-            for target, part in zip(self, self._spread(value), strict=True):
-                if target is not None:
-                    target[index] = part
+            for target, part in list(self._pairs(value)):  # a missing key stops it before any write
+                target[index] = part
+
+    def _pairs(self, value: Any) -> Iterator[tuple[Any, Any]]:
+        """Each array, or part that checks its own writes, with what it receives."""
+        for target, part in zip(self, self._spread(value), strict=True):
+            if isinstance(target, Mapping):
+                target = namedarraytuple("dict", target)(*target.values())
+            if isinstance(target, NamedArrayTuple) and target._binding is None:
+                yield from target._pairs(part)
+            elif target is not None:
+                yield target, part
 
     def _spread(self, value: Any) -> list[Any]:
         """What each field receives: its namesake in `value`, or else the whole of `value`."""
@@ -138,6 +150,12 @@ class NamedArrayTuple(tuple[Any, ...]):
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+
+def _outline(node: Any) -> Any:
+    if isinstance(node, NamedArrayTuple):
+        return {name: _outline(member) for name, member in node._items()}
+    return tuple(getattr(node, "shape", ())), str(getattr(node, "dtype", None)).removeprefix("torch.")
 
 
 _types: dict[str, type[NamedArrayTuple]] = {}

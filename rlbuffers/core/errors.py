@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import operator
 from types import ModuleType
+from typing import Any
 
 
 class RLBuffersError(Exception):
@@ -24,10 +26,8 @@ class SchemaError(RLBuffersError, ValueError):
 
     def __str__(self) -> str:
         subject = f"{self.path}: " if self.path else ""
-        if self.env is not None:
-            place = f" (env {self.env})"
-        else:
-            place = "" if self.row is None else f" (row {self.row})"
+        unit, number = ("row", self.row) if self.env is None else ("env", self.env)
+        place = "" if number is None else f" ({unit} {number})"
         return f"{subject}{self.problem}{place}. {self.fix}".rstrip()
 
 
@@ -67,8 +67,17 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
+def as_int(value: Any) -> int | None:
+    """`value` as an int, or None if it is not of an integer type."""
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """`value` as an int, or a `ConfigError` that names the argument."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+    number = as_int(value)
+    if number is None or number < least:
         raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r}.")
-    return int(value.__index__())
+    return number

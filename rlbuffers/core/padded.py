@@ -27,9 +27,11 @@ class Padded(NamedArrayTuple):
 
     def __new__(cls, values: Any, length: Any, axes: Sequence[int] = (0,)) -> Self:
         if isinstance(values, list):
-            values = np.asarray(values)
-        if isinstance(length, list | int):
-            length = namespace(values).asarray(length)
+            values = _rectangular(values, "values")
+        if not hasattr(length, "shape"):
+            length, first = _rectangular(length, "length"), next(iter(leaves(values)), None)
+            if first is not None and is_tensor(first):
+                length = namespace(first).as_tensor(length, device=first.device)
         node = tuple.__new__(cls, (values, length))
         node.__dict__["axes"] = tuple(axes)
         return node
@@ -76,12 +78,20 @@ class Padded(NamedArrayTuple):
         return self._like((tree_map(lambda leaf: leaf[index], self.values), self.length[index]))
 
     def _spread(self, value: Any) -> list[Any]:
-        if not isinstance(value, Padded):
+        if not isinstance(value, Padded) or (value.axes, value.widths) != (self.axes, self.widths):
             raise SchemaError(
-                "this Padded has no schema, so it takes only another Padded",
+                "this Padded has no schema, so it takes only another Padded of its own width",
                 "Make it with rb.allocate to have plain values padded.",
             )
         return list(value)
+
+
+def _rectangular(value: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        fix = "Pad them to one width, or write the list to a buffer, which pads it."
+        raise SchemaError("got rows that differ in size", fix, f"Padded.{name}") from None
 
 
 def _on_host(index: Any) -> Any:

@@ -24,8 +24,8 @@ def describe(value: Any) -> str:
     """A value in a few words, however large it is."""
     if value is None:
         return "None"
-    if getattr(value, "ndim", 0) and hasattr(value, "dtype"):
-        return f"an array of shape {tuple(value.shape)} and dtype {value.dtype}"
     if hasattr(value, "_fields"):
         return f"a {type(value).__name__} of {list(value._fields)}"
+    if getattr(value, "ndim", 0) and hasattr(value, "dtype"):
+        return f"an array of shape {tuple(value.shape)} and dtype {value.dtype}"
     return f"the {type(value).__name__} {reprlib.repr(value)}"

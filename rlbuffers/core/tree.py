@@ -83,6 +83,15 @@ def as_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
 
 
+def put(array: Any, index: Any, values: Any) -> None:
+    """`array[index] = values`, which torch can do for wide unsigned integers only as signed ones."""
+    name = str(array.dtype)
+    if name.startswith("torch.uint"):
+        signed = getattr(sys.modules["torch"], name.removeprefix("torch.u"))
+        array, values = array.view(signed), values.view(signed)
+    array[index] = values
+
+
 def namespace(array: Any) -> Any:
     """torch for a tensor, NumPy for anything else."""
     return sys.modules["torch"] if is_tensor(array) else np

@@ -8,7 +8,9 @@ import numpy as np
 
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError, SchemaError
-from rlbuffers.core.tree import as_numpy, is_tensor
+from rlbuffers.core.tree import is_tensor
+from rlbuffers.schema.cast import to_numbers
+from rlbuffers.schema.field import Site
 
 
 def gae(
@@ -36,13 +38,13 @@ def gae(
         "terminated": terminated,
         "truncated": truncated,
     }
-    arrays = {name: as_numpy(array) for name, array in given.items()}
+    arrays = {name: to_numbers(array, Site(name)) for name, array in given.items()}
     for name, array in arrays.items():
         if array.shape != arrays["reward"].shape or not array.ndim:
             problem = f"got the shape {array.shape}, and reward has {arrays['reward'].shape}"
             raise SchemaError(problem, "Give all five the same shape, [T, B]; squeeze a value head's last axis.", name)
     for name, factor in (("gamma", gamma), ("lam", lam)):
-        if not 0 <= factor <= 1:
+        if not (hasattr(factor, "__float__") and np.ndim(factor) == 0 and 0 <= factor <= 1):
             raise ConfigError(f"{name} must be from 0 to 1, got {factor!r}.")
 
     reward, value, next_value, terminated, truncated = arrays.values()

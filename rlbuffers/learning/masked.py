@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.tensors import to_torch
-from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import is_tensor, namespace
 
@@ -33,13 +33,13 @@ def masked_mean(values: Any, mask: Any = None, dim: Dim = None) -> Any:
     """The mean of the real entries; 0 where there are none."""
     values, mask, axes = _aligned(values, mask, dim)
     library = namespace(values)
-    total, count = (
-        library.where(mask, values, 0).sum(axes),
-        library.broadcast_to(mask, values.shape).sum(axes),
-    )
-    if not is_tensor(total) and total.dtype.kind == "f":
-        count = count.astype(total.dtype)
-    return total / count.clip(min=1)
+    count = library.broadcast_to(mask, values.shape).sum(axes).clip(min=1)
+    real = library.where(mask, values, 0)
+    if "float" not in str(values.dtype):
+        return real.sum(axes) / count
+    # A sum in half precision overflows long before its mean does.
+    mean = real.sum(axes, dtype=library.promote_types(values.dtype, library.float32)) / count
+    return mean.to(values.dtype) if is_tensor(mean) else mean.astype(values.dtype)
 
 
 def masked_softmax(values: Any, mask: Any = None, dim: Dim = None) -> Any:
@@ -93,4 +93,8 @@ def _aligned(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, tuple[int, ...
         problem = f"got the shape {tuple(mask.shape)} for values of shape {tuple(values.shape)}"
         raise SchemaError(problem, "A mask covers the first axes of its values.", "mask")
     mask = (mask != 0).reshape([sizes.get(axis, 1) for axis in range(values.ndim)])
-    return values, mask, varying if dim is None else (dim,) if isinstance(dim, int) else tuple(dim)
+    try:
+        axes = varying if dim is None else np.arange(values.ndim)[np.atleast_1d(dim)].tolist()
+    except IndexError:
+        raise ConfigError(f"dim must name some of the {values.ndim} axes of the values, got {dim!r}.") from None
+    return values, mask, tuple(axes)

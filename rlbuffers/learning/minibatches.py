@@ -9,7 +9,7 @@ import numpy as np
 
 from rlbuffers import native
 from rlbuffers.buffers.tensors import to_torch
-from rlbuffers.core.errors import SchemaError, whole_number
+from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_tensor, leaves, merge_axes, named_leaves, tree_map, with_leaves
@@ -37,29 +37,22 @@ def minibatches(
     """
     size, epochs = whole_number("size", size), whole_number("epochs", epochs, 0)
     T, B = _leading_shape(tree)
-    return _batches(tree, _Rows(merge_axes(leaves(tree))), T, B, size, epochs, seed, device, sequences, trim)
+    try:
+        rng = np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ConfigError(f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}.") from None
+    rows = _Rows(merge_axes(leaves(tree)))
 
+    def batches() -> Iterator[Any]:  # apart, so that bad arguments raise at the call
+        for _ in range(epochs):
+            order = rng.permutation(B if sequences else T * B).astype(np.int64, copy=False)
+            for start in range(0, len(order), size):
+                index = order[start : start + size]
+                batch = with_leaves(tree, rows.take(np.arange(T)[:, None] * B + index if sequences else index))
+                batch = trim_padding(batch) if trim else batch
+                yield batch if device is None else to_torch(batch, device)
 
-def _batches(
-    tree: Any,
-    rows: _Rows,
-    T: int,
-    B: int,
-    size: int,
-    epochs: int,
-    seed: Any,
-    device: Any,
-    sequences: bool,
-    trim: bool,
-) -> Iterator[Any]:
-    rng = np.random.default_rng(seed)
-    for _ in range(epochs):
-        order = rng.permutation(B if sequences else T * B).astype(np.int64, copy=False)
-        for start in range(0, len(order), size):
-            index = order[start : start + size]
-            batch = with_leaves(tree, rows.take(np.arange(T)[:, None] * B + index if sequences else index))
-            batch = trim_padding(batch) if trim else batch
-            yield batch if device is None else to_torch(batch, device)
+    return batches()
 
 
 class _Rows:

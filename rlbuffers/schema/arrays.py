@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -76,8 +75,7 @@ class Ragged(Field):
     ) -> None:
         self.max_shape, self.dtype = _shape_argument("max_shape", max_shape), dtype_argument(dtype)
         self.axes = _axes_argument(axes, len(self.max_shape))
-        filler = Array((), self.dtype).fit(pad, Site("pad")).item()
-        self.pad = math.nan if filler != filler else filler  # one NaN object, so that equal fields are equal
+        self.pad = Array((), self.dtype).fit(pad, Site("pad")).item()
         self.overflow = overflow_argument(overflow)
 
     def layout(self, site: Site) -> Padded:
@@ -89,7 +87,7 @@ class Ragged(Field):
         return native.array_writer(node.values, partial(self.fit, site=site), node.length, self.axes, pad)
 
     def fit(self, value: Any, site: Site) -> np.ndarray:
-        if isinstance(value, Padded) and value._binding is None:
+        if isinstance(value, Padded) and not states_axes(value):
             value = Padded(value.values, value.length, self.axes)
         array = to_numbers(plain(value, site), site)
         if array.shape == (0,):  # an empty list has lost its other axes
@@ -115,13 +113,16 @@ class Ragged(Field):
             self.assign(node, count, list(batch_array(batch, count, site)), site)
             return
         values, length = (batch_array(column, count, site) for column in columns)
+        if states_axes(batch) and batch.axes != self.axes:
+            self.assign(node, count, plain(batch, site), site)
+            return
         self._check_shape(values.shape[1:], site)
         if length.shape != node.length.shape:
             raise site.error(
                 f"got a length of shape {length.shape[1:]} for each row, not {node.length.shape[1:]}",
                 f"Give one length for each of the axes {self.axes}.",
             )
-        sizes = checked_lengths(Padded(values, length, self.axes), length, site)
+        sizes = checked_lengths(Padded(values, length, self.axes), site)
         limits = [self.max_shape[axis] for axis in self.axes]
         for row in np.flatnonzero((sizes > limits).any(axis=1)).tolist():
             self._overflow(sizes[row].tolist(), site, row)
@@ -152,6 +153,11 @@ class Ragged(Field):
             varying = dict(zip(self.axes, sizes, strict=True))
             shape = tuple(varying.get(a, n) for a, n in enumerate(self.max_shape))
             site.overflow(f"the shape {shape}", self.max_shape, crop, row)
+
+
+def states_axes(value: Any) -> bool:
+    """Whether `value` says which axes vary. A plain `Padded(values, length)` takes them from its field."""
+    return isinstance(value, Padded) and (value._binding is not None or value.axes != (0,))
 
 
 def batch_array(batch: Any, count: int, site: Site) -> np.ndarray:

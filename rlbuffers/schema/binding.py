@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.tree import as_numpy, is_tensor, leaves, namespace, tree_map
+from rlbuffers.core.tree import as_numpy, is_tensor, leaves, namespace, put, tree_map
+from rlbuffers.schema.cast import cast, to_numbers
 from rlbuffers.schema.field import Field, Site, Slot, blank
 
 Node = TypeVar("Node")
@@ -54,42 +56,57 @@ class Binding:
                     "Write to the buffer as it was allocated, not to a trimmed or reshaped one.",
                 )
             if isinstance(array, np.generic):
-                raise TypeError("A single row is a copy. Write through its buffer: buffer[t, b] = value")
+                raise self.site.error("a single row is a copy", "Write through its buffer: buffer[t, b] = value.")
         parts = tuple(as_numpy(i) if is_tensor(i) else i for i in (index if type(index) is tuple else (index,)))
         if any(part is Ellipsis for part in parts[:-1]):
             raise IndexError("A buffer is indexed by its leading axes, so ... can only come last.")
         picked = np.broadcast_to(0, lead)[parts].shape
 
-        before = self.site.crops.copy()
-        try:
-            staged, shape = self._stage(value, picked)
-        except BaseException:
-            self.site.crops.clear()
-            self.site.crops.update(before)
-            raise
+        staged, shape = self._stage(value, picked)
         for array, rows in zip(arrays, staged, strict=True):
             rows = rows.reshape((*shape, *rows.shape[1:]))
             if is_tensor(array):
-                array[index] = namespace(array).from_numpy(rows).to(array)
+                put(array, index, namespace(array).from_numpy(rows).to(array))
             else:
                 array[parts] = rows
+
+    def write_member(self, node: Any, name: str, value: Any) -> None:
+        """`node[name] = value`. A record's other members are left alone, as others may be writing to them."""
+        if hasattr(self.field, "only"):
+            record = self.field.only(name)
+            part = namedarraytuple("Buffer", [name])(node[name])
+            Binding(record, self.site).write(part, ..., {record.keys[0]: value})
+        else:
+            self.write(node, ..., {**node._asdict(), name: value})
 
     def _stage(self, value: Any, picked: tuple[int, ...]) -> tuple[list[np.ndarray], tuple[int, ...]]:
         """The checked, padded arrays of `value`, and their leading shape."""
         if isinstance(value, int | float | np.number | np.bool_) and hasattr(self.field, "spread"):
-            value = self.field.spread(value, self.site)
+            value, picked = self.field.spread(value, self.site), ()
         if not picked:
-            return self._stage_row(value), ()
+            return self._uncounted_if_refused(self._stage_row, value), ()
         try:
-            node = blank(self.layout, math.prod(picked))
-            batch = value if len(picked) == 1 else _merge(value, picked, self.site)
-            self.field.assign(node, math.prod(picked), batch, self.site)
-            return leaves(node), picked
-        except SchemaError as as_batch:
-            try:
-                return self._stage_row(value), ()  # one value for every row
-            except SchemaError:
-                raise as_batch from None
+            return self._uncounted_if_refused(self._stage_batch, value, picked), picked
+        except SchemaError:
+            if not _has_rows(value):
+                with contextlib.suppress(SchemaError):
+                    return self._uncounted_if_refused(self._stage_row, value), ()  # one value for every row
+            raise
+
+    def _uncounted_if_refused(self, stage: Callable[..., list[np.ndarray]], *args: Any) -> list[np.ndarray]:
+        before = dict(self.site.crops)
+        try:
+            return stage(*args)
+        except BaseException:
+            self.site.crops.clear()
+            self.site.crops.update(before)
+            raise
+
+    def _stage_batch(self, value: Any, picked: tuple[int, ...]) -> list[np.ndarray]:
+        batch = value if len(picked) == 1 else _merge(value, picked, self.site)
+        node = blank(self.layout, math.prod(picked))
+        self.field.assign(node, math.prod(picked), batch, self.site)
+        return leaves(node)
 
     def _stage_row(self, value: Any) -> list[np.ndarray]:
         scratch = self._scratch
@@ -126,6 +143,8 @@ def unpad(node: Any) -> Any:
             return {key: unpad(child) for key, child in node.items()}
         return (list if isinstance(node, list) else tuple)(unpad(child) for child in node)
     arrays: Any = tree_map(as_numpy, node)
+    if isinstance(arrays, Padded):
+        arrays = arrays._like((arrays.values, checked_lengths(arrays, Site()).reshape(arrays.length.shape)))
     lead = binding.leading_shape(arrays) if binding else arrays.leading_shape
     if lead:
         return [unpad(arrays[i]) for i in range(lead[0])]
@@ -144,23 +163,43 @@ def plain(value: Any, site: Site) -> Any:
     """`value` itself, or its plain form if it is a row of some buffer."""
     if not isinstance(value, NamedArrayTuple):
         return value
-    if isinstance(value, Padded) and not value.leading_shape:
-        checked_lengths(value, as_numpy(value.length)[None], site, batched=False)
-    return unpad(value) if isinstance(value, Padded) or value._binding else value
+    try:
+        return unpad(value) if isinstance(value, Padded) or value._binding else value
+    except SchemaError as error:
+        raise site.error(error.problem, error.fix, error.row) from None
 
 
-def checked_lengths(padded: Padded, length: np.ndarray, site: Site, batched: bool = True) -> np.ndarray:
-    """`length` [n] or [n, axes] as [n, axes], refused unless it lies within the widths of `padded`."""
-    sizes = length.reshape(len(length), len(padded.axes))
-    wrong = ~((sizes >= 0) & (sizes <= padded.widths) & (sizes == np.floor(sizes))).all(axis=1)
+def checked_lengths(padded: Padded, site: Site) -> np.ndarray:
+    """The length of a `Padded` as [rows, axes], refused unless it lies within the widths of the values."""
+    length, lead, count = to_numbers(padded.length, site), padded.leading_shape, len(padded.axes)
+    shapes = [tuple(getattr(leaf, "shape", ())) for leaf in leaves(padded.values)]
+    starts = {shape[: len(lead) + 1] for shape in shapes}
+    deep = all(len(shape) > len(lead) + max(padded.axes) and shape[: len(lead)] == lead for shape in shapes)
+    if len(starts) != 1 or not deep or length.size != math.prod(lead) * count:
+        raise site.error(
+            f"got a length of shape {length.shape} for values of shape {', '.join(map(str, shapes))}",
+            f"Give each row its values, and one length for each of the axes {padded.axes}.",
+        )
+    sizes = cast(length.reshape(-1, count), np.dtype(np.int64), site.child("length"), batched=bool(lead))
+    wrong = ((sizes < 0) | (sizes > padded.widths)).any(axis=1)
     if wrong.any():
         row = int(np.argmax(wrong))
+        came, widths = (", ".join(map(str, numbers)) for numbers in (sizes[row], padded.widths))
         raise site.error(
-            f"got the length {length[row].tolist()} for values padded to {', '.join(map(str, padded.widths))}",
+            f"got the length {came} for values padded to {widths}",
             "A length counts the real entries, from 0 to the padded width.",
-            row if batched else None,
+            row if lead else None,
         )
-    return sizes.astype(np.int64)
+    return sizes
+
+
+def _has_rows(value: Any) -> bool:
+    """Whether `value` is plainly a batch, so that a wrong number of rows must not pass for one long value."""
+    if binding := binding_of(value):
+        return bool(binding.leading_shape(value))
+    if isinstance(value, Padded):
+        return bool(value.leading_shape)
+    return isinstance(value, Mapping) and any(isinstance(v, Padded) and _has_rows(v) for v in value.values())
 
 
 def _merge(value: Any, lead: tuple[int, ...], site: Site) -> Any:

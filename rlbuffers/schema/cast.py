@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor
 from rlbuffers.schema.field import Site
@@ -13,11 +14,16 @@ from rlbuffers.schema.field import Site
 
 def to_numbers(value: Any, site: Site) -> np.ndarray:
     """`value` as an array of numbers, in whatever dtype holds them."""
+    if isinstance(value, NamedArrayTuple):
+        raise site.error(f"got {describe(value)}, but the field holds one array", "Correct the value or the schema.")
     listed = isinstance(value, list | tuple)
     try:
-        array = as_numpy([as_numpy(v) for v in value] if listed and value and is_tensor(value[0]) else value)
+        if listed and value and is_tensor(value[0]):
+            value = [as_numpy(part) for part in value]
+        array = as_numpy(value)
         if array.dtype.kind == "O" and array.size and isinstance(value, np.ndarray):
-            array = np.asarray(array.tolist())
+            listed, value = True, array.tolist()
+            array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         raise site.error(
             f"got {describe(value)}, whose parts differ in shape",
@@ -28,12 +34,21 @@ def to_numbers(value: Any, site: Site) -> np.ndarray:
         raise site.error(f"got {describe(value)}, but the field holds numbers", fix)
     if type(value).__name__ == "MaskedArray" and value.mask.any():
         raise site.error("got a masked array, whose mask would be lost", "Store .filled() and .mask apart.")
-    if listed and array.dtype == np.float64 and array.size and np.abs(array).max() >= 2.0**53:
-        # NumPy makes floats of a list that mixes small integers with ones that need uint64.
-        exact = np.array(value, dtype=object)
-        if all(isinstance(v, int | np.integer) and v >= 0 for v in exact.flat):
-            array = exact.astype(np.uint64)
+    if listed and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
+        return _without_rounding(value, array, site)
     return array
+
+
+def _without_rounding(value: Any, floats: np.ndarray, site: Site) -> np.ndarray:
+    """NumPy makes floats of a list that mixes large integers with floats, or with another integer type."""
+    numbers = [v.item() if hasattr(v, "item") else v for v in np.array(value, dtype=object).flat]
+    if not any(isinstance(v, int) and v != float(v) for v in numbers):
+        return floats
+    if all(isinstance(v, int) or v.is_integer() for v in numbers):
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= min(numbers) and max(numbers) <= np.iinfo(dtype).max:
+                return np.array([int(v) for v in numbers], dtype).reshape(floats.shape)
+    raise site.error(f"got {describe(value)}, which no one dtype holds", "Convert it to an array yourself.")
 
 
 def cast(array: np.ndarray, dtype: np.dtype, site: Site, batched: bool = False) -> np.ndarray:

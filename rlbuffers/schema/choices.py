@@ -14,7 +14,7 @@ from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.field import COUNT, Field, Schema, Site, Slot, columns_of, fills
 from rlbuffers.schema.record import Record, as_field
-from rlbuffers.schema.sequence import assign_at, take_rows
+from rlbuffers.schema.sequence import assign_at, check_batch_size, take_rows
 
 
 class Maybe(Field):
@@ -88,7 +88,7 @@ class OneOf(Field):
 
         def write(row: int, value: Any) -> None:
             value = plain(value, site)
-            if not isinstance(value, tuple | list) or len(value) != 2:
+            if not isinstance(value, tuple | list) or isinstance(value, NamedArrayTuple) or len(value) != 2:
                 raise site.error(f"got {describe(value)}", "Give a pair: (index, value).")
             index = self._checked(Array((), "int32").fit(value[0], site.child("which")), site)
             for array, fill in empty:
@@ -124,4 +124,5 @@ class OneOf(Field):
 
 def _assign_where(field: Field, node: Any, chosen: np.ndarray, batch: Any, site: Site) -> None:
     rows = np.flatnonzero(chosen)
-    assign_at(field, node, (rows,), None if batch is None else take_rows(field, batch, rows, site), site)
+    check_batch_size(field, batch, len(chosen), site)
+    assign_at(field, node, (rows,), [None] * len(rows) if batch is None else take_rows(field, batch, rows, site), site)

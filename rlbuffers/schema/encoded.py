@@ -9,20 +9,25 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.schema.arrays import Ragged, dtype_argument
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Field, Schema, Site, blank, columns_of, overflow_argument, size_argument
+from rlbuffers.schema.field import Field, Schema, Site, columns_of, overflow_argument, plain_rows, size_argument
 from rlbuffers.schema.record import as_field
+from rlbuffers.schema.sequence import row_by_row
+
+_NUMPY_MAX_RANK = 64
 
 
 class CustomField(Field):
     """A kind of value of your own. Give it `storage`, `encode` and `decode`.
 
+    Single values and lists of them are encoded. Any other batch, such as a policy returns or a buffer holds, is
+    taken to be in stored form already. Keep each argument of the constructor in an attribute of the same name.
+
     >>> import rlbuffers as rb
-    >>> class Members(rb.CustomField):
+    >>> class IntegerSet(rb.CustomField):
     ...     def __init__(self, max_size):
     ...         self.max_size = max_size
     ...         self.storage = rb.Ragged((max_size,), "int64")
@@ -30,7 +35,7 @@ class CustomField(Field):
     ...         return sorted(value)
     ...     def decode(self, stored):
     ...         return set(stored.tolist())
-    >>> buffer = rb.allocate({"visited": Members(8)}, 2)
+    >>> buffer = rb.allocate({"visited": IntegerSet(8)}, 2)
     >>> buffer[0] = {"visited": {7, 3}}
     >>> rb.unpad(buffer[0])
     {'visited': {3, 7}}
@@ -40,7 +45,7 @@ class CustomField(Field):
     """The schema that holds the value in a buffer."""
 
     def encode(self, value: Any) -> Any:
-        """`value` as a value of `storage`. A `ValueError` or `TypeError` becomes a `SchemaError`."""
+        """`value` as a value of `storage`. An exception that a wrong value causes becomes a `SchemaError`."""
         raise NotImplementedError
 
     def decode(self, stored: Any) -> Any:
@@ -54,7 +59,7 @@ class CustomField(Field):
     def _encode_at(self, value: Any, site: Site) -> Any:
         try:
             return self.encode(value)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             problem = f"got {describe(value)}, which {type(self).__name__} refused: {str(error).rstrip('.')}"
             raise site.error(problem) from error
 
@@ -99,17 +104,18 @@ class Text(CustomField):
     def decode(self, stored: np.ndarray) -> str:
         return self._decode_at(stored, Site())
 
-    def _decode_at(self, stored: np.ndarray, site: Site, row: int | None = None) -> str:
+    def _decode_at(self, stored: np.ndarray, site: Site) -> str:
         try:
             return stored.tobytes().decode()
         except UnicodeDecodeError:
-            raise site.error("got bytes that are not UTF-8", "Give a str, or declare a Ragged.", row) from None
+            raise site.error("got bytes that are not UTF-8", "Give a str, or declare a Ragged.") from None
 
     def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
         columns = columns_of(batch, "values", "length")
         if columns is None:
             raise site.error(f"got {describe(batch)} as a batch", "Give a list of strings, or a Padded of bytes.")
-        self.assign(node, count, _rows(Ragged(np.shape(columns[0])[1:] or 0, "uint8"), count, batch, site), site)
+        unlimited = Ragged(to_numbers(columns[0], site).shape[-1:] or 0, "uint8")
+        self.assign(node, count, plain_rows(unlimited, count, batch, site), site)
 
 
 class AnyShape(CustomField):
@@ -140,28 +146,23 @@ class AnyShape(CustomField):
         return {"values": array.reshape(-1), "shape": np.array(array.shape, np.int64)}
 
     def decode(self, stored: dict[str, np.ndarray]) -> np.ndarray:
-        values, shape = stored["values"], tuple(stored["shape"].tolist())
-        if not shape and not values.size:  # a row that was never written
-            return values
-        if min(shape, default=0) < 0 or math.prod(shape) != values.size:
-            raise SchemaError(f"got {values.size} elements for the shape {shape}", "Make the two agree.")
-        return values.reshape(shape)
+        return _shaped(stored["values"], stored["shape"], Site())
 
     def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
-        if columns_of(batch, "values", "shape") is None:
-            array = to_numbers(batch, site)
-            self.assign(node, count, list(array) if array.ndim else [], site)
-            return
-        super().assign_columns(node, count, batch, site)
-        for row in range(count):
-            try:
-                self.read(node[row])
-            except SchemaError as error:
-                raise site.error(error.problem, error.fix, row) from None
+        parts = [row_by_row(column, count, site) for column in columns_of(batch, "values", "shape") or [batch]]
+        rows = parts[0]
+        if len(parts) == 2:
+            shapes = plain_rows(Ragged(_NUMPY_MAX_RANK, "int32"), count, parts[1], site.child("shape"))
+            rows = [
+                _shaped(to_numbers(v, site), s, site, row) for row, (v, s) in enumerate(zip(rows, shapes, strict=True))
+            ]
+        self.assign(node, count, rows, site)
 
 
-def _rows(field: Field, count: int, batch: Any, site: Site) -> list[Any]:
-    """A batch in padded form as a list of plain values."""
-    node = blank(field.layout(site), count)
-    field.assign(node, count, batch, site)
-    return [field.read(node[row]) for row in range(count)]
+def _shaped(values: np.ndarray, sizes: np.ndarray, site: Site, row: int | None = None) -> np.ndarray:
+    shape = tuple(sizes.tolist())
+    if not shape and not values.size:  # a row that was never written
+        return values
+    if min(shape, default=0) < 0 or math.prod(shape) != values.size:
+        raise site.error(f"got {values.size} elements for the shape {shape}", "Make the two agree.", row)
+    return values.reshape(shape)

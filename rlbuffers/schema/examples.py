@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,9 +15,10 @@ from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, join, tree_map
 from rlbuffers.schema.arrays import Array, Ragged
 from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.choices import Maybe
 from rlbuffers.schema.encoded import AnyShape, Text
-from rlbuffers.schema.field import Schema
+from rlbuffers.schema.field import Schema, Site
 from rlbuffers.schema.graph import PARTS, Graph
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.sequence import Sequence
@@ -31,9 +33,10 @@ def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overfl
     >>> schema_from_examples([{"x": np.zeros((2, 4))}, {"x": np.zeros((5, 4))}])
     {'x': Ragged(max_shape=(5, 4), dtype='float64')}
     """
-    if isinstance(values, Mapping | str) or not np.iterable(values) or not (values := list(values)):
+    one_value = isinstance(values, Mapping | str) or hasattr(values, "_fields") or not np.iterable(values)
+    if one_value or not (values := list(values)):
         raise SchemaError("got no list of examples", "Give one or more: schema_from_examples([value]).")
-    if not headroom >= 1:
+    if not (isinstance(headroom, numbers.Real) and 1 <= float(headroom) < math.inf):
         raise SchemaError(f"got {headroom!r}", "Give a factor of at least 1.", "headroom")
     return _Inference(headroom, overflow).schema(values, "")
 
@@ -75,6 +78,8 @@ class _Inference:
         kinds = {_kind(value) for value in values}
         if kinds == {"tuple", "list"} or (kinds == {"tuple"} and len(set(map(len, values))) > 1):
             kinds = {"list"}
+        if "array" in kinds and kinds <= {"array", "list", "tuple"} and all(map(_is_numbers, values)):
+            kinds = {"array"}
         if len(kinds) > 1 or kinds == {"unknown"}:
             found = sorted({type(value).__name__ for value in values})
             raise SchemaError(f"no one field holds values of the types {found}", "Declare it by hand.", path)
@@ -102,13 +107,13 @@ class _Inference:
         return schema_from_batch(values[0], path)
 
     def of_array(self, values: list[Any], path: str) -> Schema:
-        arrays = [as_numpy(value) for value in values]
+        arrays = [to_numbers(value, Site(path)) for value in values]
         # An empty list says nothing of dtype or rank.
         telling = [array for array in arrays if array.shape != (0,)] or arrays
         dtype = np.result_type(*{array.dtype for array in [a for a in arrays if a.size] or telling})
         if len({array.ndim for array in telling}) > 1 or (len(telling) < len(arrays) and not telling[0].ndim):
             size, rank = self.most(array.size for array in arrays), max(array.ndim for array in arrays)
-            return AnyShape(size, rank, dtype, overflow=self.overflow)
+            return AnyShape(max(size, 1), rank, dtype, overflow=self.overflow)
         sizes = list(zip(*(array.shape for array in telling), strict=True))
         axes = [axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1]
         if not axes and len(telling) == len(arrays):
@@ -124,8 +129,8 @@ class _Inference:
         if not nodes:
             raise SchemaError("no example has a node", "Add one that has.", path)
         if not edges:  # empty arrays still show what an edge is
-            empty = [as_numpy(g[1]) for g in graphs if getattr(g[1], "ndim", 0) > 1]
-            edges = [np.zeros(array.shape[1:], array.dtype) for array in empty]
+            stacks = [g[1] for g in graphs if isinstance(g[1], Mapping) or getattr(g[1], "ndim", 0) > 1]
+            edges = tree_map(lambda x: np.zeros(x.shape[1:], as_numpy(x).dtype), stacks)
         return Graph(
             self.schema(nodes, join(path, "nodes")),
             self.schema(edges, join(path, "edges")),
@@ -149,6 +154,14 @@ def _kind(value: Any) -> str:
         return "array" if value.dtype.kind in "biufc" else "unknown"
     kinds = {"text": str, "tuple": tuple, "list": list}
     return next((name for name, kind in kinds.items() if isinstance(value, kind)), "unknown")
+
+
+def _is_numbers(value: Any) -> bool:
+    try:
+        to_numbers(value, Site())
+    except SchemaError:
+        return False
+    return True
 
 
 def _named(value: Any) -> Mapping[Any, Any]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.errors import SchemaError, as_int
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join, leaves, tree_map
 from rlbuffers.native import Writer
@@ -123,14 +123,21 @@ class Field:
         """The constructor's arguments."""
         if type(self).__init__ is object.__init__:
             return {}
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+        names = inspect.signature(type(self)).parameters
+        if missing := [name for name in names if not hasattr(self, name)]:
+            fix = f"Set self.{missing[0]} in the constructor, or override config and from_config."
+            raise SchemaError(f"does not keep its argument {missing[0]!r}", fix, type(self).__name__)
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Field:
         return cls(**config)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Field) and type(self) is type(other) and self.config() == other.config()
+        if not isinstance(other, Field) or type(self) is not type(other):
+            return False
+        mine, theirs = self.config(), other.config()
+        return mine.keys() == theirs.keys() and all(_equal(mine[name], theirs[name]) for name in mine)
 
     def __hash__(self) -> int:
         return hash(type(self).__name__)
@@ -140,14 +147,27 @@ class Field:
         shown = (
             f"{name}={str(value) if isinstance(value, np.dtype) else value!r}"
             for name, value in self.config().items()
-            if isinstance(value, np.dtype) or value != defaults.get(name)
+            if isinstance(value, np.dtype) or not _equal(value, defaults.get(name))
         )
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
+    return bool(a == b or (a != a and b != b))  # NaN is a common pad
 
 
 def blank(layout: Any, count: int) -> Any:
     """A private node of `count` empty rows."""
     return tree_map(lambda slot: np.full((count, *slot.shape), slot.fill, slot.dtype), layout)
+
+
+def plain_rows(field: Field, count: int, batch: Any, site: Site) -> list[Any]:
+    """A batch in any form as a list of plain values."""
+    node = blank(field.layout(site), count)
+    field.assign(node, count, batch, site)
+    return [field.read(row_of(node, row)) for row in range(count)]
 
 
 def fills(node: Any, layout: Any) -> list[tuple[np.ndarray, Any]]:
@@ -167,9 +187,10 @@ def columns_of(batch: Any, *names: str) -> list[Any] | None:
 
 
 def size_argument(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= MAX_LENGTH:
+    number = as_int(value)
+    if number is None or not least <= number <= MAX_LENGTH:
         raise SchemaError(f"got {describe(value)}", f"Give a whole number from {least} to {MAX_LENGTH}.", name)
-    return int(value)
+    return number
 
 
 def overflow_argument(value: Any) -> str:

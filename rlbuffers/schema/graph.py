@@ -16,7 +16,7 @@ from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Field, Schema, Site, columns_of, overflow_argument, size_argument
 from rlbuffers.schema.record import Nothing, Record
-from rlbuffers.schema.sequence import Sequence, batch_size, take_rows
+from rlbuffers.schema.sequence import Sequence, batch_size, has_length, row_by_row, take_rows
 
 PARTS = ("nodes", "edges", "links")
 _LIMITS = ("max_nodes", "max_edges", "max_edges")
@@ -101,7 +101,7 @@ class Graph(Field):
             raise site.child("links").error("is missing", "Give links [E, 2], or None for a graph without edges.")
         edges, links = parts.get("edges"), parts["links"]
         if self.edge_list is None:
-            if edges is not None and (isinstance(edges, Mapping) or len(edges)):
+            if edges is not None and (not has_length(edges) or len(edges)):
                 raise site.child("edges").error(
                     f"got {describe(edges)}, but the schema has no edge features",
                     "Declare them: Graph(nodes, edges).",
@@ -114,7 +114,7 @@ class Graph(Field):
     def _from_pyg(self, data: Any, site: Site) -> dict[str, Any]:
         attributes = {name: value for name, value in data.to_dict().items() if value is not None}
         declared, index = attributes.pop("num_nodes", None), attributes.pop("edge_index", None)
-        links = [] if index is None else to_numbers(index, site.child("links")).T
+        links: Any = [] if index is None else to_numbers(index, site.child("links")).T
         parts: dict[str, Any] = {"links": links, "edges": None}
         for part, items, default in (("nodes", self.node_list, "x"), ("edges", self.edge_list, "edge_attr")):
             if items is None:
@@ -131,17 +131,16 @@ class Graph(Field):
                 "is an attribute of the Data that the schema lacks",
                 "Describe a node or an edge by a dict with that key, or delete the attribute.",
             )
-        if declared not in (
-            None,
-            count := batch_size(self.node_list.field, parts["nodes"], site.child("nodes")),
-        ):
+        count = batch_size(self.node_list.field, parts["nodes"], site.child("nodes"))
+        if declared not in (None, count):
             raise site.child("nodes").error(f"got {count} rows, but num_nodes is {declared}", "Make them agree.")
         return parts
 
     def _crop(self, nodes: Any, edges: Any, links: Any, site: Site) -> dict[str, Any]:
         (_, node_site), (_, edge_site), (_, link_site) = self._sited(site)
+        nodes, edges = plain(nodes, node_site), plain(edges, edge_site)
         count = batch_size(self.node_list.field, nodes, node_site)
-        ends = to_numbers(links, link_site)
+        ends = to_numbers(plain(links, link_site), link_site)
         ends = ends if ends.size else ends.reshape(0, 2)
         if ends.shape[1:] == (2,) and (count > self.max_nodes or len(ends) > self.max_edges):
             _check_links(ends, count, site)
@@ -159,7 +158,7 @@ class Graph(Field):
         return {name: part.read(child) for name, part, child in zip(PARTS, self._parts, node, strict=True)}
 
     def assign_columns(self, node: NamedArrayTuple, count: int, batch: Any, site: Site) -> None:
-        if hasattr(batch, "to_data_list"):
+        if callable(getattr(batch, "to_data_list", None)):
             self.assign(node, count, batch.to_data_list(), site)
             return
         if isinstance(batch, dict):
@@ -171,8 +170,8 @@ class Graph(Field):
                 "Give a list of graphs, or padded nodes, edges and links.",
             )
         if self.overflow == "crop":  # the parts are cropped together, so graph by graph
-            rows = [[None if c is None else plain(c[row], site) for c in columns] for row in range(count)]
-            self.assign(node, count, [dict(zip(PARTS, row, strict=True)) for row in rows], site)
+            parts = [row_by_row(column, count, site.child(n)) for n, column in zip(PARTS, columns, strict=True)]
+            self.assign(node, count, [dict(zip(PARTS, row, strict=True)) for row in zip(*parts, strict=True)], site)
             return
         for (part, at), child, column in zip(self._sited(site), node, columns, strict=True):
             part.assign(child, count, column, at)

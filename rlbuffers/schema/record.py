@@ -39,7 +39,7 @@ class Record(Field):
     """Named members. A tuple's are called `item0`, `item1` and so on, and come back as a tuple."""
 
     def __init__(self, members: Mapping[Any, Schema] | tuple[Schema, ...], path: str = "") -> None:
-        if hasattr(members, "_fields"):
+        if isinstance(members, tuple) and hasattr(members, "_fields"):
             members = dict(zip(members._fields, members, strict=True))
         self.members, self.positional = members, isinstance(members, tuple)
         named = members if isinstance(members, Mapping) else {f"item{i}": m for i, m in enumerate(members)}
@@ -131,6 +131,11 @@ class Record(Field):
             else:
                 raise site.child(name).error(f"got {describe(number)}", "Only 0 empties a field of varying size.")
         return self.join(members)
+
+    def only(self, name: str) -> Record:
+        """The record of one member."""
+        place = self.names.index(name)
+        return Record({self.keys[place]: self.fields[place]})
 
     def _named(self) -> zip[tuple[str, Field]]:
         return zip(self.names, self.fields, strict=True)

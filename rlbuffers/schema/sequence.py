@@ -13,7 +13,7 @@ from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, leaves, merge_axes, tree_map
-from rlbuffers.schema.arrays import Array, Ragged, batch_array
+from rlbuffers.schema.arrays import Array, Ragged, batch_array, states_axes
 from rlbuffers.schema.binding import bind, checked_lengths, plain
 from rlbuffers.schema.field import (
     COUNT,
@@ -42,7 +42,8 @@ class Sequence(Field):
         self.field = as_field(item, "item")
         self._item_layout = self.field.layout(Site())
         if not leaves(self._item_layout):
-            raise SchemaError("holds no array", "Give the item at least one field.", "item")
+            fix = "Give it at least one field; rb.Array((0,)) takes no memory."
+            raise SchemaError("an item, a node or an edge holds no array", fix)
         self._columns = _as_columns(self.field, self.max_length, self.overflow)
 
     def layout(self, site: Site) -> Padded:
@@ -64,12 +65,13 @@ class Sequence(Field):
             if stacked and write_columns:
                 write_columns(row, value)
                 return
-            if not stacked and not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+            if not stacked and not has_length(value):
                 raise site.error(f"got {describe(value)}, but the field holds a list", "Give a list or tuple.")
             count = batch_size(self.field, value, site) if stacked else len(value)
             if count > width:
                 own.overflow(f"{count} items", width, self.overflow == "crop")
-                value, count = take_rows(self.field, value, np.arange(width), site, stacked), width
+                value = take_rows(self.field, value, np.arange(width), site) if stacked else value[:width]
+                count = width
             try:
                 if stacked:
                     self.field.assign(node.values[row][:count], count, value, item_site)
@@ -93,7 +95,7 @@ class Sequence(Field):
 
     def _column_writer(self, node: Padded, site: Site) -> native.Writer | None:
         """A stack of records of arrays is a record of ragged arrays whose lengths agree."""
-        if self._columns is None:
+        if self._columns is None or self.overflow == "crop":  # a crop counts once, not once for each member
             return None
         columns = leaves(node.values)
         lengths = np.zeros((len(columns), len(node.length)), np.int32)
@@ -127,16 +129,12 @@ class Sequence(Field):
             self._columns.assign_columns(node, count, batch, own)
             return
         columns = columns_of(batch, "values", "length")
-        if columns is None:
-            raise site.error(f"got {describe(batch)} as a batch", "Give a Padded, or a list of lists.")
+        if columns is None or (states_axes(batch) and batch.axes != (0,)):
+            raise site.error(f"got {describe(batch)} as a batch", "Give a Padded of items, or a list of lists.")
         values, length = tree_map(as_numpy, columns[0]), batch_array(columns[1], count, site)
-        shapes = {leaf.shape[:2] for leaf in leaves(values)}
-        if length.ndim != 1 or [(len(shape), shape[:1]) for shape in shapes] != [(2, (count,))]:
-            raise site.error(
-                f"got values that begin with the shapes {sorted(shapes)} and a length of shape {length.shape}",
-                "Give values [rows, width, ...] and a length [rows].",
-            )
-        sizes = checked_lengths(Padded(values, length), length, site)[:, 0]
+        if length.ndim != 1:
+            raise site.error(f"got a length of shape {length.shape}", "Give one length for each row.")
+        sizes = checked_lengths(Padded(values, length), site)[:, 0]
         for row in np.flatnonzero(sizes > self.max_length).tolist():
             own.overflow(f"{sizes[row]} items", self.max_length, self.overflow == "crop", row)
         node.length[...] = np.minimum(sizes, self.max_length)
@@ -159,27 +157,62 @@ def assign_at(field: Field, node: Any, places: tuple[np.ndarray, ...], batch: An
         array[places] = rows
 
 
+def has_length(value: Any) -> bool:
+    """Whether `value` is a run of things: a list, a tuple or an array, but no record."""
+    if isinstance(value, list | tuple):
+        return not isinstance(value, NamedArrayTuple)
+    return hasattr(value, "dtype") and bool(getattr(value, "ndim", 0))
+
+
+def row_by_row(batch: Any, count: int, site: Site) -> list[Any]:
+    """A padded batch, an array or a list, as a list of `count` values without their padding."""
+    if batch is None:
+        return [None] * count
+    if not isinstance(batch, Padded) and (columns := columns_of(batch, "values", "length")):
+        batch = Padded(columns[0], batch_array(columns[1], count, site))
+    rows = plain(batch, site)
+    if not has_length(rows) or len(rows) != count:
+        raise site.error(f"got {describe(batch)} as a batch of {count}", "Give one value for each row.")
+    return list(rows)
+
+
 def batch_size(field: Field, batch: Any, site: Site) -> int:
-    """How many rows a batch of `field` has, going by its first member."""
-    if isinstance(field, Record) and not field.is_rows(batch):
-        members = zip(field.fields, field.split(batch, site), strict=True)
-        return next((batch_size(f, m, site) for f, m in members if leaves(f.layout(site)) and m is not None), 0)
-    first = leaves(batch)[0] if isinstance(batch, NamedArrayTuple) else batch
-    if not (isinstance(first, list | tuple) or getattr(first, "ndim", 0)):
-        raise site.error(f"got {describe(batch)}", "Give one row for each item.")
-    return len(first)
+    """How many rows a batch of `field` has, refused unless all its members agree."""
+    sizes: list[int] = []
+    _map_columns(lambda column: sizes.append(len(column)), field, batch, site)
+    if len(set(sizes)) > 1:
+        raise site.error(f"got members with {sizes} rows", "Give each member one row for each item.")
+    return sizes[0] if sizes else 0
 
 
-def take_rows(field: Field, batch: Any, rows: np.ndarray, site: Site, stacked: bool = True) -> Any:
+def check_batch_size(field: Field, batch: Any, count: int, site: Site) -> None:
+    if leaves(field.layout(site)) and batch is not None and (size := batch_size(field, batch, site)) != count:
+        raise site.error(f"got {size} rows as a batch of {count}", "Give one value for each row.")
+
+
+def take_rows(field: Field, batch: Any, rows: np.ndarray, site: Site) -> Any:
     """Some rows of a batch of `field`, in the form that it came in."""
-    if stacked and isinstance(field, Record) and not field.is_rows(batch):
-        members = zip(field.fields, field.split(batch, site), strict=True)
-        return field.join([None if m is None else take_rows(f, m, rows, site) for f, m in members])
-    if len(rows) and batch_size(Array(), batch, site) <= rows.max():
-        raise site.error("got members with unequal numbers of rows", "Give each one row for each item.")
-    if isinstance(batch, list | tuple) and not isinstance(batch, NamedArrayTuple):
-        return [batch[row] for row in rows.tolist()]
-    return tree_map(lambda leaf: as_numpy(leaf)[rows], batch)
+
+    def take(column: Any) -> Any:
+        return [column[row] for row in rows.tolist()] if isinstance(column, list | tuple) else as_numpy(column)[rows]
+
+    return _map_columns(take, field, batch, site)
+
+
+def _map_columns(function: Callable[[Any], Any], field: Field, batch: Any, site: Site) -> Any:
+    """`function` of each list or array whose entries are the rows of a batch."""
+
+    def checked(column: Any) -> Any:
+        if not has_length(column):
+            raise site.error(f"got {describe(column)}", "Give a list or an array, with one row for each item.")
+        return function(column)
+
+    if field.is_rows(batch):
+        return checked(batch)
+    if isinstance(field, Record) and batch is not None:
+        members = zip(field.names, field.fields, field.split(batch, site), strict=True)
+        return field.join([_map_columns(function, f, member, site.child(name)) for name, f, member in members])
+    return tree_map(checked, batch, stop=list)
 
 
 def _named_limit(site: Site) -> Site:

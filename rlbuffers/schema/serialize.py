@@ -30,9 +30,9 @@ def schema_from_json(text: str | bytes) -> Schema:
     """The schema that `schema_to_json` wrote. The class of a custom field must have been imported."""
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        return schema_from_data(data)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise SchemaError(f"the schema is not readable JSON: {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise SchemaError(f"the schema is not readable JSON: {error}", "Give the text of schema_to_json.") from None
+    return schema_from_data(data)
 
 
 def schema_from_data(data: Any, path: str = "") -> Schema:
@@ -46,6 +46,9 @@ def to_data(value: Any) -> Any:
     if isinstance(value, Record):
         return to_data(value.members)
     if isinstance(value, Field):
+        known = Field.types[type(value).__name__]
+        if known.__module__ != type(value).__module__:  # reading it back would give the other class
+            raise SchemaError(f"{known.__module__} has a field named {known.__name__} too", "Rename your class.")
         return {"type": type(value).__name__, **{key: to_data(v) for key, v in value.config().items()}}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         value = dict(zip(value._fields, value, strict=True))
@@ -85,6 +88,6 @@ def _from_data(data: Any, path: str) -> Any:
             return (float if name == "float" else complex)(members["value"])
         return Field.types[name].from_config(members)
     except SchemaError as error:
-        raise SchemaError(error.problem, error.fix, join(path, error.path)) from None
+        raise SchemaError(error.problem, error.fix, join(path, error.path).rstrip(".")) from None
     except (TypeError, ValueError, KeyError) as error:
         raise SchemaError(f"is no valid {name}: {str(error).rpartition('__init__() ')[2]}", path=path) from None

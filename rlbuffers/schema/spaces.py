@@ -175,7 +175,7 @@ def _stack_form(item: Any, clip: bool) -> Callable[[Any], Any]:
 
     def form(value: Any) -> Any:
         if isinstance(value, list):
-            empty = create_empty_array(item, len(value))
+            empty: Any = create_empty_array(item, len(value))
             return concatenate(item, [one(v) for v in value], empty) if value else empty
         if isinstance(item, spaces.Dict):
             return {key: parts.get(key, _unchanged)(v) for key, v in value.items()}

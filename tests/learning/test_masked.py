@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+
+import rlbuffers as rb
+
+LENGTHS = [3, 0, 1, 4]
+PLAIN = {
+    rb.masked_sum: lambda row: row.sum(0),
+    rb.masked_mean: lambda row: row.sum(0) / max(len(row), 1),
+    rb.masked_softmax: lambda row: torch.cat([row.softmax(0), row.new_zeros(4 - len(row), 2)]),
+    rb.masked_log_softmax: lambda row: torch.cat([row.log_softmax(0), row.new_zeros(4 - len(row), 2)]),
+}
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf, 1e30])
+@pytest.mark.parametrize("masked", PLAIN)
+def test_values_and_gradients_match_the_rows_alone(masked, junk):
+    rng = np.random.default_rng(0)
+    padded = rb.Padded(torch.tensor(rng.normal(1000, 2, (4, 4, 2))), LENGTHS)
+    padded.values[~padded.mask] = junk
+    values = padded.values.requires_grad_()
+    expected = torch.stack([PLAIN[masked](row[:n]) for row, n in zip(values, LENGTHS, strict=True)])
+    weights = torch.tensor(rng.normal(size=expected.shape))
+    gradient = torch.autograd.grad(expected, values, weights)
+    for got in (masked(padded), masked(values, padded.mask.numpy()), masked(values, padded, dim=np.int64(-2))):
+        torch.testing.assert_close(got, expected)
+        torch.testing.assert_close(torch.autograd.grad(got, values, weights), gradient)
+    np.testing.assert_allclose(masked(rb.to_numpy(padded)), expected.detach().numpy())
+
+
+@pytest.mark.parametrize("convert", [rb.to_numpy, rb.to_torch])
+def test_other_axes_widths_and_dtypes(convert):
+    square = convert(rb.Padded(np.arange(9).reshape(1, 3, 3), [[2, 1]], axes=(0, 1)))
+    assert rb.masked_mean(square).tolist() == [1.5]
+    assert rb.masked_sum(square, dim=(0, 1, 2)) == 3
+    empty = convert(rb.Padded(np.zeros((2, 0)), [0, 0]))
+    assert rb.masked_mean(empty).tolist() == [0, 0] and rb.masked_softmax(empty).shape == (2, 0)
+    halves = convert(rb.Padded(np.full((1, 4), 60000, "float16"), [4]))
+    mean = rb.masked_mean(halves)
+    assert mean.tolist() == [60000] and mean.dtype == halves.values.dtype
+
+
+def test_bad_arguments():
+    values = np.zeros((2, 3))
+    for arguments in ((values,), (values, np.ones(3)), (rb.Padded(values, [1, 1]), 1)):
+        with pytest.raises(rb.SchemaError):
+            rb.masked_sum(*arguments)
+    with pytest.raises(rb.ConfigError, match="dim must name"):
+        rb.masked_sum(values, values, dim=2)

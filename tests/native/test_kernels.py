@@ -1,0 +1,147 @@
+"""Each C kernel against its NumPy twin, and the bounds that it checks."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import rlbuffers as rb
+from rlbuffers.native import FLAG_WIDTH, twins
+from rlbuffers.schema.field import Site
+from tests.random_schemas import DTYPES
+
+kernels = pytest.importorskip("rlbuffers.native._kernels")
+both = pytest.mark.parametrize("module", [kernels, twins], ids=["c", "twin"])
+
+
+def arrangements(array):
+    """The same values, laid out in memory in several ways."""
+    yield array
+    yield np.asfortranarray(array)
+    yield np.flip(np.flip(array).copy())
+    yield np.stack([array, array], axis=-1)[..., 0]
+    yield np.stack([array, array], axis=1)[:, 0]
+    yield array.astype(array.dtype.newbyteorder())
+    yield np.frombuffer(b"." + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_padded_copies(seed):
+    rng = np.random.default_rng(seed)
+    limit = rng.integers(1, 5, rng.integers(1, 5)).tolist()
+    axes = tuple(sorted(rng.choice(len(limit), rng.integers(1, len(limit) + 1), replace=False).tolist()))
+    field = rb.Ragged(limit, rng.choice(DTYPES), axes, pad=seed % 2)
+    pad = np.array(field.pad, field.dtype).tobytes()
+    for source in (field.dtype, "float64", "int64"):
+        shape = [rng.integers(n + 1) if axis in axes else n for axis, n in enumerate(limit)]
+        value = rng.integers(2 if field.dtype == bool else 100, size=shape).astype(source)
+        expected = np.ones((3, *limit), field.dtype)
+        expected[1] = field.pad
+        expected[(1, *map(slice, shape))] = value
+        for arranged in arrangements(value):
+            for module in (kernels, twins):
+                values, length = np.ones_like(expected), np.zeros((3, len(axes)) if axes[1:] else 3, np.int32)
+                module.array_writer(values, lambda v: field.fit(v, Site()), length, axes, pad)(1, arranged)
+                assert values.tobytes() == expected.tobytes()
+                assert length.ravel().tolist() == [0] * len(axes) + [shape[a] for a in axes] + [0] * len(axes)
+
+
+@both
+def test_records_hand_each_member_to_its_child(module):
+    seen = []
+    children = (lambda *call: seen.append(call), None, lambda *call: seen.append(call))
+    write = module.record_writer(("a", "b"), children, lambda value: (value["a"], None), set(), False)
+    write(3, {"b": None, "a": 5})
+    write(4, {"a": 6})
+    assert seen == [(3, 5), (3, None), (4, 6), (4, None)]
+
+
+@both
+def test_link_checks(module):
+    links = np.array([[[0, 1], [9, 9]], [[0, 2], [0, 0]], [[-1, 0], [0, 0]], [[0, 0], [0, 0]]], np.int32)
+    length, nodes, edges = np.array([[1, 1, 1, 1], [2, 2, 2, 2], [1, 1, 1, 2]], np.int32)
+    complaints = []
+    check = module.link_checker(links, length, nodes, edges, complaints.append)
+    for row in range(4):
+        check(row, None)
+    assert complaints == [1, 2, 3]
+
+
+@both
+def test_gathers_and_row_copies(module):
+    rng = np.random.default_rng(0)
+    sources = [rng.integers(100, size=(7, width)).astype(dtype) for dtype in DTYPES for width in (0, 1, 2, 3)]
+    targets, index = [np.zeros_like(source) for source in sources], rng.integers(7, size=5)
+    module.gather(targets, sources, index)
+    module.row_copier(targets, sources)(5, 1, 2)
+    module.row_copier(targets, targets)(1, 0, 3)
+    for target, source in zip(targets, sources, strict=True):
+        np.testing.assert_array_equal(target, source[[index[0], *index[:3], index[4], 1, 2]])
+
+
+@pytest.mark.parametrize("call", [0, 1, 2**31])
+def test_uniforms(call):
+    keys, (ours, theirs) = np.array([0, 1, -1, 2**63 - 1, -(2**63)]), np.empty((2, 5, 400))
+    kernels.uniform(ours, keys, call)
+    twins.uniform(theirs, keys, call)
+    assert ours.tobytes() == theirs.tobytes()
+    assert 0 < ours.min() < ours.max() < 1 and abs(ours.mean() - 0.5) < 0.03
+
+
+@both
+def test_waiting_needs_every_flag(module):
+    flags = np.zeros((2, FLAG_WIDTH), np.int32)
+    module.post(flags[:1], 1)
+    assert not module.wait(flags, 1, 0.0, 0.0, 0.01)
+    poster = threading.Timer(0.01, module.post, (flags[1:], 2))
+    poster.start()
+    assert module.wait(flags, 1, 0.0, 0.0, 60.0)
+    poster.join()
+
+
+def rows(count=2, width=2, dtype="int32"):
+    return np.zeros((count, width), dtype)
+
+
+def counts(count=2):
+    return np.zeros(count, np.int32)
+
+
+OUT_OF_BOUNDS = {
+    "row past the end": lambda: kernels.array_writer(rows(), None)(2, counts()),
+    "negative row": lambda: kernels.array_writer(rows(), None)(-1, counts()),
+    "callback's value too long": lambda: kernels.array_writer(rows(), lambda v: v)(0, counts(3)),
+    "strided target": lambda: kernels.array_writer(rows(4)[::2], None),
+    "read-only target": lambda: kernels.array_writer(np.frombuffer(bytes(8), np.int32), None),
+    "objects": lambda: kernels.array_writer(rows(dtype=object), None),
+    "short lengths": lambda: kernels.array_writer(rows(), None, counts(1), (0,), bytes(4)),
+    "no such axis": lambda: kernels.array_writer(rows(), None, counts(), (1,), bytes(4)),
+    "short pad": lambda: kernels.array_writer(rows(), None, counts(), (0,), bytes(1)),
+    "too few members": lambda: kernels.record_writer(("a",), (print,), lambda v: (), set(), False)(0, None),
+    "links of three ends": lambda: kernels.link_checker(np.zeros((2, 1, 3), "int32"), *[counts()] * 3, None),
+    "index past the end": lambda: kernels.gather([rows()], [rows()], np.array([2])),
+    "negative index": lambda: kernels.gather([rows()], [rows()], np.array([-1])),
+    "int32 index": lambda: kernels.gather([rows()], [rows()], counts()),
+    "short target": lambda: kernels.gather([rows(1)], [rows()], np.array([0, 0])),
+    "unequal rows": lambda: kernels.gather([rows()], [rows(width=3)], np.array([0])),
+    "run past the source": lambda: kernels.row_copier([rows(4)], [rows()])(0, 1, 2),
+    "run past the target": lambda: kernels.row_copier([rows()], [rows(4)])(1, 0, 2),
+    "too few keys": lambda: kernels.uniform(rows(dtype="float64"), np.array([1]), 0),
+    "narrow flags": lambda: kernels.post(rows(), 1),
+}
+
+
+@pytest.mark.parametrize("case", OUT_OF_BOUNDS)
+def test_arguments_out_of_bounds_are_refused(case):
+    with pytest.raises((IndexError, ValueError, BufferError)):
+        OUT_OF_BOUNDS[case]()
+
+
+@pytest.mark.parametrize(("setting", "enabled"), [("0", "False"), ("1", "True")])
+def test_the_environment_chooses(setting, enabled):
+    command = [sys.executable, "-c", "import rlbuffers as rb; print(rb.native.ENABLED)"]
+    output = subprocess.check_output(command, env={**os.environ, "RLBUFFERS_NATIVE": setting}, text=True)
+    assert output.strip() == enabled
