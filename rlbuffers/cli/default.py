@@ -20,7 +20,7 @@ kind = "cpu"
 seed = 0
 
 [learner]
-steps = 120_000
+steps = 80_000
 hidden = 32
 layers = 3
 learning_rate = 3e-3

@@ -50,7 +50,8 @@ def run(config: Config) -> None:
         return
     spec = BatchSpec(min(max(rows // _PROBE_ENVS, 1), _PROBE_STEPS), min(rows, _PROBE_ENVS))
     samples, crops = _probe(config, task, spec)
-    report, padding = [("field", "maximum", "longest", "mean", "padding")], 0.0
+    report: list[tuple[str, ...]] = [("field", "maximum", "longest", "mean", "padding")]
+    padding = 0.0
     for path, padded, lengths, shares in _varying(samples):
         padding += sum(sizes[leaf] * share for leaf, share in shares.items())
         seen = lengths if len(lengths) else np.zeros((1, len(padded.axes)), int)
@@ -74,17 +75,18 @@ def _probe(config: Config, task: Task, spec: BatchSpec) -> tuple[Any, Counter[st
         return rollout.samples, Counter(rollout.crops)
 
 
-def _varying(tree: Any, path: str = "") -> Iterator[tuple[str, Padded, np.ndarray, dict[str, float]]]:
+def _varying(tree: Any, path: str = "", real: Any = ...) -> Iterator[tuple[str, Padded, np.ndarray, dict[str, float]]]:
     """Each `Padded` with its path, its lengths [rows, axes], and the share of padding in each array directly in it.
 
-    The lengths of an inner `Padded` are 0 in its parent's padding, so its own mask tells the whole story.
+    `real` picks the rows that are not an outer list's padding.
     """
     for name, node in named_leaves(tree, path, stop=Padded):
         if isinstance(node, Padded):
             parts = named_leaves(node.values, join(name, "values"), stop=Padded)
             arrays = [join(at, "length") if isinstance(part, Padded) else at for at, part in parts]
-            yield name, node, node.length.reshape(-1, len(node.axes)), dict.fromkeys(arrays, 1 - _filled(node))
-            yield from _varying(node.values, join(name, "values"))
+            lengths = node.length[real].reshape(-1, len(node.axes))
+            yield name, node, lengths, dict.fromkeys(arrays, 1 - _filled(node))
+            yield from _varying(node.values, join(name, "values"), node.mask)
 
 
 def _filled(padded: Padded) -> float:

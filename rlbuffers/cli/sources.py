@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,18 @@ def read_file(path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        last = len(text.rstrip().split("\n"))
-        problem = str(error).replace("at end of document", f"at line {last}, where the file ends")
-        raise ConfigError(f"{path}: not valid TOML: {problem}.") from None
+        raise ConfigError(f"{path}: not valid TOML: {_located(str(error), text)}.") from None
+
+
+def _located(problem: str, text: str) -> str:
+    """The parser's complaint, always with a line, and with the name of a character that only looks right."""
+    lines = text.split("\n")
+    if place := re.search(r"at line (\d+), column (\d+)", problem):
+        found = lines[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not found.isascii():  # pasted from a web page or a word processor
+            return f"{problem}, at a {unicodedata.name(found, ascii(found))}"
+    last = text.rstrip().count("\n") + 1
+    return problem.replace("at end of document", f"at line {last}, where the file ends")
 
 
 def override(data: dict[str, Any], assignment: str) -> None:

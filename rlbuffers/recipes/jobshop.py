@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from rlbuffers.core.errors import require
+from rlbuffers.recipes.settings import span
 
 NODE_FEATURES = 10
 _OBSERVERS = ["earliest_start_time", "duration", "is_scheduled"]  # the columns of each feature matrix
@@ -18,7 +19,9 @@ def make_env(jobs: Any = (3, 10), machines: Any = (3, 6)) -> gymnasium.Env:
     """A new random instance in every episode. `jobs` and `machines` are the least and the most of each."""
     generation = require("job_shop_lib.generation", "jobshop")
     learning = require("job_shop_lib.reinforcement_learning", "jobshop")
-    generator = generation.GeneralInstanceGenerator(num_jobs=tuple(jobs), num_machines=tuple(machines))
+    generator = generation.GeneralInstanceGenerator(
+        num_jobs=span("jobs", jobs, 1), num_machines=span("machines", machines, 1)
+    )
     return _SeededInstances(learning.MultiJobShopGraphEnv(generator, _OBSERVERS, use_padding=False))
 
 

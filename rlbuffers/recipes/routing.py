@@ -8,7 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlbuffers.core.errors import ConfigError, whole_number
+from rlbuffers.core.errors import whole_number
+from rlbuffers.recipes.settings import span
 
 PARCEL_SHARE = 0.4  # of the towns
 DRIVING_COST = 0.25  # for a road as long as the map is wide
@@ -26,7 +27,7 @@ class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
     """
 
     def __init__(self, towns: Any = (8, 20), vehicles: Any = (1, 4), horizon: int = 10) -> None:
-        self._towns, self._vehicles = _span("towns", towns, 2), _span("vehicles", vehicles, 1)
+        self._towns, self._vehicles = span("towns", towns, 2), span("vehicles", vehicles, 1)
         self._horizon = whole_number("horizon", horizon)
         node, edge = spaces.Box(0, self._vehicles[1], (2,)), spaces.Box(0, 2, (1,))
         self.action_space = spaces.Sequence(spaces.Discrete(self._towns[1]), stack=True)  # type: ignore[assignment]
@@ -74,10 +75,3 @@ class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
         nodes[:, 0], nodes[:, 1] = self._parcels, np.bincount(self._positions, minlength=len(nodes))
         graph = spaces.GraphInstance(nodes, self._distance[self._roads][:, None], self._links.copy())
         return {"graph": graph, "positions": self._positions.copy()}
-
-
-def _span(name: str, span: Any, least: int) -> tuple[int, int]:
-    if not isinstance(span, list | tuple) or len(span) != 2:
-        raise ConfigError(f"{name} must be [least, most], got {span!r}.")
-    low = whole_number(f"The least of {name}", span[0], least)
-    return low, whole_number(f"The most of {name}", span[1], low)

@@ -1,4 +1,4 @@
-"""Each learner's settings. They are apart from the learners so that checking a config needs no torch."""
+"""The recipes' settings. They are apart from the learners so that checking a config needs no torch."""
 
 from __future__ import annotations
 
@@ -6,10 +6,20 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlbuffers.core.errors import ConfigError, whole_number
+
 
 def within(default: float | None, least: float, most: float = math.inf) -> Any:
     """A dataclass field whose value a config must keep from `least` to `most`."""
     return field(default=default, metadata={"range": (least, most)})
+
+
+def span(name: str, value: Any, least: int) -> tuple[int, int]:
+    """An environment's argument of the form [least, most]."""
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ConfigError(f"{name} must be [least, most], got {value!r}.")
+    low = whole_number(f"The least of {name}", value[0], least)
+    return low, whole_number(f"The most of {name}", value[1], low)
 
 
 @dataclass(frozen=True)

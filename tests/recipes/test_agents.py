@@ -1,0 +1,136 @@
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import rlbuffers as rb
+from rlbuffers.core.tree import merge_axes
+from rlbuffers.recipes.distributions import Categorical, Gaussian
+from rlbuffers.recipes.matching import make_agent
+from rlbuffers.recipes.ppo import ppo
+from rlbuffers.recipes.routing import Routing
+from rlbuffers.recipes.settings import PpoSettings
+
+MAXIMA = {"max_nodes": 20, "max_edges": 94, "max_length": 4}
+
+
+def agent_for(env, **maxima):
+    torch.manual_seed(0)
+    schema = {part: rb.schema_from_space(getattr(env, f"{part}_space"), **maxima) for part in ("observation", "action")}
+    return make_agent(schema, env.observation_space, env.action_space, 16, 2)
+
+
+def opinionated(agent):
+    """A new agent is nearly uniform, which would hide a mistake in its logits."""
+    with torch.no_grad():
+        for parameter in agent.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.2)
+    return agent
+
+
+def routing_rollout(policy, kind=rb.SerialSampler, maxima=MAXIMA):
+    with kind(Routing, policy, rb.BatchSpec(12, 6), seed=0, maxima=maxima) as sampler:
+        return sampler.collect().copy()
+
+
+def test_every_sampler_takes_the_same_actions():
+    agent = opinionated(agent_for(Routing(), **MAXIMA))
+    expected = routing_rollout(agent).samples
+    for kind in (partial(rb.CpuSampler, workers=2), partial(rb.GpuSampler, workers=2, device="cpu", groups=2)):
+        samples = routing_rollout(agent, kind).samples
+        np.testing.assert_array_equal(samples.action.values, expected.action.values)
+        np.testing.assert_allclose(samples.policy_info.log_prob, expected.policy_info.log_prob, atol=1e-4)
+
+
+def test_padding_changes_neither_probabilities_nor_values():
+    agent = opinionated(agent_for(Routing(), **MAXIMA))
+    samples = routing_rollout(agent, maxima={"max_nodes": 31, "max_edges": 150, "max_length": 7}).samples
+    for batch in rb.minibatches(samples, 1, seed=0, trim=True):  # so without any padding
+        distribution, value = agent.assess(batch.observation)
+        torch.testing.assert_close(distribution.log_prob(batch.action), batch.policy_info.log_prob, atol=1e-4, rtol=0)
+        torch.testing.assert_close(value, batch.policy_info.value, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("which", ["learned", "random"])
+def test_vehicles_keep_to_the_roads(which):
+    agent = opinionated(agent_for(Routing(), **MAXIMA))
+    samples, moves = routing_rollout(agent if which == "learned" else agent.random_policy).samples, []
+    for index in np.ndindex(12, 6):
+        observation, action = rb.unpad(samples.observation[index]), rb.unpad(samples.action[index])
+        taken = np.stack([observation["positions"], action], 1).tolist()
+        assert all(move in observation["graph"]["links"].tolist() for move in taken)
+        moves += [a != b for a, b in taken]
+    assert 0.3 < np.mean(moves) < 1
+
+
+def test_distributions_agree_with_torch_and_draw_as_they_say():
+    count = 20_000
+    step = rb.Step(*[None] * 6, torch.from_numpy(np.random.default_rng(0).integers(2**63, size=count)))
+
+    logits, mask = torch.tensor([0.0, 9.0, 1.0, 2.0]), torch.tensor([True, False, True, True])
+    ours = Categorical(logits.expand(count, 4), mask.expand(count, 4), start=5)
+    theirs, drawn = torch.distributions.Categorical(logits=logits.where(mask, -torch.inf)), ours.sample(step)
+    torch.testing.assert_close((drawn - 5).bincount() / count, theirs.probs, atol=0.015, rtol=0)
+    torch.testing.assert_close(ours.log_prob(drawn), theirs.log_prob(drawn - 5))
+    torch.testing.assert_close(ours.entropy()[0], theirs.entropy())
+    assert ours.likeliest()[0] == 8
+
+    mean, log_std = torch.tensor([1.0, -2.0]), torch.tensor([0.0, -1.0])
+    ours, theirs = Gaussian(mean.expand(count, 2), log_std), torch.distributions.Normal(mean, log_std.exp())
+    drawn = ours.sample(step)
+    torch.testing.assert_close((drawn.mean(0), drawn.std(0)), (mean, log_std.exp()), atol=0.03, rtol=0)
+    torch.testing.assert_close(ours.log_prob(drawn), theirs.log_prob(drawn).sum(1))
+    torch.testing.assert_close(ours.entropy()[0], theirs.entropy().sum())
+
+
+class Aim(gymnasium.Env):
+    """One step, whose best action is 10 plus a large reading, rescaled, whose sign a switch flips."""
+
+    observation_space = spaces.Dict(reading=spaces.Box(900, 1100, (1, 1)), switch=spaces.Discrete(2, start=3))
+    action_space = spaces.Box(8, 12, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        target, switch = self.np_random.uniform(-1, 1), self.np_random.integers(2)
+        self.best = 10 + (target if switch else -target)
+        self.observation = {"reading": np.float32([[1000 + 100 * target]]), "switch": 3 + switch}
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, -abs(action[0] - self.best), True, False, {}
+
+
+def test_ppo_learns_box_actions_from_a_dict_of_unscaled_arrays():
+    agent = agent_for(Aim())
+    with rb.SerialSampler(Aim, agent, rb.BatchSpec(8, 64), seed=0, clip_actions=True) as sampler:
+        ended = list(ppo(sampler, agent, PpoSettings(steps=20 * 512, learning_rate=1e-2)))
+        episodes = sampler.evaluate(100, policy=agent.eval())
+    assert [len(episodes) for episodes in ended] == [512] * 20
+    assert np.mean([episode.total_reward for episode in episodes]) > -0.2  # ignoring either input scores -0.5
+
+
+def test_the_input_statistics_are_those_of_every_rollout_so_far():
+    agent = agent_for(gymnasium.make("CartPole-v1"))
+    seen = np.random.default_rng(0).normal([[[[0.0]]], [[[5.0]]], [[[-2.0]]]], 2, (3, 5, 7, 4)).astype(np.float32)
+    for observations in seen:
+        agent.adapt(observations)
+    np.testing.assert_allclose(agent.mean, merge_axes(seen, 3).mean(0), rtol=1e-4)
+    np.testing.assert_allclose(agent.variance, merge_axes(seen, 3).var(0), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("observation", "action", "reason"),
+    [
+        (spaces.Dict(mission=spaces.Text(9)), spaces.Discrete(2), "observation.mission varies in size"),
+        (spaces.Box(0, 1, (2,)), spaces.MultiBinary(2), "action space is a MultiBinary"),
+        (Routing().observation_space, spaces.Discrete(2), "a list of up to 4 nodes"),
+    ],
+)
+def test_a_task_that_no_network_suits_is_told_why(observation, action, reason):
+    env = gymnasium.Env()
+    env.observation_space, env.action_space = observation, action
+    with pytest.raises(rb.ConfigError, match=f"No built-in network suits.*{reason}"):
+        agent_for(env, **MAXIMA)
