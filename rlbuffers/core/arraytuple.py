@@ -72,6 +72,9 @@ class NamedArrayTuple(tuple[Any, ...]):
         """The field at a position, as `[index]` would give for a plain tuple."""
         return tuple.__getitem__(self, index)
 
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(tuple(self))
+
     def __contains__(self, name: object) -> bool:
         return name in self._fields
 

@@ -122,6 +122,8 @@ class Ragged(Field):
                 f"got a length of shape {length.shape[1:]} for each row, not {node.length.shape[1:]}",
                 f"Give one length for each of the axes {self.axes}.",
             )
+        if self._assign_alike(node, values, length):
+            return
         sizes = checked_lengths(Padded(values, length, self.axes), site)
         limits = [self.max_shape[axis] for axis in self.axes]
         for row in np.flatnonzero((sizes > limits).any(axis=1)).tolist():
@@ -135,6 +137,19 @@ class Ragged(Field):
             values = cast(np.where(mask, values, values.dtype.type(0)), self.dtype, site, batched=True)
         node.values[...] = self.pad
         np.copyto(node.values[tuple(map(slice, values.shape))], values, where=mask)
+
+    def _assign_alike(self, node: Padded, values: np.ndarray, length: np.ndarray) -> bool:
+        """The short way, for a batch that needs no cast and no crop, as a policy gives at every step."""
+        target, width = node.values, self.max_shape[0]
+        if self.axes != (0,) or values.shape != target.shape or values.dtype != self.dtype or length.dtype.kind != "i":
+            return False
+        sizes = length.tolist()
+        if not sizes or min(sizes) < 0 or max(sizes) > width:
+            return False
+        padding = np.arange(width) >= length[:, None]
+        target[...], node.length[...] = values, length
+        target[padding] = self.pad
+        return True
 
     def _check_shape(self, shape: tuple[int, ...], site: Site) -> None:
         fixed = [a for a in range(len(self.max_shape)) if a not in self.axes]

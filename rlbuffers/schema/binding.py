@@ -88,10 +88,21 @@ class Binding:
         try:
             return self._uncounted_if_refused(self._stage_batch, value, picked), picked
         except SchemaError:
-            if not _has_rows(value):
+            if not (_has_rows(value) or self._lists_rows(value)):
                 with contextlib.suppress(SchemaError):
                     return self._uncounted_if_refused(self._stage_row, value), ()  # one value for every row
             raise
+
+    def _lists_rows(self, value: Any) -> bool:
+        """Whether `value` is a list of rows, or a dict of such lists, of any length but 0."""
+        first = next(iter(value.values()), None) if isinstance(value, Mapping) else value
+        if not isinstance(first, list) or not first:
+            return False
+        try:
+            self.field.assign(blank(self.layout, len(first)), len(first), value, Site())
+        except SchemaError:
+            return False
+        return True
 
     def _uncounted_if_refused(self, stage: Callable[..., list[np.ndarray]], *args: Any) -> list[np.ndarray]:
         before = dict(self.site.crops)

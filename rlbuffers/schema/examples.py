@@ -14,7 +14,7 @@ from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, join, tree_map
 from rlbuffers.schema.arrays import Array, Ragged
-from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.binding import binding_of, unpad
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.choices import Maybe
 from rlbuffers.schema.encoded import AnyShape, Text
@@ -70,6 +70,7 @@ class _Inference:
         return math.ceil(max(sizes) * self.headroom)
 
     def schema(self, values: list[Any], path: str) -> Schema:
+        values = [unpad(v) if isinstance(v, Padded) and not binding_of(v) else v for v in values]
         present = [value for value in values if value is not None]
         if not present:
             return None

@@ -92,7 +92,8 @@ class Graph(Field):
                 f"got {describe(value)}, which has no nodes",
                 "Give a GraphInstance, a PyG Data, or a dict of nodes, edges and links.",
             )
-        parts = {"links" if key == "edge_links" else key: part for key, part in value.items()}
+        alias = {} if "links" in value else {"edge_links": "links"}
+        parts = {alias.get(key, key): part for key, part in value.items()}
         if extra := [key for key in parts if key not in PARTS]:
             raise site.child(extra[0]).error(
                 f"is not part of a graph, which has {list(PARTS)}", "Store it in a field beside the graph."

@@ -43,7 +43,7 @@ def test_a_missing_key_stops_the_whole_assignment():
 def test_the_tuple_methods_go_over_fields():
     pair = Pair._make([1, 2])
     assert len(pair) == 2 and list(pair) == [1, 2] and pair.get(1) == 2 and pair._fields == ("x", "y")
-    assert "x" in pair and 1 not in pair
+    assert "x" in pair and 1 not in pair and list(reversed(pair)) == [2, 1]
     assert dict(pair.items()) == pair._asdict() == {"x": 1, "y": 2}
     assert pair._replace(y=3) == Pair(1, 3) and repr(pair) == "Pair(x=1, y=2)"
 

@@ -17,6 +17,7 @@ NO_EDGES = {"nodes": {"a": np.arange(2)}, "edges": {"w": np.zeros(0)}, "links": 
         ([np.zeros((2, 3)), np.zeros((2, 5)), np.zeros(0)], rb.Ragged((2, 5), "float64", axes=1)),
         ([np.zeros((3, 2), "int8"), []], rb.Ragged((3, 2), "int8")),
         ([np.zeros(2), np.zeros((3, 3))], rb.AnyShape(9, 2, "float64")),
+        ([rb.Padded(np.zeros(9), 1), rb.Padded(np.zeros(9), 2)], rb.Ragged(2, "float64")),
         (["a", "éé"], rb.Text(4)),
         ([[], [1, 2]], rb.Sequence(INT, 2)),
         ([(1,), (1, 2)], rb.Sequence(INT, 2)),

@@ -108,6 +108,7 @@ REFUSED = [
     (small_graph(), graph(2, [[-1, 0]]), r"x\.links: link 0 is \[-1, 0\]"),
     (small_graph(overflow="crop"), graph(4, [[0, 4]]), r"x\.links: link 0 is \[0, 4\]"),
     (small_graph(), graph(2, [[0, 1]], edges=[]), r"x\.edges: got 0 edges for 1 links"),
+    (small_graph(), {**graph(1, []), "edge_links": None}, r"x\.edge_links: is not part of a graph"),
     (small_graph(), {**graph(1, []), "globals": 1}, r"x\.globals: is not part of a graph"),
     (rb.Graph(INT, max_nodes=2, max_edges=2), graph(2, [[0, 1]]), r"x\.edges: .*no edge features"),
 ]
@@ -127,6 +128,18 @@ def test_refusals_name_the_path_what_came_and_the_fix(field, value, message):
 def test_the_values_of_a_choice_must_have_a_row_for_each_flag(rows):
     with pytest.raises(rb.SchemaError, match=f"got {rows} rows as a batch of 2"):
         rb.allocate(rb.Maybe(INT), 2)[:] = {"values": np.arange(rows), "present": [True, False]}
+
+
+def test_a_short_list_of_rows_does_not_pass_for_one_value():
+    for field, rows in ((rb.AnyShape(9, 2), [np.ones(2)] * 2), (rb.Sequence(rb.Ragged(2), 3), [[], []])):
+        with pytest.raises(rb.SchemaError, match="x: got a list of length 2"):
+            rb.allocate({"x": field}, 3)[:] = {"x": rows}
+
+
+@pytest.mark.parametrize("length", [-1, 3])
+def test_a_batch_with_a_length_outside_its_width(length):
+    with pytest.raises(rb.SchemaError, match=rf"got the length {length} for values padded to 2 \(row 1\)"):
+        rb.allocate(rb.Ragged(2, "float64"), 2)[:] = rb.Padded(np.ones((2, 2)), [1, length])
 
 
 def cropping_cases(**options):

@@ -79,10 +79,11 @@ def test_buffer_to_buffer_through_any_index(seed):
 
 def test_one_row_fills_many(seed):
     schema, source, rows, _ = random_case(seed)
-    target = rb.allocate(schema, (5, 7))
-    target[:] = rows[0][0]
-    target[4] = source[0, 0]
-    assert_same(rb.unpad(target[3:, 6]), [rows[0][0]] * 2)
+    from_buffer, from_value = rb.allocate(schema, (5, 7)), rb.allocate({**schema, "n": rb.Array()}, 2)
+    from_buffer[:] = source[0, 0]
+    from_value[:] = value = {**rows[0][0], "n": np.float32(1)}  # the number shows that this is no batch
+    assert_same(rb.unpad(from_buffer[3:, 6]), [rows[0][0]] * 2)
+    assert_same(rb.unpad(from_value), [value] * 2)
 
 
 def test_torch_views_read_and_write_the_same_memory(seed):
