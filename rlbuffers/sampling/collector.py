@@ -14,7 +14,7 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.sampling.factories import export_registry
 from rlbuffers.sampling.host import SERVED, EnvPlan
-from rlbuffers.sampling.loop import Signals
+from rlbuffers.sampling.loop import Signals, Stopped
 from rlbuffers.sampling.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.server import Server
@@ -132,8 +132,8 @@ class Collector:
     def stop(self) -> None:
         """Abandon any rollout in progress, and let go of the memory."""
         self._signals.halt()
-        if self._job is not None and self._job is not threading.current_thread():
-            self._job.join(_STOPPING)
+        if self._job is not None:
+            self._job.abandon()
         if self._server:
             self._server.close()
         self._storages, self._job, self._server = [], None, None
@@ -168,6 +168,11 @@ class Job(threading.Thread):
         except BaseException as error:
             self._outcome = error
         self._fill = None
+
+    def abandon(self) -> None:
+        if self is not threading.current_thread():  # the garbage collector may close a sampler from any thread
+            self.join(_STOPPING)
+        self._outcome = Stopped()  # a traceback would keep the rollout's memory, in a cycle through this job
 
     def result(self) -> Filled:
         self.join()

@@ -130,7 +130,8 @@ class EnvGroup:
         starts, cut, first_slot = self._starts, self._cut, start * storage.T
 
         def step(t: int) -> None:
-            base, ended, i = t * B + start, [], 0
+            ended: list[int] = []
+            base, i = t * B + start, 0
             actions, following = read_actions(t), base + B
             try:
                 for i, env_step in enumerate(self._steppers):

@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from rlbuffers.sampling.envs import Observe
+
 
 class Quota:
-    """An environment that plays `episodes` episodes, each truncated at `max_steps`, and then stands still."""
+    """An environment that plays `episodes` episodes, each truncated at `max_steps`, and then stands still.
 
-    def __init__(self, make_env: Callable[[], Any], episodes: int, max_steps: int | None) -> None:
+    It applies `observe` itself, so that the function never sees one observation twice.
+    """
+
+    def __init__(
+        self, make_env: Callable[[], Any], episodes: int, max_steps: int | None, observe: Observe | None
+    ) -> None:
         self._env, self._left, self._max_steps = make_env(), episodes, max_steps
+        self._observe = observe or (lambda observation, _: observation)
         self._steps = 0
         self._start: Any = None
 
@@ -18,14 +26,15 @@ class Quota:
         return getattr(self._env, name)
 
     def reset(self, **options: Any) -> Any:
-        self._steps, self._start = 0, self._env.reset(**options)
-        return self._start
+        observation, info = self._env.reset(**options)
+        self._steps, self._start = 0, self._observe(observation, info)
+        return self._start, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
         if not self._left:  # the policy still needs a real observation to look at
-            return self._start[0], 0.0, False, False, self._start[1]
+            return self._start, 0.0, False, False, {}
         observation, reward, terminated, truncated, info = self._env.step(action)
         self._steps += 1
         truncated = bool(truncated) or self._steps == self._max_steps
         self._left -= bool(terminated) or truncated
-        return observation, reward, terminated, truncated, info
+        return self._observe(observation, info), reward, terminated, truncated, info

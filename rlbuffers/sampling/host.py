@@ -74,6 +74,7 @@ class Host:
     ) -> None:
         self._lanes, self._signals, self._plan, self._after_imports = lanes, signals, plan, after_imports
         self._crops: Counter[str] = Counter()
+        self._observe, observe = observe, None if plan.quotas else observe  # a Quota applies it itself
         self._groups = [EnvGroup(lane.columns, observe, plan.clip_actions, self._crops) for lane in lanes]
         self._storages: dict[int, Storage] = {}
         self._compiled: dict[Any, Any] = {}
@@ -87,7 +88,7 @@ class Host:
     def open(self, factories: Sequence[Factory]) -> None:
         if self._plan.quotas:
             pairs = zip(factories, self._plan.quotas, strict=False)
-            factories = [partial(Quota, make, quota, self._plan.max_steps) for make, quota in pairs]
+            factories = [partial(Quota, make, quota, self._plan.max_steps, self._observe) for make, quota in pairs]
         self._after_imports()
         for group in self._groups:
             group.open(factories)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import pickle
@@ -150,7 +151,8 @@ class WorkerPool:
         if isinstance(failures[0].error, SchemaError):
             self.drain(_STRAGGLERS)
         failures = [reply for _, reply in sorted(self._replies.items()) if isinstance(reply, worker.Failure)]
-        raise min(failures, key=lambda failure: failure.order).error
+        # A copy, or the reply would hold the traceback, and with it the rollout's memory.
+        raise copy.copy(min(failures, key=lambda failure: failure.order).error)
 
     def _death(self, index: int) -> WorkerError:
         process = self._processes[index]

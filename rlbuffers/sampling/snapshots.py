@@ -10,6 +10,7 @@ import sys
 import types
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,14 +54,14 @@ class RemotePolicy:
 
     def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
         self._used |= not trial
-        size, data = len(self._data), self._data
-        if size > _INLINE_BYTES:
+        data: Any = self._data
+        if (size := len(data)) > _INLINE_BYTES:
             if len(self._mailbox) < size:
                 self._mailbox, self._posted = allocate(Array((), "uint8"), size + size // 8, shared=True), False
             if not self._posted:
                 self._mailbox[:size], self._posted = np.frombuffer(data, np.uint8), True
-            return Snapshot(_Pickled(self._mailbox[:size]), None if trial else self._token)
-        return Snapshot(_Pickled(data), None if trial else self._token)
+            data = self._mailbox[:size]
+        return Snapshot(partial(pickle.loads, data), None if trial else self._token)
 
     def _pickle(self) -> bytes:
         try:
@@ -130,21 +131,7 @@ class LocalPolicy:
         return changed
 
     def _replica(self) -> Any:
-        parts, device = self._parts, self._device
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: Any) -> Any:
-                part = parts[key[0]]
-                return type(part)(device) if device is not None and _is_torch(part, "device") else part
-
-        return Unpickler(io.BytesIO(self._outline or b"")).load()
-
-
-class _Pickled(NamedTuple):
-    data: Any
-
-    def __call__(self) -> Any:
-        return pickle.loads(self.data)
+        return _Rebuilder(self._outline or b"", self._parts, self._device).load()
 
 
 class _PolicyPickler(Pickler):
@@ -174,29 +161,43 @@ class _ToWorkers(_PolicyPickler):
         return super().reducer_override(obj)
 
 
+class _Outliner(_PolicyPickler):
+    """Leaves tensors, classes and generators out of the pickle, and gathers them in `parts`."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.parts: dict[int, tuple[int, Any]] = {}
+
+    def persistent_id(self, obj: Any) -> Any:
+        if type(obj) in _BUILT_IN:  # this is called for every entry of a table
+            return None
+        if _is_plain_tensor(obj):
+            summary: Any = (tuple(obj.shape), str(obj.dtype), str(obj.device), type(obj).__name__)
+        elif isinstance(obj, type) or _is_generator(obj):
+            summary = id(obj)
+        elif _is_torch(obj, "device"):
+            summary = str(obj)
+        else:
+            return None
+        return self.parts.setdefault(id(obj), (len(self.parts), obj))[0], summary
+
+
+class _Rebuilder(pickle.Unpickler):
+    """Makes a policy from its outline and some parts."""
+
+    def __init__(self, outline: bytes, parts: list[Any], device: Any) -> None:
+        super().__init__(io.BytesIO(outline))
+        self._parts, self._device = parts, device
+
+    def persistent_load(self, key: Any) -> Any:
+        part = self._parts[key[0]]
+        return type(part)(self._device) if self._device is not None and _is_torch(part, "device") else part
+
+
 def _outline(policy: Any) -> tuple[bytes, list[Any]]:
-    """A pickle of the policy without its tensors, classes and generators, and those parts themselves."""
-    parts: list[Any] = []
-    places: dict[int, int] = {}
-
-    class Outliner(_PolicyPickler):
-        def persistent_id(self, obj: Any) -> Any:
-            if type(obj) in _BUILT_IN:  # this is called for every entry of a table
-                return None
-            if _is_plain_tensor(obj):
-                summary: Any = (tuple(obj.shape), str(obj.dtype), str(obj.device), type(obj).__name__)
-            elif isinstance(obj, type) or _is_generator(obj):
-                summary = id(obj)
-            elif _is_torch(obj, "device"):
-                summary = str(obj)
-            else:
-                return None
-            if id(obj) not in places:
-                places[id(obj)] = len(parts)
-                parts.append(obj)
-            return places[id(obj)], summary
-
-    return dumps(policy, Outliner), parts
+    outliner = _Outliner(file := io.BytesIO())
+    outliner.dump(policy)
+    return file.getvalue(), [part for _, part in outliner.parts.values()]
 
 
 def _try_by_value(pack: Callable[[Any], Any], policy: Any) -> Any:

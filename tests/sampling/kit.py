@@ -1,0 +1,116 @@
+"""Every sampler by name, and small environments and policies. It imports neither torch nor gymnasium."""
+
+import copy
+import os
+import sys
+import time
+from functools import partial
+
+import numpy as np
+
+import rlbuffers as rb
+from rlbuffers.core.tree import named_leaves
+
+SAMPLERS = {
+    "serial": rb.SerialSampler,
+    "cpu1": partial(rb.CpuSampler, workers=1, start_method="fork"),
+    "cpu2": partial(rb.CpuSampler, workers=2, start_method="fork"),
+    "cpu3": partial(rb.CpuSampler, workers=3, start_method="fork"),
+    "gpu": partial(rb.GpuSampler, workers=2, device="cpu", start_method="fork"),
+    "gpu-groups": partial(rb.GpuSampler, workers=2, groups=2, device="cpu", start_method="fork"),
+}
+KINDS = ("serial", "cpu2", "gpu-groups")
+NUMBER = rb.Array((), "float32")
+SCHEMA = {"observation": rb.Array((3,), "float32"), "action": NUMBER}
+
+
+def build(kind, make_env=None, policy=None, T=4, B=3, schema=None, **options):
+    """A sampler, by default of `Counting` environments, with `schema` laid over theirs."""
+    schema = {**SCHEMA, **(schema or {})}
+    return SAMPLERS[kind](make_env or Counting, policy, rb.BatchSpec(T, B), schema=schema, **{"seed": 0, **options})
+
+
+class Counting:
+    """Observes [episode, step, last action], always in the same memory, and pays 1 a step."""
+
+    def __init__(self, length=3, ending="terminated"):
+        self.length, self.ending, self.episode, self.seeds = length, ending, -1, []
+        self.memory = np.zeros(3, np.float32)
+
+    def reset(self, seed=None):
+        self.seeds.append(seed)
+        self.episode, self.steps = self.episode + 1, 0
+        self.memory[:] = self.episode, 0, 0
+        return self.memory, {}
+
+    def step(self, action):
+        self.steps += 1
+        self.memory[1:] = self.steps, action
+        over = self.steps == self.length
+        return self.memory, 1, over and self.ending != "truncated", over and self.ending != "terminated", {}
+
+
+class Scripted:
+    """Observes the given values in turn, without end, and keeps the actions that it gets."""
+
+    def __init__(self, observations, rewards=(0,), infos=({},), action_space=None):
+        self.observations, self.rewards, self.infos, self.action_space = observations, rewards, infos, action_space
+        self.actions = []
+
+    def reset(self, seed=None):
+        return self.observations[0], {}
+
+    def step(self, action):
+        t = len(self.actions)
+        self.actions.append(copy.deepcopy(action))
+        reward, info = self.rewards[t % len(self.rewards)], self.infos[t % len(self.infos)]
+        return self.observations[(t + 1) % len(self.observations)], reward, False, False, info
+
+
+class Faulty(Counting):
+    """Goes wrong in one way at one place."""
+
+    def __init__(self, place, fault):
+        super().__init__()
+        self.place, self.fault = place, fault
+        self.reach("constructor")
+
+    def reach(self, place):
+        if place == self.place:
+            faults = {
+                "raise": lambda: {}["boom"],
+                "sys.exit": lambda: sys.exit(3),
+                "os._exit": lambda: os._exit(3),
+                "kill": lambda: os.kill(os.getpid(), 9),
+                "hang": lambda: time.sleep(600),
+            }
+            faults[self.fault]()
+
+    def reset(self, seed=None):
+        self.reach("reset" if self.episode < 0 else "later reset")
+        return super().reset(seed)
+
+    def step(self, action):
+        self.reach("step")
+        return super().step(action)
+
+
+class Constant:
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self, step):
+        return np.full(len(step.first), self.value, np.float32)
+
+
+def uniform(step):
+    return step.random()[:, 0].astype(np.float32)
+
+
+def as_bytes(tree):
+    return {path: (leaf.dtype, leaf.shape, leaf.tobytes()) for path, leaf in named_leaves(tree)}
+
+
+def actions(rollout):
+    """The distinct actions in a rollout."""
+    return np.unique(rollout.samples.action).tolist()
