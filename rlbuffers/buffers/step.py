@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Step(_StepFields):
         call, keys = next(self.__dict__.setdefault("_calls", itertools.count())), self.random_key
         if is_tensor(keys) and keys.is_cuda:
             return _below_one(_uniform_on_device(keys, k, call))
-        out = np.empty((int(np.prod(keys.shape)), k))
+        out = np.empty((math.prod(keys.shape), k))
         native.uniform(out, np.ascontiguousarray(as_numpy(keys)).reshape(-1), call)
         out = out.reshape(*keys.shape, k)
         return _below_one(namespace(keys).from_numpy(out)).to(keys.device) if is_tensor(keys) else out

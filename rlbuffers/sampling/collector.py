@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -11,7 +12,10 @@ from typing import Any, NamedTuple
 
 from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.storage import Storage
+from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.machine import usable_cores
+from rlbuffers.core.tree import is_module, leaves
+from rlbuffers.sampling.actor import call_module
 from rlbuffers.sampling.factories import export_registry
 from rlbuffers.sampling.host import SERVED, EnvPlan
 from rlbuffers.sampling.loop import Signals, Stopped
@@ -71,6 +75,14 @@ class Collector:
         self._storages[_ORIGIN].carry.key[:] = self._storages[self._latest].carry.key
         self._ask("reset", _ORIGIN, seeds, reseed, stagger, patient=False)
         self._latest = _ORIGIN
+
+    def materialize(self, policy: Any) -> bool:
+        """Call a module that has lazy layers, or each copy would draw weights of its own. Whether it had any."""
+        if not is_module(policy) or not any(map(sys.modules["torch"].nn.parameter.is_lazy, policy.parameters())):
+            return False
+        step = to_torch(self._storages[_ORIGIN].following, device_of(policy))
+        call_module(policy, step, leaves(step))
+        return True
 
     def probe(self, snapshot: Snapshot) -> None:
         """Complete the schema with what one call of the policy returns."""

@@ -114,6 +114,8 @@ class Sampler:
         with self._guard(fatal=True):
             self._collector.open(EnvPlan(clip_actions), given, maxima, Seeds(self.seed))
             self._collector.reset(Seeds(self.seed), True, self._stagger)
+            if self._collector.materialize(policy):
+                self._tracker = self._track(policy, sync, 0)
             if policy is not None and "policy_info" not in given:
                 self._collector.probe(self._tracker.snapshot(trial=True))
             self._collector.reserve(1)
@@ -202,6 +204,7 @@ class Sampler:
     def set_policy(self, policy: Any) -> None:
         """Replace the policy, from the next rollout to start."""
         with self._guard():
+            self._collector.materialize(policy)
             self._tracker = self._track(_checked_policy(policy), self._sync, self._tracker.version + 1)
 
     def evaluate(

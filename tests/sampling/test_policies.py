@@ -103,6 +103,23 @@ def test_a_parametrized_module_is_followed(kind):
             assert actions(take()) == [size]
 
 
+@pytest.mark.parametrize("sync", [True, False])
+def test_lazy_layers_get_the_same_weights_everywhere(kind, sync):
+    class Lazy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.LazyLinear(1)
+
+        def forward(self, step):
+            return self.layer(0 * step.observation)[:, 0]
+
+    first, second = Lazy(), Lazy()
+    with build(kind, policy=first, sync=sync) as sampler:
+        assert acted(sampler.collect()) == ([first.layer.bias.item()], 0)
+        sampler.set_policy(second)
+        assert acted(next(sampler.stream())) == ([second.layer.bias.item()], 1)
+
+
 def test_inference_mode_may_come_and_go(kind):
     net = Net()
     with torch.inference_mode():
