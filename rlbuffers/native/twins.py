@@ -55,7 +55,7 @@ def array_writer(
     def write_any(row: int, value: Any) -> None:
         value = fit(value)
         values[row] = filler
-        values[(row, *map(slice, value.shape))] = value
+        values[row][tuple(map(slice, value.shape))] = value
         length[row] = [value.shape[axis] for axis in axes] if len(axes) > 1 else value.shape[axes[0]]
 
     return write_leading if axes == (0,) else write_any

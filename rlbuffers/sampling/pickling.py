@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +24,8 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.ndarray:
             return reduce_shared(obj) or NotImplemented
+        if isinstance(obj, type | FunctionType):
+            _send_by_value_unless_importable(obj.__module__)
         return super().reducer_override(obj)
 
 
@@ -40,11 +44,7 @@ class _StartPickler(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         reduce = ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
-        if reduce and reduce.__module__.removeprefix("multiprocessing.") in (
-            "sharedctypes",
-            "heap",
-            "connection",
-        ):
+        if reduce and reduce.__module__.removeprefix("multiprocessing.") in ("sharedctypes", "heap", "connection"):
             return reduce(obj)
         return super().reducer_override(obj)
 
@@ -73,6 +73,17 @@ class Parcel:
 
     def open(self) -> Any:
         return self._contents if self._data is None else pickle.loads(self._data)
+
+
+@functools.cache
+def _send_by_value_unless_importable(name: str | None) -> None:
+    """A module that was loaded from a path, as plugins and test files are, cannot be imported by its name."""
+    module, top = sys.modules.get(name or ""), (name or "").partition(".")[0]
+    if top == "__main__" or module is None or not str(getattr(module, "__file__", "")).endswith(".py"):
+        return
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if not any(finder.find_spec(top, None) for finder in sys.meta_path):
+            cloudpickle.register_pickle_by_value(module)
 
 
 def _from_main(qualified: str) -> Any:

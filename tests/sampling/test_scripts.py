@@ -1,5 +1,6 @@
 """Samplers in programs of their own: every start method, no main guard, stdin, notebooks and signals."""
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+import rlbuffers as rb
 
 ROOT = Path(__file__).parents[2]
 
@@ -149,3 +152,19 @@ def test_no_worker_outlives_its_caller(kind, method, mode, number):
             os.killpg(caller.pid, signal.SIGKILL)
             raise
     assert (caller.returncode, errors.count("Traceback")) == (-number, number == signal.SIGINT)
+
+
+def test_an_environment_from_a_module_that_was_loaded_by_path_reaches_workers(tmp_path, monkeypatch):
+    (tmp_path / "plugin.py").write_text(
+        "START = 7\n"
+        "class Env:\n"
+        "    def reset(self, seed=None): return START, {}\n"
+        "    def step(self, action): return START + action, 0, False, False, {}\n"
+        "def policy(step): return step.env_id + 1\n"
+    )
+    spec = importlib.util.spec_from_file_location("loaded_by_path", tmp_path / "plugin.py")
+    monkeypatch.setitem(sys.modules, spec.name, plugin := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(plugin)
+    schema = {"observation": rb.Array((), "int64"), "action": rb.Array((), "int64")}
+    with rb.CpuSampler(plugin.Env, plugin.policy, rb.BatchSpec(2, 2), workers=2, schema=schema) as sampler:
+        assert sampler.collect().samples.observation.tolist() == [[7, 7], [8, 9]]
