@@ -18,7 +18,7 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any, stop: Any = 
     """
     if tree is None:
         return None
-    if isinstance(tree, stop):
+    if type(tree) is np.ndarray or isinstance(tree, stop):
         return function(tree, *others)
     if isinstance(tree, tuple | list):
         parts = [tree_map(function, *nodes, stop=stop) for nodes in zip(tree, *others, strict=True)]
@@ -46,7 +46,11 @@ def named_leaves(tree: Any, path: str = "", stop: Any = ()) -> Iterator[tuple[st
 
 
 def leaves(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in named_leaves(tree)]
+    if type(tree) is np.ndarray:
+        return [tree]
+    if isinstance(tree, tuple | list | Mapping):
+        return [leaf for child in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in leaves(child)]
+    return [] if tree is None else [tree]
 
 
 def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:

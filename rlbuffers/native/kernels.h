@@ -25,6 +25,7 @@ void free_instance(PyObject *self);
 
 int add_writers(PyObject *module);
 int add_rows(PyObject *module);
+int add_tally(PyObject *module);
 int add_flags(PyObject *module);
 
 #endif

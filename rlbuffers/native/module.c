@@ -77,6 +77,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", "See twins.p
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_writers(module) < 0 || add_rows(module) < 0 || add_flags(module) < 0)) Py_CLEAR(module);
+    if (module && (add_writers(module) < 0 || add_rows(module) < 0 || add_tally(module) < 0 || add_flags(module) < 0))
+        Py_CLEAR(module);
     return module;
 }

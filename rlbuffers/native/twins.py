@@ -120,6 +120,20 @@ def gather(targets: list[np.ndarray], sources: list[np.ndarray], index: np.ndarr
         target[: len(index)] = source.take(index, axis=0)
 
 
+def step_tally(
+    rewards: np.ndarray, totals: np.ndarray, stored: np.ndarray, keys: np.ndarray, stride: int, /
+) -> Callable[[int], None]:
+    """`tally(row)` that adds the float64 `rewards` [n] to `totals` [n], stores them in the float32 `stored` [N]
+    from `row` on, and adds `stride` to the int64 `keys` [n]."""
+
+    def tally(row: int) -> None:
+        np.add(totals, rewards, totals)
+        stored[row : row + len(rewards)] = rewards
+        np.add(keys, stride, keys)
+
+    return tally
+
+
 def uniform(out: np.ndarray, keys: np.ndarray, call: int, /) -> None:
     """Fill float64 `out` [n, k] from (0, 1). An entry depends only on its row's key, `call` and its column."""
     places = np.arange(out.shape[1], dtype=np.uint64) + np.uint64(call << 32)

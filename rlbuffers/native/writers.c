@@ -30,6 +30,7 @@ typedef struct {
     Py_buffer values, length;
     Py_ssize_t bytes;
     /* ARRAY */
+    PyObject *known_dtype; /* the last one seen whose elements are of our kind */
     char element, pad[16];
     int zero_pad, varying_count;
     uint64_t varying; /* a bit for each axis of a row */
@@ -40,7 +41,7 @@ typedef struct {
     int lenient;
 } Writer;
 
-static PyObject *writer_type, *ndarray_type, *scalar_type;
+static PyObject *writer_type, *ndarray_type, *scalar_type, *dtype_name;
 
 static int write_value(Writer *w, Py_ssize_t row, PyObject *value);
 
@@ -128,7 +129,7 @@ static int copy_block(const Writer *w, char *out, Py_ssize_t bytes, const Py_buf
 static int copy_view(const Writer *w, Py_ssize_t row, const Py_buffer *source) {
     const Py_ssize_t *limit = w->values.shape + 1;
     int rank = w->values.ndim - 1;
-    if (source->ndim != rank || element_kind(source) != w->element || (rank && !source->strides)) return 0;
+    if (source->ndim != rank || (rank && !source->strides)) return 0;
     Cast cast = w->values.len >= UNCACHED_BUFFER ? SAME_UNCACHED : SAME;
     if (source->itemsize != w->values.itemsize) {
         if (source->itemsize != 8 || w->values.itemsize != 4 || w->element == 'u') return 0;
@@ -177,20 +178,29 @@ static int copy_number(const Writer *w, Py_ssize_t row, PyObject *value) {
 }
 
 /* 1 if the value was written, 0 if it does not plainly fit. */
-static int try_array(const Writer *w, Py_ssize_t row, PyObject *value) {
+static int try_array(Writer *w, Py_ssize_t row, PyObject *value) {
     if ((PyObject *)Py_TYPE(value) != ndarray_type) {
         if (w->values.ndim != 1) return 0;
         if (PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value))
             return copy_number(w, row, value);
         if (!PyType_IsSubtype(Py_TYPE(value), (PyTypeObject *)scalar_type)) return 0;
     }
+    /* NumPy builds the format string anew for each request, which takes longer than copying a small array. */
     Py_buffer source;
-    if (PyObject_GetBuffer(value, &source, PyBUF_RECORDS_RO) < 0) {
+    PyObject *dtype = PyObject_GetAttr(value, dtype_name);
+    int known = dtype && dtype == w->known_dtype, written = 0;
+    if (!dtype || PyObject_GetBuffer(value, &source, known ? PyBUF_STRIDES : PyBUF_RECORDS_RO) < 0) {
         PyErr_Clear();
-        return 0;
+    } else {
+        if (known || element_kind(&source) == w->element) {
+            written = copy_view(w, row, &source);
+            PyObject *previous = w->known_dtype;
+            w->known_dtype = dtype;
+            dtype = previous;
+        }
+        PyBuffer_Release(&source);
     }
-    int written = copy_view(w, row, &source);
-    PyBuffer_Release(&source);
+    Py_XDECREF(dtype);
     return written;
 }
 
@@ -384,6 +394,7 @@ static void dealloc(Writer *w) {
     drop_array(&w->node_count);
     drop_array(&w->edge_count);
     Py_XDECREF(w->callback);
+    Py_XDECREF(w->known_dtype);
     Py_XDECREF(w->keys);
     Py_XDECREF(w->children);
     Py_XDECREF(w->ordered_types);
@@ -406,6 +417,7 @@ int add_writers(PyObject *module) {
     ndarray_type = PyObject_GetAttrString(numpy, "ndarray");
     scalar_type = ndarray_type ? PyObject_GetAttrString(numpy, "generic") : NULL;
     Py_DECREF(numpy);
-    if (!scalar_type || !(writer_type = PyType_FromSpec(&spec))) return -1;
+    if (!scalar_type || !(dtype_name = PyUnicode_InternFromString("dtype"))) return -1;
+    if (!(writer_type = PyType_FromSpec(&spec))) return -1;
     return PyModule_AddFunctions(module, functions);
 }

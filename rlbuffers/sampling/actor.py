@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.buffers.storage import Storage, step_at
 from rlbuffers.buffers.tensors import to_torch
@@ -134,17 +135,16 @@ def _batch_writer(field: Field, node: Any, count: int, site: Site) -> BatchWrite
         field.assign(row_of(node, t), count, batch, site)
 
     if type(field) is Array:
-        shape, dtype = node.shape[1:], node.dtype
 
-        def write_array(t: int, batch: Any) -> None:
-            if type(batch) is not np.ndarray and is_tensor(batch):
-                batch = as_numpy(batch)
-            if type(batch) is np.ndarray and batch.shape == shape and batch.dtype == dtype:
-                node[t] = batch
-            else:
-                write_any(t, batch)
+        def fit(batch: Any) -> np.ndarray:
+            if is_tensor(batch) and (batch := as_numpy(batch)).shape == node.shape[1:] and batch.dtype == node.dtype:
+                return batch
+            field.assign(fitted := np.empty_like(node[0]), count, batch, site)
+            return fitted
 
-        return write_array
+        # A step's columns are contiguous, so each step is the one row of a writer of its own.
+        steps = [native.array_writer(step[None], fit) for step in node]
+        return lambda t, batch: steps[t](0, batch)
     if isinstance(field, Record):
         members = zip(field.names, field.fields, node, strict=True)
         writers = [_batch_writer(member, child, count, site.child(name)) for name, member, child in members]

@@ -54,23 +54,24 @@ class EnvGroup:
     def reset(self, origin: Storage, seeds: Seeds, reseed: bool, stagger: int) -> None:
         """Start new episodes in a storage of no steps, from which the next rollout takes over."""
         write = self._writer(origin, "observation", merge_axes(origin.rows.observation))
-        empty = self._emptier(origin)
+        forgetters = self._forgetters(origin)
         self._steppers = [env.step for env in self.envs]
         self._totals[:], self._starts[:] = 0, [0] * len(self.envs)
         self._cut.clear()
         for i, column in enumerate(self.columns):
-            options = {"seed": seeds.environment(column)} if reseed else {}
+            seed = seeds.environment(column) if reseed else None
             with blame(column):
-                write(column, self._peeked.pop() if self._peeked else self._start_episode(i, **options))
-            empty(column, column)
+                write(column, self._peeked.pop() if self._peeked else self._start_episode(i, seed))
+            for forget in forgetters:
+                forget(column, 0, 1)
             origin.rows.first[0, column] = True
             if reseed:
                 origin.carry.key[column] = seeds.random_key(column)
             if stagger:
                 self._cut_after(i, seeds.stagger(column, stagger))
 
-    def _start_episode(self, i: int, **options: Any) -> Any:
-        result = self.envs[i].reset(**options)
+    def _start_episode(self, i: int, seed: int | None = None) -> Any:
+        result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise SchemaError(f"returned {describe(result)}", "Return (observation, info).", "reset")
         return result[0] if self.observe is None else self.observe(*result)
@@ -119,49 +120,54 @@ class EnvGroup:
         # Rewards pass through float64, in which episodes are summed.
         rewards = np.zeros(count)
         write_reward = native.array_writer(rewards, _fit_reward)
-        reward_rows, keys = rows.reward[:, columns], carry.key[columns]
+        tally = native.step_tally(rewards, self._totals, rows.reward.reshape(-1), carry.key[columns], int(KEY_STRIDE))
         remember = native.row_copier(
             leaves([carry.prev_action, carry.prev_reward]), leaves(merge_axes([rows.action, rows.reward]))
         )
         keep_state = native.row_copier(leaves(storage.finals["state"]), leaves(merge_axes(rows.state)))
-        empty = self._emptier(storage)
+        forget_step, forget_state = self._forgetters(storage)
         terminated_at, truncated_at, first_at = (rows[name].reshape(-1).data for name in _FLAGS)
-        observe, start_episode, ends, totals = self.observe, self._start_episode, self.ends, self._totals
-        starts, cut, first_slot = self._starts, self._cut, start * storage.T
+        observe, start_episode, ends = self.observe, self._start_episode, self.ends
+        starts, cut, first_slot, total_at = self._starts, self._cut, start * storage.T, self._totals.data
+        places, stateful = range(count), bool(leaves(rows.state))
 
         def step(t: int) -> None:
             ended: list[int] = []
-            base, i = t * B + start, 0
+            base, slot, i = t * B + start, first_slot + len(ends), 0
             actions, following = read_actions(t), base + B
             try:
-                for i, env_step in enumerate(self._steppers):
-                    observation, reward, terminated, truncated, info = env_step(actions[i])
+                # The range comes first and ends the loop: an array's iterator ends by raising an IndexError.
+                for i, env_step, action in zip(places, self._steppers, actions):  # noqa: B905
+                    observation, reward, terminated, truncated, info = env_step(action)
                     write_reward(i, reward)
                     if write_info is not None:
                         write_info(base + i, info)
                     if observe is not None:
                         observation = observe(observation, info)
                     if terminated or truncated:
-                        # Before the reset, which may reuse the observation's memory.
-                        write_final(first_slot + len(ends) + len(ended), observation)
-                        terminated_at[base + i], truncated_at[base + i] = bool(terminated), bool(truncated)
+                        write_final(slot + len(ended), observation)  # before the reset may reuse its memory
+                        if terminated:
+                            terminated_at[base + i] = True
+                        if truncated:
+                            truncated_at[base + i] = True
                         ended.append(i)
                         observation = start_episode(i)
                     write_observation(following + i, observation)
             except (Exception, SystemExit):
                 with blame(start + i):
                     raise
-            reward_rows[t] = rewards
-            np.add(totals, rewards, totals)
-            np.add(keys, KEY_STRIDE, keys)
+            tally(base)
             remember(start, base, count)
             for i in ended:
-                slot = first_slot + len(ends)
-                ends.append((t, start + i, slot, t + 1 - starts[i], totals.item(i), i not in cut))
-                cut.discard(i)
-                totals[i], starts[i], first_at[following + i] = 0.0, t + 1, True
-                keep_state(slot, following + i, 1)
-                empty(start + i, following + i)
+                ends.append((t, start + i, slot, t + 1 - starts[i], total_at[i], i not in cut))
+                total_at[i], starts[i], first_at[following + i] = 0.0, t + 1, True
+                forget_step(start + i, 0, 1)
+                if stateful:
+                    keep_state(slot, following + i, 1)
+                    forget_state(following + i, 0, 1)
+                slot += 1
+            if cut:
+                cut.clear()
 
         return step
 
@@ -176,20 +182,13 @@ class EnvGroup:
         return as_field(storage.schema[name]).writer(node, Site(name, self.crops, lenient=name == "env_info"))
 
     @staticmethod
-    def _emptier(storage: Storage) -> Callable[[int, int], None]:
-        """Compile `empty(column, row)`, which zeroes what the policy must not carry into a new episode."""
-        action, state = storage.blanks["action"], storage.blanks["state"]
-        carry = storage.carry
-        previous = native.row_copier(
-            leaves([carry.prev_action, carry.prev_reward]), leaves([action, np.zeros(1, np.float32)])
+    def _forgetters(storage: Storage) -> tuple[native.Copier, native.Copier]:
+        """Copiers from an empty row: over a column's previous action and reward, and over a row's state."""
+        previous = [storage.carry.prev_action, storage.carry.prev_reward]
+        return (
+            native.row_copier(leaves(previous), leaves([storage.blanks["action"], np.zeros(1, np.float32)])),
+            native.row_copier(leaves(merge_axes(storage.rows.state)), leaves(storage.blanks["state"])),
         )
-        memory = native.row_copier(leaves(merge_axes(storage.rows.state)), leaves(state))
-
-        def empty(column: int, row: int) -> None:
-            previous(column, 0, 1)
-            memory(row, 0, 1)
-
-        return empty
 
     def _action_reader(self, storage: Storage) -> Callable[[int], Any]:
         """Compile the environments' own copies of a step's actions, in their spaces' form."""
@@ -200,6 +199,8 @@ class EnvGroup:
             scalar_box = shape == () and hasattr(spaces[0], "low")  # whose samples are arrays, not scalars
             if spaces[0] is None or (shape == field.shape and not scalar_box):
                 block = storage.rows.action[:, self.columns.start : self.columns.stop]
+                if shape == () and spaces[0].dtype == field.dtype:  # iterating gives scalars, which are copies
+                    return list(block).__getitem__
                 form = array_form(spaces[0], self.clip_actions)
                 return lambda t: form(block[t].copy())
         read = field.reader(merge_axes(storage.rows.action))

@@ -13,7 +13,6 @@ import threading
 import time
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
 from rlbuffers.core.errors import ConfigError, SchemaError, WorkerError
@@ -22,6 +21,7 @@ from rlbuffers.sampling.envs import Observe
 from rlbuffers.sampling.factories import Factory
 from rlbuffers.sampling.host import Station
 from rlbuffers.sampling.pickling import Parcel, dumps
+from rlbuffers.sampling.pipes import readable
 from rlbuffers.sampling.seeds import Seeds
 
 Command = tuple[str, str, tuple[Any, ...]]  # a host's name, one of its methods, and the arguments
@@ -131,7 +131,7 @@ class WorkerPool:
 
     def _receive(self, timeout: float) -> None:
         waiting = {self._connections[index]: index for index in self._awaited}
-        ready = wait(list(waiting), timeout)
+        ready = readable(waiting, timeout)
         for connection, index in waiting.items():
             if connection in ready:
                 try:

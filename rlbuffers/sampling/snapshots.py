@@ -10,7 +10,8 @@ import sys
 import types
 import uuid
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -219,10 +220,12 @@ def _unpicklable(error: Exception, reason: str) -> ConfigError:
 
 
 def _is_torch(obj: Any, name: str) -> bool:
-    kind: Any = sys.modules.get("torch")
-    for part in name.split("."):
-        kind = getattr(kind, part, ())
-    return isinstance(obj, kind)
+    return "torch" in sys.modules and isinstance(obj, _torch_type(name))
+
+
+@cache
+def _torch_type(name: str) -> type:
+    return attrgetter(name)(sys.modules["torch"])
 
 
 def _is_plain_tensor(obj: Any) -> bool:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from rlbuffers.core.errors import RLBuffersError, WorkerError
 from rlbuffers.sampling.host import Station
 from rlbuffers.sampling.pickling import Parcel, ReplyPickler, dumps
+from rlbuffers.sampling.pipes import linger
 from rlbuffers.sampling.seeds import ProcessSeeder
 
 EXIT = b""
@@ -61,6 +62,7 @@ def main(
                 except BaseException as error:
                     reply = FAILED + dumps(_failure(index, error), ReplyPickler)
                 connection.send_bytes(reply)
+                linger(connection)
     finally:
         if station is not None:
             station.close()

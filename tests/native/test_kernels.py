@@ -145,3 +145,46 @@ def test_the_environment_chooses(setting, enabled):
     command = [sys.executable, "-c", "import rlbuffers as rb; print(rb.native.ENABLED)"]
     output = subprocess.check_output(command, env={**os.environ, "RLBUFFERS_NATIVE": setting}, text=True)
     assert output.strip() == enabled
+
+
+@both
+def test_a_tally_sums_stores_and_advances(module):
+    rewards, totals, stored = np.array([0.1, -2.0]), np.array([1.0, 0.0]), np.zeros(5, np.float32)
+    keys = np.array([2**63 - 1, 4])
+    tally = module.step_tally(rewards, totals, stored, keys, 3)
+    tally(0)
+    tally(3)
+    assert totals.tolist() == [1.0 + 0.1 + 0.1, -4.0]
+    assert stored.tolist() == [np.float32(0.1), -2, 0, np.float32(0.1), -2]
+    assert keys.tolist() == [-(2**63) + 5, 10]
+
+
+def test_a_tally_stays_within_its_arrays():
+    rewards, stored, keys = np.zeros(2), np.zeros(5, np.float32), np.zeros(2, np.int64)
+    for row in (-1, 4):
+        with pytest.raises(IndexError):
+            kernels.step_tally(rewards, np.zeros(2), stored, keys, 1)(row)
+    with pytest.raises(ValueError, match="equally long"):
+        kernels.step_tally(rewards, np.zeros(1), stored, keys, 1)
+
+
+@pytest.mark.parametrize("size", [4095, 4096, 4097, 9001])
+def test_long_rows_of_a_buffer_too_large_for_the_cache(size):
+    values, length = np.full((2000, 9001), 9, np.uint8), np.zeros(2000, np.int32)
+    write = kernels.array_writer(values, None, length, (0,), b"\x07")
+    value = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
+    for row in range(1, 66):  # every alignment
+        write(row, value)
+    write(65, values[65, 1:size])  # a source that overlaps its target
+    assert (values[1:65, :size] == value).all() and (values[1:65, size:] == 7).all()
+    assert (values[65, : size - 1] == value[1:]).all()
+    assert (values[0] == 9).all() and (values[66:] == 9).all()
+
+
+def test_a_writer_tells_dtypes_of_one_size_apart():
+    values, asked = np.zeros((1, 2), np.float32), []
+    write = kernels.array_writer(values, lambda value: asked.append(value.dtype.str) or value.astype(np.float32))
+    for number, dtype in enumerate(["f4", "f4", "i4", "f8", "f8", ">f4", "i8", "f4"]):
+        write(0, np.array([number, 1], dtype))
+        assert values.tolist() == [[number, 1]]
+    assert asked == ["<i4", ">f4", "<i8"]
