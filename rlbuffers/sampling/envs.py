@@ -128,7 +128,8 @@ class EnvGroup:
         forget_step, forget_state = self._forgetters(storage)
         terminated_at, truncated_at, first_at = (rows[name].reshape(-1).data for name in _FLAGS)
         observe, start_episode, ends = self.observe, self._start_episode, self.ends
-        starts, cut, first_slot, total_at = self._starts, self._cut, start * storage.T, self._totals.data
+        starts, cut, first_slot = self._starts, self._cut, start * storage.T
+        total_at: Any = self._totals.data
         places, stateful = range(count), bool(leaves(rows.state))
 
         def step(t: int) -> None:
@@ -193,14 +194,14 @@ class EnvGroup:
     def _action_reader(self, storage: Storage) -> Callable[[int], Any]:
         """Compile the environments' own copies of a step's actions, in their spaces' form."""
         field, B = as_field(storage.schema["action"]), storage.B
-        spaces = [getattr(env, "action_space", None) for env in self.envs]
+        spaces: list[Any] = [getattr(env, "action_space", None) for env in self.envs]
         shape = getattr(spaces[0], "shape", None)
         if type(field) is Array and all(space == spaces[0] for space in spaces):
             scalar_box = shape == () and hasattr(spaces[0], "low")  # whose samples are arrays, not scalars
             if spaces[0] is None or (shape == field.shape and not scalar_box):
                 block = storage.rows.action[:, self.columns.start : self.columns.stop]
-                if shape == () and spaces[0].dtype == field.dtype:  # iterating gives scalars, which are copies
-                    return list(block).__getitem__
+                if shape == () and getattr(spaces[0], "dtype", field.dtype) == field.dtype:
+                    return list(block).__getitem__  # iterating gives scalars, which are copies
                 form = array_form(spaces[0], self.clip_actions)
                 return lambda t: form(block[t].copy())
         read = field.reader(merge_axes(storage.rows.action))
