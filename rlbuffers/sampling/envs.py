@@ -127,7 +127,7 @@ class EnvGroup:
         keep_state = native.row_copier(leaves(storage.finals["state"]), leaves(merge_axes(rows.state)))
         forget_step, forget_state = self._forgetters(storage)
         terminated_at, truncated_at, first_at = (rows[name].reshape(-1).data for name in _FLAGS)
-        observe, start_episode, ends = self.observe, self._start_episode, self.ends
+        observe, envs, ends = self.observe, self.envs, self.ends
         starts, cut, first_slot = self._starts, self._cut, start * storage.T
         total_at: Any = self._totals.data
         places, stateful = range(count), bool(leaves(rows.state))
@@ -152,7 +152,9 @@ class EnvGroup:
                         if truncated:
                             truncated_at[base + i] = True
                         ended.append(i)
-                        observation = start_episode(i)
+                        observation, info = envs[i].reset()
+                        if observe is not None:
+                            observation = observe(observation, info)
                     write_observation(following + i, observation)
             except (Exception, SystemExit):
                 with blame(start + i):
@@ -199,11 +201,11 @@ class EnvGroup:
         if type(field) is Array and all(space == spaces[0] for space in spaces):
             scalar_box = shape == () and hasattr(spaces[0], "low")  # whose samples are arrays, not scalars
             if spaces[0] is None or (shape == field.shape and not scalar_box):
-                block = storage.rows.action[:, self.columns.start : self.columns.stop]
-                if shape == () and getattr(spaces[0], "dtype", field.dtype) == field.dtype:
-                    return list(block).__getitem__  # iterating gives scalars, which are copies
-                form = array_form(spaces[0], self.clip_actions)
-                return lambda t: form(block[t].copy())
+                steps = list(storage.rows.action[:, self.columns.start : self.columns.stop])
+                if self.clip_actions or getattr(spaces[0], "dtype", field.dtype) != field.dtype:
+                    form = array_form(spaces[0], self.clip_actions)
+                    return lambda t: form(steps[t].copy())
+                return (lambda t: steps[t].copy()) if field.shape else steps.__getitem__  # a scalar is a copy
         read = field.reader(merge_axes(storage.rows.action))
         forms = [
             (b, (space_form if hasattr(space, "np_random") else array_form)(space, self.clip_actions))
