@@ -48,6 +48,11 @@ def storage_slots(schema: Mapping[str, Schema], T: int, B: int) -> tuple[Any, An
     return slots, repeat({"observation": row.observation, "state": row.state}, T * B)
 
 
+def check_storage(slots: Any) -> None:
+    """Refuse an arena that would not fit, naming its largest array as `samples` does."""
+    check_memory({**slots, "rows": None, **slots["rows"]._asdict()})
+
+
 class Storage:
     """A rollout's arena, laid out once. When shared, it pickles by reference.
 
@@ -60,7 +65,7 @@ class Storage:
         self.schema, self.T, self.B = dict(schema), T, B
         slots, final_slots = storage_slots(schema, T, B)
         if memory is None:
-            check_memory(slots)
+            check_storage(slots)
             memory = new_memory(nbytes(slots), shared), new_memory(nbytes(final_slots), shared)
         self.arena, self._finals_arena = memory
         self.rows, self.carry, self.opening, self.env_id = carve(slots, self.arena).values()

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlbuffers.buffers.allocate import check_memory
 from rlbuffers.buffers.rollout import Episode
-from rlbuffers.buffers.storage import storage_slots
+from rlbuffers.buffers.storage import check_storage, storage_slots
 from rlbuffers.cli.config import Config
 from rlbuffers.cli.display import follow, kernels, say
 from rlbuffers.cli.task import Task, load_task
@@ -66,7 +65,7 @@ def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str
 def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
     chosen, spec = config.sampler, BatchSpec(config.batch.T, config.batch.B)
     schema = {**task.schema, "policy_info": POLICY_INFO}
-    check_memory(storage_slots(schema, *spec)[0])  # the sampler would check too, but after making B environments
+    check_storage(storage_slots(schema, *spec)[0])  # the sampler would check too, but after making B environments
     options = Options(seed=chosen.seed, schema=schema, observe=task.observe, clip_actions=True, stagger=chosen.stagger)
     if chosen.kind == "serial":
         return SerialSampler(task.make_env, agent, spec, **options)

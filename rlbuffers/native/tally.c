@@ -2,6 +2,8 @@
  * It is little, but NumPy's code for it has left the cache by the time that the environments have stepped. */
 #include "kernels.h"
 
+#include <math.h>
+
 typedef struct {
     PyObject_HEAD
     Py_buffer rewards, totals, stored, keys;
@@ -23,13 +25,15 @@ static PyObject *call_tally(PyObject *self, PyObject *argument) {
     Py_ssize_t count = t->rewards.len / 8, row = PyNumber_AsSsize_t(argument, PyExc_IndexError);
     if (row == -1 && PyErr_Occurred()) return NULL;
     if (row < 0 || row > t->stored.len / 4 - count) return PyErr_Format(PyExc_IndexError, "no room at row %zd", row);
-    for (Py_ssize_t i = 0; i < count; i++) {
+    Py_ssize_t overflowed = -1;
+    for (Py_ssize_t i = count - 1; i >= 0; i--) {
         double reward = ((double *)t->rewards.buf)[i];
+        if (isinf((float)reward) && !isinf(reward)) overflowed = i;
         ((double *)t->totals.buf)[i] += reward;
         ((float *)t->stored.buf)[row + i] = (float)reward;
         ((uint64_t *)t->keys.buf)[i] += t->stride;
     }
-    Py_RETURN_NONE;
+    return PyLong_FromSsize_t(overflowed);
 }
 
 static PyMethodDef tally_method = {"tally", call_tally, METH_O, NULL};

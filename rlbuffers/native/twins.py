@@ -122,14 +122,18 @@ def gather(targets: list[np.ndarray], sources: list[np.ndarray], index: np.ndarr
 
 def step_tally(
     rewards: np.ndarray, totals: np.ndarray, stored: np.ndarray, keys: np.ndarray, stride: int, /
-) -> Callable[[int], None]:
+) -> Callable[[int], int]:
     """`tally(row)` that adds the float64 `rewards` [n] to `totals` [n], stores them in the float32 `stored` [N]
-    from `row` on, and adds `stride` to the int64 `keys` [n]."""
+    from `row` on, and adds `stride` to the int64 `keys` [n]. It returns the place of the first finite reward
+    that became infinite, or -1."""
 
-    def tally(row: int) -> None:
-        np.add(totals, rewards, totals)
-        stored[row : row + len(rewards)] = rewards
+    def tally(row: int) -> int:
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.add(totals, rewards, totals)
+            stored[row : row + len(rewards)] = narrow = rewards.astype(np.float32)
         np.add(keys, stride, keys)
+        overflowed = np.isinf(narrow) & ~np.isinf(rewards)
+        return int(overflowed.argmax()) if overflowed.any() else -1
 
     return tally
 

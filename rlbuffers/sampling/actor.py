@@ -80,6 +80,10 @@ class Actor:
                     self._empty("state", t + 1)
             except SchemaError as error:
                 error.env = self.columns[error.row or 0]
+                if action is None:
+                    error.fix = "Return an action for each environment from the policy."
+                elif type(action) is tuple and not isinstance(self.storage.schema["action"], tuple):
+                    error.fix += " To return info or state as well, use rb.Decision(action, info, state)."
                 raise
 
         return act

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,7 +127,9 @@ class EnvGroup:
         )
         keep_state = native.row_copier(leaves(storage.finals["state"]), leaves(merge_axes(rows.state)))
         forget_step, forget_state = self._forgetters(storage)
-        terminated_at, truncated_at, first_at = (rows[name].reshape(-1).data for name in _FLAGS)
+        write_terminated = native.array_writer(rows.terminated.reshape(-1), partial(_fit_flag, "terminated"))
+        write_truncated = native.array_writer(rows.truncated.reshape(-1), partial(_fit_flag, "truncated"))
+        first_at = rows.first.reshape(-1).data
         observe, envs, ends = self.observe, self.envs, self.ends
         starts, cut, first_slot = self._starts, self._cut, start * storage.T
         total_at: Any = self._totals.data
@@ -148,18 +151,20 @@ class EnvGroup:
                     if terminated or truncated:
                         write_final(slot + len(ended), observation)  # before the reset may reuse its memory
                         if terminated:
-                            terminated_at[base + i] = True
+                            write_terminated(base + i, terminated)
                         if truncated:
-                            truncated_at[base + i] = True
+                            write_truncated(base + i, truncated)
                         ended.append(i)
                         observation, info = envs[i].reset()
                         if observe is not None:
                             observation = observe(observation, info)
                     write_observation(following + i, observation)
-            except (Exception, SystemExit):
+                if (i := tally(base)) >= 0:
+                    _STORED_REWARD.fit(rewards[i], Site("reward"))  # which says that float32 cannot hold it
+            except (Exception, SystemExit) as error:
                 with blame(start + i):
+                    _explain_result(error)
                     raise
-            tally(base)
             remember(start, base, count)
             for i in ended:
                 ends.append((t, start + i, slot, t + 1 - starts[i], total_at[i], i not in cut))
@@ -219,16 +224,30 @@ class EnvGroup:
                 stack.callback(getattr(self.envs.pop(), "close", lambda: None))
 
 
-_FLAGS = ("terminated", "truncated", "first")
-_REWARD = Array((), "float64")
+_REWARD, _STORED_REWARD = Array((), "float64"), Array((), "float32")
 
 
 def _fit_reward(reward: Any) -> np.ndarray:
     site = Site("reward")
-    array = to_numbers(reward, site)
+    array = np.zeros(0) if reward is None else to_numbers(reward, site)
     if array.size != 1:
         raise site.error(f"got {describe(reward)}", "Return one number; further signals go in env_info.")
     return _REWARD.fit(array.reshape(()), site)
+
+
+def _explain_result(error: BaseException) -> None:
+    """Reword Python's own complaint, made in the loop itself, about what `step` returned."""
+    in_the_loop = error.__traceback__ is not None and error.__traceback__.tb_next is None
+    if in_the_loop and any(words in str(error) for words in ("to unpack", "cannot unpack", "truth value")):
+        fix = "Return (observation, reward, terminated, truncated, info), with one bool for each flag."
+        raise SchemaError(f"its result cannot be read: {str(error).split('.')[0]}", fix, "step") from error
+
+
+def _fit_flag(name: str, flag: Any) -> np.ndarray:
+    """A list or a dict is true whatever it holds."""
+    if not isinstance(flag, int | float) and getattr(flag, "shape", None) is None:
+        raise Site(name).error(f"got {describe(flag)}", "Return one bool.")
+    return np.array(bool(flag))
 
 
 @contextlib.contextmanager

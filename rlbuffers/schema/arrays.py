@@ -155,9 +155,10 @@ class Ragged(Field):
         fixed = [a for a in range(len(self.max_shape)) if a not in self.axes]
         if len(shape) != len(self.max_shape) or any(shape[a] != self.max_shape[a] for a in fixed):
             allowed = (str(n) if a in fixed else f"up to {n}" for a, n in enumerate(self.max_shape))
+            flipped = len(shape) == len(self.max_shape) == 2 and all(shape[1 - a] == self.max_shape[a] for a in fixed)
             raise site.error(
                 f"got the shape {shape}, but the field's is ({', '.join(allowed)})",
-                "Correct the value or the schema; only the field's `axes` may vary.",
+                "Transpose it." if flipped else "Correct the value or the schema; only the field's `axes` may vary.",
             )
 
     def _overflow(self, sizes: list[int], site: Site, row: int | None = None) -> None:

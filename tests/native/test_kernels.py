@@ -157,6 +157,10 @@ def test_a_tally_sums_stores_and_advances(module):
     assert totals.tolist() == [1.0 + 0.1 + 0.1, -4.0]
     assert stored.tolist() == [np.float32(0.1), -2, 0, np.float32(0.1), -2]
     assert keys.tolist() == [-(2**63) + 5, 10]
+    rewards[:] = [np.inf, 1]
+    assert tally(0) == -1
+    rewards[:] = [np.inf, -1e39]
+    assert tally(0) == 1
 
 
 def test_a_tally_stays_within_its_arrays():

@@ -8,6 +8,7 @@ import threading
 import time
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 
@@ -159,3 +160,32 @@ def test_an_idle_sampler_uses_no_cpu(kind):
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(0.5)
         assert sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.06
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ((0, {"a": False}, False, {}), r"terminated: got the dict .* \(env 1\)\. Return one bool"),
+        ((0, False, [False], {}), r"truncated: got the list .* \(env 1\)\. Return one bool"),
+        ((0, np.array([False, True]), False, {}), r"step: .*truth value.* \(env 1\)\. Return \(observation"),
+        ((0, False, {}), r"step: .*expected 5, got 4.* \(env 1\)\. Return \(observation"),
+        ((1e39, False, False, {}), r"reward: got 1e\+39, which float32 cannot hold \(env 1\)"),
+        ((None, False, False, {}), r"reward: got None \(env 1\)\. Return one number"),
+    ],
+)
+def test_a_step_result_that_would_be_misread_is_refused(kind, result, message):
+    class Odd(Counting):
+        def step(self, action):
+            return self.memory, *result
+
+    with build(kind, [Counting, Odd, Counting]) as sampler, pytest.raises(rb.SchemaError, match=message):
+        sampler.collect()
+
+
+@pytest.mark.parametrize(
+    ("policy", "fix"), [(lambda step: None, "Return an action"), (lambda step: (step.env_id, {}), "rb.Decision")]
+)
+def test_a_policy_that_answers_in_the_wrong_form_is_told_the_right_one(policy, fix):
+    with build("serial", policy=policy) as sampler, pytest.raises(rb.SchemaError, match=fix):
+        sampler.collect()
