@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=[*WORKLOADS, "overlap", "memory", "uploads"], help="some rows only"
     )
-    parser.add_argument("--rounds", type=int, default=15, help="turns that each side takes (default: 15)")
+    parser.add_argument("--rounds", type=int, default=21, help="turns that each side takes (default: 21)")
     parser.add_argument("--seconds", type=float, default=0.25, help="the length of a turn (default: 0.25)")
     options = parser.parse_args()
     kernels = "C kernels on" if rb.native.ENABLED else f"NumPy twins, since {rb.native.REASON}"
