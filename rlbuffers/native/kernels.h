@@ -20,6 +20,11 @@ void drop_array(Py_buffer *view);
 /* Bytes in one row of a held array. */
 Py_ssize_t row_bytes(const Py_buffer *view);
 
+/* A row number, or -1 with an error set. Plain ints, which nearly all are, skip the search for __index__. */
+static inline Py_ssize_t row_number(PyObject *number) {
+    return PyLong_CheckExact(number) ? PyLong_AsSsize_t(number) : PyNumber_AsSsize_t(number, PyExc_IndexError);
+}
+
 /* Free an instance of a heap type. */
 void free_instance(PyObject *self);
 

@@ -60,7 +60,7 @@ static PyObject *call_copy(PyObject *self, PyObject *const *args, Py_ssize_t giv
     Py_ssize_t numbers[3];
     if (given != 3) return PyErr_Format(PyExc_TypeError, "copy takes a target row, a source row and a count");
     for (int i = 0; i < 3; i++)
-        if ((numbers[i] = PyNumber_AsSsize_t(args[i], PyExc_IndexError)) == -1 && PyErr_Occurred()) return NULL;
+        if ((numbers[i] = row_number(args[i])) == -1 && PyErr_Occurred()) return NULL;
     Py_ssize_t to = numbers[0], from = numbers[1], rows = numbers[2];
     if (to < 0 || from < 0 || rows < 0 || rows > c->target_rows - to || rows > c->source_rows - from)
         return PyErr_Format(PyExc_IndexError, "cannot copy %zd rows from %zd to %zd", rows, from, to);

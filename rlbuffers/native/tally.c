@@ -22,7 +22,7 @@ static void dealloc(Tally *t) {
 
 static PyObject *call_tally(PyObject *self, PyObject *argument) {
     Tally *t = (Tally *)self;
-    Py_ssize_t count = t->rewards.len / 8, row = PyNumber_AsSsize_t(argument, PyExc_IndexError);
+    Py_ssize_t count = t->rewards.len / 8, row = row_number(argument);
     if (row == -1 && PyErr_Occurred()) return NULL;
     if (row < 0 || row > t->stored.len / 4 - count) return PyErr_Format(PyExc_IndexError, "no room at row %zd", row);
     Py_ssize_t overflowed = -1;

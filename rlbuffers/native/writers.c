@@ -298,7 +298,7 @@ static int write_value(Writer *w, Py_ssize_t row, PyObject *value) {
 
 static PyObject *call_write(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "write takes a row and a value");
-    Py_ssize_t row = PyNumber_AsSsize_t(args[0], PyExc_IndexError);
+    Py_ssize_t row = row_number(args[0]);
     if ((row == -1 && PyErr_Occurred()) || write_value((Writer *)self, row, args[1]) < 0) return NULL;
     Py_RETURN_NONE;
 }

@@ -94,8 +94,13 @@ def _groups(timing: Timing) -> tuple[str, ...]:
         collecting(rb.GpuSampler, workload, policy, device="cpu", groups=1) as one,
         collecting(rb.GpuSampler, workload, policy, device="cpu", groups=2) as two,
     ):
-        policy.seconds_a_row = _seconds(one) / (T * workload.B)
-        rates = timing.race({"one": one, "two": two})
+
+        def calibrate(_: int) -> None:  # in every round, since the machine's speed drifts
+            policy.seconds_a_row, start = 0.0, time.perf_counter()
+            one(1)
+            policy.seconds_a_row = (time.perf_counter() - start) / (T * workload.B)
+
+        rates = timing.race({"calibrate": calibrate, "one": one, "two": two})
     return verdict("pong, serving as slow as stepping: groups=2 / groups=1", rates["two"], rates["one"], 1.6)
 
 
