@@ -5,7 +5,16 @@ from pathlib import Path
 
 import rlbuffers as rb
 
-ROWS = [["core"], ["native"], ["schema"], ["buffers"], ["sampling", "learning"], ["recipes"], ["cli"]]
+ROWS = [
+    ["core"],
+    ["native"],
+    ["schema"],
+    ["buffers"],
+    ["sampling", "replay", "learning"],
+    ["datasets"],
+    ["recipes"],
+    ["cli"],
+]
 ROW = {folder: row for row, folders in enumerate(ROWS) for folder in folders}
 
 
@@ -16,7 +25,7 @@ def imported_folders(path):
             for alias in node.names:
                 package, folder, *_ = (prefix + alias.name + ".").split(".")
                 if package == "rlbuffers":
-                    yield folder if folder in ROW else "learning"  # the top level gathers the rows down to here
+                    yield folder if folder in ROW else "datasets"  # the top level gathers the rows down to here
 
 
 def test_imports_go_upwards():
