@@ -37,3 +37,21 @@ prepare() {
 built() {
     compgen -G "$root/rlbuffers/native/_kernels*" >/dev/null && echo with-kernels || echo without-kernels
 }
+
+# `prepare_peers FILE` installs those requirements in .venv/peers, an environment that sees .venv's packages and holds
+# only what they lack, so that every side runs on the same numpy, torch and gymnasium, and .venv stays as it is.
+prepare_peers() {
+    local peers=$venv/peers common wanted
+    local site='import sysconfig; print(sysconfig.get_path("purelib"))'
+    common=$("$venv/bin/python" -m pip list --format=freeze 2>/dev/null | grep -iE '^(numpy|torch|gymnasium)==')
+    wanted=$({ echo "$root $common"; cat "$1" "$root/setup.cfg"; } | cksum)
+    if [ "$(cat "$peers/installed" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing the peers into .venv/peers" >&2
+        "$venv/bin/python" -m venv --clear --without-pip "$peers"
+        "$venv/bin/python" -c "$site" >"$("$peers/bin/python" -c "$site")/parent.pth"
+        echo "$common" >"$peers/constraints.txt"
+        "$peers/bin/python" -m pip install --quiet --no-warn-conflicts --constraint "$peers/constraints.txt" \
+            --requirement "$1" >&2
+        echo "$wanted" >"$peers/installed"
+    fi
+}

@@ -9,15 +9,20 @@ from benchmarks.timing import Timing
 from benchmarks.workloads import WORKLOADS
 from rlbuffers.core.machine import usable_cores
 
+_SAMPLING_ROWS = [*WORKLOADS, "overlap", "memory", "uploads"]
+_REPLAY_ROWS = ["uniform", "priority", "shared", "add", "windows", "distinct", "scale", "minibatches", "memory"]
+# Each suite's rows, and the length of its turns.
+SUITES = {"sampling": (_SAMPLING_ROWS, 0.25), "replay": (_REPLAY_ROWS, 0.1), "gpu": (_SAMPLING_ROWS, 0.25)}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description="Measure speed beside the peers.")
-    parser.add_argument("suite", choices=["sampling", "gpu"])
-    parser.add_argument(
-        "--only", nargs="+", choices=[*WORKLOADS, "overlap", "memory", "uploads"], help="some rows only"
-    )
-    parser.add_argument("--rounds", type=int, default=21, help="turns that each side takes (default: 21)")
-    parser.add_argument("--seconds", type=float, default=0.25, help="the length of a turn (default: 0.25)")
+    suites = parser.add_subparsers(dest="suite", required=True)
+    for name, (rows, seconds) in SUITES.items():
+        command = suites.add_parser(name)
+        command.add_argument("--only", nargs="+", choices=rows, help="some rows only")
+        command.add_argument("--rounds", type=int, default=21, help="turns that each side takes (default: 21)")
+        command.add_argument("--seconds", type=float, default=seconds, help=f"a turn's length (default: {seconds})")
     options = parser.parse_args()
     kernels = "C kernels on" if rb.native.ENABLED else f"NumPy twins, since {rb.native.REASON}"
     print(f"{usable_cores()} cores, Python {platform.python_version()}, {kernels}.")

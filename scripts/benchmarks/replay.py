@@ -1,0 +1,240 @@
+"""Replay beside cpprb, Tianshou, TorchRL and plain NumPy: a million rows of 17 + 6 + 1 + 17 floats and a flag."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+import rlbuffers as rb
+from benchmarks import replay_memory
+from benchmarks import replay_sides as sides
+from benchmarks.replay_data import EPISODE, ROWS, STREAMS, check, checked_rows, priorities, vector_steps
+from benchmarks.replay_sides import BATCH, WINDOW, WINDOWS
+from benchmarks.timing import VERDICT_HEADER, Rates, Timing, repeated, verdict
+from rlbuffers.core.text import format_table
+
+LIBRARIES = ("cpprb", "Tianshou", "TorchRL")
+COLUMNS = ("Table", "Replay", *LIBRARIES, "NumPy")
+HUGE = 1e15  # a priority that leaves the other million rows next to no chance
+
+FOOTNOTES = (
+    f"Replay is filled by vector steps of {STREAMS} environments, and stores each observation once.",
+    "TorchRL is left out of the rows with priorities: its compiled tree does not load under this project's torch.",
+    "The shared buffers are timed with no other process at work. Every side's batches were checked against its input.",
+)
+
+
+class Report:
+    def __init__(self, timing: Timing) -> None:
+        self.timing = timing
+        self.times: list[tuple[str, ...]] = [("microseconds", *COLUMNS)]
+        self.verdicts: list[tuple[str, ...]] = [VERDICT_HEADER]
+
+    def race(self, jobs: Mapping[str, Callable[[], object]]) -> Rates:
+        """Jobs a second. They run in blocks, since a turn is sized from two runs, and two short ones say little."""
+        blocks = {name: _block(job) for name, job in jobs.items()}
+        runs = {name: lambda count, n=name: repeated(jobs[n])(count * blocks[n]) for name in jobs}
+        return {name: rates * blocks[name] for name, rates in self.timing.race(runs).items()}
+
+    def show(self, label: str, rates: Rates) -> None:
+        self.times.append((label, *(f"{1e6 / np.median(rates[c]):.1f}" if c in rates else "" for c in COLUMNS)))
+
+    def against_the_best(self, row: str, rates: Rates, targets: Mapping[str, float | None]) -> None:
+        best = max((name for name in LIBRARIES if name in rates), key=lambda name: np.median(rates[name]))
+        for ours, target in targets.items():
+            self.verdicts.append(verdict(f"{row}: {ours} / {best}, the best library", rates[ours], rates[best], target))
+
+    def against_numpy(self, row: str, rates: Rates, ours: str, target: float | None = None) -> None:
+        self.verdicts.append(verdict(f"{row}: {ours} / NumPy", rates[ours], rates["NumPy"], target))
+
+    def at_most(self, label: str, cost: Any, base: Any, most: float) -> None:
+        met = np.median(cost / base) <= most
+        self.verdicts.append((*verdict(label, cost, base)[:3], f"at most {most:g}", "met" if met else "MISSED"))
+
+
+def run(timing: Timing, only: Sequence[str] | None) -> None:
+    torch.set_num_threads(1)  # batches this small only lose by more
+    report = Report(timing)
+    for row in (uniform, priority, shared, add, windows, distinct, scale, minibatches, memory):
+        if not only or row.__name__ in only:
+            print(f"Measuring {row.__name__}", flush=True)
+            row(report)
+            gc.collect()
+    print("", format_table(report.times), "", format_table(report.verdicts), "", *FOOTNOTES, sep="\n")
+
+
+def uniform(report: Report) -> None:
+    buffers = {
+        "Table": sides.Table(),
+        "cpprb": sides.Cpprb(),
+        "Replay": sides.Replay(),
+        "NumPy": sides.Take(),
+        "Tianshou": sides.Tianshou(),
+        "TorchRL": sides.TorchRL(),
+    }
+    rates = _race_draws(report, buffers)
+    report.show(f"draw {BATCH}, uniform", rates)
+    report.against_the_best("uniform", rates, {"Table": 3.5, "Replay": None})
+    report.against_numpy("uniform", rates, "Table", 1)
+    report.against_numpy("uniform", rates, "Replay")
+
+
+def priority(report: Report) -> None:
+    buffers = {
+        "Table": sides.Table(prioritized=True),
+        "Tianshou": sides.Tianshou(prioritized=True),
+        "Replay": sides.Replay(prioritized=True),
+        "cpprb": sides.Cpprb(prioritized=True),
+        "NumPy": sides.TakeByPriority(),
+    }
+    rates = _race_updates(report, buffers)
+    report.show(f"draw {BATCH} by priority, then update", rates)
+    report.against_the_best("priority", rates, {"Table": 3.5, "Replay": None})
+    report.against_numpy("priority", rates, "Table")
+
+
+def shared(report: Report) -> None:
+    kinds = {"Table": sides.Table, "cpprb": sides.Cpprb, "Replay": sides.Replay}
+    rates = _race_updates(report, {name: kind(prioritized=True, shared=True) for name, kind in kinds.items()})
+    report.show("the same, shared between processes", rates)
+    report.against_the_best("shared", rates, {"Table": 40, "Replay": None})
+
+
+def add(report: Report) -> None:
+    buffers: dict[str, Any] = {
+        "Table": sides.Table(prioritized=True),
+        "cpprb": sides.Cpprb(prioritized=True),
+        "Replay": sides.Replay(prioritized=True),
+        "Tianshou": sides.Tianshou(prioritized=True, vector=True),
+        "NumPy": sides.TakeByPriority(),
+    }
+    steps, values = list(vector_steps(EPISODE)), priorities(STREAMS)  # whole episodes, so that they can repeat
+    feeds = {name: itertools.cycle([buffer.prepared(step) for step in steps]) for name, buffer in buffers.items()}
+    rates = report.race({name: lambda b=b, f=feeds[name]: b.add(next(f), values) for name, b in buffers.items()})
+    for name, buffer in buffers.items():
+        buffer.add(next(feeds[name]), np.full(STREAMS, HUGE, np.float32))
+        _, counts = np.unique(_drawn_rows(name, buffer, buffer.draw()), return_counts=True)
+        check(np.sort(counts)[-STREAMS:].sum() > 0.95 * BATCH, name, "added rows are drawn by their priorities")
+    report.show(f"add {STREAMS} rows, with priorities", rates)
+    report.against_the_best("add", rates, {"Table": 2.5, "Replay": None})
+    report.against_numpy("add", rates, "Table")
+
+
+def windows(report: Report) -> None:
+    whole = "Replay of whole episodes"
+    buffers: dict[str, Any] = {
+        "Replay": sides.Replay(batch=WINDOWS, view=rb.Windows(WINDOW)),
+        "TorchRL": sides.TorchRL(windows=True),
+        whole: sides.Replay(batch=WINDOWS, by_episode=True, view=rb.Windows(WINDOW)),
+        "NumPy": sides.TakeWindows(),
+    }
+    for name, buffer in buffers.items():
+        for _ in range(20):
+            rows = _drawn_rows(name, buffer, buffer.draw(), (WINDOW, WINDOWS))
+            consecutive = (np.diff(rows, axis=0) == 1).all() and (rows[0] // EPISODE == rows[-1] // EPISODE).all()
+            check(consecutive, name, "each window is a run of one episode")
+    rates = report.race({name: buffer.draw for name, buffer in buffers.items()})
+    report.show(f"{WINDOWS} windows of {WINDOW} steps", rates)
+    report.show("  added as whole episodes", {"Replay": rates[whole]})
+    report.against_the_best("windows", rates, {"Replay": 8, whole: 8})
+    report.against_numpy("windows", rates, whole)
+
+
+def distinct(report: Report) -> None:
+    buffers: dict[str, Any] = {
+        "Table": sides.Table(batch=100, selector=rb.Uniform(replace=False)),
+        "with replacement": sides.Table(batch=100),
+        "NumPy": sides.TakeDistinct(),
+    }
+    for name in ("Table", "NumPy"):
+        for _ in range(2000):  # with replacement, ten of these would have a repeat
+            rows = _drawn_rows(name, buffers[name], buffers[name].draw(), (100,))
+            check(len(set(rows.tolist())) == 100, name, "its rows are distinct")
+    rates = _race_draws(report, buffers, 100)
+    report.show("100 distinct rows", rates)
+    report.show("  with replacement", {"Table": rates["with replacement"]})
+    report.at_most("distinct: time / with replacement", rates["with replacement"], rates["Table"], 1.3)
+
+
+def scale(report: Report) -> None:
+    for kind, prioritized, race in (("uniform", False, _race_draws), ("by priority", True, _race_updates)):
+        rates = race(report, {"one": sides.Table(prioritized), "Table": sides.Table(prioritized, copies=10)})
+        report.show(f"ten million rows, {kind}", rates)
+        report.at_most(f"scale, {kind}: time with ten times the rows", rates["one"], rates["Table"], 2)
+
+
+def minibatches(report: Report) -> None:
+    """Four epochs in batches of 512, over what PPO keeps of 128 steps of 64 environments."""
+    T, B, size, epochs = 128, 64, 512, 4
+    shapes = {"observation": (17,), "action": (6,), "reward": (), "log_prob": (), "value": (), "advantage": ()}
+    schema = {name: rb.Array(shape, "float32") for name, shape in shapes.items()}
+    rollout = rb.allocate({**schema, **dict.fromkeys(("terminated", "truncated", "first"), rb.Array((), bool))}, (T, B))
+    for array in rollout:
+        array[...] = np.random.default_rng(0).random(array.shape).round(0 if array.dtype == bool else 6)
+    rollout.observation[..., 0] = np.arange(T * B).reshape(T, B)
+    flat = [tensor.flatten(0, 1) for tensor in rb.to_torch(rollout)]
+
+    def by_hand(take: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Any:
+        return ([take(t, rows) for t in flat] for _ in range(epochs) for rows in torch.randperm(T * B).split(size))
+
+    passes = {
+        "minibatches": lambda: rb.minibatches(rollout, size, epochs),
+        "indexing": lambda: by_hand(torch.Tensor.__getitem__),
+        "index_select": lambda: by_hand(lambda tensor, rows: tensor.index_select(0, rows)),
+    }
+    for name, batches in passes.items():
+        came = [torch.cat(parts) for parts in zip(*batches(), strict=True)]
+        rows = came[0][:, 0].long()
+        once = (rows.view(epochs, -1).sort().values == torch.arange(T * B)).all()
+        check(once and all(map(torch.equal, came, (t[rows] for t in flat))), name, "each row comes once an epoch")
+    rates = report.race({name: lambda batches=batches: sum(1 for _ in batches()) for name, batches in passes.items()})
+    for other, target in (("indexing", 1.5), ("index_select", None)):
+        report.verdicts.append(
+            verdict(f"minibatches / {other} each tensor", rates["minibatches"], rates[other], target)
+        )
+
+
+def memory(report: Report) -> None:
+    cases = [(f"Atari stacks, n_step={n}", "one frame a step", 1.1, (replay_memory.atari, n)) for n in (1, 5)]
+    for label, base, most, measure in [*cases, ("packed graphs", "payload", 1.25, (replay_memory.graphs,))]:
+        for how, multiple in replay_memory.in_a_new_process(*measure).items():
+            report.at_most(f"{label}: bytes ({how}) / {base}", np.array([multiple]), 1, most)
+
+
+def _drawn_rows(name: str, buffer: Any, batch: Any, shape: tuple[int, ...] = (BATCH,)) -> np.ndarray:
+    return checked_rows(name, buffer.columns(batch), shape)
+
+
+def _race_draws(report: Report, buffers: Mapping[str, Any], size: int = BATCH) -> Rates:
+    for name, buffer in buffers.items():
+        rows = np.concatenate([_drawn_rows(name, buffer, buffer.draw(), (size,)) for _ in range(10)])
+        check(len(set((rows * 10 // ROWS).tolist())) == 10, name, "it draws from all its rows")
+    return report.race({name: buffer.draw for name, buffer in buffers.items()})
+
+
+def _race_updates(report: Report, buffers: Mapping[str, Any]) -> Rates:
+    values = priorities(BATCH)
+    rates = report.race({name: lambda b=b: b.update(b.draw(), values) for name, b in buffers.items()})
+    for name, buffer in buffers.items():
+        batch = buffer.draw()
+        weights, rows = np.asarray(buffer.columns(batch)["weights"]), _drawn_rows(name, buffer, batch)
+        check(0 < weights.min() < weights.max() <= 1 + 1e-6, name, "it gives weights")
+        buffer.update(batch, np.full(BATCH, HUGE, np.float32))
+        check(np.isin(_drawn_rows(name, buffer, buffer.draw()), rows).mean() > 0.95, name, "an update takes effect")
+    return rates
+
+
+def _block(job: Callable[[], object]) -> int:
+    """How many runs of a job take about 2 ms, once it is warm."""
+    job()
+    count, end = 0, time.perf_counter() + 0.02
+    while time.perf_counter() < end:
+        job()
+        count += 1
+    return max(1, count // 10)
