@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from rlbuffers import __version__
 from rlbuffers.cli.config import load_config
+from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
-
-_COMMANDS = {
-    "train": "train a policy, then compare it with a random one on unseen instances",
-    "plan": "print a rollout's layout, its memory, and how much of it is padding",
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,14 +23,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. The status is 2 for a bad argument or config, 1 for another failure, and 130 after Ctrl-C."""
     try:
         options = _parser().parse_args(arguments)
-        config = load_config(options.config, options.set)
-        # Imported this late so that --help and a mistake in the config do not wait for torch.
-        importlib.import_module(f"rlbuffers.cli.{options.command}").run(config)
+        options.run(options)
         sys.stdout.flush()
     except RLBuffersError as error:
         # A worker's error carries the traceback of the user's own code, which is worth its lines.
         message = str(error) if isinstance(error, WorkerError) else " ".join(str(error).splitlines())
-        print(f"rlbuffers: {message}", file=sys.stderr)
+        print(f"rlbuffers: {printable(message)}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         print("rlbuffers: interrupted.", file=sys.stderr)
@@ -50,14 +43,74 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rlbuffers", description="Schemas, shared buffers and samplers for reinforcement learning.")
     parser.add_argument("--version", action="version", version=f"rlbuffers {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
-        command.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML file; by default, the routing task")
-        command.add_argument(
-            "--set",
-            action="append",
-            default=[],
-            metavar="KEY=VALUE",
-            help="override a key of the config, as in --set batch.B=32; may be repeated",
-        )
+
+    def add(name: str, run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.set_defaults(run=run)
+        return command
+
+    train = add("train", _train, "train a policy, then compare it with a random one on unseen instances")
+    _add_config(train)
+
+    _add_config(add("plan", _plan, "print a rollout's layout, its memory, and how much of it is padding"))
+
+    collect = add("collect", _collect, "step a config's environment, and save the steps as a dataset")
+    _add_config(collect)
+    collect.add_argument("--steps", type=_count, required=True, metavar="N", help="how many, such as 5000 or 1e6")
+    collect.add_argument("--out", required=True, metavar="FOLDER", help="a new folder, or a dataset to replace")
+    collect.add_argument("--format", choices=("replay", "minari"), default="replay", help="by default, a saved Replay")
+    collect.add_argument("--policy", metavar="MODULE:CALLABLE", help="a policy(step); by default, a random one")
+
+    inspect = add("inspect", _inspect, "describe a dataset or a saved buffer without loading it")
+    inspect.add_argument("path", metavar="PATH", help="a D4RL, d3rlpy, Minari or imitation dataset, or a saved buffer")
     return parser
+
+
+def _add_config(command: argparse.ArgumentParser) -> None:
+    command.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML file; by default, the routing task")
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key of the config, as in --set batch.B=32; may be repeated",
+    )
+
+
+def _count(text: str) -> int:
+    try:
+        if 1 <= float(text) < 2**53 and float(text).is_integer():
+            return int(float(text))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+
+
+# Each command is imported this late so that --help and a mistake in the config do not wait for torch.
+
+
+def _train(options: argparse.Namespace) -> None:
+    config = load_config(options.config, options.set)
+    from rlbuffers.cli import train
+
+    train.run(config)
+
+
+def _plan(options: argparse.Namespace) -> None:
+    config = load_config(options.config, options.set)
+    from rlbuffers.cli import plan
+
+    plan.run(config)
+
+
+def _collect(options: argparse.Namespace) -> None:
+    config = load_config(options.config, options.set)
+    from rlbuffers.cli import collect
+
+    collect.run(config, options.steps, options.out, options.format, options.policy)
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    from rlbuffers.cli import inspect
+
+    inspect.run(options.path)
