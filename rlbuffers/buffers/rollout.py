@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,6 +29,14 @@ class Episode(NamedTuple):
     env_id: int
     length: int
     total_reward: float
+
+
+class Restart(NamedTuple):
+    """A worker that was replaced. The episodes of its `envs` were cut, and new ones start at row 0."""
+
+    worker: int
+    envs: tuple[int, ...]
+    cause: str
 
 
 @dataclass
@@ -61,7 +69,8 @@ class Rollout:
     """What one `collect()` gathered. Its memory is the sampler's, and the next rollout reuses it.
 
     `source` names the sampler, `index` counts its rollouts from 0, and `policy_version` counts the changes to
-    its policy. `crops` says how many values were cropped, by field.
+    its policy. `crops` says how many values were cropped, by field. `restarts` lists the workers that were
+    replaced since the rollout before.
     """
 
     def __init__(
@@ -73,7 +82,9 @@ class Rollout:
         index: int,
         policy_version: int,
         policy_device: Any = None,
+        restarts: Sequence[Restart] = (),
     ) -> None:
+        self.restarts = list(restarts)
         self.source, self.index, self.policy_version, self.crops = source, index, policy_version, crops
         self._policy_device = policy_device  # None for a policy that takes NumPy arrays
         samples = storage.samples

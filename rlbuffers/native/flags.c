@@ -1,4 +1,4 @@
-/* Waiting between processes, on counters in shared memory. twins.py documents the arguments. */
+/* Waiting between processes, on counters in shared memory. The twins document the arguments. */
 #include "kernels.h"
 
 #ifdef _WIN32
@@ -8,13 +8,16 @@ int add_flags(PyObject *module) { return 0; } /* the twins serve */
 #else
 
 #include <limits.h>
+#include <poll.h>
+#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
+#include <unistd.h>
 #ifdef __linux__
 #include <linux/futex.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 #endif
 
 typedef struct {
@@ -103,7 +106,48 @@ static PyObject *wait_for(PyObject *module, PyObject *args) {
     return PyBool_FromLong(flag == end);
 }
 
-static PyMethodDef functions[] = {{"post", post, METH_VARARGS, NULL}, {"wait", wait_for, METH_VARARGS, NULL}, {NULL}};
+static struct {
+    int sentinel;
+    pid_t starter;
+} parent;
+
+static void *await_parent(void *unused) {
+    struct pollfd end = {parent.sentinel, POLLIN, 0};
+    while (getppid() == parent.starter && !(end.revents & POLLHUP)) {
+        if (end.revents) end.fd = -1; /* the descriptor has been closed, or put to another use */
+        end.revents = 0;
+        poll(&end, 1, 1000);
+    }
+    poll(NULL, 0, 2000); /* the worker's own, gentler way goes first */
+    kill(-getpid(), SIGKILL);
+    return NULL;
+}
+
+/* end_with_parent(sentinel): in a sampler's worker, which leads its process group, kill that group soon after the
+ * parent is gone. It has no twin, since its point is to work while an environment holds the GIL. */
+static PyObject *end_with_parent(PyObject *module, PyObject *args) {
+    int sentinel;
+    if (!PyArg_ParseTuple(args, "i", &sentinel)) return NULL;
+    if (sentinel <= 2 || getpgrp() != getpid()) return PyErr_Format(PyExc_ValueError, "this is no sampler's worker");
+    parent.sentinel = sentinel;
+    parent.starter = getppid();
+    pthread_t thread;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before); /* the thread inherits this, and so takes none of Python's signals */
+    int error = pthread_create(&thread, NULL, await_parent, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error) return PyErr_Format(PyExc_RuntimeError, "cannot start a thread: %s", strerror(error));
+    pthread_detach(thread);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"post", post, METH_VARARGS, NULL},
+    {"wait", wait_for, METH_VARARGS, NULL},
+    {"end_with_parent", end_with_parent, METH_VARARGS, NULL},
+    {NULL},
+};
 
 int add_flags(PyObject *module) { return PyModule_AddFunctions(module, functions); }
 

@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.tree import is_module, leaves
+from rlbuffers.sampling import attributes
 from rlbuffers.sampling.actor import call_module
+from rlbuffers.sampling.envs import SavedEnv
 from rlbuffers.sampling.factories import export_registry
-from rlbuffers.sampling.host import SERVED, EnvPlan
+from rlbuffers.sampling.host import ORIGIN, SERVED, Command, EnvPlan
 from rlbuffers.sampling.loop import Signals, Stopped
 from rlbuffers.sampling.pool import LocalPool, WorkerPool
+from rlbuffers.sampling.restarts import Meanwhile, Restarter
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.server import Server
 from rlbuffers.sampling.snapshots import Snapshot
-from rlbuffers.sampling.spec import BatchSpec, lanes_for, split
+from rlbuffers.sampling.spec import BatchSpec, Lane, lanes_for, split
+from rlbuffers.sampling.state import Ahead, Filled
 from rlbuffers.schema import Schema
 
-_ORIGIN = 0  # the key of the storage of no steps, where resets go
 _STOPPING = 2.0  # seconds for a rollout to notice that it should stop
 
 
@@ -39,57 +42,121 @@ class Serving:
     cuda_graph: bool
 
 
-class Filled(NamedTuple):
-    storage: Storage
-    ends: list[End]
-    crops: dict[str, int]
-
-
 class Collector:
-    def __init__(self, pool: LocalPool | WorkerPool, name: str, spec: BatchSpec, serving: Serving | None) -> None:
-        self._pool, self._name, self._spec, self._serving = pool, name, spec, serving
+    def __init__(
+        self,
+        pool: LocalPool | WorkerPool,
+        name: str,
+        spec: BatchSpec,
+        serving: Serving | None,
+        restarter: Restarter | None = None,
+    ) -> None:
+        self._pool, self._name, self._spec, self._serving, self._restarter = pool, name, spec, serving, restarter
         self._lanes = lanes_for(spec.B, pool.size, serving.groups if serving else 1)
         self._workers = sorted({lane.worker for lane in self._lanes})
         self._signals = Signals(self._lanes, pool.shared, spare_cores=usable_cores() > pool.size)
         self._server: Server | None = None
         self._storages: list[Storage] = []
-        self._latest = _ORIGIN
+        self._latest = ORIGIN
         self._job: Job | None = None
         self.schema: dict[str, Schema] = {}
+        self.count = 0  # rollouts begun
+        # What a replacement must be told.
+        self._plan, self._seeds = EnvPlan(), Seeds(0)
+        self._stagger: int | None = None  # None until the first reset
+        self._settings: dict[str, Callable[[Any, int], Any]] = {}
 
     def open(self, plan: EnvPlan, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds) -> None:
         """Make the environments, and learn what the user did not declare."""
-        pool, registry = self._pool, export_registry() if self._pool.shared else []
-        shares = {w: [lane for lane in self._lanes if lane.worker == w] for w in self._workers}
+        self._plan, self._seeds, pool = plan, seeds, self._pool
         if isinstance(pool, WorkerPool) and not pool.columns:
-            pool.columns = {w: [b for lane in lanes for b in lane.columns] for w, lanes in shares.items()}
-        pool.send({w: (self._name, "open", (lanes, self._signals, plan, registry)) for w, lanes in shares.items()})
-        pool.gather(patient=False)
+            pool.columns = {w: self._columns_of(w) for w in self._workers}
+        registry = export_registry() if pool.shared else []
+        self._ask_each({w: (self._name, *self._opening(w, registry)) for w in self._workers}, again=False)
         self.schema = self._ask_first("describe", given, maxima, seeds)
         self._add_storage(0)
         if serving := self._serving:
             groups = split(range(self._spec.B), serving.groups)
             self._server = Server(groups, self._signals, serving.device, serving.cuda_graph, bool(plan.quotas))
 
+    def _lanes_of(self, *workers: int) -> list[Lane]:
+        return [lane for lane in self._lanes if lane.worker in workers]
+
+    def _columns_of(self, worker: int) -> list[int]:
+        return [b for lane in self._lanes_of(worker) for b in lane.columns]
+
+    def _opening(self, worker: int, registry: list[bytes]) -> tuple[str, tuple[Any, ...]]:
+        return "open", (self._lanes_of(worker), self._signals, self._plan, registry)
+
+    def _induction(self, worker: int, life: int) -> tuple[Seeds, Command]:
+        """What brings a replacement to where the others are, but with new episodes."""
+        seeds = self._seeds.fresh(self.count, life)
+        parts = [self._opening(worker, export_registry())]
+        parts += [("attach", pair) for pair in enumerate(self._storages)]
+        parts += [("each", (setting,)) for setting in self._settings.values()]
+        if self._stagger is not None:
+            parts.append(("reset", (seeds, True, self._stagger)))
+        return seeds, (self._name, "several", tuple(parts))
+
+    def mend(self) -> None:
+        """Replace the workers that have died in another collector's command."""
+        if self._restarter and isinstance(self._pool, WorkerPool):
+            self._restarter.replace(self._pool.dead, self._induction, Counter())
+
     def reset(self, seeds: Seeds, reseed: bool, stagger: int = 0) -> None:
-        self._storages[_ORIGIN].carry.key[:] = self._storages[self._latest].carry.key
-        self._ask("reset", _ORIGIN, seeds, reseed, stagger, patient=False)
-        self._latest = _ORIGIN
+        self._seeds, self._stagger, self._latest = seeds, stagger, ORIGIN
+        self._ask("reset", seeds, reseed, stagger, again=False)
+
+    def save(self, copies: bool) -> tuple[list[SavedEnv], list[bytes]]:
+        """Each column, and each worker's process-wide generators."""
+        replies = self._ask("save", copies, harmless=True)
+        saved = {b: env for envs, _ in replies for b, env in envs.items()}
+        return [saved[b] for b in range(self._spec.B)], [generators for _, generators in replies if generators]
+
+    def load(
+        self, envs: list[SavedEnv], generators: list[bytes], seeds: Seeds, count: int, ahead: Ahead | None
+    ) -> tuple[dict[int, str], Filled | None]:
+        """Take saved columns up after `count` rollouts, and the one that was `ahead` if all of them can be.
+
+        The others start new episodes, and the result says why.
+        """
+        self._seeds, self.count, self._latest = seeds, count, ORIGIN
+        fresh, same_crew = seeds.fresh(count, 0), len(generators) == len(self._workers)
+        commands = {
+            w: (self._name, "load", ({b: envs[b] for b in self._columns_of(w)}, states, fresh.process(w)))
+            for w, states in zip(self._workers, generators if same_crew else [None] * len(self._workers), strict=True)
+        }
+        cut = {b: problem for reply in self._ask_each(commands) for b, problem in reply.items()}
+        if cut and ahead:
+            reason = f"the rollout that a stream had collected ahead is dropped (env {min(cut)}: {cut[min(cut)]})"
+            cut = dict.fromkeys(range(self._spec.B), reason) | cut
+        if cut:
+            self._ask("reset", fresh, True, self._stagger, set(cut), again=False)
+        self._pool.note_strays()
+        if cut or not ahead:
+            return dict(sorted(cut.items())), None
+        self._latest, self.count = 1, count + 1
+        return {}, ahead.into(self._storages[1])
+
+    @property
+    def storage(self) -> Storage:
+        """One of those for rollouts."""
+        return self._storages[1]
 
     def materialize(self, policy: Any) -> bool:
         """Call a module that has lazy layers, or each copy would draw weights of its own. Whether it had any."""
         if not is_module(policy) or not any(map(sys.modules["torch"].nn.parameter.is_lazy, policy.parameters())):
             return False
-        step = to_torch(self._storages[_ORIGIN].following, device_of(policy))
+        step = to_torch(self._storages[ORIGIN].following, device_of(policy))
         call_module(policy, step, leaves(step))
         return True
 
     def probe(self, snapshot: Snapshot) -> None:
         """Complete the schema with what one call of the policy returns."""
         if self._server:
-            self.schema["policy_info"] = self._server.probe(self._storages[_ORIGIN], snapshot)
+            self.schema["policy_info"] = self._server.probe(self._storages[ORIGIN], snapshot)
         else:
-            self.schema["policy_info"] = self._ask_first("probe", _ORIGIN, snapshot)
+            self.schema["policy_info"] = self._ask_first("probe", snapshot)
 
     def reserve(self, count: int) -> None:
         """See that there are `count` storages for rollouts."""
@@ -98,24 +165,53 @@ class Collector:
 
     def prepare(self, snapshot: Snapshot | None, spare_latest: bool = False) -> Callable[[], Filled]:
         """Set a rollout up, into the latest one's storage unless it is to be spared. The result fills it."""
-        pool, source = self._pool, self._latest
-        key = 3 - source if spare_latest and source != _ORIGIN else max(source, 1)
+        source = self._latest
+        key = 3 - source if spare_latest and source != ORIGIN else max(source, 1)
         self.reserve(key)
+        crops: Counter[str] = Counter()
         target, serve = self._storages[key], None
-        if self._server and snapshot and isinstance(pool, WorkerPool):
-            serve = self._server.prepare(self._storages[source], target, snapshot, pool.check)
-        command = (self._name, "collect", (source, key, SERVED if serve else snapshot))
+        if self._server and snapshot:
+            serve = self._service(self._server, self._storages[source], target, snapshot, crops)
+        commands = dict.fromkeys(self._workers, (self._name, "collect", (key, SERVED if serve else snapshot)))
 
         def fill() -> Filled:
             self._latest = key
-            pool.send(dict.fromkeys(self._workers, command))
-            crops = Counter(serve() if serve else ())
-            replies = pool.gather(patient=False)
-            for _, counts in replies:
-                crops.update(counts)
-            return Filled(target, list(itertools.chain.from_iterable(ends for ends, _ in replies)), dict(crops))
+            self.count += 1
+            ends: list[End] = []
+            for own_ends, own_crops in self._ask_each(commands, meanwhile=serve):
+                ends += own_ends
+                if own_crops:
+                    crops.update(own_crops)
+            return Filled(target, ends, dict(crops), self._restarter.report() if self._restarter else [])
 
         return fill
+
+    def _service(
+        self, server: Server, source: Storage, target: Storage, snapshot: Snapshot, crops: Counter[str]
+    ) -> Meanwhile:
+        """Compile the caller's part in a rollout: first for every worker, and then for any that replace some."""
+        pool, origin = self._pool, self._storages[ORIGIN]
+        assert isinstance(pool, WorkerPool)
+        absent: set[int] = set()
+
+        def stand_in() -> None:
+            if failed := pool.casualties().keys() - absent:
+                pool.retire(failed)
+                absent.update(failed)
+                for lane in self._lanes_of(*failed):
+                    server.stand_in(lane, origin, target)
+
+        look_around = stand_in if self._restarter else pool.check
+        prepared = [server.prepare(source, target, snapshot, look_around)]
+
+        def begin(workers: Collection[int]) -> Callable[[], None]:
+            absent.clear()
+            if not prepared:
+                prepared.append(server.prepare(source, target, snapshot, look_around, self._lanes_of(*workers)))
+            serve = prepared.pop()
+            return lambda: crops.update(serve())
+
+        return begin
 
     def in_background(self, fill: Callable[[], Filled]) -> Job:
         self._job = Job(fill)
@@ -128,21 +224,31 @@ class Collector:
 
     def each(self, function: Callable[[Any, int], Any]) -> list[Any]:
         """`function(env, column)` for every environment, where it lives."""
-        results = {b: result for reply in self._ask("each", function) for b, result in reply.items()}
+        results = {b: result for reply in self._ask("each", function, harmless=True) for b, result in reply.items()}
         return [results[b] for b in range(self._spec.B)]
+
+    def put(self, name: str, values: Any) -> None:
+        """Set an attribute of every environment, and of those that replace them."""
+        self.each(setting := partial(attributes.put, name, values))
+        if self._restarter:
+            self._settings.pop(name, None)  # so that they are repeated in their order
+            self._settings[name] = setting
 
     def dismiss(self) -> None:
         """Close the environments, and leave the pool to others."""
-        self._ask("close")
+        self._pool.send({w: (self._name, "close", ()) for w in self._workers if w not in self._pool.dead})
+        self._pool.gather()
 
-    def wind_down(self) -> None:
-        """After a failure, give the workers that are still in the command a moment to leave it."""
+    def wind_down(self, seconds: float = _STOPPING) -> None:
+        """After a failure, give the workers that are still in the command a while to leave it."""
         self._signals.halt()
         if isinstance(self._pool, WorkerPool):
-            self._pool.drain(_STOPPING)
+            self._pool.drain(seconds)
 
     def stop(self) -> None:
         """Abandon any rollout in progress, and let go of the memory."""
+        if self._restarter:
+            self._restarter.stopped = True
         self._signals.halt()
         if self._job is not None:
             self._job.abandon()
@@ -156,13 +262,27 @@ class Collector:
         self._ask("attach", len(self._storages), storage)
         self._storages.append(storage)
 
-    def _ask(self, command: str, *arguments: Any, patient: bool = True) -> list[Any]:
-        self._pool.send(dict.fromkeys(self._workers, (self._name, command, arguments)))
-        return self._pool.gather(patient)
+    def _ask(self, command: str, *arguments: Any, harmless: bool = False, again: bool = True) -> list[Any]:
+        return self._ask_each(dict.fromkeys(self._workers, (self._name, command, arguments)), harmless, again)
 
     def _ask_first(self, command: str, *arguments: Any) -> Any:
-        self._pool.send({self._workers[0]: (self._name, command, arguments)})
-        return self._pool.gather()[0]
+        return self._ask_each({self._workers[0]: (self._name, command, arguments)})[0]
+
+    def _ask_each(
+        self,
+        commands: Mapping[int, Command],
+        harmless: bool = False,
+        again: bool = True,
+        meanwhile: Meanwhile | None = None,
+    ) -> list[Any]:
+        """`Restarter.ask`, or without a restarter the same with every failure raised."""
+        if self._restarter:
+            return self._restarter.ask(commands, self._induction, harmless=harmless, again=again, meanwhile=meanwhile)
+        own_part = meanwhile and meanwhile(commands.keys())
+        self._pool.send(commands)
+        if own_part:
+            own_part()
+        return self._pool.gather(patient=harmless)
 
 
 class Job(threading.Thread):

@@ -32,7 +32,8 @@ class CudaCalls:
         step = to_torch(storage.following[columns.start : columns.stop], self._device)
         return call_module(module, step, leaves(step))
 
-    def caller(self, module: Any, identity: Any, actor: Actor, source: Storage) -> Call:
+    def caller(self, module: Any, identity: Any, actor: Actor, source: Storage | None) -> Call:
+        """`source` gives the inputs for a capture. Without one, the module is called in the ordinary way."""
         stream, done, columns, steps = self._stream, self._done, actor.columns, actor.tensor_steps
         if actor.storage not in self._locks:
             self._locks[actor.storage] = PageLock(actor.storage.arena, self._device)
@@ -42,7 +43,7 @@ class CudaCalls:
         uploader, sources = self._uploaders[columns], self._sources
         stream.wait_stream(torch.cuda.current_stream(self._device))  # the learner's last update, or a replica's
         graph = outputs = None
-        if self._capture:
+        if self._capture and source is not None:
             if identity is None or self._graphs.get(columns, (None,))[0] != identity:
                 self._graphs.pop(columns, None)
                 example = to_torch(source.following[columns.start : columns.stop])

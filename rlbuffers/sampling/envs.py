@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from rlbuffers.buffers.storage import Storage, step_at
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
+from rlbuffers.sampling.env_copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.factories import Factory
 from rlbuffers.sampling.loop import Phase
+from rlbuffers.sampling.pulse import Activity, Pulse
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.cast import to_numbers
@@ -28,48 +30,109 @@ from rlbuffers.schema.spaces import array_form, space_form
 Observe = Callable[[Any, Any], Any]
 
 
+class SavedEnv(NamedTuple):
+    """One column between two rollouts."""
+
+    data: bytes | None  # the pickled environment
+    problem: str  # why there is none
+    inputs: list[np.ndarray]  # the leaves of the step that the policy sees next
+    length: int
+    total_reward: float
+    stagger: int  # steps until its staggering cut, or 0
+
+
 class EnvGroup:
     """The environments of some consecutive columns, and the running totals of their episodes."""
 
-    def __init__(self, columns: range, observe: Observe | None, clip_actions: bool, crops: Counter[str]) -> None:
+    def __init__(
+        self, columns: range, observe: Observe | None, clip_actions: bool, crops: Counter[str], pulse: Pulse
+    ) -> None:
         self.columns, self.observe, self.clip_actions, self.crops = columns, observe, clip_actions, crops
         self.envs: list[Any] = []
         self.ends: list[End] = []
-        self._steppers: list[Callable[[Any], Any]] = []
+        self._pulse = pulse
+        self._steppers: list[Any] = [None] * len(columns)
         self._totals = np.zeros(len(columns))
         self._starts = [0] * len(columns)  # the step of the current rollout at which each episode began
+        self._staggers = [0] * len(columns)
         self._cut: set[int] = set()
         self._peeked: list[Any] = []
 
     def open(self, factories: Sequence[Factory]) -> None:
         for column in self.columns:
-            with blame(column):
+            with self._inside(Activity.CONSTRUCTOR, column):
                 self.envs.append(factories[column]())
+
+    @contextlib.contextmanager
+    def _inside(self, activity: Activity, column: int) -> Iterator[None]:
+        self._pulse.mark(activity, column)
+        with blame(column):
+            yield
+        self._pulse.mark(Activity.CHORE)
 
     def peek(self, seeds: Seeds) -> Any:
         """The first environment's first observation, ahead of the `reset` that will store it."""
-        with blame(self.columns[0]):
+        with self._inside(Activity.RESET, self.columns[0]):
             self._peeked = [self._start_episode(0, seed=seeds.environment(self.columns[0]))]
         return self._peeked[0]
 
-    def reset(self, origin: Storage, seeds: Seeds, reseed: bool, stagger: int) -> None:
+    def reset(
+        self, origin: Storage, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None
+    ) -> None:
         """Start new episodes in a storage of no steps, from which the next rollout takes over."""
         write = self._writer(origin, "observation", merge_axes(origin.rows.observation))
         forgetters = self._forgetters(origin)
-        self._steppers = [env.step for env in self.envs]
-        self._totals[:], self._starts[:] = 0, [0] * len(self.envs)
-        self._cut.clear()
         for i, column in enumerate(self.columns):
+            if only is not None and column not in only:
+                continue
             seed = seeds.environment(column) if reseed else None
-            with blame(column):
+            with self._inside(Activity.RESET, column):
                 write(column, self._peeked.pop() if self._peeked else self._start_episode(i, seed))
             for forget in forgetters:
                 forget(column, 0, 1)
             origin.rows.first[0, column] = True
             if reseed:
                 origin.carry.key[column] = seeds.random_key(column)
-            if stagger:
-                self._cut_after(i, seeds.stagger(column, stagger))
+            self._take_up(i, 0, 0.0, seeds.stagger(column, stagger) if stagger else 0)
+
+    def save(self, latest: Storage, copies: bool) -> dict[int, SavedEnv]:
+        saved, inputs = {}, leaves(latest.following)
+        for i, column in enumerate(self.columns):
+            self._pulse.mark(Activity.CHORE)
+            try:
+                data, problem = freeze(self.envs[i]) if copies else None, ""
+            except NotCopyable as error:
+                data, problem = None, str(error)
+            own = [np.array(leaf[column]) for leaf in inputs]
+            saved[column] = SavedEnv(data, problem, own, -self._starts[i], float(self._totals[i]), self._staggers[i])
+        return saved
+
+    def load(self, origin: Storage, saved: Mapping[int, SavedEnv]) -> dict[int, str]:
+        """Put the saved environments in place of these. The result has the reason for each that was not."""
+        problems, inputs = {}, leaves(origin.following)
+        for i, column in enumerate(self.columns):
+            self._pulse.mark(Activity.CHORE)
+            data, problem, own, length, total_reward, stagger = saved[column]
+            try:
+                if data is None:
+                    raise NotCopyable(problem)
+                replaced, self.envs[i] = self.envs[i], thaw(data, self.envs[i])
+            except NotCopyable as error:
+                problems[column] = str(error)
+                continue
+            with blame(column):
+                getattr(replaced, "close", lambda: None)()
+            for leaf, value in zip(inputs, own, strict=True):
+                leaf[column] = value
+            self._take_up(i, length, total_reward, stagger)
+        return problems
+
+    def _take_up(self, i: int, length: int, total_reward: float, stagger: int) -> None:
+        """Go on with an episode of environment `i` that is `length` steps old."""
+        self._steppers[i] = self._pulse.marking(self.envs[i].step, Activity.STEP, self.columns[i])
+        self._starts[i], self._totals[i], self._staggers[i] = -length, total_reward, stagger
+        if stagger:
+            self._count_down(i)
 
     def _start_episode(self, i: int, seed: int | None = None) -> Any:
         result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
@@ -77,15 +140,14 @@ class EnvGroup:
             raise SchemaError(f"returned {describe(result)}", "Return (observation, info).", "reset")
         return result[0] if self.observe is None else self.observe(*result)
 
-    def _cut_after(self, i: int, steps: int) -> None:
-        """Have environment `i` truncate whichever episode it is in after `steps` more steps."""
-        step = self._steppers[i]
+    def _count_down(self, i: int) -> None:
+        """Have environment `i` truncate whichever episode it is in when its stagger has run out."""
+        step, staggers = self._steppers[i], self._staggers
 
         def counting(action: Any) -> Any:
-            nonlocal steps
             observation, reward, terminated, truncated, info = step(action)
-            steps -= 1
-            if not steps:
+            staggers[i] -= 1
+            if not staggers[i]:
                 self._steppers[i] = step
                 if not (terminated or truncated):
                     self._cut.add(i)
@@ -130,7 +192,8 @@ class EnvGroup:
         write_terminated = native.array_writer(rows.terminated.reshape(-1), partial(_fit_flag, "terminated"))
         write_truncated = native.array_writer(rows.truncated.reshape(-1), partial(_fit_flag, "truncated"))
         first_at = rows.first.reshape(-1).data
-        observe, envs, ends = self.observe, self.envs, self.ends
+        observe, ends = self.observe, self.ends
+        resetters = [self._pulse.marking(env.reset, Activity.RESET, start + i) for i, env in enumerate(self.envs)]
         starts, cut, first_slot = self._starts, self._cut, start * storage.T
         total_at: Any = self._totals.data
         places, stateful = range(count), bool(leaves(rows.state))
@@ -155,7 +218,7 @@ class EnvGroup:
                         if truncated:
                             write_truncated(base + i, truncated)
                         ended.append(i)
-                        observation, info = envs[i].reset()
+                        observation, info = resetters[i]()
                         if observe is not None:
                             observation = observe(observation, info)
                     write_observation(following + i, observation)

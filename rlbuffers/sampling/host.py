@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,16 +14,20 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.sampling import loop
 from rlbuffers.sampling.actor import Actor, info_schema
 from rlbuffers.sampling.describe import complete_schema
-from rlbuffers.sampling.envs import EnvGroup, Observe, blame
+from rlbuffers.sampling.envs import EnvGroup, Observe, SavedEnv, blame
 from rlbuffers.sampling.evaluation import Quota
 from rlbuffers.sampling.factories import Factory, import_registry, make_new
+from rlbuffers.sampling.pulse import Activity, Pulse
 from rlbuffers.sampling.random_policy import random_policy
-from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
 from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.spec import Lane
 from rlbuffers.schema import Schema, as_field
 
 SERVED = "served"  # in place of a snapshot: the caller runs the policy
+ORIGIN = 0  # the key of the storage of no steps, where resets go
+
+Command = tuple[str, str, tuple[Any, ...]]  # a host's name, one of its methods, and the arguments
 
 
 @dataclass(frozen=True)
@@ -39,17 +43,21 @@ class EnvPlan:
 class Station:
     """One member of a pool. It has a host for the training environments, and one more during an evaluation."""
 
-    def __init__(self, factories: Sequence[Factory], observe: Observe | None) -> None:
-        self._factories, self._observe = factories, observe
+    def __init__(
+        self, factories: Sequence[Factory], observe: Observe | None, pulse: Pulse, seeder: ProcessSeeder | None
+    ) -> None:
+        """Only a worker has a `seeder`: the caller's generators are left alone."""
+        self._factories, self._observe, self._pulse, self._seeder = factories, observe, pulse, seeder
         self._hosts: dict[str, Host] = {}
-        self.after_imports: Callable[[], None] = lambda: None
 
     def execute(self, name: str, command: str, arguments: tuple[Any, ...]) -> Any:
+        if command == "several":
+            return [self.execute(name, *part) for part in arguments]
         if command == "open":
             lanes, signals, plan, registry = arguments
             import_registry(registry)
             taken = [getattr(env, "unwrapped", env) for host in self._hosts.values() for env in host.envs]
-            self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self.after_imports)
+            self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self._pulse, self._seeder)
             return host.open([partial(make_new, make, taken) for make in plan.factories or self._factories])
         if command == "close":
             return self._hosts.pop(name).close() if name in self._hosts else None
@@ -70,13 +78,17 @@ class Host:
         signals: loop.Signals,
         plan: EnvPlan,
         observe: Observe | None,
-        after_imports: Callable[[], None],
+        pulse: Pulse,
+        seeder: ProcessSeeder | None,
     ) -> None:
-        self._lanes, self._signals, self._plan, self._after_imports = lanes, signals, plan, after_imports
+        self._lanes, self._signals, self._plan, self._pulse, self._seeder = lanes, signals, plan, pulse, seeder
+        self._after_imports = seeder.catch_up if seeder else lambda: None
         self._crops: Counter[str] = Counter()
         self._observe, observe = observe, None if plan.quotas else observe  # a Quota applies it itself
-        self._groups = [EnvGroup(lane.columns, observe, plan.clip_actions, self._crops) for lane in lanes]
+        self._groups = [EnvGroup(lane.columns, observe, plan.clip_actions, self._crops, pulse) for lane in lanes]
         self._storages: dict[int, Storage] = {}
+        self._latest = ORIGIN  # the storage that holds where the next rollout starts
+        self._acted = False
         self._compiled: dict[Any, Any] = {}
         self._snapshot: Snapshot | None = None
         self._policy: Any = None
@@ -101,18 +113,37 @@ class Host:
     def attach(self, key: int, storage: Storage) -> None:
         self._storages[key] = storage
 
-    def reset(self, key: int, seeds: Seeds, reseed: bool, stagger: int) -> None:
+    def reset(self, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None) -> None:
+        origin, latest, self._latest = self._storages[ORIGIN], self._storages[self._latest], ORIGIN
         for group in self._groups:
-            group.reset(self._storages[key], seeds, reseed, stagger)
+            origin.carry.key[group.columns] = latest.carry.key[group.columns]
+            group.reset(origin, seeds, reseed, stagger, only)
 
-    def probe(self, key: int, snapshot: Snapshot) -> Schema:
+    def save(self, copies: bool) -> tuple[dict[int, SavedEnv], bytes | None]:
+        """Each column, and the process-wide generators."""
+        saved = {
+            b: env for group in self._groups for b, env in group.save(self._storages[self._latest], copies).items()
+        }
+        return saved, self._seeder.save() if self._seeder and copies else None
+
+    def load(self, saved: Mapping[int, SavedEnv], generators: bytes | None, seed: int) -> dict[int, str]:
+        """Take the saved columns up. The result says why some could not be; those need a `reset`."""
+        self._compiled.clear()
+        self._latest = ORIGIN
+        problems = {b: why for group in self._groups for b, why in group.load(self._storages[ORIGIN], saved).items()}
+        if self._seeder:
+            self._seeder.load(generators) if generators else self._seeder.seed(seed)
+        return problems
+
+    def probe(self, snapshot: Snapshot) -> Schema:
         """Call the policy once, to learn what its info holds."""
-        actor = Actor(self._storages[key], self._groups[0].columns, Counter())
+        actor = Actor(self._storages[ORIGIN], self._groups[0].columns, Counter())
         return info_schema(actor.caller(self._open(snapshot))(0))
 
-    def collect(self, source: int, target: int, acting: Snapshot | str | None) -> tuple[list[End], dict[str, int]]:
+    def collect(self, target: int, acting: Snapshot | str | None) -> tuple[list[End], dict[str, int]]:
         """Fill this host's columns of a storage. The policy is a snapshot, `SERVED`, or None for random."""
         storage, signals, phases = self._storages[target], self._signals, []
+        source, self._latest = self._latest, target
         policy = self._open(acting) if isinstance(acting, Snapshot) else None
         for lane, group in zip(self._lanes, self._groups, strict=True):
             self._once(("begin", lane, source, target), group.carry_over, self._storages[source], storage)()
@@ -120,12 +151,13 @@ class Host:
             if acting == SERVED:
                 ready = signals.ready(lane.group, lane.worker)
                 signals.poster(ready)(0)
-                phases += [signals.waiter(signals.served(lane.group)), step, signals.poster(ready, ahead=1)]
+                wait = self._pulse.marking(signals.waiter(signals.served(lane.group)), Activity.WAITING)
+                phases += [wait, step, signals.poster(ready, ahead=1)]
                 continue
             evaluating = bool(self._plan.quotas)  # where another policy, one without state, may be playing
             actor = self._once(("act", lane, target), Actor, storage, lane.columns, self._crops, evaluating)
             chosen = policy if acting else random_policy(as_field(storage.schema["action"]), group.envs)
-            phases += [actor.phase(actor.caller(chosen), only_acts=acting is None), step]
+            phases += [self._timed(actor.phase(actor.caller(chosen), only_acts=acting is None)), step]
         loop.run(storage.T, phases, signals)
         crops = dict(self._crops)
         self._crops.clear()
@@ -140,6 +172,18 @@ class Host:
                 with blame(column):
                     results[column] = function(env, column)
         return results
+
+    def _timed(self, act: loop.Phase) -> loop.Phase:
+        """`timeout` holds for the policy too, but for its first call, which may compile it."""
+        if not self._pulse.watched:
+            return act
+
+        def timed(t: int) -> None:
+            self._pulse.mark(Activity.POLICY if self._acted else Activity.CHORE)
+            self._acted = True
+            act(t)
+
+        return timed
 
     def _open(self, snapshot: Snapshot) -> Any:
         if snapshot.token is None or self._snapshot is None or snapshot.token != self._snapshot.token:

@@ -56,7 +56,7 @@ class Signals:
 
     def rewind(self) -> None:
         """Only between rollouts, when nobody waits."""
-        self._ready[:, 0] = self._served[:, 0] = 0
+        self._ready[:] = self._served[:] = 0  # the counts of sleepers too, which a killed worker leaves raised
 
     def halt(self) -> None:
         native.post(self.stop, 1)

@@ -56,23 +56,26 @@ def dumps(obj: Any, pickler: type[Pickler] = Pickler) -> bytes:
 
 
 class Parcel:
-    """An argument of a new process. A forked one inherits it as it is; any other unpickles it only in `open`,
-    where a failure can be reported."""
+    """An argument of a new process. A forked one inherits it as it is. For any other it is pickled while the process
+    starts, but its `data` `follows` through the worker's own pipe: `multiprocessing` would wait for ever to hand a
+    large argument to a process that has died. It is unpickled only in `open`, where a failure can be reported."""
 
-    def __init__(self, contents: Any, data: bytes | None = None) -> None:
-        self._contents, self._data = contents, data
+    def __init__(self, contents: Any, follows: bool = False) -> None:
+        self._contents, self.follows = contents, follows
+        self.data: bytes | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return Parcel, (None, dumps(self._contents, _StartPickler))
+            self.data = dumps(self._contents, _StartPickler)
         except Exception as error:
             raise ConfigError(
                 f"make_env and observe must be sent to the workers, but cannot be pickled: {error} "
                 "Create that object inside make_env, or pass start_method='fork'."
             ) from error
+        return Parcel, (None, True)
 
     def open(self) -> Any:
-        return self._contents if self._data is None else pickle.loads(self._data)
+        return self._contents if self.data is None else pickle.loads(self.data)
 
 
 @functools.cache

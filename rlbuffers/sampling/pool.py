@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import multiprocessing
-import os
 import pickle
-import signal
-import sys
 import threading
 import time
-import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rlbuffers.buffers.allocate import allocate
 from rlbuffers.core.errors import ConfigError, SchemaError, WorkerError
-from rlbuffers.sampling import worker
+from rlbuffers.sampling import process
 from rlbuffers.sampling.envs import Observe
 from rlbuffers.sampling.factories import Factory
-from rlbuffers.sampling.host import Station
+from rlbuffers.sampling.host import Command, Station
+from rlbuffers.sampling.loop import Stopped
 from rlbuffers.sampling.pickling import Parcel, dumps
 from rlbuffers.sampling.pipes import readable
+from rlbuffers.sampling.process import WorkerProcess
+from rlbuffers.sampling.pulse import PULSE_WIDTH, Pulse
 from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.watchdog import Watchdog
+from rlbuffers.sampling.worker import FAILED, Failure, Setup
+from rlbuffers.schema import Array
 
-Command = tuple[str, str, tuple[Any, ...]]  # a host's name, one of its methods, and the arguments
-
-_LIVENESS = 0.2  # seconds between checks that workers live: an environment's child may hold a dead one's pipe open
+_LIVENESS = 0.1  # seconds between checks that workers live: another process may hold a dead one's pipe open
 _STRAGGLERS = 0.5  # seconds to wait for an earlier SchemaError from another worker
 _CLOSING = 3.0  # seconds for workers to close their environments before they are killed
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_starting = threading.Lock()
+_HURRIED = 0.3  # seconds for workers to leave their command, when an error is waiting to be raised
 
 
 class Crew(NamedTuple):
@@ -44,9 +43,10 @@ class LocalPool:
     """The caller itself. A command runs when its result is gathered."""
 
     size, shared, busy = 1, False, False
+    dead: Collection[int] = ()
 
     def __init__(self, factories: Sequence[Factory], observe: Observe | None) -> None:
-        self._station = Station(factories, observe)
+        self._station = Station(factories, observe, Pulse(), None)
         self._commands: list[Command] = []
 
     def send(self, commands: Mapping[int, Command]) -> None:
@@ -55,6 +55,9 @@ class LocalPool:
     def gather(self, patient: bool = True) -> list[Any]:
         commands, self._commands = self._commands, []
         return [self._station.execute(*command) for command in commands]
+
+    def note_strays(self) -> None:
+        """The processes that these environments start are the caller's own."""
 
     def close(self) -> None:
         self._station.close()
@@ -65,31 +68,51 @@ class WorkerPool:
 
     shared = True
 
-    def __init__(self, factories: Sequence[Factory], observe: Observe | None, seeds: Seeds, crew: Crew) -> None:
-        cpus, start_method = crew
-        if start_method not in (methods := multiprocessing.get_all_start_methods()):
-            raise ConfigError(f"start_method must be one of {methods}, got {start_method!r}.")
-        self.size = len(cpus)
+    def __init__(
+        self, factories: Sequence[Factory], observe: Observe | None, seeds: Seeds, crew: Crew, timeout: float | None
+    ) -> None:
+        if crew.start_method not in (methods := multiprocessing.get_all_start_methods()):
+            raise ConfigError(f"start_method must be one of {methods}, got {crew.start_method!r}.")
+        self.size, self._crew, self._contents = len(crew.cpus), crew, (factories, observe)
         self.columns: dict[int, list[int]] = {}  # each worker's environments, for messages
-        self._processes: list[Any] = []
-        self._connections: list[Any] = []
+        self.dead: dict[int, WorkerError] = {}
+        self._workers: dict[int, WorkerProcess] = {}
         self._awaited: set[int] = set()
-        self._replies: dict[int, Any] = {}
-        context: Any = multiprocessing.get_context(start_method)
+        self._replies: dict[int, bytes] = {}
+        self._failures: dict[int, Failure] = {}
+        self._pulses = allocate(Array(PULSE_WIDTH, "int64"), self.size, shared=True)
+        self._watched = timeout is not None
+        self._watchdog: Watchdog | None = None
+        self._lock = threading.RLock()  # a stream's thread may be replacing a worker while the pool is closed
+        self._closed = False
         try:
-            for index, cpu in enumerate(cpus):
-                ours, theirs = context.Pipe()
-                self._connections.append(ours)
-                inherited = self._connections[:] if start_method == "fork" else []
-                arguments = (index, theirs, inherited, Parcel((factories, observe)), seeds.process(index), cpu)
-                # Not a daemon, so that environments may start processes of their own.
-                process = context.Process(target=worker.main, args=arguments, name=f"rlbuffers-{index}")
-                with theirs, contextlib.nullcontext() if start_method == "fork" else _plain_start():
-                    process.start()
-                self._processes.append(process)
+            for index in range(self.size):
+                self.start(index, seeds)
+            if timeout is not None:
+                self._watchdog = Watchdog(timeout, lambda: [self._workers[i] for i in self._awaited.copy()])
         except BaseException:
             self.close()
             raise
+
+    def start(self, index: int, seeds: Seeds) -> None:
+        """Start a worker, for the first time or in place of one that was retired."""
+        with self._lock:
+            if self._closed:
+                raise Stopped
+            setup = Setup(index, seeds.process(index), self._crew.cpus[index], self._watched)
+            self._workers[index] = WorkerProcess(
+                setup, Parcel(self._contents), self._pulses[index], self._crew.start_method, [*self._workers.values()]
+            )
+            self.dead.pop(index, None)
+
+    def retire(self, indices: Collection[int]) -> None:
+        """End some workers that have failed. After this they write nothing more."""
+        with self._lock:
+            process.end([self._workers[index] for index in indices], _HURRIED, _CLOSING)
+
+    def note_strays(self) -> None:
+        """Remember the processes that the environments have started, while their workers live to show them."""
+        process.note_strays(self._workers.values())
 
     @property
     def busy(self) -> bool:
@@ -97,87 +120,100 @@ class WorkerPool:
         return bool(self._awaited)
 
     def send(self, commands: Mapping[int, Command]) -> None:
-        if self.busy:  # an old reply would be taken for this command's
+        if self._awaited:  # an old reply would be taken for this command's
             raise WorkerError("The workers are still in a command that was interrupted. Make a new sampler.")
         messages: dict[int, bytes] = {}
         for command in commands.values():
             if id(command) not in messages:
                 messages[id(command)] = _message(command)
-        self._replies, self._awaited = {}, set(commands)
+        self._replies, self._failures, self._awaited = {}, {}, set(commands)
         for index, command in commands.items():
-            with contextlib.suppress(OSError):  # gathering finds out how it died
-                self._connections[index].send_bytes(messages[id(command)])
+            self._workers[index].send(messages[id(command)])
 
     def gather(self, patient: bool = True) -> list[Any]:
-        """Every reply. Unless `patient`, a failure is raised without waiting for the other workers."""
+        """Every reply. A death is raised at once, and unless `patient` so is an exception."""
+        while self._awaited and not (self._failures and (self.dead or not patient)):
+            self._receive(_LIVENESS)
+        if self._failures:
+            self._raise_failure()
+        return [pickle.loads(reply) for _, reply in sorted(self._replies.items())]
+
+    def outcomes(self, patient: bool = True) -> tuple[dict[int, Any], dict[int, WorkerError]]:
+        """The replies, and the failures that a new worker might not repeat. Any other is raised as by `gather`."""
         while self._awaited:
             self._receive(_LIVENESS)
             if not patient:
-                self._raise_failure()
-        self._raise_failure()
-        return [pickle.loads(reply) for _, reply in sorted(self._replies.items())]
+                self._curable_failures()
+        failures = self._curable_failures()
+        return {index: pickle.loads(reply) for index, reply in self._replies.items()}, failures
 
     def check(self) -> None:
         """Raise if a worker has failed or died, without waiting."""
         self._receive(0)
-        self._raise_failure()
+        if self._failures:
+            self._raise_failure()
+
+    def casualties(self) -> dict[int, WorkerError]:
+        """The failures of `outcomes` so far, without waiting."""
+        self._receive(0)
+        return self._curable_failures()
 
     def drain(self, seconds: float) -> None:
-        """Take in the replies that are still to come, for that long at most. A dead worker leaves the pool busy."""
+        """Take in the replies that are still to come, for that long at most."""
         deadline = time.monotonic() + seconds
-        with contextlib.suppress(WorkerError):
-            while self._awaited and (left := deadline - time.monotonic()) > 0:
-                self._receive(min(left, _LIVENESS))
+        while self._awaited and (left := deadline - time.monotonic()) > 0:
+            self._receive(min(left, _LIVENESS))
 
     def _receive(self, timeout: float) -> None:
-        waiting = {self._connections[index]: index for index in self._awaited}
+        if self._closed:
+            raise Stopped
+        waiting = {self._workers[index].connection: index for index in self._awaited}
         ready = readable(waiting, timeout)
         for connection, index in waiting.items():
             if connection in ready:
                 try:
                     reply = connection.recv_bytes()
                 except (EOFError, OSError):
-                    raise self._death(index) from None
+                    self._note_death(index)
+                    continue
+                if self._workers[index].verdict:  # it got this out as the watchdog struck
+                    self._note_death(index)
+                elif reply[:1] == FAILED:
+                    self._failures[index] = pickle.loads(reply[1:])
+                else:
+                    self._replies[index] = reply
                 self._awaited.discard(index)
-                self._replies[index] = pickle.loads(reply[1:]) if reply[:1] == worker.FAILED else reply
-            elif not ready and not self._processes[index].is_alive() and not connection.poll():
-                raise self._death(index)
+            elif not ready and not self._workers[index].is_alive() and not connection.poll():
+                self._note_death(index)
 
-    def _raise_failure(self) -> None:
-        failures = [reply for reply in self._replies.values() if isinstance(reply, worker.Failure)]
-        if not failures:
-            return
+    def _note_death(self, index: int) -> None:
+        self.dead[index] = self._workers[index].death(self.columns.get(index, []))
+        self._failures[index] = Failure(self.dead[index], (-1, index))
+        self._awaited.discard(index)
+
+    def _curable_failures(self) -> dict[int, WorkerError]:
+        errors = {index: error for index, (error, _) in self._failures.items() if isinstance(error, WorkerError)}
+        if len(errors) < len(self._failures):
+            self._raise_failure(but=WorkerError)
+        return errors
+
+    def _raise_failure(self, but: Any = ()) -> None:
         # Several workers may meet the same bad value: report the one that a single process would have met first.
-        if isinstance(failures[0].error, SchemaError):
+        if any(isinstance(failure.error, SchemaError) for failure in self._failures.values()):
             self.drain(_STRAGGLERS)
-        failures = [reply for _, reply in sorted(self._replies.items()) if isinstance(reply, worker.Failure)]
+        failures = [failure for _, failure in sorted(self._failures.items()) if not isinstance(failure.error, but)]
         # A copy, or the reply would hold the traceback, and with it the rollout's memory.
         raise copy.copy(min(failures, key=lambda failure: failure.order).error)
 
-    def _death(self, index: int) -> WorkerError:
-        process = self._processes[index]
-        process.join(0.5)
-        code = process.exitcode
-        if code is not None and code < 0:
-            name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-            cause = f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
-        else:
-            cause = "closed its pipe" if code is None else f"exited with status {code}"
-        return WorkerError(f"Worker {index} (pid {process.pid}, envs {self.columns.get(index, [])}) {cause}.")
-
     def close(self) -> None:
-        for connection in self._connections:
-            with contextlib.suppress(OSError):
-                connection.send_bytes(worker.EXIT)
-            connection.close()
-        deadline = time.monotonic() + _CLOSING
-        while self._processes:
-            process = self._processes.pop()
-            process.join(max(deadline - time.monotonic(), 0))
-            if process.is_alive():
-                process.kill()
-                process.join()
-            process.close()
+        self._closed = True
+        with self._lock:
+            try:
+                process.end(self._workers.values(), _HURRIED if self._failures else _CLOSING, _CLOSING)
+            finally:
+                if self._watchdog is not None:
+                    self._watchdog.close()
+                self._workers, self._watchdog, self._pulses = {}, None, None
 
 
 def _message(command: Command) -> bytes:
@@ -185,25 +221,3 @@ def _message(command: Command) -> bytes:
         return dumps(command)
     except Exception as error:
         raise ConfigError(f"An argument must be sent to the workers, but cannot be pickled: {error}") from error
-
-
-@contextlib.contextmanager
-def _plain_start() -> Iterator[None]:
-    """Start a process with one thread for linear algebra, and without running the main script in it.
-
-    What a worker needs from the script travels by value. So the script needs no `__main__` guard, and a worker
-    does not import torch just because the script does.
-    """
-    with _starting:
-        main, stand_in = sys.modules["__main__"], types.ModuleType("__main__")
-        stand_in.__dict__.update({key: value for key, value in vars(main).items() if key != "__file__"})
-        stand_in.__spec__ = None
-        limits = dict.fromkeys((name for name in _THREAD_LIMITS if name not in os.environ), "1")
-        sys.modules["__main__"] = stand_in
-        os.environ.update(limits)
-        try:
-            yield
-        finally:
-            sys.modules["__main__"] = main
-            for name in limits:
-                del os.environ[name]

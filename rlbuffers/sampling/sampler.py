@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Literal, NamedTuple, Self, TypedDict
 
 import numpy as np
 
 from rlbuffers.buffers.rollout import End, Episode, Rollout
 from rlbuffers.buffers.tensors import device_of
-from rlbuffers.core.errors import ConfigError, RLBuffersError, whole_number
+from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_module
-from rlbuffers.sampling import attributes
-from rlbuffers.sampling.collector import Collector, Filled, Serving
+from rlbuffers.sampling import attributes, state
+from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import Observe
 from rlbuffers.sampling.factories import MakeEnv, factories_for
 from rlbuffers.sampling.host import EnvPlan
 from rlbuffers.sampling.pool import Crew, LocalPool, WorkerPool
+from rlbuffers.sampling.restarts import Restarter, log
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.snapshots import LocalPolicy, RemotePolicy, Snapshot
 from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.sampling.state import Filled, Resumed
 from rlbuffers.schema import Schema
 
 _EVALUATION_STEPS = 32  # between looks at whether every quota is met
@@ -41,6 +45,9 @@ class Options(TypedDict, total=False):
     clip_actions: bool
     sync: bool
     stagger: int
+    timeout: float | None
+    on_failure: Literal["raise", "restart"]
+    max_restarts: int
 
 
 class _Started(NamedTuple):
@@ -67,8 +74,13 @@ class Sampler:
         sync: with False, the policy is copied once, and later changes to it are not followed.
         stagger: truncate each environment once, 1 to `stagger` steps after a `reset()` or the start, so that
             episodes of equal length do not all end together.
+        timeout: seconds for one constructor, reset or step, or one call of the policy in a worker. A worker that
+            takes longer is killed, and the error shows where it was stuck. By default there is no limit.
+        on_failure: with "restart", a worker that dies, times out or raises is replaced, and its environments
+            start new episodes. `rollout.restarts` lists these.
+        max_restarts: how often one worker may be replaced within one rollout or other call.
 
-    A failure during a rollout closes the sampler, since its environments are then in mid-step.
+    A failure that is raised during a rollout closes the sampler, since its environments are then in mid-step.
     """
 
     _crew: Crew | None = None  # the workers, if the environments step in any
@@ -87,6 +99,9 @@ class Sampler:
         clip_actions: bool = False,
         sync: bool = True,
         stagger: int = 0,
+        timeout: float | None = None,
+        on_failure: Literal["raise", "restart"] = "raise",
+        max_restarts: int = 3,
     ) -> None:
         self.spec, self.seed = checked_spec(spec), _checked_seed(seed)
         self.source = uuid.uuid4().hex
@@ -97,21 +112,27 @@ class Sampler:
         self._clip_actions, self._sync = clip_actions, sync
         self._stagger = whole_number("stagger", stagger, 0)
         self._tracker = self._track(_checked_policy(policy), sync, 0)
-        self._count = 0
+        timeout = _checked_supervision(timeout, on_failure, self._crew)
+        max_restarts = whole_number("max_restarts", max_restarts, 0)
         self._rollout: Rollout | None = None
         self._ahead: _Started | None = None
         self._closed_by = ""
 
         self.workers = len(self._crew.cpus) if self._crew else 0
-        self._pool: LocalPool | WorkerPool = (
-            WorkerPool(factories, observe, Seeds(self.seed), self._crew)
-            if self._crew
-            else LocalPool(factories, observe)
-        )
-        self._collector = Collector(self._pool, "training", self.spec, self._serving)
+        self._restarter: Restarter | None = None
+        self._pool: LocalPool | WorkerPool
+        if self._crew:
+            self._pool = WorkerPool(factories, observe, Seeds(self.seed), self._crew, timeout)
+            self._restarter = Restarter(self._pool, max_restarts) if on_failure == "restart" else None
+        else:
+            self._pool = LocalPool(factories, observe)
+        parts = contextlib.ExitStack()
+        parts.callback(self._pool.close)
         # This runs when the sampler is dropped, and at exit before multiprocessing waits for its children.
-        self._shut_down = Finalize(self, _shut_down, (self._collector, self._pool), exitpriority=10)
+        self._shut_down = Finalize(self, parts.close, exitpriority=10)
         with self._guard(fatal=True):
+            self._collector = Collector(self._pool, "training", self.spec, self._serving, self._restarter)
+            parts.callback(self._collector.stop)
             self._collector.open(EnvPlan(clip_actions), given, maxima, Seeds(self.seed))
             self._collector.reset(Seeds(self.seed), True, self._stagger)
             if self._collector.materialize(policy):
@@ -119,6 +140,7 @@ class Sampler:
             if policy is not None and "policy_info" not in given:
                 self._collector.probe(self._tracker.snapshot(trial=True))
             self._collector.reserve(1)
+            self._pool.note_strays()
 
     def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy | RemotePolicy:
         if self._crew and not self._serving:
@@ -166,17 +188,17 @@ class Sampler:
         tracker = self._tracker
         fill = self._collector.prepare(_snapshot(tracker, frozen=background), spare_latest=background)
         self._expire()
-        self._count += 1
+        number = self._collector.count
         result = self._collector.in_background(fill).result if background else fill
-        return _Started(result, self._count - 1, tracker, tracker.version)
+        return _Started(result, number, tracker, tracker.version)
 
     def _finish(self, started: _Started) -> Rollout:
         self._expire()
         with self._guard(fatal=True):
-            filled = started.result()
+            storage, ends, crops, restarts = started.result()
         policy = started.tracker.policy
         device = (device_of(policy) or "cpu") if is_module(policy) else None
-        self._rollout = Rollout(*filled, self.source, started.number, started.version, device)
+        self._rollout = Rollout(storage, ends, crops, self.source, started.number, started.version, device, restarts)
         return self._rollout
 
     def _expire(self) -> None:
@@ -198,6 +220,8 @@ class Sampler:
         self.seed = self.seed if seed is None else _checked_seed(seed)
         with self._guard(fatal=True):
             self._settle()
+            if self._ahead and self._restarter:
+                self._restarter.unreported[:0] = self._ahead.result().restarts
             self._ahead = None
             self._collector.reset(Seeds(self.seed), seed is not None, self._stagger)
 
@@ -235,22 +259,101 @@ class Sampler:
             if policy is not None or self._sync:
                 tracker = self._track(_checked_policy(tracker.policy if policy is None else policy), True, 0)
             spec = BatchSpec(min(self.spec.T, _EVALUATION_STEPS), len(quotas))
-            collector = Collector(self._pool, "evaluation", spec, self._serving)
-            ends: list[End] = []
-            try:
-                collector.open(EnvPlan(self._clip_actions, factories, quotas, limit), given, {}, seeds)
-                collector.reset(seeds, True)
-                snapshot = _snapshot(tracker, frozen=False)
-                while len(ends) < episodes:
-                    ends += collector.prepare(snapshot)().ends
-            except Exception:
-                collector.wind_down()  # training is unharmed, and can go on if the workers come to rest
-                raise
-            finally:
-                collector.stop()
-                if not self._pool.busy:
-                    collector.dismiss()
+            plan = EnvPlan(self._clip_actions, factories, quotas, limit)
+            ends = self._insist(partial(self._play, spec, plan, given, seeds, tracker))
         return [Episode(b, length, total) for _, b, _, length, total, _ in sorted(ends, key=lambda end: end[1])]
+
+    def _play(
+        self,
+        spec: BatchSpec,
+        plan: EnvPlan,
+        given: Mapping[str, Schema],
+        seeds: Seeds,
+        tracker: LocalPolicy | RemotePolicy,
+    ) -> list[End]:
+        collector = Collector(self._pool, "evaluation", spec, self._serving)
+        ends: list[End] = []
+        try:
+            collector.open(plan, given, {}, seeds)
+            collector.reset(seeds, True)
+            snapshot = _snapshot(tracker, frozen=False)
+            while len(ends) < sum(plan.quotas or ()):
+                ends += collector.prepare(snapshot)().ends
+        except Exception as error:
+            # Training is unharmed, and can go on if the workers come to rest.
+            if self._restarter and isinstance(error, WorkerError):
+                collector.wind_down(math.inf)
+            elif not self._pool.dead:
+                collector.wind_down()
+            raise
+        finally:
+            collector.stop()
+            if not self._broken:
+                collector.dismiss()
+        return ends
+
+    def _insist(self, play: Callable[[], list[End]]) -> list[End]:
+        """With restarts, an evaluation that fails begins again, so that its episodes are the same as ever."""
+        tries = 0
+        while self._restarter:
+            self._collector.mend()
+            try:
+                return play()
+            except WorkerError as error:
+                if (tries := tries + 1) > self._restarter.limit:
+                    raise self._restarter.given_up("The evaluation", error) from None
+                log.warning("Beginning the evaluation again. %s", str(error))
+        return play()
+
+    def state_dict(self, *, environments: bool = True) -> dict[str, Any]:
+        """Where collection stands, in plain values, arrays and bytes. The policy is not in it.
+
+        Everything pickled, which is the environments and the workers' generators, is under the key `"pickled"`.
+        Without that key, or with `environments=False`, loading unpickles nothing and cuts the episodes.
+        In a stream, it waits for the rollout that is under way, and holds that too.
+        """
+        with self._guard():
+            self._settle()
+            self._tracker.refresh()
+            envs, generators = self._collector.save(environments)
+            tracker, started, ahead = self._tracker, self._ahead, None
+            if started and not any(env.data is None for env in envs):
+                ahead = state.ahead_of(started.result(), started.version)
+            elif started:  # the environments are past a rollout that cannot be kept, so no episode may go on
+                reason = "in a stream, every environment must be copied for any to go on"
+                envs = [env._replace(data=None, problem=reason) if env.data else env for env in envs]
+            index = started.number if started else self._collector.count
+            saved = state.State(self.source, self.seed, index, tracker.version, tracker.used, envs, generators, ahead)
+            return state.to_dict(saved, self.schema, self.spec.T)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Resumed:
+        """Go on where `state_dict()` was called, with that `source` and the next `index`. Load the policy first.
+
+        The sampler may be of any kind and have any number of workers. An environment that could not be copied
+        starts a new episode from a fresh seed, with a warning; the result says which did, and why. This unpickles
+        `state_dict["pickled"]`: drop that key from a state that you do not trust.
+        """
+        with self._guard():
+            saved = state.from_dict(state_dict, self._collector.storage)
+            self._settle()
+            self._tracker.refresh()
+        with self._guard(fatal=True):
+            if saved.ahead:
+                self._expire()
+            self.source, self.seed, self._ahead = saved.source, saved.seed, None
+            self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
+            index, seeds = saved.next_index, Seeds(self.seed)
+            cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
+            if filled and saved.ahead:
+                self._ahead = _Started(lambda: filled, index, self._tracker, saved.ahead.policy_version)
+        if cut:
+            warnings.warn(
+                f"The episodes of {len(cut)} of {self.spec.B} environments were cut, and new ones start from fresh "
+                f"seeds. For env {min(cut)}, {cut[min(cut)]}.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return Resumed(cut)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every environment, and return the B results. Wrappers are looked through."""
@@ -269,12 +372,19 @@ class Sampler:
                 f"set_attr got {len(values)} values for {self.spec.B} environments. "
                 "To give all the same list or tuple, repeat it B times."
             )
-        self._each(partial(attributes.put, name, values))
+        with self._guard():
+            self._settle()
+            self._collector.put(name, list(values))
 
     def _each(self, function: Callable[[Any, int], Any]) -> list[Any]:
         with self._guard():
             self._settle()
             return self._collector.each(function)
+
+    @property
+    def _broken(self) -> bool:
+        """Whether some worker is in mid-command, or dead for good."""
+        return self._pool.busy or (self._restarter.stopped if self._restarter else bool(self._pool.dead))
 
     @contextlib.contextmanager
     def _guard(self, fatal: bool = False) -> Iterator[None]:
@@ -284,7 +394,7 @@ class Sampler:
         try:
             yield
         except BaseException as error:
-            if fatal or (not self._collector.streaming and self._pool.busy):
+            if fatal or (not self._collector.streaming and self._broken):
                 self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
                 self.close()
             raise
@@ -316,6 +426,21 @@ def _checked_seed(seed: Any) -> int:
     return int(np.random.default_rng().integers(2**63)) if seed is None else whole_number("seed", seed, 0)
 
 
+def _checked_supervision(timeout: Any, on_failure: Any, crew: Crew | None) -> float | None:
+    if not isinstance(on_failure, str) or on_failure not in ("raise", "restart"):
+        raise ConfigError(f'on_failure must be "raise" or "restart", got {on_failure!r}.')
+    is_number = isinstance(timeout, int | float | np.integer | np.floating) and not isinstance(timeout, bool)
+    if timeout is not None and not (is_number and timeout > 0):
+        raise ConfigError(f"timeout must be a number of seconds above 0, or None, got {timeout!r}.")
+    seconds = None if timeout is None or timeout > 1e18 else float(timeout)
+    if crew is None and (seconds is not None or on_failure == "restart"):
+        raise ConfigError(
+            f"{'timeout' if seconds else 'on_failure=' + repr(on_failure)} needs a worker that can be killed, but a "
+            "SerialSampler steps its environments in the caller. Use a CpuSampler with workers=1, or leave it out."
+        )
+    return seconds
+
+
 def _checked_policy(policy: Any) -> Any:
     if policy is not None and (not callable(policy) or isinstance(policy, type)):
         raise ConfigError(f"policy must be a function of a step, a module, or None, got {describe(policy)}.")
@@ -324,10 +449,3 @@ def _checked_policy(policy: Any) -> Any:
 
 def _snapshot(tracker: LocalPolicy | RemotePolicy, frozen: bool) -> Snapshot | None:
     return None if tracker.policy is None else tracker.snapshot(frozen=frozen)
-
-
-def _shut_down(collector: Collector, pool: LocalPool | WorkerPool) -> None:
-    try:
-        collector.stop()
-    finally:
-        pool.close()

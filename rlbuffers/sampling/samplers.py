@@ -18,7 +18,10 @@ _CORES_WITH_ONE_TO_SPARE = 4  # from here on, a GpuSampler's caller gets a core 
 
 
 class SerialSampler(Sampler):
-    """Everything runs in the caller, which makes it the one to debug with. See `Sampler` for the arguments."""
+    """Everything runs in the caller, which makes it the one to debug with. See `Sampler` for the arguments.
+
+    It has no worker to kill or replace, so it refuses `timeout` and `on_failure="restart"`.
+    """
 
 
 class CpuSampler(Sampler):

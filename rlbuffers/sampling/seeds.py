@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import pickle
 import random
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,11 @@ class Seeds(NamedTuple):
 
     entropy: int
     evaluation: bool = False
+    occasion: tuple[int, ...] = ()
+
+    def fresh(self, rollouts: int, life: int) -> Seeds:
+        """Others, for environments that start anew after that many rollouts, in a worker replaced `life` times."""
+        return self._replace(occasion=(rollouts, life))
 
     def environment(self, index: int) -> int:
         return self._draw(_Purpose.ENVIRONMENT, index) >> 33  # 31 bits, which every simulator takes
@@ -29,7 +35,8 @@ class Seeds(NamedTuple):
         return self._draw(_Purpose.PROCESS, worker) >> 32
 
     def _draw(self, purpose: _Purpose, index: int) -> int:
-        sequence = np.random.SeedSequence(self.entropy, spawn_key=(index, int(purpose), int(self.evaluation)))
+        key = (index, int(purpose), int(self.evaluation), *self.occasion)
+        sequence = np.random.SeedSequence(self.entropy, spawn_key=key)
         return int(sequence.generate_state(1, np.uint64)[0])
 
 
@@ -44,13 +51,32 @@ class ProcessSeeder:
     """Seeds a worker's process-wide generators: torch's only once something else has imported torch."""
 
     def __init__(self, seed: int) -> None:
-        self._torch_seed: int | None = seed
+        self.seed(seed)
+
+    def seed(self, seed: int) -> None:
+        self._for_torch: int | np.ndarray | None = seed
         random.seed(seed)
         np.random.seed(seed)
         self.catch_up()
 
     def catch_up(self) -> None:
-        if self._torch_seed is not None and (torch := sys.modules.get("torch")):
+        if self._for_torch is not None and (torch := sys.modules.get("torch")):
             torch.set_num_threads(1)  # the cores are shared out by process; a forked child would hang otherwise
-            torch.default_generator.manual_seed(self._torch_seed)
-            self._torch_seed = None
+            if isinstance(self._for_torch, int):
+                torch.default_generator.manual_seed(self._for_torch)
+            else:
+                torch.default_generator.set_state(torch.from_numpy(self._for_torch))
+            self._for_torch = None
+
+    def save(self) -> bytes:
+        self.catch_up()
+        for_torch: Any = self._for_torch
+        if for_torch is None:
+            for_torch = sys.modules["torch"].default_generator.get_state().numpy()
+        return pickle.dumps((random.getstate(), np.random.get_state(), for_torch))
+
+    def load(self, data: bytes) -> None:
+        for_random, for_numpy, self._for_torch = pickle.loads(data)
+        random.setstate(for_random)
+        np.random.set_state(for_numpy)
+        self.catch_up()

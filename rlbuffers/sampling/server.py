@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.core.tree import is_module
+from rlbuffers.core.tree import is_module, leaves
 from rlbuffers.sampling import loop
 from rlbuffers.sampling.actor import Actor, Call, info_schema
 from rlbuffers.sampling.snapshots import Snapshot
+from rlbuffers.sampling.spec import Lane
 
 if TYPE_CHECKING:
     from rlbuffers.sampling.cuda import CudaCalls
@@ -39,22 +40,27 @@ class Server:
         return info_schema(cuda.call_once(policy, origin, actor.columns) if cuda else actor.caller(policy)(0))
 
     def prepare(
-        self, source: Storage, target: Storage, snapshot: Snapshot, look_around: Callable[[], None]
+        self,
+        source: Storage,
+        target: Storage,
+        snapshot: Snapshot,
+        look_around: Callable[[], None],
+        only: Sequence[Lane] | None = None,
     ) -> Callable[[], dict[str, int]]:
-        """Set a rollout up in the caller's thread. The result serves it, from any thread, and counts its crops."""
+        """Set a rollout up, for all columns or `only` some. The result serves it, from any thread, and counts its
+        crops."""
         signals, policy, phases = self._signals, snapshot.open(), []
-        cuda = self._cuda_for(policy)
+        cuda, example = self._cuda_for(policy), source if only is None else None
         signals.rewind()
-        for group, columns in enumerate(self._groups):
-            if (target, columns) not in self._actors:
-                self._actors[target, columns] = Actor(target, columns, self._crops, self._state_optional)
-            actor = self._actors[target, columns]
-            call: Call = cuda.caller(policy, snapshot.identity, actor, source) if cuda else actor.caller(policy)
-            wait, release = (
-                signals.waiter(signals.ready(group), look_around),
-                signals.poster(signals.served(group)),
-            )
-            phases += [wait, actor.phase(call), release]
+        for group, whole in enumerate(self._groups):
+            parts = [(None, whole)] if only is None else [(w, columns) for w, g, columns in only if g == group]
+            for worker, columns in parts:
+                if (target, columns) not in self._actors:
+                    self._actors[target, columns] = Actor(target, columns, self._crops, self._state_optional)
+                actor = self._actors[target, columns]
+                call: Call = cuda.caller(policy, snapshot.identity, actor, example) if cuda else actor.caller(policy)
+                phases += [signals.waiter(signals.ready(group, worker), look_around), actor.phase(call)]
+            phases.append(signals.poster(signals.served(group)))
 
         def serve() -> dict[str, int]:
             self._crops.clear()
@@ -62,6 +68,17 @@ class Server:
             return dict(self._crops)
 
         return serve
+
+    def stand_in(self, lane: Lane, origin: Storage, target: Storage) -> None:
+        """Let the rollout go on without a lane's worker, which has ended.
+
+        The others must be served in batches of the same shape as ever, or their last bits could differ. So the
+        lane's rows, which may be torn, are filled with a real step until they are collected again.
+        """
+        columns = slice(lane.columns.start, lane.columns.stop)
+        for stale, real in zip(leaves(target.inputs(columns)), leaves(origin.inputs(columns)), strict=True):
+            stale[...] = real
+        self._signals.poster(self._signals.ready(lane.group, lane.worker))(target.T)
 
     def _cuda_for(self, policy: Any) -> CudaCalls | None:
         if self._device == "cpu" or not is_module(policy):

@@ -36,19 +36,19 @@ class RemotePolicy:
         self._pack = Packer(ToWorkers)
         self._token = None if sync else uuid.uuid4().hex
         self._data, self._mailbox = self._pickle(), np.zeros(0, np.uint8)
-        self._used = self._posted = False
+        self.used = self._posted = False
 
     def refresh(self) -> bool:
         """Look at the policy again. Whether it differs from the one that the last rollout used."""
         if self._token or (data := self._pickle()) == self._data:
             return False
         self._data, self._posted = data, False
-        self.version += self._used
-        self._used = False
+        self.version += self.used
+        self.used = False
         return True
 
     def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
-        self._used |= not trial
+        self.used |= not trial
         data: Any = self._data
         if (size := len(data)) > _INLINE_BYTES:
             if len(self._mailbox) < size:
@@ -71,7 +71,7 @@ class LocalPolicy:
     def __init__(self, policy: Any, sync: bool, version: int = 0, device: Any = "cpu") -> None:
         self.policy, self.version = policy, version
         self._device = device if is_module(policy) else None
-        self._pack, self._sync, self._used = Packer(Outliner), True, False
+        self._pack, self._sync, self.used = Packer(Outliner), True, False
         self._outline: bytes | None = None
         self._failure: Exception | None = None
         self._originals: list[Any] = []
@@ -91,13 +91,13 @@ class LocalPolicy:
             outline, changed, self._failure = None, True, error
         self._outline = outline
         if changed:
-            self.version += self._used
-            self._used = False
+            self.version += self.used
+            self.used = False
         return changed
 
     def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
         """`frozen` keeps later changes to the policy out. A `trial` leaves the policy untouched, if it can."""
-        self._used |= not trial
+        self.used |= not trial
         home = device_of(self.policy) if self._device is not None else None
         elsewhere = home is not None and str(home) != str(self._device)
         if self._failure and (frozen or elsewhere):

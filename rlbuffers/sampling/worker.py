@@ -3,69 +3,87 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import pickle
-import signal
-import threading
-import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from rlbuffers.core.errors import RLBuffersError, WorkerError
+import numpy as np
+
+from rlbuffers.core.errors import RLBuffersError, SchemaError, WorkerError
+from rlbuffers.sampling import lifetime
 from rlbuffers.sampling.host import Station
 from rlbuffers.sampling.pickling import Parcel, ReplyPickler, dumps
 from rlbuffers.sampling.pipes import linger
+from rlbuffers.sampling.pulse import Activity, Pulse
 from rlbuffers.sampling.seeds import ProcessSeeder
 
 EXIT = b""
 FAILED = b"!"  # starts a reply that is a Failure; no pickle starts with it
-_ORPHAN_GRACE = 1.0  # seconds for the environments to close, once the parent is gone
+
+
+class Setup(NamedTuple):
+    number: int
+    seed: int
+    cpu: int | None
+    watched: bool
 
 
 class Failure(NamedTuple):
-    """A reply that stands for an exception."""
+    """What stands for a reply after an exception or a death."""
 
     error: RLBuffersError
     order: tuple[int, int]  # the step and the environment
 
 
 def main(
-    index: int,
+    setup: Setup,
     connection: Connection,
+    report: Connection,
     inherited: Sequence[Connection],
     parcel: Parcel,
-    seed: int,
-    cpu: int | None,
+    cell: np.ndarray,
 ) -> None:
-    """Carry out commands until told to exit, or until the parent is gone."""
-    # Ctrl-C reaches the whole process group, and it is the parent's to handle. A handler, unlike SIG_IGN, is not
-    # inherited by programs that an environment starts.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    """Carry out commands until told to exit, or until the caller is gone."""
+    lifetime.stand_apart()
     for other in inherited:
         other.close()
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-    if cpu is not None:
-        os.sched_setaffinity(0, {cpu})
-    seeder, station = ProcessSeeder(seed), None
+    lifetime.keep_private(connection, report)
+    lifetime.report_stacks(report)
+    lifetime.follow_parent()
+    if setup.cpu is not None:
+        os.sched_setaffinity(0, {setup.cpu})
+    pulse, seeder, station, dismissed = Pulse(cell, setup.watched), ProcessSeeder(setup.seed), None, False
+    if setup.watched:
+        pulse.count_imports()
     try:
         with contextlib.suppress(EOFError, OSError):
-            while (message := connection.recv_bytes()) != EXIT:
+            if parcel.follows:
+                parcel.data = connection.recv_bytes()
+                dismissed = parcel.data == EXIT
+            while not (dismissed := dismissed or (message := connection.recv_bytes()) == EXIT):
+                pulse.mark(Activity.CHORE)
                 try:
                     if station is None:
-                        station = Station(*parcel.open())
-                        station.after_imports = seeder.catch_up
+                        factories, observe = parcel.open()
+                        station = Station(factories, observe, pulse, seeder)
                     reply = dumps(station.execute(*pickle.loads(message)), ReplyPickler)
                 except BaseException as error:
-                    reply = FAILED + dumps(_failure(index, error), ReplyPickler)
-                connection.send_bytes(reply)
+                    reply = FAILED + dumps(_failure(setup.number, error), ReplyPickler)
+                pulse.mark(Activity.WAITING)
+                with contextlib.suppress(OSError):  # the caller may have said EXIT and hung up meanwhile
+                    connection.send_bytes(reply)
                 linger(connection)
     finally:
-        if station is not None:
-            station.close()
+        pulse.mark(Activity.CLOSING)
+        try:
+            if station is not None:
+                station.close()
+        finally:
+            if not dismissed:
+                lifetime.end_as_orphan()
 
 
 def _failure(index: int, error: BaseException) -> Failure:
@@ -73,19 +91,11 @@ def _failure(index: int, error: BaseException) -> Failure:
     env = details.get("env")
     order = (details.get("rollout_step", 0), env if isinstance(env, int) else 0)
     trace = "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, SchemaError) and type(error) is not SchemaError:  # a subclass may not unpickle
+        error = SchemaError(error.problem, error.fix, error.path, error.row)
+        error.env = env
     if isinstance(error, RLBuffersError) and type(error).__module__ == RLBuffersError.__module__:
         error.add_note(f"\nIn worker {index}:\n{trace}")
         return Failure(error, order)
     culprit = f"Worker {index}" if env is None else f"In worker {index}, env {env}"
     return Failure(WorkerError(f"{culprit} raised {type(error).__name__}: {error}\n\n{trace}"), order)
-
-
-def _follow_parent(starter: int) -> None:
-    """An idle worker sees its pipe close. This ends one that is in a rollout, or stuck in an environment."""
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        # Whatever the parent has forked since holds its sentinel open, so being adopted counts too.
-        while parent.is_alive() and os.getppid() == starter:
-            parent.join(_ORPHAN_GRACE)
-        time.sleep(_ORPHAN_GRACE)
-        os._exit(1)

@@ -1,8 +1,12 @@
 """Every sampler by name, and small environments and policies. It imports neither torch nor gymnasium."""
 
 import copy
+import ctypes
+import multiprocessing
 import os
+import signal
 import sys
+import threading
 import time
 from functools import partial
 
@@ -67,6 +71,18 @@ class Scripted:
         return self.observations[(t + 1) % len(self.observations)], reward, False, False, info
 
 
+FAULTS = {
+    "raise": lambda: {}["boom"],
+    "sys.exit": lambda: sys.exit(3),
+    "os._exit": lambda: os._exit(3),
+    "kill": lambda: os.kill(os.getpid(), 9),
+    "segfault": lambda: ctypes.string_at(0),
+    "hang": lambda: time.sleep(600),
+    "hang in C": lambda: ctypes.PyDLL(None).sleep(600),  # which keeps the GIL
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
+
+
 class Faulty(Counting):
     """Goes wrong in one way at one place."""
 
@@ -77,14 +93,7 @@ class Faulty(Counting):
 
     def reach(self, place):
         if place == self.place:
-            faults = {
-                "raise": lambda: {}["boom"],
-                "sys.exit": lambda: sys.exit(3),
-                "os._exit": lambda: os._exit(3),
-                "kill": lambda: os.kill(os.getpid(), 9),
-                "hang": lambda: time.sleep(600),
-            }
-            faults[self.fault]()
+            FAULTS[self.fault]()
 
     def reset(self, seed=None):
         self.reach("reset" if self.episode < 0 else "later reset")
@@ -114,3 +123,42 @@ def as_bytes(tree):
 def actions(rollout):
     """The distinct actions in a rollout."""
     return np.unique(rollout.samples.action).tolist()
+
+
+class Walk:
+    """Observes [its last seed's low bits, episode, step] plus noise from its own generator, in episodes of 2 to 6."""
+
+    def reset(self, seed=None):
+        if seed is not None:
+            self.rng, self.tag, self.episode = np.random.default_rng(seed), seed % 2**20, -1
+        self.episode, self.steps, self.length = self.episode + 1, 0, self.rng.integers(2, 7)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        over = self.steps == self.length
+        return self.observe(), self.rng.random() + action, over and self.length % 2, over and not self.length % 2, {}
+
+    def observe(self):
+        return np.array([self.tag, self.episode, self.steps], np.float32)
+
+    def pid(self):
+        return os.getpid()
+
+
+def remembering(step):
+    """A policy that uses every input. It needs `schema={"state": NUMBER}`."""
+    action = (step.random()[:, 0] + step.prev_action / 2 + step.prev_reward / 4 + step.state / 8).astype(np.float32)
+    return rb.Decision(action, {"steps": step.observation[:, 2]}, step.state + 1)
+
+
+def whole(rollout, columns=slice(None)):
+    """All that a rollout holds about some columns."""
+    parts = [rollout.samples, rollout.inputs(), rollout.next_observation()]
+    chosen = np.arange(rollout.samples.reward.shape[1])[columns]
+    episodes = [episode for episode in rollout.episodes if episode.env_id in chosen]
+    return as_bytes([part[:, columns] for part in parts]), episodes, rollout.index, rollout.policy_version
+
+
+def holdings():
+    return len(multiprocessing.active_children()), threading.active_count(), len(os.listdir("/dev/fd"))

@@ -1,10 +1,8 @@
 """Failures come promptly and say where, and a sampler leaves nothing behind."""
 
-import gc
 import multiprocessing
 import os
 import signal
-import threading
 import time
 from functools import partial
 
@@ -13,26 +11,13 @@ import psutil
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.sampling import pool
-from tests.sampling.kit import KINDS, Constant, Counting, Faulty, actions, build, uniform
+from tests.sampling.kit import KINDS, Constant, Counting, Faulty, actions, build, holdings, uniform
 
 every_sampler = pytest.mark.parametrize("kind", KINDS)
 with_workers = pytest.mark.parametrize("kind", KINDS[1:])
 
 
-def holdings():
-    return len(multiprocessing.active_children()), threading.active_count(), psutil.Process().num_fds()
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left(monkeypatch):
-    monkeypatch.setattr(pool, "_CLOSING", 0.5)
-    gc.collect()
-    before = holdings()
-    yield
-    if holdings() != before:
-        gc.collect()  # a traceback's frames may still hold memory
-    assert holdings() == before
+pytestmark = pytest.mark.usefixtures("nothing_is_left")
 
 
 def failure(kind, make_env, policy=uniform, streaming=False):

@@ -1,0 +1,18 @@
+import gc
+from multiprocessing import resource_tracker
+
+import pytest
+
+from rlbuffers.sampling import pool
+from tests.sampling.kit import holdings
+
+
+@pytest.fixture
+def nothing_is_left(monkeypatch):
+    monkeypatch.setattr(pool, "_CLOSING", 0.5)
+    resource_tracker.ensure_running()  # multiprocessing's own, which stays for the life of the process
+    before = holdings()
+    yield
+    if holdings() != before:
+        gc.collect()  # a traceback's frames may still hold memory
+    assert all(now <= then for now, then in zip(holdings(), before, strict=True))
