@@ -14,15 +14,26 @@ from rlbuffers.core.errors import (
     FormatError,
     MemoryLimitError,
     MissingExtraError,
+    MissingKey,
     NotEnoughData,
     RLBuffersError,
     SchemaError,
+    StorageError,
+    TableClosed,
+    WaitTimeout,
     WorkerError,
 )
 from rlbuffers.core.padded import Padded
 from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
+from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.replay import Replay
+from rlbuffers.replay.saving import load
+from rlbuffers.replay.selectors import Epochs, Fifo, Prioritized, Selector, Stratified, Uniform
+from rlbuffers.replay.sequences import SequenceReplayBuffer
+from rlbuffers.replay.table import Table
+from rlbuffers.replay.views import Episodes, Reach, Transitions, View, Windows
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
@@ -54,33 +65,53 @@ __all__ = [
     "CpuSampler",
     "CustomField",
     "Decision",
+    "Drawn",
     "Episode",
+    "Episodes",
+    "Epochs",
     "Field",
+    "Fifo",
     "FormatError",
     "GpuSampler",
     "Graph",
     "Maybe",
     "MemoryLimitError",
     "MissingExtraError",
+    "MissingKey",
     "NotEnoughData",
     "OneOf",
     "Packed",
     "Padded",
+    "Prioritized",
     "RLBuffersError",
     "Ragged",
+    "Reach",
+    "Replay",
     "Rollout",
     "Sampler",
     "SchemaError",
+    "Selector",
     "Sequence",
+    "SequenceReplayBuffer",
     "SerialSampler",
     "Step",
+    "StorageError",
+    "Stratified",
+    "Table",
+    "TableClosed",
     "Text",
+    "Transitions",
+    "Uniform",
+    "View",
+    "WaitTimeout",
+    "Windows",
     "WorkerError",
     "allocate",
     "attach",
     "crops",
     "gae",
     "handle",
+    "load",
     "masked_log_softmax",
     "masked_mean",
     "masked_softmax",

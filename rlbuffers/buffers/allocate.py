@@ -57,7 +57,7 @@ def nbytes(slots: Any) -> int:
     return sum(map(_aligned_bytes, leaves(slots)))
 
 
-def check_memory(slots: Any) -> None:
+def check_memory(slots: Any, fix: str = "Lower the leading sizes or the maxima, or use a narrower dtype.") -> None:
     """Refuse a layout that would not fit, since the system would grant it and then kill the process."""
     needed = nbytes(slots)
     if needed > _UNCHECKED_BYTES and needed > (free := available_memory()):
@@ -65,7 +65,7 @@ def check_memory(slots: Any) -> None:
         raise MemoryLimitError(
             f"This buffer needs {format_bytes(needed)}, but {format_bytes(free)} is available. The largest array"
             f" is {path or 'its only one'}: {slot.shape} of {slot.dtype}, {format_bytes(_aligned_bytes(slot))}."
-            " Lower the leading sizes or the maxima, or use a narrower dtype."
+            f" {fix}"
         )
 
 

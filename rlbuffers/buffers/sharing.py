@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import sys
+from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any
 
@@ -20,12 +21,17 @@ from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.serialize import schema_from_data, to_data
 
+# Other things in shared memory describe themselves with `_handle()`, a dict whose "opener" is a key here.
+OPENERS: dict[str, Callable[[dict[str, Any]], Any]] = {}
+
 
 def handle(buffer: Any) -> str:
-    """Text from which `attach` opens a shared buffer, or a view of one, in any process of the same user.
+    """Text from which `attach` opens a shared buffer, a view of one, or a table, in any process of the same user.
 
     It is good while this process holds the buffer.
     """
+    if callable(getattr(buffer, "_handle", None)):
+        return json.dumps(buffer._handle())
     arrays = []
     for leaf in leaves(buffer):
         place = _place(as_numpy(leaf))
@@ -42,6 +48,8 @@ def attach(handle: str) -> Any:
     """The buffer that `handle` refers to, over the same memory. It outlives the process that made it."""
     try:
         data = json.loads(handle)
+        if "opener" in data:
+            return OPENERS[data["opener"]](data)
         arrays = [_view(Arena.open(Locator(*locator)), *place) for locator, *place in data["arrays"]]
         return with_leaves(_form(data["form"]), arrays)
     except RLBuffersError:

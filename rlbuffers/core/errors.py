@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import math
 import operator
 from types import ModuleType
 from typing import Any
@@ -43,6 +45,28 @@ class NotEnoughData(RLBuffersError):
     """More rows were asked for than exist."""
 
 
+class WaitTimeout(RLBuffersError, TimeoutError):
+    """What a caller waited for did not happen in time."""
+
+
+class RowsTimeout(WaitTimeout, NotEnoughData):
+    """The rows that a reader waited for did not come in time."""
+
+
+class TableClosed(RLBuffersError):
+    """A table was used, or waited on, after `close`."""
+
+
+class MissingKey(RLBuffersError, KeyError):
+    """A row was asked for by a key that the table does not hold."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class StorageError(RLBuffersError, OSError):
+    """A file could not be written: the disk is full, say."""
+
+
 class FormatError(RLBuffersError):
     """A file is damaged, or in a format that this version does not know."""
 
@@ -81,3 +105,12 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if number is None or number < least:
         raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r}.")
     return number
+
+
+def real_number(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    """`value` as a finite float, or a `ConfigError` that names the argument."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if not isinstance(value, bool | str | bytes) and least <= float(value) <= most and math.isfinite(value):
+            return float(value)
+    bounds = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+    raise ConfigError(f"{name} must be a finite number {bounds}, got {value!r}.")

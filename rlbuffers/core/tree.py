@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -57,6 +59,17 @@ def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
     """`tree` around other leaves, given in the order of `leaves`."""
     remaining = iter(replacements)
     return tree_map(lambda _: next(remaining), tree)
+
+
+def assembler(tree: Any, start: int = 0) -> Callable[[list[Any]], Any]:
+    """`with_leaves` compiled for one nest of namedarraytuples, whose leaves begin at `start` in the list."""
+    if not isinstance(tree, NamedArrayTuple):
+        return (lambda _: None) if tree is None else operator.itemgetter(start)
+    if not any(child is None or isinstance(child, tuple) for child in tree):
+        return lambda arrays: tree._like(arrays[start : start + len(tree)])
+    starts = itertools.accumulate((len(leaves(child)) for child in tree), initial=start)
+    children = list(map(assembler, tree, starts))
+    return lambda arrays: tree._like([child(arrays) for child in children])
 
 
 def merge_axes(tree: Any, count: int = 2) -> Any:

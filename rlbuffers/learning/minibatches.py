@@ -9,10 +9,10 @@ import numpy as np
 
 from rlbuffers import native
 from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import is_tensor, leaves, merge_axes, named_leaves, tree_map, with_leaves
+from rlbuffers.core.tree import is_tensor, leaves, merge_axes, named_leaves, with_leaves
 
 
 def minibatches(
@@ -80,33 +80,6 @@ class _Rows:
             next(gathered) if place in self._on_host else tensor[torch.from_numpy(index)]
             for place, tensor in enumerate(self._flat)
         ]
-
-
-def trim_padding(batch: Any) -> Any:
-    """A nest of tensors in which each varying axis is as wide as the longest entry among axes of its width."""
-    longest: dict[int, int] = {}
-
-    def measure(tree: Any) -> None:
-        for _, node in named_leaves(tree, stop=Padded):
-            if isinstance(node, Padded):
-                lengths = node.length.reshape(-1, len(node.axes))
-                most = lengths.amax(0).tolist() if len(lengths) else [0] * len(node.axes)
-                for width, length in zip(node.widths, most, strict=True):
-                    longest[width] = max(longest.get(width, 0), length)
-                measure(node.values)
-
-    def cut(node: Any) -> Any:
-        if not isinstance(node, Padded):
-            return node
-        kept = {
-            len(node.leading_shape) + axis: longest[width] for axis, width in zip(node.axes, node.widths, strict=True)
-        }
-        index = tuple(slice(kept.get(axis)) for axis in range(max(kept) + 1))
-        values = tree_map(lambda leaf: leaf[index].contiguous(), tree_map(cut, node.values, stop=Padded))
-        return node._like((values, node.length))
-
-    measure(batch)
-    return tree_map(cut, batch, stop=Padded)
 
 
 def _leading_shape(tree: Any) -> tuple[int, int]:

@@ -34,5 +34,13 @@ step_tally = getattr(_chosen, "step_tally", twins.step_tally)
 uniform = getattr(_chosen, "uniform", twins.uniform)
 post = getattr(_chosen, "post", twins.post)
 wait = getattr(_chosen, "wait", twins.wait)
+random_stream = getattr(_chosen, "random_stream", twins.random_stream)
+integers = getattr(_chosen, "integers", twins.integers)
+record_mover = getattr(_chosen, "record_mover", twins.record_mover)
+mark_unequal = getattr(_chosen, "mark_unequal", twins.mark_unequal)
+move_runs = getattr(_chosen, "move_runs", twins.move_runs)
+mass_tree = getattr(_chosen, "mass_tree", twins.mass_tree)
+to_masses = getattr(_chosen, "to_masses", twins.to_masses)
+step_chain = getattr(_chosen, "step_chain", twins.step_chain)
 
 __all__ = ["ENABLED", "FLAG_WIDTH", "REASON", "Copier", "Writer"]

@@ -28,9 +28,74 @@ static inline Py_ssize_t row_number(PyObject *number) {
 /* Free an instance of a heap type. */
 void free_instance(PyObject *self);
 
+/* The arrays that one call holds. After a failure, `take` gives NULL for the rest too, so one check covers all. */
+typedef struct {
+    Py_buffer views[8];
+    int count, failed;
+} Held;
+
+#define HELD(name) Held name; name.count = name.failed = 0
+#define ANY_COUNT (-1)
+
+/* The elements of an array, which must number `count` unless that is ANY_COUNT. */
+void *take(Held *held, PyObject *array, int writable, char kind, Py_ssize_t itemsize, Py_ssize_t count);
+void drop_all(Held *held);
+
+static inline Py_ssize_t elements(const Held *held, int which) {
+    return held->failed ? 0 : held->views[which].len / held->views[which].itemsize;
+}
+
+/* Keys are below this, so that adding a distance to one cannot overflow. */
+#define KEY_LIMIT ((int64_t)1 << 62)
+
+/* Whether [start, end) can be the keys of a ring. If not, an error is set. */
+int check_span(int64_t start, int64_t end, int64_t capacity);
+
+/* key % capacity. A ring's keys lie in two laps, so remembering the earlier lap spares nearly every division. */
+typedef struct {
+    uint64_t capacity, lap;
+} Ring;
+
+static inline uint64_t ring_slot(Ring *ring, uint64_t key) {
+    uint64_t slot = key - ring->lap;
+    slot -= slot >= ring->capacity ? ring->capacity : 0;
+    if (slot >= ring->capacity) {
+        slot = key % ring->capacity;
+        ring->lap = key - slot;
+    }
+    return slot;
+}
+
+#if defined(__GNUC__)
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) ((void)(address))
+#endif
+
+/* SplitMix64's output at `place` in the stream that starts from `state`, and the same as a number in (0, 1). */
+static inline uint64_t random_bits(uint64_t state, uint64_t place) {
+    uint64_t x = state + place * 0x9E3779B97F4A7C15ULL;
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
+    return x ^ (x >> 31);
+}
+
+static inline double random_unit(uint64_t state, uint64_t place) {
+    return ((double)(int64_t)(random_bits(state, place) >> 12) + 0.5) * 0x1p-52;
+}
+
+/* Make a type whose instances only this extension's functions create, and add those functions to the module. */
+int add_type(PyObject *module, PyObject **type, const char *name, int size, void *dealloc, PyMethodDef *methods,
+             PyMethodDef *functions);
+
 int add_writers(PyObject *module);
 int add_rows(PyObject *module);
 int add_tally(PyObject *module);
 int add_flags(PyObject *module);
+int add_random(PyObject *module);
+int add_records(PyObject *module);
+int add_runs(PyObject *module);
+int add_tree(PyObject *module);
+int add_chain(PyObject *module);
 
 #endif

@@ -1,9 +1,9 @@
-/* The extension module, its buffer helpers, and the counter-based generator. */
+/* The extension module, and the helpers that its kernels share. */
 #include "kernels.h"
 
 char element_kind(const Py_buffer *view) {
     const char *format = view->format ? view->format : "B";
-    if (format[0] == '@' || format[0] == '=') format++;
+    if (format[0] == '@' || format[0] == '=' || format[0] == (PY_LITTLE_ENDIAN ? '<' : '>')) format++;
     if (format[0] == 'Z') return 'c';
     if (format[0] == 0 || format[1] != 0) return 0;
     switch (format[0]) {
@@ -45,39 +45,39 @@ void free_instance(PyObject *self) {
     Py_DECREF(type);
 }
 
-/* uniform(out [n, k], keys [n], call): SplitMix64's finaliser, as in twins.py. */
-static PyObject *uniform(PyObject *module, PyObject *args) {
-    PyObject *out_array, *key_array, *result = NULL;
-    unsigned long long call;
-    Py_buffer out = {0}, keys = {0};
-    if (!PyArg_ParseTuple(args, "OOK", &out_array, &key_array, &call)) return NULL;
-    if (hold_array(out_array, &out, 1, 'f', 8) < 0 || hold_array(key_array, &keys, 0, 'i', 8) < 0) goto done;
-    if (out.ndim != 2 || keys.ndim != 1 || out.shape[0] != keys.shape[0]) {
-        PyErr_SetString(PyExc_ValueError, "uniform needs out [n, k] and keys [n]");
-        goto done;
-    }
-    double *next = out.buf;
-    for (Py_ssize_t i = 0; i < out.shape[0]; i++) {
-        for (Py_ssize_t j = 0; j < out.shape[1]; j++) {
-            uint64_t x = ((uint64_t *)keys.buf)[i] + (((uint64_t)call << 32) + j) * 0x9E3779B97F4A7C15ULL;
-            x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL;
-            x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL;
-            *next++ = ((double)((x ^ (x >> 31)) >> 12) + 0.5) * 0x1p-52;
-        }
-    }
-    result = Py_NewRef(Py_None);
-done:
-    drop_array(&out);
-    drop_array(&keys);
-    return result;
+void *take(Held *held, PyObject *array, int writable, char kind, Py_ssize_t itemsize, Py_ssize_t count) {
+    Py_buffer *view = &held->views[held->count];
+    if (held->failed || (held->failed = hold_array(array, view, writable, kind, itemsize) < 0)) return NULL;
+    held->count++;
+    if ((held->failed = count != ANY_COUNT && view->len / view->itemsize != count))
+        return PyErr_Format(PyExc_ValueError, "a kernel was given an array that does not have %zd elements", count);
+    return view->buf;
 }
 
-static PyMethodDef functions[] = {{"uniform", uniform, METH_VARARGS, NULL}, {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", "See twins.py.", -1, functions};
+void drop_all(Held *held) {
+    while (held->count) PyBuffer_Release(&held->views[--held->count]);
+}
+
+int check_span(int64_t start, int64_t end, int64_t capacity) {
+    if (0 <= start && start <= end && end < KEY_LIMIT && end - start <= capacity) return 1;
+    PyErr_SetString(PyExc_ValueError, "a kernel was given a span of keys that its ring cannot hold");
+    return 0;
+}
+
+int add_type(PyObject *module, PyObject **type, const char *name, int size, void *dealloc, PyMethodDef *methods,
+             PyMethodDef *functions) {
+    PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0, NULL}};
+    PyType_Spec spec = {name, size, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    return (*type = PyType_FromSpec(&spec)) ? PyModule_AddFunctions(module, functions) : -1;
+}
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", "See the twins.", -1, NULL};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
+    int (*parts[])(PyObject *) = {add_writers, add_rows, add_tally, add_flags, add_random,
+                                  add_records, add_runs, add_tree, add_chain};
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_writers(module) < 0 || add_rows(module) < 0 || add_tally(module) < 0 || add_flags(module) < 0))
-        Py_CLEAR(module);
+    for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
+        if (parts[i](module) < 0) Py_CLEAR(module);
     return module;
 }

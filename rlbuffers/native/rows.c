@@ -1,4 +1,4 @@
-/* Whole rows of many fields, moved in one call. twins.py documents the arguments. */
+/* Whole rows of many fields, moved in one call. The twins document the arguments. */
 #include "kernels.h"
 
 typedef struct {

@@ -1,7 +1,7 @@
 /* The write plan: callables write(row, value) that copy one value into its row and pad it.
  *
  * They take only what plainly fits. Anything else goes through a Python callback that casts, crops or raises,
- * so the rules and the messages exist once. twins.py documents the arguments.
+ * so the rules and the messages exist once. The twins document the arguments.
  */
 #include "kernels.h"
 

@@ -1,4 +1,4 @@
-"""The kernels in NumPy: their specification, the tests' oracle, and the fallback without a compiler."""
+"""The kernels that fill a rollout: writers, row copies, a step's sums, and waiting between processes."""
 
 from __future__ import annotations
 
@@ -14,10 +14,6 @@ Writer = Callable[[int, Any], None]
 Copier = Callable[[int, int, int], None]
 
 FLAG_WIDTH = 16  # int32s in a flag, which fills a cache line
-
-# SplitMix64's constants.
-GAMMA = 0x9E3779B97F4A7C15
-MIX = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 def array_writer(
@@ -136,15 +132,6 @@ def step_tally(
         return int(overflowed.argmax()) if overflowed.any() else -1
 
     return tally
-
-
-def uniform(out: np.ndarray, keys: np.ndarray, call: int, /) -> None:
-    """Fill float64 `out` [n, k] from (0, 1). An entry depends only on its row's key, `call` and its column."""
-    places = np.arange(out.shape[1], dtype=np.uint64) + np.uint64(call << 32)
-    x = keys.view(np.uint64)[:, None] + places * np.uint64(GAMMA)
-    for shift, factor in MIX:
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    out[:] = ((x >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
 def post(flags: np.ndarray, value: int, /) -> None:

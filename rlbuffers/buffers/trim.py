@@ -1,0 +1,41 @@
+"""Dropping the padding that no row of a batch needs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.tree import is_tensor, named_leaves, namespace, tree_map
+
+
+def trim_padding(batch: Any) -> Any:
+    """A nest in which each varying axis is as wide as the longest entry among axes of its width."""
+    longest: dict[int, int] = {}
+
+    def measure(tree: Any) -> None:
+        for _, node in named_leaves(tree, stop=Padded):
+            if isinstance(node, Padded):
+                lengths = node.length.reshape(-1, len(node.axes))
+                most = namespace(lengths).amax(lengths, 0).tolist() if len(lengths) else [0] * len(node.axes)
+                for width, length in zip(node.widths, most, strict=True):
+                    longest[width] = max(longest.get(width, 0), length)
+                measure(node.values)
+
+    def cut(node: Any) -> Any:
+        if not isinstance(node, Padded):
+            return node
+        kept = {
+            len(node.leading_shape) + axis: longest[width] for axis, width in zip(node.axes, node.widths, strict=True)
+        }
+        index = tuple(slice(kept.get(axis)) for axis in range(max(kept) + 1))
+        values = tree_map(lambda leaf: _contiguous(leaf[index]), tree_map(cut, node.values, stop=Padded))
+        return node._like((values, node.length))
+
+    measure(batch)
+    return tree_map(cut, batch, stop=Padded)
+
+
+def _contiguous(leaf: Any) -> Any:
+    return leaf.contiguous() if is_tensor(leaf) else np.ascontiguousarray(leaf)

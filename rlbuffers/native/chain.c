@@ -1,0 +1,319 @@
+/* Episodes as chains of slots in a ring: linking, windows and n-step returns. twins/chain.py documents it all.
+ * The links are shared memory, so no walk trusts them: each move goes one way, and stops at the span's edge. */
+#include "kernels.h"
+
+enum { ENDED = 1, TERMINATED = 2, LOST = 4, IS_HELD = 8, DRAWABLE = 16 };
+enum { NO_TAILS, ALL_TAILS, WHOLE_TAILS };
+#define LAST_POSITION (1 << 30)
+
+typedef struct {
+    int32_t back, next, position, flags;
+} Link;
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer links;
+    Ring ring;
+    int frames, behind, ahead, stride, tails;
+    int64_t start, end; /* of the call in progress, which keeps the GIL */
+} Chain;
+
+typedef struct {
+    int64_t *keys;
+    Py_ssize_t count, room, steps;
+    int failed;
+} Changes;
+
+static PyObject *chain_type;
+
+static void dealloc(Chain *c) {
+    drop_array(&c->links);
+    free_instance((PyObject *)c);
+}
+
+static inline Link *at(Chain *c, int64_t key) { return (Link *)c->links.buf + ring_slot(&c->ring, key); }
+static inline int inside(const Chain *c, int64_t key) { return key >= c->start && key < c->end; }
+
+/* A neighbour of a key that is inside the span, or -1. */
+static inline int64_t previous(Chain *c, int64_t key) {
+    int32_t back = at(c, key)->back;
+    return back > 0 && key - back >= c->start ? key - back : -1;
+}
+
+static inline int64_t following(Chain *c, int64_t key) {
+    int32_t next = at(c, key)->next;
+    return next > 0 && key + next < c->end ? key + next : -1;
+}
+
+static int64_t walk_back(Chain *c, int64_t key, int64_t steps) {
+    while (key >= 0 && steps-- > 0) key = previous(c, key);
+    return key;
+}
+
+/* Whether every frame of the observation in a slot is still there. */
+static int is_whole(Chain *c, int64_t key) {
+    for (int i = 1; key >= 0 && i < c->frames && at(c, key)->back > 0; i++) key = previous(c, key);
+    return key >= 0;
+}
+
+static int enter(Chain *c, int64_t start, int64_t end) {
+    c->start = start;
+    c->end = end;
+    return check_span(start, end, c->ring.capacity);
+}
+
+static void note(Changes *changes, int64_t key) {
+    if (changes->count == changes->room) {
+        int64_t *larger = PyMem_Realloc(changes->keys, (2 * changes->room + 64) * sizeof key);
+        if (!larger) {
+            changes->failed = 1;
+            return;
+        }
+        changes->keys = larger;
+        changes->room = 2 * changes->room + 64;
+    }
+    changes->keys[changes->count++] = key;
+}
+
+static PyObject *report(Changes *changes) {
+    const char *bytes = changes->keys ? (char *)changes->keys : "";
+    PyObject *result =
+        changes->failed ? PyErr_NoMemory() : Py_BuildValue("y#n", bytes, changes->count * 8, changes->steps);
+    PyMem_Free(changes->keys);
+    return result;
+}
+
+static inline void put(Chain *c, int64_t key, int64_t back, int32_t position, int32_t flags) {
+    if (inside(c, key)) *at(c, key) = (Link){(int32_t)(back < INT32_MAX ? back : INT32_MAX), 0, position, flags};
+}
+
+static PyObject *link_steps(Chain *c, PyObject *args) {
+    PyObject *o[7];
+    long long start, end;
+    if (!PyArg_ParseTuple(args, "LLOOOOOOO", &start, &end, o, o + 1, o + 2, o + 3, o + 4, o + 5, o + 6)) return NULL;
+    HELD(held);
+    const int64_t *keys = take(&held, o[0], 0, 'i', 8, ANY_COUNT);
+    Py_ssize_t n = elements(&held, 0);
+    const int32_t *heads = take(&held, o[1], 0, 'i', 4, n);
+    const char *terminated = take(&held, o[2], 0, 'b', 1, n), *truncated = take(&held, o[3], 0, 'b', 1, n);
+    char *first = take(&held, o[4], 1, 'b', 1, n);
+    int64_t *tips = take(&held, o[5], 1, 'i', 8, ANY_COUNT);
+    Py_ssize_t width = elements(&held, 5);
+    int64_t *positions = take(&held, o[6], 1, 'i', 8, width);
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0, b = 0; !held.failed && width && i < n; i++, b = b + 1 < width ? b + 1 : 0) {
+        int64_t key = keys[i], count = heads[i] < 0 ? -(int64_t)heads[i] : heads[i], tip = tips[b];
+        int64_t position = count && i >= width ? 0 : positions[b];
+        if (key < count || key >= KEY_LIMIT || count > c->frames || tip < 0 || position < 0 || position > INT32_MAX) {
+            PyErr_SetString(PyExc_ValueError, "a key, a tip, a position or a count of heads is out of range");
+            held.failed = 1;
+            break;
+        }
+        for (int64_t j = count; j > 0; j--) put(c, key - j, j < count ? 1 : heads[i] < 0 ? -1 : 0, -1, 0);
+        int flags = terminated[i] ? ENDED | TERMINATED : truncated[i] ? ENDED : 0;
+        put(c, key, count ? 1 : key - tip, (int32_t)position, flags);
+        first[i] = position == 0;
+        tips[b] = flags ? 0 : key;
+        positions[b] = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
+static void admit(Chain *c, int64_t key, Changes *changes) {
+    if (key < 0) return;
+    Link *link = at(c, key);
+    if ((link->flags & (IS_HELD | DRAWABLE)) != IS_HELD || link->position % c->stride) return;
+    int64_t earliest = walk_back(c, key, link->position < c->behind ? link->position : c->behind);
+    if (earliest < 0 || !(at(c, earliest)->flags & IS_HELD)) return;
+    link->flags |= DRAWABLE;
+    note(changes, key);
+}
+
+static void settle_slot(Chain *c, int64_t key, Changes *changes) {
+    Link *link = at(c, key);
+    int64_t before = previous(c, key), position = link->position, start = position - (c->ahead - 1);
+    if (before >= 0) at(c, before)->next = (int32_t)(key - before);
+    if (position < 0) return;
+    if (!(link->flags & IS_HELD) && (link->flags & LOST || is_whole(c, before))) {
+        link->flags |= IS_HELD;
+        changes->steps++;
+    }
+    if (link->flags & LOST) return;
+    if (start >= 0 && start % c->stride == 0) admit(c, walk_back(c, key, c->ahead - 1), changes);
+    if (!(link->flags & ENDED)) return;
+    if (c->tails == WHOLE_TAILS && start < 0) admit(c, walk_back(c, key, position), changes);
+    for (int i = 1; c->tails == ALL_TAILS && i < c->ahead && key >= 0; i++, key = previous(c, key))
+        admit(c, key, changes);
+}
+
+static PyObject *settle(Chain *c, PyObject *args) {
+    PyObject *key_array;
+    long long start, end;
+    if (!PyArg_ParseTuple(args, "LLO", &start, &end, &key_array)) return NULL;
+    HELD(held);
+    Changes changes = {0};
+    const int64_t *keys = take(&held, key_array, 0, 'i', 8, ANY_COUNT);
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
+        int64_t key = keys[i];
+        if (inside(c, key)) settle_slot(c, key, &changes);
+    }
+    drop_all(&held);
+    return held.failed ? NULL : report(&changes);
+}
+
+static PyObject *evict(Chain *c, PyObject *args) {
+    long long start, end, floor;
+    if (!PyArg_ParseTuple(args, "LLL", &start, &end, &floor) || !enter(c, start, end)) return NULL;
+    Changes changes = {0};
+    for (int64_t oldest = start; oldest < floor && oldest < end; oldest++) {
+        int64_t key = oldest;
+        for (int64_t i = 0; key >= 0 && i <= (int64_t)c->frames + c->behind; i++, key = following(c, key)) {
+            Link *link = at(c, key);
+            if (link->flags & DRAWABLE) note(&changes, key);
+            changes.steps += i <= c->frames && link->flags & IS_HELD;
+            link->flags &= ~(i <= c->frames ? DRAWABLE | IS_HELD : DRAWABLE);
+        }
+    }
+    return report(&changes);
+}
+
+static PyObject *follow(Chain *c, PyObject *args) {
+    PyObject *out_array, *key_array;
+    long long start, end;
+    Py_ssize_t before;
+    if (!PyArg_ParseTuple(args, "LLOOn", &start, &end, &out_array, &key_array, &before)) return NULL;
+    HELD(held);
+    int64_t *out = take(&held, out_array, 1, 'i', 8, ANY_COUNT);
+    const int64_t *keys = take(&held, key_array, 0, 'i', 8, ANY_COUNT);
+    Py_ssize_t n = elements(&held, 1), rows = n ? elements(&held, 0) / n : 0;
+    held.failed = held.failed || !enter(c, start, end);
+    if (!held.failed && n && (held.failed = before < 0 || before >= rows || rows * n != elements(&held, 0)))
+        PyErr_SetString(PyExc_ValueError, "follow needs out [more than `before`, n] for keys [n]");
+    if (!held.failed && n) {
+        memmove(out + before * n, keys, n * sizeof *out);
+        for (Py_ssize_t i = before * n; i < (rows - 1) * n; i++) {
+            int64_t key = out[i];
+            out[i + n] = key = inside(c, key) ? following(c, key) : -1;
+            if (key >= 0) PREFETCH(at(c, key));
+        }
+        for (Py_ssize_t i = before * n - 1; i >= 0; i--) {
+            int64_t key = out[i + n];
+            key = inside(c, key) ? previous(c, key) : -1;
+            out[i] = key >= 0 && at(c, key)->flags & IS_HELD ? key : -1;
+        }
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *lengths(Chain *c, PyObject *args) {
+    PyObject *out_array, *key_array;
+    long long start, end;
+    if (!PyArg_ParseTuple(args, "LLOO", &start, &end, &out_array, &key_array)) return NULL;
+    HELD(held);
+    int64_t *out = take(&held, out_array, 1, 'i', 8, ANY_COUNT);
+    const int64_t *keys = take(&held, key_array, 0, 'i', 8, elements(&held, 0));
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
+        int64_t length = 0;
+        for (int64_t key = keys[i]; inside(c, key); key = following(c, key)) length++;
+        out[i] = length;
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *frames(Chain *c, PyObject *args) {
+    PyObject *out_array, *key_array;
+    long long start, end;
+    int successors;
+    if (!PyArg_ParseTuple(args, "LLOOp", &start, &end, &out_array, &key_array, &successors)) return NULL;
+    HELD(held);
+    const int64_t *keys = take(&held, key_array, 0, 'i', 8, ANY_COUNT);
+    Py_ssize_t n = elements(&held, 0);
+    int64_t *out = take(&held, out_array, 1, 'i', 8, n <= PY_SSIZE_T_MAX / c->frames ? n * c->frames : -2);
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0; !held.failed && i < n; i++) {
+        if (i + 16 < n) PREFETCH(at(c, keys[i + 16]));
+        int64_t key = keys[i];
+        key = !inside(c, key) ? -1 : successors ? key : previous(c, key);
+        int whole = key >= 0;
+        for (Py_ssize_t j = c->frames - 1; j >= 0; j--) {
+            out[i * c->frames + j] = key;
+            int32_t back = j && key >= 0 ? at(c, key)->back : 0;
+            if (back) key = previous(c, key);
+            whole &= key >= 0 || back <= 0;
+        }
+        for (Py_ssize_t j = 0; !whole && j < c->frames; j++) out[i * c->frames + j] = -1;
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *returns(Chain *c, PyObject *args) {
+    PyObject *o[5];
+    double gamma;
+    if (!PyArg_ParseTuple(args, "OOOOOd", o, o + 1, o + 2, o + 3, o + 4, &gamma)) return NULL;
+    HELD(held);
+    int64_t *last = take(&held, o[0], 1, 'i', 8, ANY_COUNT);
+    Py_ssize_t n = elements(&held, 0);
+    float *discounts = take(&held, o[1], 1, 'f', 4, n);
+    char *sums = take(&held, o[2], 1, 0, 0, ANY_COUNT);
+    const int64_t *steps = take(&held, o[3], 0, 'i', 8, ANY_COUNT);
+    Py_ssize_t size = held.failed ? 4 : held.views[2].itemsize;
+    const char *rewards = take(&held, o[4], 0, 'f', size == 8 ? 8 : 4, ANY_COUNT);
+    Py_ssize_t width = n ? elements(&held, 2) / n : 0, depth = n ? elements(&held, 3) / n : 0;
+    if (!held.failed && (held.failed = (size != 4 && size != 8) || element_kind(&held.views[2]) != 'f' ||
+                                       (double)depth * n * width > (double)elements(&held, 4)))
+        PyErr_SetString(PyExc_ValueError, "returns needs sums [n, ...], steps [k, n] and rewards [k, n, ...]");
+    for (Py_ssize_t i = 0; !held.failed && depth && i < n; i++) {
+        Py_ssize_t count = 1;
+        double discount = gamma;
+        for (; count < depth && steps[count * n + i] >= 0; count++) discount *= gamma;
+        int64_t key = last[i] = steps[(count - 1) * n + i];
+        discounts[i] = at(c, key)->flags & TERMINATED ? 0 : (float)discount;
+        for (Py_ssize_t cell = i * width; cell < (i + 1) * width; cell++) {
+            double sum = 0, factor = 1;
+            for (Py_ssize_t j = 0, from = cell; j < count; j++, from += n * width, factor *= gamma)
+                sum += factor * (size == 8 ? ((const double *)rewards)[from] : ((const float *)rewards)[from]);
+            float narrow = (float)sum;
+            if (size == 8) memcpy(sums + 8 * cell, &sum, 8);
+            else memcpy(sums + 4 * cell, &narrow, 4);
+        }
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *step_chain(PyObject *module, PyObject *args) {
+    PyObject *links;
+    Chain *c = (Chain *)PyType_GenericAlloc((PyTypeObject *)chain_type, 0);
+    if (!c) return NULL;
+    if (!PyArg_ParseTuple(args, "Oiiiii", &links, &c->frames, &c->behind, &c->ahead, &c->stride, &c->tails) ||
+        hold_array(links, &c->links, 1, 'i', 4) < 0)
+        Py_CLEAR(c);
+    else if (!(c->ring.capacity = c->links.len / sizeof(Link)) || c->frames < 1 || c->behind < 0 || c->ahead < 1 ||
+             c->stride < 1) {
+        PyErr_SetString(PyExc_ValueError, "step_chain needs links [N, 4] and positive sizes");
+        Py_CLEAR(c);
+    }
+    return (PyObject *)c;
+}
+
+static PyMethodDef methods[] = {
+    {"link", (PyCFunction)link_steps, METH_VARARGS, NULL},
+    {"settle", (PyCFunction)settle, METH_VARARGS, NULL},
+    {"evict", (PyCFunction)evict, METH_VARARGS, NULL},
+    {"follow", (PyCFunction)follow, METH_VARARGS, NULL},
+    {"lengths", (PyCFunction)lengths, METH_VARARGS, NULL},
+    {"frames", (PyCFunction)frames, METH_VARARGS, NULL},
+    {"returns", (PyCFunction)returns, METH_VARARGS, NULL},
+    {NULL},
+};
+static PyMethodDef functions[] = {{"step_chain", step_chain, METH_VARARGS, NULL}, {NULL}};
+
+int add_chain(PyObject *module) {
+    return add_type(module, &chain_type, "rlbuffers.native.StepChain", sizeof(Chain), dealloc, methods, functions);
+}

@@ -1,0 +1,196 @@
+"""Episodes as chains of slots in a ring.
+
+An episode's first observation takes a *head* slot, or one for each frame. Each step then takes a slot, with the
+observation that it led to, so its own observation is in the slot before it on the chain. A slot's link is:
+
+- `BACK`: how many keys back the slot before it is. At a chain's start, 0 if earlier frames repeat this one, and -1
+  if they are zeros.
+- `NEXT`: how many keys on the slot after it is, or 0.
+- `POSITION`: the step's place in its episode, or -1 for a head.
+- `FLAGS`: `ENDED`, `TERMINATED` and `LOST` (it only counts a step that could not be stored) are given. `HELD` (a step
+  whose observation is whole) and `DRAWABLE` follow from the rest, as `NEXT` does.
+
+Every method takes the ring's span of keys, [start, end). The key -1 stands for no slot.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+BACK, NEXT, POSITION, FLAGS = range(4)
+ENDED, TERMINATED, LOST, HELD, DRAWABLE = 1, 2, 4, 8, 16
+NO_TAILS, ALL_TAILS, WHOLE_TAILS = range(3)
+LAST_POSITION = 1 << 30  # in an endless episode, positions stay near this
+
+
+class StepChain:
+    """The chains in int32 `links` [N, 4], whose observations have `frames` frames.
+
+    A held step is drawable if its position is a multiple of `stride`, the `behind` steps before it are held (as
+    many as its episode has), and `ahead` steps, itself included, have been stored. In an episode that has ended
+    short of that, `tails` admits no step, all of them, or the first of the whole episode.
+    """
+
+    def __init__(self, links: np.ndarray, frames: int, behind: int, ahead: int, stride: int, tails: int, /) -> None:
+        self._links, self._frames = links, frames
+        self._behind, self._ahead, self._stride, self._tails = behind, ahead, stride, tails
+
+    def link(
+        self,
+        start: int,
+        end: int,
+        keys: np.ndarray,
+        heads: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        first: np.ndarray,
+        tips: np.ndarray,
+        positions: np.ndarray,
+        /,
+    ) -> None:
+        """Write the links of new steps [T, B], and fill `first`.
+
+        Int32 `heads` counts the head slots just before each key, negated if zeros precede them; with none, a step
+        follows its column's last one. Int64 `tips` and `positions` [B] hold each column's last key and next
+        position, or 0 where its episode has ended, and are brought up to date.
+        """
+        shape = (-1, len(tips))
+        keys, heads = keys.reshape(shape), heads.reshape(shape)
+        flags = np.where(terminated, ENDED | TERMINATED, truncated * ENDED).reshape(shape)
+        counts, t = np.abs(heads), np.arange(len(keys))[:, None]
+        began = np.maximum.accumulate((counts > 0) * t, axis=0)
+        position = t - began + (began == 0) * positions
+        position -= np.maximum(-((LAST_POSITION - position) // self._stride), 0) * self._stride
+        for j in range(1, counts.max() + 1):
+            has = counts >= j
+            self._put(start, end, keys[has] - j, np.where(counts > j, 1, -1 * (heads < 0))[has], -1, 0)
+        back = np.where(counts > 0, 1, keys - np.concatenate([tips[None], keys[:-1]]))
+        self._put(start, end, keys, np.minimum(back, 2**31 - 1), position, flags)
+        first[...] = (position == 0).reshape(first.shape)
+        tips[:] = np.where(flags[-1], 0, keys[-1])
+        positions[:] = np.where(flags[-1], 0, position[-1] + 1 - (position[-1] >= LAST_POSITION) * self._stride)
+
+    def settle(self, start: int, end: int, keys: np.ndarray, /) -> tuple[bytes, int]:
+        """Work out what follows from the links of new or newly ended slots, given in ascending order.
+
+        Returns the int64 keys that became drawable, in any order, and how many steps became held.
+        """
+        keys = keys[(keys >= start) & (keys < end)]
+        before = self._previous(start, keys)
+        self._links[before[before >= 0] % len(self._links), NEXT] = (keys - before)[before >= 0]
+        position, flags = self._get(keys, POSITION).astype(np.int64), self._get(keys, FLAGS)
+        whole = self._stacks(start, before)[:, -1] >= 0
+        held = keys[(position >= 0) & (flags & HELD == 0) & (whole | (flags & LOST > 0))]
+        self._links[held % len(self._links), FLAGS] |= HELD
+
+        steps = (position >= 0) & (flags & LOST == 0)
+        spare, ended = position - (self._ahead - 1), steps & (flags & ENDED > 0)
+        full = keys[steps & (spare >= 0) & (spare % self._stride == 0)]
+        found = [self._walk_back(start, full, np.full(len(full), self._ahead - 1))]
+        if self._tails == WHOLE_TAILS:
+            found.append(self._walk_back(start, keys[ended & (spare < 0)], position[ended & (spare < 0)]))
+        tail, count = keys[ended], 1
+        while self._tails == ALL_TAILS and count < self._ahead and len(tail := tail[tail >= 0]):
+            found.append(tail)
+            tail, count = self._previous(start, tail), count + 1
+
+        keys = np.unique(np.concatenate(found))
+        keys = keys[(keys >= 0) & (self._get(keys, FLAGS) & (HELD | DRAWABLE) == HELD)]
+        keys = keys[self._get(keys, POSITION) % self._stride == 0]
+        keys = keys[self._is_held(self._walk_back(start, keys, np.minimum(self._get(keys, POSITION), self._behind)))]
+        self._links[keys % len(self._links), FLAGS] |= DRAWABLE
+        return keys.tobytes(), len(held)
+
+    def evict(self, start: int, end: int, floor: int, /) -> tuple[bytes, int]:
+        """Let go of the slots below `floor`. Returns the keys no longer drawable, and how many steps were lost."""
+        keys, retired, lost = np.arange(start, min(floor, end), dtype=np.int64), [], 0
+        for distance in range(self._frames + self._behind + 1):
+            if not len(keys := keys[keys >= 0]):
+                break
+            flags, gone = self._get(keys, FLAGS), DRAWABLE | HELD * (distance <= self._frames)
+            retired.append(keys[flags & DRAWABLE > 0].tobytes())
+            lost += int(np.count_nonzero(flags & gone & HELD))
+            self._links[keys % len(self._links), FLAGS] = flags & ~gone
+            keys = self._following(end, keys)
+        return b"".join(retired), lost
+
+    def follow(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, before: int, /) -> None:
+        """Fill `out` [L, n] with consecutive steps of each key's episode, the `keys` themselves in row `before`."""
+        out[before], inside = keys, _within(start, end, keys)
+        for row in range(before + 1, len(out)):
+            out[row] = self._following(end, inside if row == before + 1 else out[row - 1])
+        for row in reversed(range(before)):
+            inside = self._previous(start, inside)
+            out[row] = inside = np.where(self._is_held(inside), inside, -1)
+
+    def lengths(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, /) -> None:
+        """Fill int64 `out` [n] with how many steps each key's episode has from that key on."""
+        out[:], rows, keys = 0, np.arange(len(keys)), _within(start, end, keys)
+        while len(rows := rows[keys >= 0]):
+            out[rows] += 1
+            keys = self._following(end, keys[keys >= 0])
+
+    def frames(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, successors: bool, /) -> None:
+        """Fill `out` [n, frames] with the slots of each step's observation, or its successor's, oldest frame first.
+
+        The row of an observation that is no longer whole is all -1.
+        """
+        keys = _within(start, end, keys.reshape(-1))
+        out[...] = self._stacks(start, keys if successors else self._previous(start, keys)).reshape(out.shape)
+
+    def returns(
+        self,
+        last: np.ndarray,
+        discounts: np.ndarray,
+        sums: np.ndarray,
+        steps: np.ndarray,
+        rewards: np.ndarray,
+        gamma: float,
+        /,
+    ) -> None:
+        """From `steps` [k, n] as `follow` gives them and their `rewards` [k, n, ...], fill each column's `last` key,
+        its float32 discount, and its discounted sum [n, ...], which is added up in float64."""
+        counts = (steps >= 0).sum(axis=0)
+        last[:] = steps[counts - 1, np.arange(len(last))]
+        factors = np.cumprod([1.0, *[gamma] * len(steps)])
+        discounts[:] = np.where(self._get(last, FLAGS) & TERMINATED, 0, factors[counts])
+        with np.errstate(all="ignore"):
+            terms = np.where((steps >= 0).T, rewards.T * factors[:-1], 0).T
+            sums[...] = terms.cumsum(axis=0)[-1]
+
+    def _get(self, keys: np.ndarray, column: int) -> np.ndarray:
+        return self._links[keys % len(self._links), column]
+
+    def _put(self, start: int, end: int, keys: np.ndarray, back: np.ndarray, *rest: np.ndarray | int) -> None:
+        inside = (keys >= start) & (keys < end)
+        self._links[keys[inside] % len(self._links)] = np.stack(np.broadcast_arrays(back, 0, *rest), axis=-1)[inside]
+
+    def _is_held(self, keys: np.ndarray) -> np.ndarray:
+        return (keys >= 0) & (self._get(keys, FLAGS) & HELD > 0)
+
+    def _previous(self, start: int, keys: np.ndarray) -> np.ndarray:
+        back = self._get(keys, BACK)
+        return np.where((keys >= 0) & (back > 0) & (keys - back >= start), keys - back, -1)
+
+    def _following(self, end: int, keys: np.ndarray) -> np.ndarray:
+        ahead = self._get(keys, NEXT)
+        return np.where((keys >= 0) & (ahead > 0) & (keys + ahead < end), keys + ahead, -1)
+
+    def _walk_back(self, start: int, keys: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        for taken in range(steps.max(initial=0)):
+            keys = np.where(steps > taken, self._previous(start, keys), keys)
+        return keys
+
+    def _stacks(self, start: int, keys: np.ndarray) -> np.ndarray:
+        stacks, whole = np.empty((len(keys), self._frames), np.int64), keys >= 0
+        stacks[:, -1] = keys
+        for j in reversed(range(self._frames - 1)):
+            back = np.where(keys >= 0, self._get(keys, BACK), 0)
+            stacks[:, j] = keys = np.where(back != 0, self._previous(start, keys), keys)
+            whole &= (keys >= 0) | (back <= 0)
+        stacks[~whole] = -1
+        return stacks
+
+
+def _within(start: int, end: int, keys: np.ndarray) -> np.ndarray:
+    return np.where((keys >= start) & (keys < end), keys, -1)

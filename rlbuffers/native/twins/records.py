@@ -1,0 +1,67 @@
+"""Moving rows to and from a ring. A row's key is int64, and its slot is the key modulo the ring's length."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+class Mover:
+    """Moves columns to and from uint8 `records` [N, size], at the `spans` [F, 2] of an offset and a size each.
+
+    A column is a contiguous array with a row for each key, whatever the shapes of the two.
+    """
+
+    def __init__(self, records: np.ndarray, blank: np.ndarray, spans: np.ndarray, /) -> None:
+        self._records, self._blank = records, blank
+        self._spans = [slice(offset, offset + size) for offset, size in spans.reshape(-1, 2).tolist()]
+
+    def gather(self, keys: np.ndarray, columns: list[np.ndarray], /) -> None:
+        """Fill the columns. A negative key gives the record `blank` [size]."""
+        keys = keys.reshape(-1)
+        slots, missing = keys % len(self._records), np.flatnonzero(keys < 0)
+        for span, column in zip(self._spans, columns, strict=True):
+            cells = as_bytes(column, len(keys))
+            cells[:] = self._records[slots, span]
+            cells[missing] = self._blank[span]
+
+    def scatter(self, keys: np.ndarray, columns: list[np.ndarray], floor: int, /) -> None:
+        """Store the columns' rows, but for those whose key is below `floor`."""
+        keys = keys.reshape(-1)
+        kept = np.flatnonzero(keys >= max(floor, 0))
+        slots = keys[kept] % len(self._records)
+        for span, column in zip(self._spans, columns, strict=True):
+            self._records[slots, span] = as_bytes(column, len(keys))[kept]
+
+
+def mark_unequal(marks: np.ndarray, a: np.ndarray, b: np.ndarray, /) -> None:
+    """Set the bool `marks` [n] where a row of `a` and of `b` differ in any byte."""
+    marks |= (as_bytes(a, marks.size) != as_bytes(b, marks.size)).any(axis=1).reshape(marks.shape)
+
+
+def move_runs(
+    heap: np.ndarray, cursors: np.ndarray, rows: np.ndarray, counts: np.ndarray, pad: bytes | None = None, /
+) -> None:
+    """Pack `rows` into the uint8 ring `heap`; or, given the element `pad`, unpack them from it and pad them.
+
+    A row is R runs of equal width, of which the first `counts` [n, R] bytes are real. They lie end to end from
+    the row's place in `cursors` [n], which advances. A row whose cursor is negative has nothing in the heap.
+    """
+    if not counts.size:
+        return
+    runs = as_bytes(rows, counts.size)
+    counts = counts.reshape(len(cursors), -1) * (cursors >= 0)[:, None]
+    if counts.min() < 0 or counts.max() > min(runs.shape[1], len(heap)):
+        raise ValueError("the runs do not fit their rows or their heap")
+    real, totals = np.arange(runs.shape[1]) < counts.reshape(-1, 1), counts.sum(axis=1)
+    places = (np.repeat(cursors - (totals.cumsum() - totals), totals) + np.arange(totals.sum())) % len(heap)
+    if pad is None:
+        heap[places] = runs[real]
+    else:
+        runs[:] = np.resize(np.frombuffer(pad, np.uint8), runs.shape[1])
+        runs[real] = heap[places]
+    cursors += totals
+
+
+def as_bytes(array: np.ndarray, count: int) -> np.ndarray:
+    """A contiguous array as uint8 [count, bytes]."""
+    return array.reshape(-1).view(np.uint8).reshape(count, array.nbytes // count if count else 1)

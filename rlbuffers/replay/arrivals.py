@@ -1,0 +1,159 @@
+"""Rollouts, vector steps and episodes, checked and brought to one form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import leaves, merge_axes
+from rlbuffers.replay.intake import Columns, Intake
+from rlbuffers.replay.stacks import Stacks
+from rlbuffers.replay.steps import FIRST, TERMINATED, TRUNCATED
+from rlbuffers.schema.arrays import Array
+from rlbuffers.schema.field import Schema, Site
+from rlbuffers.schema.record import as_field
+
+FLAGS = ("terminated", "truncated", "first")
+_RESERVED = ("next_observation", "source", "priorities", "timeout")
+
+
+@dataclass
+class Arrival:
+    """Steps [T, B], as columns [T * B, ...]. `starts` marks those that are known to start an episode."""
+
+    T: int
+    B: int
+    observations: Columns
+    successors: Columns
+    steps: Columns
+    starts: np.ndarray
+
+
+def stored_schema(schema: Any) -> dict[str, Schema]:
+    """What a `Replay` keeps of a step: the observation first, and the reward and the flags last."""
+    if not isinstance(schema, Mapping) or any(schema.get(name) is None for name in ("observation", "action")):
+        came = f"the keys {list(schema)}" if isinstance(schema, Mapping) else describe(schema)
+        raise SchemaError(f"got {came}", "Give a dict with observation and action, such as sampler.schema.", "schema")
+    if clash := [name for name in schema if name in _RESERVED or not isinstance(name, str)]:
+        raise SchemaError("is a name that a Replay uses itself", "Leave it out, or rename the field.", str(clash[0]))
+    reward, flag = schema.get("reward") or Array((), "float32"), Array((), "bool")
+    if type(reward) is not Array or reward.dtype not in (np.float32, np.float64):
+        raise SchemaError(f"got {reward!r}", "Give an Array of float32 or float64, or leave it out.", "reward")
+    if wrong := [name for name in FLAGS if schema.get(name, flag) != flag]:
+        raise SchemaError(f"got {schema[wrong[0]]!r}", "Leave it out: it is always one bool a step.", wrong[0])
+    rest = {name: part for name, part in schema.items() if name not in ("reward", *FLAGS)}
+    return {"observation": None, "action": None, **rest, "reward": reward, **dict.fromkeys(FLAGS, flag)}
+
+
+class Arrivals:
+    """Each method refuses what does not fit, and copies only what it must."""
+
+    def __init__(self, schema: dict[str, Schema], stacks: Stacks, site: Site) -> None:
+        self._stacks = stacks
+        self._intakes = {name: Intake(as_field(part, name), site.child(name)) for name, part in schema.items()}
+        self._observation = self._intakes.pop("observation")
+        self._successor = Intake(self._observation.field, site.child("next_observation"))
+        layouts = {name: intake.field.layout(Site()) for name, intake in self._intakes.items()}
+        self._empty = {name for name, layout in layouts.items() if not leaves(layout)}
+        self._optional = {name for name, intake in self._intakes.items() if getattr(intake.field, "optional", False)}
+
+    def vector_step(self, observation: Any, successor: Any, fields: dict[str, Any]) -> Arrival:
+        count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
+        observations = self._observation.columns(observation, count)
+        return self._arrival(1, count, observations, self._successor.columns(successor, count), fields)
+
+    def rollout(self, rollout: Any, extra: dict[str, Any]) -> Arrival:
+        samples = rollout.samples
+        T, B = samples.reward.shape
+        fields = {
+            name: merge_axes(samples[name]) for name in self._intakes if name in samples and name not in self._empty
+        }
+        for name, value in extra.items():
+            if any(tuple(getattr(leaf, "shape", ())[:2]) != (T, B) for leaf in leaves(value)):
+                raise SchemaError(f"got {describe(value)}", f"Give arrays that begin with {(T, B)}.", name)
+            fields[name] = merge_axes(value)
+        observations = self._observation.columns(merge_axes(samples.observation), T * B)
+        successors = self._successor.columns(merge_axes(rollout.next_observation()), T * B)
+        return self._arrival(T, B, observations, successors, fields)
+
+    def rows(self, rows: Any, extra: dict[str, Any]) -> Arrival:
+        """Consecutive steps of one stream."""
+        fields = {**_as_columns(rows), **extra}
+        for name in ("observation", "next_observation", "reward"):
+            if name not in fields:
+                raise SchemaError(f"is missing; the keys that came are {list(fields)}", "Supply it.", name)
+        count = self._count(fields["reward"], "Give a rollout, or one stream's steps with one leading axis.")
+        observations = self._observation.columns(fields.pop("observation"), count)
+        successors = self._successor.columns(fields.pop("next_observation"), count)
+        jumps = np.zeros(count, bool)
+        for observation, successor in zip(observations, successors, strict=True):
+            native.mark_unequal(jumps[1:], observation[1:], successor[:-1])
+        return self._arrival(count, 1, observations, successors, fields, jumps)
+
+    def episode(self, observations: Any, terminated: Any, truncated: Any, fields: dict[str, Any]) -> Arrival:
+        count = self._count(fields["reward"], "Give a reward for each step.")
+        if not count or (given := self._observation.count(observations)) != count + 1:
+            problem = f"got {given} for {count} steps" if count else "got an episode of no steps"
+            raise SchemaError(problem, "Give one for each step, and then the final one.", "observations")
+        ends = np.zeros((2, count), bool)
+        ends[0, -1] = Array((), bool).fit(terminated, Site("terminated"))
+        ends[1, -1] = (
+            Array((), bool).fit(False if truncated is None else truncated, Site("truncated")) or not ends[0, -1]
+        )
+        columns = self._observation.columns(observations, count + 1)
+        fields = {**fields, "terminated": ends[0], "truncated": ends[1]}
+        return self._arrival(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], fields)
+
+    def _count(self, reward: Any, fix: str) -> int:
+        try:
+            return self._intakes["reward"].count(reward)
+        except SchemaError as error:
+            raise SchemaError(error.problem, fix, error.path) from None
+
+    def _arrival(
+        self,
+        T: int,
+        B: int,
+        observations: Columns,
+        successors: Columns,
+        fields: dict[str, Any],
+        jumps: np.ndarray | None = None,
+    ) -> Arrival:
+        count, steps = T * B, []
+        if not fields.keys() <= self._intakes.keys():
+            unknown = next(name for name in fields if name not in self._intakes)
+            raise SchemaError(f"is not in the schema, which has {list(self._intakes)}", "Declare it.", str(unknown))
+        for name, intake in self._intakes.items():
+            if (value := fields.get(name)) is not None or (name in self._optional and name not in self._empty):
+                steps += intake.columns(value, count)
+            elif name == "first":
+                steps.append(np.zeros(count, bool))
+            elif name not in self._empty:
+                raise SchemaError("is missing", f"Give it as {name}=, or leave it out of the schema.", name)
+        if self._stacks.axes:
+            self._stacks.check_shift(observations, successors)
+        starts = steps[FIRST].copy() if jumps is None else steps[FIRST] | jumps
+        steps[FIRST] = np.empty(count, bool)  # filled in once the streams are known
+        if T > 1:
+            steps[TRUNCATED] = steps[TRUNCATED].copy()
+            steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
+            starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
+        return Arrival(T, B, observations, successors, steps, starts)
+
+
+def _as_columns(rows: Any) -> Mapping[str, Any]:
+    if isinstance(rows, NamedArrayTuple):
+        return rows._asdict()
+    if isinstance(rows, Mapping):
+        return rows
+    if not isinstance(rows, list | tuple) or not all(isinstance(row, Mapping) for row in rows):
+        raise SchemaError(f"got {describe(rows)}", "Give a rollout, a dict of columns, or a list of dicts.", "rows")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name, False if name == "first" else None) for row in rows] for name in names}

@@ -1,0 +1,438 @@
+"""What `Table` and `Replay` have in common: memory, the lock, waiting, and drawing."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self, TypedDict, TypeVar
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory
+from rlbuffers.buffers.trim import trim_padding
+from rlbuffers.core.errors import (
+    ConfigError,
+    FormatError,
+    MissingKey,
+    NotEnoughData,
+    RowsTimeout,
+    TableClosed,
+    WaitTimeout,
+    real_number,
+    whole_number,
+)
+from rlbuffers.core.text import describe, format_bytes
+from rlbuffers.replay import crossing, header, saving, settings
+from rlbuffers.replay.drawn import Drawn, Outputs
+from rlbuffers.replay.feeding import feed
+from rlbuffers.replay.header import CLOSED, DIRTY, END, LOADING, SAMPLED, START
+from rlbuffers.replay.intake import Columns, as_keys, as_priorities
+from rlbuffers.replay.limits import Limits, NoRoom
+from rlbuffers.replay.lock import Lock, pause
+from rlbuffers.replay.memory import FileMemory, Memory, SharedMemory
+from rlbuffers.replay.pool import Pool
+from rlbuffers.replay.selectors import Selector, Uniform
+from rlbuffers.replay.store import Store
+from rlbuffers.schema.field import Field, Schema, Site, Slot
+
+Result = TypeVar("Result")
+
+
+class Options(TypedDict, total=False):
+    """The options of `Table` and `Replay`."""
+
+    selector: Selector | None
+    shared: bool
+    path: str | os.PathLike[str] | None
+    packed_bytes: int | None
+    min_size: int | None
+    samples_per_insert: float | None
+    max_lead: int | None
+    timeout: float | None
+    seed: Any
+
+
+class _Hopeless(NotEnoughData):
+    """More rows than the table could ever have, so that waiting is no use."""
+
+
+class _Released:
+    """Stands for each part of a closed table that held its memory."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise TableClosed("The table is closed.")
+
+
+class BaseTable:
+    """A ring of slots behind a lock. A key counts the slots ever filled, and its slot is `key % capacity`.
+
+    A write validates, evicts, stores, and then publishes, with DIRTY set throughout. So whoever finds it set can
+    trust the published rows, and works everything else out again from them.
+    """
+
+    kind: ClassVar[str]
+    _bound: ClassVar[tuple[str, ...]]  # the attributes that `_bind` sets
+    # `crossing` sets these before the constructor runs, for another handle on a table that is open already.
+    _memory: Memory
+    _joining = False
+
+    def __init_subclass__(cls) -> None:
+        crossing.register(cls)
+
+    def __init__(
+        self,
+        schema: Schema,
+        capacity: int,
+        *,
+        selector: Selector | None = None,
+        shared: bool = False,
+        path: str | os.PathLike[str] | None = None,
+        packed_bytes: int | None = None,
+        min_size: int | None = 0,
+        samples_per_insert: float | None = None,
+        max_lead: int | None = None,
+        timeout: float | None = None,
+        seed: Any = None,
+    ) -> None:
+        if selector is not None and not isinstance(selector, Selector):
+            raise ConfigError(f"selector must be one such as rb.Prioritized(), got {describe(selector)}.")
+        self.schema, self.capacity = schema, whole_number("capacity", capacity)
+        self._selector, self._site, self._closed = selector or Uniform(), Site(), False
+        self._first_mass = self._selector.first_mass()
+        self.timeout = None if timeout is None else _seconds(timeout)
+        limits = Limits(self.capacity, min_size, samples_per_insert, max_lead)
+        self._limits = limits if limits.min_size or limits.rate else None
+        self._options: dict[str, Any] = {
+            "packed_bytes": None if packed_bytes is None else whole_number("packed_bytes", packed_bytes),
+            "min_size": limits.min_size,
+            "samples_per_insert": limits.rate,
+            "max_lead": max_lead and limits.max_lead,
+            "seed": _seed(seed),
+        }
+        parts, batch, own_slots = self._describe()
+        self._store, self._outputs = Store(parts, self.capacity, self._options["packed_bytes"]), Outputs(batch)
+        trees = Pool.slots(self.capacity, "links" in own_slots, self._selector.has_masses)
+        slots = {"header": header.SLOT, **own_slots, **trees, **self._store.slots}
+        if not hasattr(self, "_memory"):
+            self._memory = self._new_memory(slots, shared, path)
+        arrays = carve(slots, self._memory.block)
+        for name in slots.keys() - {"records", "heap"}:  # those two are reserved as they fill
+            self._memory.reserve(arrays[name], arrays[name].nbytes)
+        self._header: Any = memoryview(arrays["header"])
+        self._lock = Lock(self._header, self._memory.open_lock)
+        self._store.bind(arrays, self._header, self._memory)
+        self._pool = Pool(arrays, self._header, self.capacity, self._options["seed"])
+        self._bind(arrays)
+        if isinstance(self._memory, FileMemory) and not self._memory.is_new and not self._joining:
+            self._lock.hold(self.timeout, self._reopen, self._memory)
+
+    # What a kind of table defines. All but the first two are called with the lock held.
+
+    def _describe(self) -> tuple[Sequence[Any], Any, dict[str, Slot]]:
+        """The layouts of a slot's parts and of a drawn row, and any further arrays."""
+        raise NotImplementedError
+
+    def _bind(self, arrays: dict[str, np.ndarray]) -> None:
+        raise NotImplementedError
+
+    def _rows(self) -> int:
+        raise NotImplementedError
+
+    def _holds(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
+        """Whether each key is that of a row, or of one that can be drawn."""
+        raise NotImplementedError
+
+    def _lead(self, n: int, keys: np.ndarray | None) -> tuple[Any, ...]:
+        """The leading shape of a batch. Until its keys are known, a size that depends on them is None."""
+        raise NotImplementedError
+
+    def _read(self, keys: np.ndarray, columns: Columns, data: Any) -> None:
+        raise NotImplementedError
+
+    def _evict(self, floor: int, end: int) -> None:
+        """Let go of the keys below `floor`, to make room for those below `end`."""
+        raise NotImplementedError
+
+    def _rebuild(self) -> None:
+        """Work out again whatever follows from the published rows."""
+        raise NotImplementedError
+
+    def _counts(self) -> dict[str, int]:
+        """`episodes` and `unreachable`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _fields(arguments: dict[str, Any]) -> dict[str, Field]:
+        """The field of each part of a slot, by the name that its arrays are saved under."""
+        raise NotImplementedError
+
+    # Reading.
+
+    @property
+    def selector(self) -> Any:
+        return self._selector
+
+    def __len__(self) -> int:
+        return self._hold(self._rows) if self._closed or self._header[DIRTY] else self._rows()
+
+    def sample(self, n: int, *, out: Any = None, trim: bool = False, timeout: float | None = None) -> Drawn:
+        """Draw `n` rows.
+
+        Args:
+            out: an earlier draw of the same size, which is overwritten and returned.
+            trim: pad only to the longest row drawn. Fields with equal maxima get one width.
+            timeout: seconds to wait for rows, or for the rate limit.
+        """
+        if type(n) is not int or not 0 < n < 1 << 20:
+            n = whole_number("n", n)
+            if not self._selector.may_fall_short and self._selector.needs(n) <= self.capacity:
+                check_memory([Slot((n, 20), np.dtype(np.uint8))], "Draw fewer rows at once.")  # keys and weights
+        room = None
+        if out is not None:
+            if trim:
+                raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
+            lead = self._lead(n, None)
+            room = self._outputs.accept(out, (*lead[:-1], None) if self._selector.may_fall_short else lead)
+        drawn = self._patiently(timeout, self._draw, n, room)
+        if room is not None and type(out) is Drawn and drawn.data is None:
+            out.keys[:], out.weights[:], out.probabilities[:] = drawn[1:]
+            return out
+        if drawn.data is None:
+            return drawn._replace(data=out)
+        return drawn._replace(data=trim_padding(drawn.data)) if trim else drawn
+
+    def _draw(self, n: int, room: tuple[tuple[int, ...], Columns] | None) -> Drawn:
+        """Its `data` is None if the rows went into `room`."""
+        pool, selector = self._pool, self._selector
+        if self._limits:
+            self._limits.check_reader(self._header, self._rows(), n)
+        if (count := len(pool)) < selector.needs(n):
+            raise self._too_few(count, n)
+        chosen = selector.select(pool, n)
+        if type(chosen) is np.ndarray:
+            keys, weights, probabilities = chosen, np.empty(len(chosen), np.float32), np.empty(len(chosen))
+            weights.fill(1)
+            probabilities.fill(1 / count)
+        else:
+            keys, weights, probabilities = chosen
+        lead = self._lead(len(keys), keys)
+        reused = room is not None and room[0] == lead
+        columns = room[1] if room is not None and reused else self._outputs.allocate(lead)
+        data = self._outputs.assemble(columns)
+        self._read(keys, columns, data)
+        header = self._header
+        header[SAMPLED] += len(keys)
+        if selector.consumes:
+            header[DIRTY] = 1
+            self._evict(header[START] + len(keys), header[END])
+            header[DIRTY] = 0
+        return tuple.__new__(Drawn, (None if reused else data, keys, weights, probabilities))
+
+    def _too_few(self, count: int, n: int) -> NotEnoughData:
+        needed, rows = self._selector.needs(n), self._rows()
+        has = f"has {rows}" if count == rows else f"has {rows} steps, of which its view can draw {count}"
+        return (_Hopeless if needed > self.capacity else NotEnoughData)(
+            f"{self._selector!r} needs {needed} {'row' if needed == 1 else 'rows'} to draw {n}, but the table {has}."
+        )
+
+    def batches(
+        self,
+        n: int,
+        *,
+        device: Any = None,
+        prefetch: int = 2,
+        trim: bool = False,
+        count: int | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Drawn]:
+        """Draws of `n` without end, or `count` of them, as tensors on `device`. The keys stay NumPy.
+
+        A thread draws up to `prefetch` batches ahead, so those miss the latest rows and priorities.
+        """
+        return feed(self, n, device, prefetch, trim, count, timeout)
+
+    def _may_draw_ahead(self) -> bool:
+        return self._hold(self._selector.may_draw_ahead, self._pool)
+
+    def _put_back(self, keys: np.ndarray) -> None:
+        def put_back() -> None:
+            self._header[SAMPLED] -= len(keys)
+            self._selector.put_back(self._pool, keys)
+
+        self._hold(put_back)
+
+    def keys(self) -> np.ndarray:
+        """The keys that can be drawn, oldest first."""
+        return self._hold(self._keys)
+
+    def _keys(self) -> np.ndarray:
+        keys = np.arange(self._header[START], self._header[END])
+        return keys[self._holds(keys, True)]
+
+    def get(self, keys: Any, *, trim: bool = False) -> Any:
+        """The rows with these keys, as `drawn.data` would have them, without drawing."""
+        given = as_keys(keys)
+
+        def get(keys: np.ndarray) -> Any:
+            if not (found := self._holds(keys, True)).all():
+                raise MissingKey(
+                    f"The key {keys[~found][0]} is not among the table's keys(): its row was evicted or never "
+                    "stored, or the view cannot draw it."
+                )
+            lead = self._lead(len(keys), keys)
+            columns = self._outputs.allocate(lead)
+            self._read(keys, columns, self._outputs.assemble(columns))
+            return [array.reshape((*lead[:-1], *given.shape, *array.shape[len(lead) :])) for array in columns]
+
+        data = self._outputs.assemble(self._hold(get, given.reshape(-1)))
+        return trim_padding(data) if trim else data
+
+    def stats(self) -> dict[str, Any]:
+        """`rows`, `episodes`, `unreachable` (rows that no draw can return), `nbytes` (when full), and `crops` (by
+        field, of this process's writes)."""
+        return self._hold(self._stats)
+
+    def _stats(self) -> dict[str, Any]:
+        size = self._memory.block.nbytes
+        return {"rows": self._rows(), **self._counts(), "nbytes": size, "crops": dict(self._site.crops)}
+
+    def __repr__(self) -> str:
+        if self._closed:
+            return f"{type(self).__name__}, closed"
+        size = format_bytes(self._memory.block.nbytes)
+        return f"{type(self).__name__} of {self._rows():,} rows, capacity {self.capacity:,}, {self._selector!r}, {size}"
+
+    # Writing.
+
+    def update_priorities(self, keys: Any, priorities: Any) -> int:
+        """Set the priorities of the rows that are still in the table, and return how many keys were theirs.
+
+        For a repeated key the last priority wins. A selector without priorities only checks them.
+        """
+        keys = as_keys(keys)
+        masses = self._selector.masses(as_priorities(priorities, keys.shape))
+        return self._hold(self._update, keys if keys.ndim == 1 else keys.reshape(-1), masses)
+
+    def _update(self, keys: np.ndarray, masses: np.ndarray | None) -> int:
+        if masses is None:
+            return int(self._holds(keys, False).sum())
+        count, highest = self._pool.set_masses(self._or_no_key(keys), masses)
+        self._pool.saw(highest)
+        return count
+
+    def _or_no_key(self, keys: np.ndarray) -> np.ndarray:
+        """The keys, with -1 for any in the ring's span that is no row's."""
+        return keys
+
+    def _masses(self, priorities: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+        return None if priorities is None else self._selector.masses(as_priorities(priorities, shape))
+
+    # Life.
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write everything to a folder, for `rb.load`. An earlier save there stays whole until this one is."""
+        saving.save(self, folder)
+
+    def close(self) -> None:
+        """End this handle, and every wait on the table in any process. Other handles can still read what is left."""
+        if self._closed:
+            return
+        memory, self._closed, self._header[CLOSED] = self._memory, True, 1
+        memory.flush()
+        self._lock.close(self._release)
+
+    def _release(self) -> None:
+        self._header = list(self._header)
+        self.__dict__.update(dict.fromkeys(("_memory", "_store", "_pool", *self._bound), _Released()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return crossing.reduce_by_copy(self)
+
+    def _handle(self) -> dict[str, Any]:
+        return crossing.to_handle(self)
+
+    def _arguments(self) -> dict[str, Any]:
+        """What makes an empty table like this one."""
+        given = {"schema": self.schema, "capacity": self.capacity, "selector": self._selector, "timeout": self.timeout}
+        return {**given, **self._options}
+
+    def _new_memory(self, slots: dict[str, Slot], shared: bool, path: Any) -> Memory:
+        if path is not None:
+            memory = FileMemory(
+                path, nbytes(slots), settings.to_data(self), lambda found: settings.check_alike(self, found, path)
+            )
+            self._options["seed"] = memory.description["seed"]
+            return memory
+        fix = "Lower capacity, store fields that vary with packed_bytes=, or keep the table in a file with path=."
+        check_memory(slots, fix)
+        return SharedMemory(new_memory(nbytes(slots), True)) if shared else Memory(nbytes(slots))
+
+    def _reopen(self, memory: FileMemory) -> None:
+        start, end = self._header[START], self._header[END]
+        if self._header[LOADING]:
+            raise FormatError(f"{memory.path} is incomplete: loading into it never finished. Delete it.")
+        if not (0 <= start < 1 << 61 and end - start <= self.capacity and (start <= end or self._header[DIRTY])):
+            raise FormatError(f"{memory.path} is corrupt: it claims the keys {start} to {end}.")
+        self._header[CLOSED] = 0
+
+    # The lock, and waiting.
+
+    def _hold(self, work: Callable[..., Result], *args: Any) -> Result:
+        return self._lock.hold(self.timeout, self._sound, work, args)
+
+    def _sound(self, work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        if self._closed:
+            raise TableClosed("The table is closed.")
+        if self._header[DIRTY]:
+            self._header[END] = max(self._header[START], self._header[END])
+            self._rebuild()
+            self._header[DIRTY] = 0
+        return work(*args)
+
+    def _patiently(self, timeout: float | None, work: Callable[..., Result], *args: Any) -> Result:
+        """`work` with the lock held, tried again for as long as it lacks rows or room and the caller may wait."""
+        timeout, began = self.timeout if timeout is None else _seconds(timeout), None
+        while True:
+            try:
+                return self._lock.hold(timeout, self._sound, work, args)
+            except (NotEnoughData, NoRoom) as unmet:
+                began = began or time.monotonic()
+                waited = time.monotonic() - began
+                if error := self._reason_to_stop(unmet, waited, timeout):
+                    raise error from None
+            pause(waited)
+
+    def _reason_to_stop(self, unmet: Exception, waited: float, timeout: float | None) -> Exception | None:
+        reading = isinstance(unmet, NotEnoughData)
+        if reading and ((timeout is None and not self._limits) or isinstance(unmet, _Hopeless)):
+            return NotEnoughData(f"{unmet} Add rows first, or draw fewer.")
+        if self._header[CLOSED]:
+            return TableClosed(f"The table was closed, so the wait has ended. {unmet}")
+        late = RowsTimeout if reading else WaitTimeout
+        if timeout is None and self._memory.open_lock is None and threading.active_count() == 1:
+            return late(f"{unmet} No other thread or process can change that, so waiting would never end.")
+        if timeout is not None and waited >= timeout:
+            return late(f"Timed out after {timeout:g} s. {unmet}")
+        return None
+
+
+def _seconds(timeout: Any) -> float:
+    return timeout if timeout == float("inf") else real_number("timeout", timeout)
+
+
+def _seed(seed: Any) -> int:
+    """63 bits for the generator. `settings.Seed` is such a number already."""
+    if isinstance(seed, settings.Seed):
+        return int(seed)
+    try:
+        return int(np.random.default_rng(seed).integers(1 << 63))
+    except (TypeError, ValueError):
+        raise ConfigError(f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}.") from None

@@ -1,0 +1,94 @@
+"""Drawing batches, and putting them on a device, ahead of the learner."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, WaitTimeout, whole_number
+from rlbuffers.core.tree import leaves, tree_map
+
+
+class Source(Protocol):
+    def sample(self, n: int, *, trim: bool, timeout: float | None) -> Any:
+        """A named tuple with `data`, `weights` and `probabilities`."""
+
+    def _may_draw_ahead(self) -> bool: ...
+
+    def _put_back(self, keys: Any) -> None: ...
+
+
+def feed(
+    source: Source, n: int, device: Any, prefetch: int, trim: bool, count: int | None, timeout: float | None = None
+) -> Iterator[Any]:
+    """`count` draws as tensors, up to `prefetch` of them made ahead by a thread.
+
+    The thread never waits, and makes no draw that would be lost if the caller stopped. What it cannot draw, the
+    caller draws, so waits, errors and Ctrl-C happen in the caller's thread.
+    """
+    n, prefetch = whole_number("n", n), whole_number("prefetch", prefetch, 0)
+    count = None if count is None else whole_number("count", count, 0)
+    upload, hand_over = _uploader(device)
+
+    def draw(timeout: float | None) -> Any:
+        drawn = source.sample(n, trim=trim, timeout=timeout)
+        data, weights, probabilities = upload((drawn.data, drawn.weights, drawn.probabilities))
+        return drawn._replace(data=data, weights=weights, probabilities=probabilities)
+
+    def draw_ahead() -> Any:
+        with contextlib.suppress(NotEnoughData, WaitTimeout, TableClosed):
+            return draw(0) if source._may_draw_ahead() else None
+
+    def batches() -> Iterator[Any]:  # apart, so that bad arguments raise at the call
+        pending: deque[Future[Any]] = deque()
+        thread = ThreadPoolExecutor(1, "rlbuffers-prefetch")
+        try:
+            for made in itertools.count(1) if count is None else range(1, count + 1):
+                batch = None
+                while batch is None and pending:
+                    batch = pending[0].result()
+                    pending.popleft()
+                batch = draw(timeout) if batch is None else batch
+                while len(pending) < (prefetch if count is None else min(prefetch, count - made)):
+                    pending.append(thread.submit(draw_ahead))
+                hand_over(batch)
+                yield batch
+        finally:
+            thread.shutdown(cancel_futures=True)
+            for future in pending:
+                if not future.cancelled() and future.exception() is None and future.result() is not None:
+                    with contextlib.suppress(TableClosed):
+                        source._put_back(future.result().keys)
+
+    return batches()
+
+
+def _uploader(device: Any) -> tuple[Callable[[Any], Any], Callable[[Any], None]]:
+    """How to put a nest on the device, and what to do with a batch before its user gets it."""
+    import torch
+
+    try:
+        device = None if device is None else torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise ConfigError(f"The device {device!r} cannot be used: {error}") from None
+    if device is None or device.type != "cuda":
+        return (lambda tree: to_torch(tree, device)), lambda _: None
+    stream = torch.cuda.Stream(device)
+
+    def upload(tree: Any) -> Any:
+        with torch.cuda.stream(stream):
+            tree = tree_map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), to_torch(tree))
+        stream.synchronize()
+        return tree
+
+    def hand_over(batch: Any) -> None:
+        # Otherwise a later upload could reuse the memory while the learner's kernels still read it.
+        for tensor in leaves((batch.data, batch.weights, batch.probabilities)):
+            tensor.record_stream(torch.cuda.current_stream(device))
+
+    return upload, hand_over

@@ -1,0 +1,128 @@
+"""Checking what a caller gives, before anything is changed."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.errors import ConfigError, SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import as_numpy, is_tensor, leaves
+from rlbuffers.schema.arrays import Array
+from rlbuffers.schema.field import Field, Site, blank
+from rlbuffers.schema.record import Record
+from rlbuffers.schema.sequence import batch_size
+
+Columns = list[np.ndarray]  # a contiguous array [n, ...] for each leaf of a layout
+
+_SINGLE, _DOUBLE, _KEY = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+
+
+class Intake:
+    """Turns values of one field into columns. An array that is right as it comes is not copied."""
+
+    def __init__(self, field: Field, site: Site) -> None:
+        self.field, self._site, self._scratch = field, site, threading.local()
+        self.columns = _compile(field, site)
+
+    def count(self, batch: Any) -> int:
+        """How many rows a batch has. `columns` checks that all its members agree."""
+        first = batch
+        while type(first) is dict and first:
+            first = next(iter(first.values()))
+        if type(first) is np.ndarray and first.ndim:
+            return len(first)
+        if hasattr(first, "to_data_list"):
+            return int(first.num_graphs)
+        try:
+            return batch_size(self.field, batch, self._site)
+        except SchemaError as error:
+            raise SchemaError(
+                error.problem, "Give a list of rows, or arrays with one leading axis.", error.path
+            ) from None
+
+    def row(self, value: Any) -> Columns:
+        """The columns of one value. They are good until this thread's next call."""
+        scratch = self._scratch
+        if not hasattr(scratch, "write"):
+            node = blank(self.field.layout(self._site), 1)
+            scratch.columns, scratch.write = leaves(node), self.field.writer(node, self._site)
+        scratch.write(0, value)
+        return scratch.columns
+
+
+def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
+    layout = field.layout(site)
+
+    def checked(batch: Any, count: int) -> Columns:
+        node = blank(layout, count)
+        field.assign(node, count, batch, site)
+        return leaves(node)
+
+    if type(field) is Array:
+        dtype, shape = field.dtype, field.shape
+
+        def array(batch: Any, count: int) -> Columns:
+            if type(batch) is np.ndarray and batch.shape == (count, *shape):
+                if batch.dtype == dtype:
+                    return [np.ascontiguousarray(batch)]
+                if dtype == _SINGLE and batch.dtype == _DOUBLE and batch.size and abs(batch).max() < 3e38:
+                    return [batch.astype(dtype, "C")]
+            return checked(batch, count)
+
+        return array
+    if not isinstance(field, Record):
+        return checked
+    members = [_compile(member, site.child(name)) for name, member in zip(field.names, field.fields, strict=True)]
+    keyed, keys = list(zip(field.keys, members, strict=True)), set(field.keys)
+
+    def record(batch: Any, count: int) -> Columns:
+        columns: Columns = []
+        if type(batch) is dict and batch.keys() == keys:
+            for key, member in keyed:
+                columns += member(batch[key], count)
+        elif field.is_rows(batch):
+            return checked(batch, count)
+        else:
+            for member, part in zip(members, field.split(batch, site), strict=True):
+                columns += member(part, count)
+        return columns
+
+    return record
+
+
+def as_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Contiguous floats: one for each of the rows of `shape`, or a single one for all."""
+    if type(priorities) is np.ndarray and priorities.shape == shape and priorities.dtype in (_DOUBLE, _SINGLE):
+        return np.ascontiguousarray(priorities)
+    array = _numbers(priorities)
+    if array is None or array.dtype.kind not in "biuf":
+        raise SchemaError(f"got {describe(priorities)}", "Give real numbers.", "priorities")
+    count = math.prod(shape)
+    if array.shape not in ((), shape, (*shape, 1), (count,), (count, 1)):
+        fix = "Give one for each row, or a single number for all."
+        raise SchemaError(f"got the shape {array.shape} for rows of shape {shape}", fix, "priorities")
+    return np.ascontiguousarray(array, _DOUBLE).reshape(-1)
+
+
+def as_keys(keys: Any) -> np.ndarray:
+    """Int64 keys, in the shape that they came in."""
+    if type(keys) is np.ndarray and keys.dtype == _KEY and keys.ndim == 1:
+        return np.ascontiguousarray(keys)
+    array = _numbers(keys)
+    if array is None or (array.size and array.dtype.kind not in "iu"):
+        raise ConfigError(f"keys must be integers, as drawn.keys are, got {describe(keys)}.")
+    return np.array(array, _KEY, order="C")
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    try:
+        if isinstance(value, list | tuple) and value and is_tensor(value[0]):
+            value = [as_numpy(part) for part in value]
+        return as_numpy(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None

@@ -1,0 +1,230 @@
+"""A saved folder: a JSON manifest with checksums, beside plain `.npy` arrays that are written and read in pieces."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from rlbuffers.core.errors import ConfigError, FormatError, StorageError
+from rlbuffers.replay import header
+from rlbuffers.replay.lock import Lock
+
+FORMAT, VERSION = "rlbuffers", 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST = 16 << 20  # bytes
+CHUNK = 1 << 24  # bytes moved at a time
+_GENERATION = re.compile(r"data-[0-9a-f]{16}")
+_FILE = re.compile(r"\w[\w.-]*\.npy", re.ASCII)
+
+
+class ArrayWriter:
+    """An array that grows along its first axis. The `.npy` header leaves room for any length."""
+
+    def __init__(self, path: Path, dtype: np.dtype, row_shape: tuple[int, ...]) -> None:
+        self._path, self._dtype, self._row_shape = path, dtype.newbyteorder("<"), row_shape
+        self._rows = self._checksum = 0
+        self._write_header("xb")
+
+    def append(self, rows: np.ndarray) -> None:
+        data = np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data
+        with open(self._path, "ab") as file:
+            file.write(data)
+        self._rows, self._checksum = self._rows + len(rows), zlib.crc32(data, self._checksum)
+
+    def finish(self) -> dict[str, Any]:
+        self._write_header("r+b", sync=True)
+        shape = [self._rows, *self._row_shape]
+        return {"file": self._path.name, "dtype": self._dtype.name, "shape": shape, "crc32": self._checksum}
+
+    def _write_header(self, mode: str, sync: bool = False) -> None:
+        described = {"descr": self._dtype.str, "fortran_order": False, "shape": (self._rows, *self._row_shape)}
+        with open(self._path, mode) as file:
+            npy.write_array_header_1_0(file, described)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+
+
+class Saving:
+    """One save. Its arrays go in a new subfolder, and replacing the manifest is the one step that makes it count."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._data = folder, folder / f"data-{secrets.token_hex(8)}"
+        self._arrays: dict[str, ArrayWriter] = {}
+
+    def array(self, name: str, dtype: np.dtype, row_shape: tuple[int, ...]) -> ArrayWriter:
+        readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:100]
+        self._arrays[name] = ArrayWriter(self._data / f"{len(self._arrays)}-{readable}.npy", dtype, row_shape)
+        return self._arrays[name]
+
+    def run(self, write: Any) -> None:
+        """`write(self)` adds the arrays, and returns the rest of the manifest."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            _check_replaceable(self._folder)
+            # Two savers would each clear away the other's arrays.
+            lock = Lock([0] * header.SLOT.shape[0], lambda: _open_for_locking(self._folder), "folder")
+            try:
+                lock.hold(math.inf, self._save, write)
+            finally:
+                lock.close()
+        except OSError as error:
+            if isinstance(error, TimeoutError | StorageError):
+                raise
+            problem = f"{self._folder} could not be saved: {error.strerror or error}."
+            raise StorageError(f"{problem} Any earlier save there is unchanged.") from None
+
+    def _save(self, write: Any) -> None:
+        try:
+            self._clear()
+            self._data.mkdir()
+            manifest = {"format": FORMAT, "version": VERSION, **write(self), "data": self._data.name}
+            manifest["arrays"] = {name: array.finish() for name, array in self._arrays.items()}
+            with open(self._data / MANIFEST, "x", encoding="utf-8") as file:
+                json.dump({**manifest, "crc32": _checksum(manifest)}, file, indent=1, allow_nan=False)
+                file.flush()
+                os.fsync(file.fileno())
+            _sync(self._data)
+            _sync(self._folder)
+            os.replace(self._data / MANIFEST, self._folder / MANIFEST)
+            _sync(self._folder)
+        finally:
+            self._clear()
+
+    def _clear(self) -> None:
+        """Remove the arrays that the manifest does not name: an earlier save's, or those of one that failed."""
+        try:
+            current = read_manifest(self._folder)["data"] if (self._folder / MANIFEST).exists() else None
+        except FormatError:
+            current = None
+        for child in self._folder.iterdir():
+            if _GENERATION.fullmatch(child.name) and child.name != current:
+                shutil.rmtree(child, ignore_errors=True)
+
+
+class ArrayReader:
+    """An array whose file has the form and the size that the manifest states. It stays open, so that a later
+    save to the same folder cannot take it away."""
+
+    def __init__(self, folder: Path, entry: dict[str, Any], files: contextlib.ExitStack) -> None:
+        if not _FILE.fullmatch(entry["file"]):
+            raise FormatError(f"{folder.parent / MANIFEST} names the file {entry['file']!r}, which is not its own.")
+        self.path, self.shape, self._checksum = folder / entry["file"], tuple(entry["shape"]), entry["crc32"]
+        self.dtype = np.dtype(entry["dtype"]).newbyteorder("<")
+        self._file = files.enter_context(open(self.path, "rb"))  # noqa: SIM115
+        try:
+            sound = npy.read_magic(self._file) == (1, 0)
+            sound = sound and npy.read_array_header_1_0(self._file) == (self.shape, False, self.dtype)
+        except Exception:  # NumPy's parser raises many kinds
+            sound = False
+        if not sound or self.dtype.kind not in "biufc":
+            raise FormatError(f"{self.path} is corrupt or truncated: its header is not the one in the manifest.")
+        self._start = self._file.tell()
+        found, wanted = os.fstat(self._file.fileno()).st_size, self._start + math.prod(self.shape) * self.dtype.itemsize
+        if found != wanted:
+            cause = "truncated" if found < wanted else "corrupt"
+            raise FormatError(f"{self.path} is {cause}: it has {found:,} bytes, not {wanted:,}.")
+
+    def verify(self) -> None:
+        checksum = 0
+        while data := self._file.read(CHUNK):
+            checksum = zlib.crc32(data, checksum)
+        if checksum != self._checksum:
+            raise FormatError(f"{self.path} is corrupt: its checksum is not the one in the manifest.")
+        self._file.seek(self._start)
+
+    def read(self, count: int) -> np.ndarray:
+        """The next rows."""
+        rows = np.empty((count, *self.shape[1:]), self.dtype)
+        if self._file.readinto(rows.reshape(-1).view(np.uint8).data) != rows.nbytes:
+            raise FormatError(f"{self.path} has fewer rows than the rest of the folder calls for.")
+        return rows.astype(self.dtype.newbyteorder("="), copy=False)
+
+
+@contextlib.contextmanager
+def opened(folder: Path) -> Iterator[tuple[dict[str, Any], dict[str, ArrayReader]]]:
+    """A folder's manifest and arrays, whose checksums have yet to be verified."""
+    while True:
+        manifest = read_manifest(folder)
+        with contextlib.ExitStack() as files:
+            try:
+                entries = manifest["arrays"].items()
+                arrays = {name: ArrayReader(folder / manifest["data"], entry, files) for name, entry in entries}
+            except OSError as error:
+                if read_manifest(folder) != manifest:  # a save has just replaced it
+                    continue
+                raise FormatError(f"{error.filename} cannot be read: {error.strerror}.") from None
+            yield manifest, arrays
+            return
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    manifest = _parse(path)
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise FormatError(f"{path} is not the manifest of a saved table. For other datasets, use rb.load_dataset.")
+    if type(version := manifest.get("version")) is int and version > VERSION:
+        raise FormatError(f"{path} has format version {version}, newer than {VERSION}. Upgrade rlbuffers.")
+    stated = manifest.pop("crc32", None)
+    if version != VERSION or stated != _checksum(manifest) or not _GENERATION.fullmatch(str(manifest.get("data"))):
+        raise FormatError(f"{path} is corrupt or was edited: it does not match its checksum.")
+    return manifest
+
+
+def _parse(path: Path) -> Any:
+    try:
+        with open(path, "rb") as file:
+            text = file.read(MAX_MANIFEST + 1)
+        if len(text) > MAX_MANIFEST:
+            raise FormatError(f"{path} is larger than the limit of {MAX_MANIFEST >> 20} MiB for a manifest.")
+        return json.loads(text)  # which finds the encoding, and passes over a BOM
+    except OSError as error:
+        raise FormatError(f"{path} cannot be read: {error.strerror}. Give a folder that `save` wrote.") from None
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is corrupt or truncated: it is not JSON ({error}).") from None
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    """Of the content, so that another indentation, encoding or line ending changes nothing."""
+    try:
+        return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
+    except RecursionError:
+        return -1
+
+
+def _check_replaceable(folder: Path) -> None:
+    if not (folder / MANIFEST).exists():
+        return
+    try:
+        found = _parse(folder / MANIFEST)
+    except FormatError:  # a damaged save may be replaced
+        ours = any(_GENERATION.fullmatch(child.name) for child in folder.iterdir())
+    else:
+        ours = isinstance(found, dict) and found.get("format") == FORMAT
+    if not ours:
+        raise ConfigError(f"{folder} has a {MANIFEST} that is not a saved table's. Save to another folder.")
+
+
+def _open_for_locking(folder: Path) -> int:
+    return os.open(folder / ".lock", os.O_RDWR | os.O_CREAT) if os.name == "nt" else os.open(folder, os.O_RDONLY)
+
+
+def _sync(folder: Path) -> None:
+    if os.name != "nt":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,138 @@
+"""The rows that can be drawn, as a selector sees them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.native.twins.tree import tree_size
+from rlbuffers.replay.header import DIRTY, END, HIGHEST, MARK, START, STREAMS_DRAWN, Header
+from rlbuffers.schema.field import Slot
+
+ACTIVE, AS_IT_IS, DORMANT = 1, 0, -1
+ONE, ZERO = np.ones(1), np.zeros(1)
+
+
+class Pool:
+    """The drawable rows in order of age, the table's generator, and each row's mass if the selector has masses.
+
+    In a `Table` they are all the rows, and a rank is an offset. In a `Replay` a tree of ones and zeros ranks them.
+    """
+
+    def __init__(self, arrays: dict[str, np.ndarray], header: Header, capacity: int, seed: int) -> None:
+        self._header, self._floats, self._capacity, self._seed = header, header.cast("B").cast("d"), capacity, seed
+        self._nodes = {name: arrays[name] for name in ("ranks", "masses") if name in arrays}
+        trees = {name: native.mass_tree(nodes, capacity) for name, nodes in self._nodes.items()}
+        self._ranks: Any = trees.get("ranks")
+        self._masses: Any = trees.get("masses")
+
+    @staticmethod
+    def slots(capacity: int, ranks: bool, masses: bool) -> dict[str, Slot]:
+        wanted = {"ranks": ranks, "masses": masses}
+        return {name: Slot((tree_size(capacity),), np.dtype(np.float64)) for name in wanted if wanted[name]}
+
+    # For selectors.
+
+    def __len__(self) -> int:
+        return self._header[END] - self._header[START] if self._ranks is None else int(self._ranks.total())
+
+    def keys(self, ranks: Any) -> np.ndarray:
+        """The keys at `ranks` [n], where 0 is the oldest row and `len(pool) - 1` the newest."""
+        ranks = np.asarray(ranks)
+        if ranks.ndim != 1 or ranks.dtype.kind not in "iu" or ((ranks < 0) | (ranks >= len(self))).any():
+            raise IndexError(f"Ranks must be a list of integers from 0 to {len(self) - 1}, got {ranks!r}.")
+        keys = ranks.astype(np.int64)
+        if self._ranks is None:
+            return keys + self._header[START]
+        self._ranks.find(keys, keys, self._header[START])
+        return keys
+
+    def random(self, n: int) -> np.ndarray:
+        """[n] uniforms in (0, 1), from the generator that the table shares and saves."""
+        out = np.empty((1, n))
+        native.uniform(out, np.array([self._stream()], np.int64), 0)
+        return out[0]
+
+    def uniform_keys(self, n: int, distinct: bool = False) -> np.ndarray:
+        header = self._header
+        if self._ranks is None:
+            return self._integers(n, header[START], header[END] - header[START], distinct)
+        return self._draw_ranks(self._ranks, n, distinct)
+
+    def masses(self, keys: np.ndarray) -> np.ndarray:
+        return np.abs(self._nodes["masses"][keys % self._capacity])
+
+    def total_mass(self) -> float:
+        return float(self._masses.total())
+
+    def set_masses(self, keys: np.ndarray, masses: np.ndarray) -> tuple[int, float]:
+        """Float64 masses, one or one each. Returns how many keys were in the table, and their highest mass."""
+        header = self._header
+        header[DIRTY] = 1
+        result: tuple[int, float] = self._masses.set(keys, masses, header[START], header[END], AS_IT_IS)
+        header[DIRTY] = 0
+        return result
+
+    def weighted_keys(self, n: int, beta: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Keys in proportion to mass, their weights of (least mass / mass) ** beta, and their probabilities."""
+        keys, weights, probabilities = np.empty(n, np.int64), np.empty(n, np.float32), np.empty(n)
+        self._masses.draw(keys, weights, probabilities, self._stream(), self._header[START], beta)
+        return keys, weights, probabilities
+
+    def distinct_keys_with_mass(self, n: int) -> np.ndarray:
+        """Where every mass is 0 or 1."""
+        return self._draw_ranks(self._masses, n, True)
+
+    @property
+    def mark(self) -> int:
+        """One integer that the selector may keep with the table."""
+        return int(self._header[MARK])
+
+    @mark.setter
+    def mark(self, value: int) -> None:
+        self._header[MARK] = value
+
+    def _stream(self) -> int:
+        number = self._header[STREAMS_DRAWN] = self._header[STREAMS_DRAWN] + 1
+        return native.random_stream(self._seed, number)
+
+    def _integers(self, n: int, low: int, count: int, distinct: bool) -> np.ndarray:
+        if distinct and 2 * n > count:
+            return self.random(count).argsort(kind="stable")[:n].astype(np.int64) + low
+        out = np.empty(n, np.int64)
+        native.integers(out, self._stream(), low, count, distinct)
+        return out
+
+    def _draw_ranks(self, tree: Any, n: int, distinct: bool) -> np.ndarray:
+        keys = self._integers(n, 0, int(tree.total()), distinct)
+        tree.find(keys, keys, self._header[START])
+        return keys
+
+    # For tables, which have set DIRTY.
+
+    def enter(self, keys: np.ndarray, masses: np.ndarray | None, default: float, span: tuple[int, int]) -> None:
+        """Give new rows their masses, or else the highest seen, or else `default`. A Replay's start dormant."""
+        if masses is None:
+            masses = np.array([self._floats[HIGHEST] or default])
+        self.saw(self._masses.set(keys, masses, span[0], span[1], ACTIVE if self._ranks is None else DORMANT)[1])
+
+    def saw(self, mass: float) -> None:
+        if mass > self._floats[HIGHEST]:
+            self._floats[HIGHEST] = mass
+
+    def switch(self, keys: np.ndarray, drawable: bool, span: tuple[int, int]) -> None:
+        if self._ranks is not None:
+            self._ranks.set(keys, ONE if drawable else ZERO, *span, ACTIVE)
+        if self._masses is not None:
+            self._masses.set(keys, None, *span, ACTIVE if drawable else DORMANT)
+
+    def rebuild(self, drawable: np.ndarray) -> None:
+        """Make the trees agree with `drawable`, which has a flag for each slot up to the last in use."""
+        for name, nodes in self._nodes.items():
+            leaves = nodes[: len(drawable)]
+            leaves[:] = drawable if name == "ranks" else np.copysign(leaves, drawable - 0.5)
+            beyond = nodes[len(drawable) : self._capacity]
+            beyond[beyond != 0] = 0
+            (self._ranks if name == "ranks" else self._masses).rebuild()

@@ -1,0 +1,227 @@
+"""`Replay`: episodes in a ring, each observation stored once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
+from rlbuffers.core.text import describe
+from rlbuffers.native.twins import chain as link
+from rlbuffers.replay.appender import Appender
+from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
+from rlbuffers.replay.base import BaseTable, Options
+from rlbuffers.replay.header import END, START, STEPS
+from rlbuffers.replay.intake import Columns
+from rlbuffers.replay.stacks import Stacks
+from rlbuffers.replay.steps import Steps
+from rlbuffers.replay.streams import Streams, source_id
+from rlbuffers.replay.views import Transitions, View
+from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site, Slot
+from rlbuffers.schema.record import as_field
+
+_TAILS = {"none": link.NO_TAILS, "all": link.ALL_TAILS, "whole": link.WHOLE_TAILS}
+
+
+class Replay(BaseTable):
+    """Steps that remember their episodes. It has `Table`'s options, and its methods for reading.
+
+    `schema` is a dict with `observation`, `action`, and any other fields of a step. `capacity` counts observations,
+    so an episode of L steps takes L + 1. Each column of each source is a stream. Its episode is cut, as truncated,
+    by a `first`, a gap in the rollouts' `index`, or an observation that is not the stream's last successor.
+
+    Args:
+        view: what a draw returns; `Transitions()` by default.
+        frame_stack: observations are stacks of this many frames along `stack_axis`, newest last. One frame a step
+            is kept. In a dict observation, `stack_field` names the stacked arrays if their shapes leave a doubt.
+
+    >>> import rlbuffers as rb
+    >>> schema = {"observation": rb.Array((), "int64"), "action": rb.Array((), "int64")}
+    >>> replay = rb.Replay(schema, 100, view=rb.Transitions(n_step=3, gamma=0.5))
+    >>> keys = replay.add_episode([10, 11, 12], [0, 0], [1, 4])
+    >>> batch = replay.get(keys)
+    >>> batch.reward.tolist(), batch.discount.tolist(), batch.next_observation.tolist()
+    ([3.0, 4.0], [0.25, 0.5], [12, 12])
+    """
+
+    kind, _bound = "Replay", ("_links", "_steps", "_appender")
+
+    def __init__(
+        self,
+        schema: Schema,
+        capacity: int,
+        *,
+        view: View | None = None,
+        frame_stack: int | None = None,
+        stack_axis: int = 0,
+        stack_field: str | Sequence[str] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if view is not None and not isinstance(view, View):
+            raise ConfigError(f"view must be one such as rb.Transitions(n_step=3), got {describe(view)}.")
+        if getattr(options.get("selector"), "consumes", False):
+            raise ConfigError("A Replay cannot be a queue, since its steps share observations. Use a Table.")
+        self._view, self._stored = view or Transitions(), stored_schema(schema)
+        self._stacks = Stacks(
+            as_field(self._stored["observation"], "observation"), frame_stack, stack_axis, stack_field
+        )
+        self._stacking = {
+            "frame_stack": frame_stack and self._stacks.size,
+            "stack_axis": int(stack_axis),
+            "stack_field": stack_field if stack_field is None or isinstance(stack_field, str) else list(stack_field),
+        }
+        super().__init__(schema, capacity, **options)
+
+    @property
+    def view(self) -> Any:
+        return self._view
+
+    def extend(
+        self, rows: Any, priorities: Any = None, *, source: Any = None, timeout: float | None = None, **fields: Any
+    ) -> np.ndarray:
+        """Store a rollout, and return its keys, [T, B]. Its fields that the schema lacks are left out, and `fields`
+        [T, B] are those that only the schema has.
+
+        `rows` may instead be consecutive steps of the stream `source`, as a list of dicts or a dict of columns [N],
+        with the names that `add` has.
+        """
+        if not hasattr(rows, "bootstrap_observation"):
+            if isinstance(rows, list) and not rows:
+                return np.zeros(0, np.int64)
+            arrival = self._arrivals.rows(rows, fields)
+            return self._append(arrival, priorities, (arrival.T,), source_id(source), None, timeout)
+        arrival, source = self._arrivals.rollout(rows, fields), rows.source if source is None else source
+        return self._append(arrival, priorities, (arrival.T, arrival.B), source_id(source), rows.index, timeout)
+
+    def add(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        source: Any = None,
+        priorities: Any = None,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> np.ndarray:
+        """Store one step of B environments, [B] each, and return the keys. Where an episode ended,
+        `next_observation` is its true final one. `fields` are the schema's others, and may include `first`."""
+        fields.update(action=action, reward=reward, terminated=terminated, truncated=truncated)
+        arrival = self._arrivals.vector_step(observation, next_observation, fields)
+        return self._append(arrival, priorities, (arrival.B,), source_id(source), None, timeout)
+
+    def add_episode(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        *,
+        terminated: bool = False,
+        truncated: bool | None = None,
+        priorities: Any = None,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> np.ndarray:
+        """Store a whole episode of L steps and L + 1 observations, and return the keys. Unless it `terminated`, it
+        was truncated."""
+        if clash := fields.keys() & {"action", "reward", "first"}:
+            raise SchemaError("follows from add_episode's other arguments", "Leave it out.", clash.pop())
+        fields.update(action=actions, reward=rewards)
+        arrival = self._arrivals.episode(observations, terminated, truncated, fields)
+        return self._append(arrival, priorities, (arrival.T,), None, None, timeout)
+
+    def cut(self, source: Any = None) -> None:
+        """End the open episodes of a source, or of all, as truncated, so that their last steps can be drawn."""
+        self._hold(self._appender.cut, None if source is None else source_id(source))
+
+    def note_lost(self, steps: int, episodes: int = 0) -> None:
+        """Count recorded steps whose outcome is unknown, of which `episodes` were episodes in themselves. Each takes
+        a slot, and counts as a row that is unreachable."""
+        steps, episodes = whole_number("steps", steps, 0), whole_number("episodes", episodes, 0)
+        self._hold(self._appender.note_lost, steps, episodes)
+
+    def _append(
+        self,
+        arrival: Arrival,
+        priorities: Any,
+        shape: tuple[int, ...],
+        source: int | None,
+        index: int | None,
+        timeout: float | None,
+    ) -> np.ndarray:
+        masses = self._masses(priorities, shape)
+        if not len(arrival.starts):
+            return np.zeros(shape, np.int64)
+        self._appender.streams.check_width(arrival.B)
+        return self._patiently(timeout, self._insert, arrival, masses, source, index).reshape(shape)
+
+    def _insert(self, arrival: Arrival, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
+        if self._limits:
+            self._limits.check_writer(self._header, self._rows(), len(self._pool))
+        return self._appender.append(arrival, masses, source, index)
+
+    def _describe(self) -> tuple[Sequence[Any], Any, dict[str, Slot]]:
+        added, reach = self._view.fields(self._stored), self._view.reach
+        if clash := added.keys() & self._stored.keys():
+            raise SchemaError(f"is a field that {self._view!r} adds", "Rename yours.", clash.pop())
+        least = self._stacks.size + (reach.ahead if reach.tails == "none" else 1)
+        if not least <= self.capacity <= MAX_LENGTH:
+            raise ConfigError(
+                f"capacity is {self.capacity}, but must be from {least} to {MAX_LENGTH} for {self._view!r}. "
+                "It counts observations, and an episode's first one takes a slot."
+            )
+        if max(reach.ahead, reach.behind, reach.stride * 4) > MAX_LENGTH:
+            raise ConfigError(f"{self._view!r} reaches further than a Replay can hold.")
+        self._arrivals = Arrivals(self._stored, self._stacks, self._site)
+        slots = {"streams": Streams.slot(self.capacity), "links": Slot((self.capacity, 4), np.dtype(np.int32))}
+        parts = [field.layout(Site()) for field in self._fields(self._arguments()).values()]
+        return parts, as_field({**self._stored, **added}).layout(Site()), slots
+
+    def _bind(self, arrays: dict[str, np.ndarray]) -> None:
+        reach, stacks, self._links = self._view.reach, self._stacks, arrays["links"]
+        rule = stacks.size, reach.behind, reach.ahead, reach.stride, _TAILS[reach.tails]
+        chain, layout = native.step_chain(self._links, *rule), as_field(self._stored).layout(Site())
+        self._steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity)
+        first_mass = self._first_mass if self._selector.has_masses else None
+        self._appender = Appender(arrays, self._header, self._store, self._pool, chain, self._steps, stacks, first_mass)
+
+    def _rows(self) -> int:
+        return max(self._header[STEPS], 0)
+
+    def _holds(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
+        flags = self._links[:, link.FLAGS][keys % self.capacity]
+        wanted = link.DRAWABLE if drawable else link.HELD
+        return (flags & (wanted | link.LOST) == wanted) & (keys >= self._header[START]) & (keys < self._header[END])
+
+    def _or_no_key(self, keys: np.ndarray) -> np.ndarray:
+        return np.where(self._holds(keys, False), keys, -1)
+
+    def _lead(self, n: int, keys: np.ndarray | None) -> tuple[Any, ...]:
+        return (*self._view.time_axes(self._steps, keys), n)
+
+    def _read(self, keys: np.ndarray, columns: Columns, data: Any) -> None:
+        self._view.fill(self._steps, keys, data)
+
+    def _rebuild(self) -> None:
+        self._appender.rebuild()
+
+    def _counts(self) -> dict[str, int]:
+        flags, following = self._links[: self._header[END], link.FLAGS], self._links[: self._header[END], link.NEXT]
+        lone = (flags & link.LOST == 0) | (self._links[: self._header[END], link.POSITION] == 0)
+        episodes = int(np.count_nonzero((flags & link.HELD > 0) & (following == 0) & lone))
+        return {"episodes": episodes, "unreachable": self._rows() - self._view.reachable(self._steps, self._keys())}
+
+    @staticmethod
+    def _fields(arguments: dict[str, Any]) -> dict[str, Field]:
+        step = stored_schema(arguments["schema"])
+        stacking = (arguments[name] for name in ("frame_stack", "stack_axis", "stack_field"))
+        return {"observation": Stacks(as_field(step.pop("observation")), *stacking).stored, "step": as_field(step)}
+
+    def _arguments(self) -> dict[str, Any]:
+        return {**super()._arguments(), "view": self._view, **self._stacking}

@@ -1,0 +1,175 @@
+"""Selectors: which rows a draw returns."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.errors import NotEnoughData, SchemaError, real_number
+from rlbuffers.replay.parts import Part
+from rlbuffers.replay.pool import ONE, ZERO, Pool
+
+Selection = np.ndarray | tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_HEAVIEST = 1e290  # so that no sum of masses overflows
+
+
+class Selector(Part):
+    """Chooses rows. Give a subclass `select`, and keep each argument in an attribute of the same name.
+
+    >>> import rlbuffers as rb
+    >>> class Recent(rb.Selector):
+    ...     def __init__(self, window):
+    ...         self.window = window
+    ...     def select(self, pool, n):
+    ...         ages = (pool.random(n) * min(self.window, len(pool))).astype(int)
+    ...         return pool.keys(len(pool) - 1 - ages)
+    >>> table = rb.Table(rb.Array((), "int64"), 100, selector=Recent(1))
+    >>> keys = table.extend([5, 6, 7])
+    >>> table.sample(2).data.tolist()
+    [7, 7]
+    """
+
+    has_masses: ClassVar[bool] = False
+    """Whether the pool keeps a mass for each row."""
+    consumes: ClassVar[bool] = False
+    """Whether a draw is the oldest rows, and removes them."""
+    may_fall_short: ClassVar[bool] = False
+    """Whether a draw can have fewer rows than were asked for."""
+
+    def select(self, pool: Pool, n: int) -> Selection:
+        """Keys [n] from the pool; or those with their float32 weights and float64 probabilities."""
+        raise NotImplementedError
+
+    def needs(self, n: int) -> int:
+        """The fewest drawable rows from which it can draw `n`."""
+        return 1
+
+    def masses(self, priorities: np.ndarray) -> np.ndarray | None:
+        """The masses of rows with these priorities, or None if priorities do not count. It checks them."""
+        _to_masses(priorities, 1, 0, math.inf)
+        return None
+
+    def first_mass(self) -> float:
+        """A new row's mass, until some priority has been seen."""
+        return 1.0
+
+    def may_draw_ahead(self, pool: Pool) -> bool:
+        """Whether the next draw could be undone by `put_back`, or would be no loss."""
+        return True
+
+    def put_back(self, pool: Pool, keys: np.ndarray) -> None:
+        """Undo a draw that nobody saw."""
+
+
+class Uniform(Selector):
+    """Every row is as likely. With `replace=False`, the rows of one draw are distinct."""
+
+    adjustable = ("replace",)
+
+    def __init__(self, replace: bool = True) -> None:
+        self.replace = bool(replace)
+
+    def needs(self, n: int) -> int:
+        return 1 if self.replace else n
+
+    def select(self, pool: Pool, n: int) -> Selection:
+        return pool.uniform_keys(n, not self.replace)
+
+
+class Stratified(Selector):
+    """One row from each of `n` equal slices of the table, oldest first."""
+
+    def select(self, pool: Pool, n: int) -> Selection:
+        ranks = (np.arange(n) + pool.random(n)) * len(pool) / n
+        return pool.keys(np.minimum(ranks.astype(np.int64), len(pool) - 1))
+
+
+class Epochs(Selector):
+    """Every row once before any repeats. A new row joins the epoch under way, whose last batch may be short."""
+
+    has_masses = may_fall_short = True  # a row's mass is 1 until it is drawn, and the mark says an epoch has ended
+
+    def select(self, pool: Pool, n: int) -> Selection:
+        if pool.mark or not pool.total_mass():
+            pool.set_masses(pool.keys(np.arange(len(pool))), ONE)
+        left = int(pool.total_mass())
+        keys = pool.distinct_keys_with_mass(min(n, left))
+        pool.set_masses(keys, ZERO)
+        pool.mark = n >= left
+        return keys
+
+    def may_draw_ahead(self, pool: Pool) -> bool:
+        return not pool.mark
+
+    def put_back(self, pool: Pool, keys: np.ndarray) -> None:
+        pool.set_masses(keys, ONE)
+        pool.mark = False
+
+
+class Prioritized(Selector):
+    """Rows in proportion to their mass, `(priority + eps) ** alpha`. New rows get the highest priority seen, or 1.
+
+    A row's weight is `probability ** -beta`, over the largest such weight in the table. `beta` may be changed.
+    """
+
+    has_masses, adjustable = True, ("beta",)
+
+    def __init__(self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+        self._alpha, self._eps, self.beta = real_number("alpha", alpha), real_number("eps", eps), beta
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @property
+    def eps(self) -> float:
+        return self._eps
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta = real_number("beta", value)
+
+    def masses(self, priorities: np.ndarray) -> np.ndarray:
+        return _to_masses(priorities, self._alpha, self._eps, _HEAVIEST)
+
+    def first_mass(self) -> float:
+        return float(self.masses(ONE)[0])
+
+    def select(self, pool: Pool, n: int) -> Selection:
+        if not pool.total_mass() > 0:
+            raise NotEnoughData("Every row has a mass of 0, so none can be drawn. Give Prioritized an eps above 0.")
+        return pool.weighted_keys(n, self._beta)
+
+
+class Fifo(Selector):
+    """A queue: a draw takes the oldest rows out of the `Table`, and a writer waits until its rows fit."""
+
+    consumes = True
+
+    def needs(self, n: int) -> int:
+        return n
+
+    def select(self, pool: Pool, n: int) -> Selection:
+        return pool.keys(np.arange(n)), np.ones(n, np.float32), np.ones(n)
+
+    def may_draw_ahead(self, pool: Pool) -> bool:
+        return False
+
+
+def _to_masses(priorities: np.ndarray, alpha: float, eps: float, limit: float) -> np.ndarray:
+    masses = np.empty(priorities.size)
+    if (bad := native.to_masses(masses, priorities, alpha, eps, limit)) < 0:
+        return masses
+    value, row = priorities.flat[bad].item(), bad if priorities.size > 1 else None
+    if 0 <= value < math.inf:
+        raise SchemaError(f"got {value!r}, whose mass passes {limit:g}", "Scale them down.", "priorities", row)
+    fix = "A priority is finite and at least 0: give abs(errors), and check the loss for NaN."
+    raise SchemaError(f"got {value!r}", fix, "priorities", row)

@@ -1,0 +1,54 @@
+"""A table's arguments as JSON data, for its file, its manifest and its handle."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.replay.parts import Part, is_alike, part_from_data, part_to_data
+from rlbuffers.schema import serialize
+
+if TYPE_CHECKING:
+    from rlbuffers.replay.base import BaseTable
+
+KINDS: dict[str, type[BaseTable]] = {}
+_PARTS = ("selector", "view")
+_LAYOUT = ("kind", "schema", "capacity", "packed_bytes", "frame_stack", "stack_axis", "stack_field")
+
+
+class Seed(int):
+    """The generator's own key, which is not mixed again."""
+
+
+def to_data(table: BaseTable) -> dict[str, Any]:
+    arguments = table._arguments()
+    data = {name: part_to_data(value) if isinstance(value, Part) else value for name, value in arguments.items()}
+    timeout = None if table.timeout == float("inf") else table.timeout
+    return {"kind": table.kind, **data, "schema": serialize.to_data(table.schema), "timeout": timeout}
+
+
+def from_data(data: dict[str, Any], changes: dict[str, Any]) -> tuple[type[BaseTable], dict[str, Any]]:
+    """The class and the arguments that `to_data` saw, but for `changes`."""
+    arguments = {name: value for name, value in data.items() if name != "kind" and name not in changes}
+    readers: dict[str, Any] = {
+        "schema": serialize.schema_from_data,
+        "seed": Seed,
+        **dict.fromkeys(_PARTS, part_from_data),
+    }
+    for name in arguments.keys() & readers.keys():
+        arguments[name] = readers[name](arguments[name])
+    return KINDS[data["kind"]], {**arguments, **changes}
+
+
+def check_alike(table: BaseTable, found: dict[str, Any], path: Any) -> None:
+    """Refuse to open a file whose memory `table` would read differently."""
+    mine, arguments = to_data(table), table._arguments()
+    # The order of a dict's members decides the layout, so they are compared as text.
+    differing = [name for name in _LAYOUT if repr(mine.get(name)) != repr(found.get(name))]
+    differing += [name for name in _PARTS if name in mine and not is_alike(arguments[name], found.get(name, {}))]
+    if differing:
+        name = differing[0]
+        raise ConfigError(
+            f"{path} holds a table whose {name} is {found.get(name)}, not {mine.get(name)}, so it was left alone. "
+            "Open it with rb.load(path), delete it, or give another path."
+        )

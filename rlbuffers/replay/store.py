@@ -1,0 +1,140 @@
+"""The rows of a table: a ring of records and, if they are packed, a ring of bytes beside it."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.tree import leaves
+from rlbuffers.replay.header import END, HEAP_END, START, Header
+from rlbuffers.replay.intake import Columns
+from rlbuffers.replay.memory import Memory
+from rlbuffers.replay.runs import varying_columns
+from rlbuffers.schema.field import Slot
+
+Reader = Callable[[np.ndarray, Columns], None]  # fills a row of each column for each key; -1 gives an empty row
+Write = tuple[int, np.ndarray, Columns]  # a part, and keys [n] with their rows
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Placement(NamedTuple):
+    """Where new rows go in the heap: `places` [rows, parts], the heap's new end, and each write's run counts."""
+
+    places: np.ndarray
+    end: int
+    counts: list[list[np.ndarray]]
+
+
+class Store:
+    """A record has a row's fields side by side, so that drawing it touches few cache lines.
+
+    A row has one or more *parts*, each with a layout, that are written and read apart. With `packed_bytes`, the
+    arrays that have padding lie without it in a heap, in the order of their rows.
+    """
+
+    def __init__(self, layouts: Sequence[Any], capacity: int, packed_bytes: int | None) -> None:
+        self.layouts, self._capacity, self._budget = layouts, capacity, packed_bytes or 0
+        self._runs = [varying_columns(layout) if packed_bytes else [] for layout in layouts]
+        self._packs = any(self._runs)
+        self._spans: list[dict[int, tuple[int, int]]] = [{} for _ in layouts]
+        size = 0
+        for layout, runs, spans in zip(layouts, self._runs, self._spans, strict=True):
+            packed = {each.column for each in runs}
+            for column, slot in enumerate(leaves(layout)):
+                if column not in packed:
+                    spans[column] = size, math.prod(slot.shape) * slot.dtype.itemsize
+                    size += spans[column][1]
+        self.slots = {"records": Slot((capacity, size), _BYTE)}
+        if self._packs:
+            self.slots["heap"] = Slot((self._budget,), _BYTE)
+            self.slots["places"] = Slot((capacity, len(layouts)), np.dtype(np.int64))
+
+    def bind(self, arrays: dict[str, np.ndarray], header: Header, memory: Memory) -> None:
+        self._header, self._records = header, arrays["records"]
+        self._memory = memory if type(memory).reserve is not Memory.reserve else None
+        if self._packs:
+            self._heap, self._places = arrays["heap"], arrays["places"]
+        self._blank = np.zeros(self._records.shape[1], _BYTE)
+        for layout, spans in zip(self.layouts, self._spans, strict=True):
+            for column, slot in enumerate(leaves(layout)):
+                if column in spans and not slot.fills_with_zero:
+                    offset, size = spans[column]
+                    self._blank[offset : offset + size].view(slot.dtype)[:] = slot.fill
+        self._movers = [self.mover(part, list(spans)) for part, spans in enumerate(self._spans)]
+
+    def mover(self, part: int, columns: Sequence[int]) -> Any:
+        """The kernel that gathers and scatters some columns of a part, none of them packed."""
+        spans = np.array([self._spans[part][column] for column in columns], np.int64).reshape(-1, 2)
+        return native.record_mover(self._records, self._blank, spans)
+
+    def reader(self, part: int, without: Sequence[int] = ()) -> Reader:
+        """Reads a part. It takes all the part's columns, and leaves those in `without` alone."""
+        fixed, packed = [column for column in self._spans[part] if column not in without], self._runs[part]
+        gather, slots = self.mover(part, fixed).gather, leaves(self.layouts[part])
+        if len(fixed) == len(slots):
+            return gather
+
+        def read(keys: np.ndarray, columns: Columns) -> None:
+            gather(keys, [columns[column] for column in fixed])
+            if packed:
+                n, keys, rows = keys.size, keys.reshape(-1), list(columns)
+                for column in (*fixed, *(runs.column for runs in packed)):
+                    rows[column] = columns[column].reshape(n, *slots[column].shape)
+                cursors = np.where(keys >= 0, self._places[keys % self._capacity, part], -1)
+                for runs in packed:
+                    runs.unpack(self._heap, cursors, rows, runs.counts(rows, n))
+
+        return read
+
+    def plan(self, writes: Sequence[Write], count: int) -> tuple[int, Placement | None]:
+        """The oldest key that stays if the next `count` keys get these writes. It changes no row."""
+        start, end = self._header[START], self._header[END]
+        floor = end + count - self._capacity
+        if self._memory:
+            self._memory.reserve(self._records, (end + count) * self._records.shape[1])
+        if not self._packs:
+            return floor if floor > start else start, None
+        placement = self._place(writes, end, count)
+        if self._memory:
+            self._memory.reserve(self._heap, placement.end)
+
+        def place(key: int) -> int:
+            return int(placement.places[key - end, 0] if key >= end else self._places[key % self._capacity, 0])
+
+        candidates = range(max(floor, start), end + count)
+        return candidates.start + bisect.bisect_left(candidates, placement.end - self._budget, key=place), placement
+
+    def write(self, writes: Sequence[Write], floor: int, placement: Placement | None) -> None:
+        """Store the rows from the key `floor` on, as planned. What lay below it must have been evicted."""
+        if placement is None:
+            for part, keys, columns in writes:
+                self._movers[part].scatter(keys, columns, floor)
+            return
+        end = self._header[END]
+        self._header[HEAP_END] = placement.end
+        kept = np.arange(max(floor, end), end + len(placement.places))
+        self._places[kept % self._capacity] = placement.places[kept - end]
+        for (part, keys, columns), counts in zip(writes, placement.counts, strict=True):
+            self._movers[part].scatter(keys, [columns[column] for column in self._spans[part]], floor)
+            cursors = np.where(keys >= floor, placement.places[keys - end, part], -1)
+            for runs, run_counts in zip(self._runs[part], counts, strict=True):
+                runs.pack(self._heap, cursors, columns, run_counts)
+
+    def _place(self, writes: Sequence[Write], end: int, count: int) -> Placement:
+        sizes, counts = np.zeros((count, len(self.layouts)), np.int64), []
+        for part, keys, columns in writes:
+            counts.append([runs.counts(columns, len(keys)) for runs in self._runs[part]])
+            sizes[keys - end, part] = sum(run_counts.sum(axis=1) for run_counts in counts[-1])
+        # A step is of no use without the slot before it, so a Replay must have room for two.
+        if (needed := int(sizes.sum(axis=1).max(initial=0)) * len(self.layouts)) > self._budget:
+            problem = f"a row needs {needed:,} bytes when packed, but packed_bytes is {self._budget:,}"
+            raise SchemaError(problem, "Raise packed_bytes.")
+        places = sizes.cumsum().reshape(sizes.shape) - sizes + self._header[HEAP_END]
+        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts)

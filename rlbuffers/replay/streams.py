@@ -1,0 +1,90 @@
+"""Where each stream of steps has got to. A stream is one column of one source."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.errors import ConfigError, as_int
+from rlbuffers.core.text import describe
+from rlbuffers.replay.header import STREAM_CHANGES, STREAM_COUNT, Header
+from rlbuffers.schema.field import Slot
+
+MAX_STREAMS = 1 << 16
+
+# An entry: the source's hash, the column, the key of the open episode's last step or 0, the next step's place in that
+# episode, and the index that the source's next rollout should have.
+SOURCE, COLUMN, TIP, POSITION, NEXT_INDEX = range(5)
+
+
+class Streams:
+    """A list in the table's memory, so that any process can continue any stream. When it is full, the streams that
+    have no open episode give up their entries, and then those silent for longest, whose episodes are cut."""
+
+    def __init__(self, entries: np.ndarray, header: Header) -> None:
+        self.entries, self._header = entries, header
+        self._found: dict[tuple[int, int], np.ndarray] = {}
+        self._changes = -1
+
+    @staticmethod
+    def slot(capacity: int) -> Slot:
+        return Slot((min(max(capacity, 256), MAX_STREAMS), 5), np.dtype(np.int64))
+
+    @property
+    def used(self) -> np.ndarray:
+        return self.entries[: self._header[STREAM_COUNT]]
+
+    def check_width(self, width: int) -> None:
+        if width > len(self.entries):
+            raise ConfigError(
+                f"Got {width} columns, but this Replay follows at most {len(self.entries)} streams. "
+                f"Raise capacity; the limit is {MAX_STREAMS:,}."
+            )
+
+    def known(self, source: int, width: int) -> tuple[np.ndarray, bool]:
+        """The entries of a source's first `width` columns, with -1 for any that has none, and whether all have."""
+        if self._changes != self._header[STREAM_CHANGES] or len(self._found) > 4096:
+            self._found, self._changes = {}, self._header[STREAM_CHANGES]
+        if (places := self._found.get((source, width))) is not None:
+            return places, True
+        used, places = self.used, np.full(width, -1)
+        own = np.flatnonzero((used[:, SOURCE] == source) & (used[:, COLUMN] < width))
+        places[used[own, COLUMN]] = own
+        if complete := bool(places.min() >= 0):
+            self._found[source, width] = places
+        return places, complete
+
+    def claim(self, source: int, places: np.ndarray, cut: Callable[[np.ndarray], None]) -> None:
+        """Give an entry to each column that has none in `places`."""
+        count, columns = self._header[STREAM_COUNT], np.flatnonzero(places < 0)
+        new = np.arange(count, min(count + len(columns), len(self.entries)))
+        if len(new) < len(columns):
+            others = np.setdiff1d(np.arange(count), places)
+            taken = others[self.entries[others, TIP].argsort(kind="stable")[: len(columns) - len(new)]]
+            self._header[STREAM_CHANGES] += 1
+            cut(self.entries[taken, TIP])
+            new = np.concatenate([new, taken])
+        self.entries[new] = 0
+        self.entries[new, COLUMN], self.entries[new, SOURCE] = columns, source
+        self._header[STREAM_COUNT] = min(count + len(columns), len(self.entries))
+        places[columns] = new
+
+
+def source_id(source: Any) -> int:
+    """A name as a positive 63-bit number that is the same in every process."""
+    if source is None:
+        return 1
+    return int.from_bytes(hashlib.blake2b(_spelled(source).encode(), digest_size=8).digest(), "little") >> 1 | 2
+
+
+def _spelled(source: Any) -> str:
+    if isinstance(source, tuple):
+        return f"({','.join(map(_spelled, source))})"
+    if isinstance(source, str):
+        return ascii(str(source))
+    if (number := as_int(source)) is None:
+        raise ConfigError(f"source must be a string, an integer or a tuple of them, got {describe(source)}.")
+    return str(number)

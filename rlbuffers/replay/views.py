@@ -1,0 +1,153 @@
+"""Views: what a draw from a `Replay` returns for each step that the selector chose."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from rlbuffers.core.errors import real_number, whole_number
+from rlbuffers.replay.parts import Part
+from rlbuffers.replay.steps import Steps
+from rlbuffers.schema.arrays import Array
+from rlbuffers.schema.field import MAX_LENGTH, Schema
+
+
+class Reach(NamedTuple):
+    """Which steps a view can start from.
+
+    A step is drawable if its place in its episode is a multiple of `stride`, the `behind` steps before it are held
+    (as many as its episode has), and `ahead` steps, itself included, have come. Where an episode ends short of that,
+    `tails` admits "none" of its steps, "all" of them, or the first step if the "whole" episode is that short.
+    """
+
+    ahead: int = 1
+    behind: int = 0
+    stride: int = 1
+    tails: Literal["none", "all", "whole"] = "none"
+
+
+class View(Part):
+    """Builds batches from steps. Give a subclass `reach`, `fields` and `fill`, and keep each argument of its
+    constructor in an attribute of the same name.
+
+    >>> import rlbuffers as rb
+    >>> class WithNextAction(rb.View):
+    ...     reach = rb.Reach(ahead=2)
+    ...     def fields(self, schema):
+    ...         return {"next_action": schema["action"]}
+    ...     def fill(self, steps, keys, data):
+    ...         steps.read(keys, data)
+    ...         data.next_action[...] = steps.get(steps.follow(keys, 2)[1]).action
+    >>> schema = {"observation": rb.Array(), "action": rb.Array((), "int64")}
+    >>> replay = rb.Replay(schema, 100, view=WithNextAction())
+    >>> keys = replay.add_episode([0, 0, 0, 0], [5, 6, 7], [0, 0, 0])
+    >>> replay.get(replay.keys()).next_action.tolist()
+    [6, 7]
+    """
+
+    reach = Reach()
+
+    def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
+        """What a batch has beside the stored fields, which are `schema`."""
+        return {}
+
+    def time_axes(self, steps: Steps, keys: np.ndarray | None) -> tuple[int | None, ...]:
+        """The axes of a batch before that of the keys. Until the keys are known, one that depends on them is None."""
+        return ()
+
+    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+        """Write the whole of `data`, for the drawable `keys` [n]."""
+        raise NotImplementedError
+
+    def reachable(self, steps: Steps, keys: np.ndarray) -> int:
+        """How many steps some draw can return, given all the drawable keys."""
+        return len(keys)
+
+
+class Transitions(View):
+    """Single steps, [n], with returns over up to `n_step` steps: fewer only at an episode's end.
+
+    `reward` is the discounted sum. `next_observation`, `terminated` and `truncated` are those of the last step summed,
+    and `discount` is `gamma ** steps`, or 0 if it terminated. So the target is `reward + discount * next_value`.
+    """
+
+    adjustable = ("gamma",)
+
+    def __init__(self, n_step: int = 1, gamma: float = 0.99) -> None:
+        self.n_step, self.gamma = whole_number("n_step", n_step), real_number("gamma", gamma, 0, 1)
+        self.reach = Reach(self.n_step, tails="all")
+
+    def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
+        return {"next_observation": schema["observation"], "discount": Array((), "float32")}
+
+    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+        steps.read(keys, data)
+        last = steps.sum_rewards(keys, self.reach.ahead, self.gamma, data)
+        steps.read_successors(last, data.next_observation)
+
+
+class Windows(View):
+    """[burn_in + length, n]: consecutive steps of one episode, with `next_observation` and `mask`.
+
+    A window's key is its first step after the burn-in, and those lie `stride` apart from the episode's start. Burn-in
+    before that start is masked. `pad=True` admits an episode that is shorter than `length`, masked at its end.
+    """
+
+    def __init__(self, length: int, burn_in: int = 0, stride: int = 1, pad: bool = False) -> None:
+        self.length, self.burn_in = whole_number("length", length), whole_number("burn_in", burn_in, 0)
+        self.stride, self.pad = whole_number("stride", stride), bool(pad)
+        self.reach = Reach(self.length, self.burn_in, self.stride, "whole" if self.pad else "none")
+
+    def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
+        return _sequence_fields(schema)
+
+    def time_axes(self, steps: Steps, keys: np.ndarray | None) -> tuple[int | None, ...]:
+        return (self.reach.behind + self.reach.ahead,)
+
+    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+        _fill_sequences(steps, steps.follow(keys, self.reach.ahead, self.reach.behind), data)
+
+    def reachable(self, steps: Steps, keys: np.ndarray) -> int:
+        if not len(keys):
+            return 0
+        ahead, behind = self.reach.ahead, self.reach.behind
+        low = max(keys[0] - steps.capacity, 0)
+        marks = np.zeros(2 * steps.capacity + 1, bool)  # the last is for the key -1
+        marks[keys - low] = True
+        # A window with a drawable step on each side has nothing of its own.
+        sides = steps.follow(keys, 2, 1)[::2]
+        edges = keys[~marks[np.where(sides < 0, -1, sides - low)].all(axis=0)]
+        for some in np.array_split(edges, 1 + len(edges) * (ahead + behind) // (1 << 20)):
+            covered = steps.follow(some, ahead, behind)
+            marks[covered[covered >= 0] - low] = True
+        return int(marks.sum())
+
+
+class Episodes(View):
+    """[longest, n]: whole episodes that have ended, with `next_observation` and `mask`. A key is the first step's."""
+
+    reach = Reach(MAX_LENGTH, tails="whole")
+
+    def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
+        return _sequence_fields(schema)
+
+    def time_axes(self, steps: Steps, keys: np.ndarray | None) -> tuple[int | None, ...]:
+        return (None if keys is None else int(steps.lengths(keys).max(initial=0)),)
+
+    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+        _fill_sequences(steps, steps.follow(keys, len(data.mask)), data)
+
+    def reachable(self, steps: Steps, keys: np.ndarray) -> int:
+        return int(steps.lengths(keys).sum())
+
+
+def _sequence_fields(schema: Mapping[str, Schema]) -> dict[str, Schema]:
+    return {"next_observation": schema["observation"], "mask": Array((), "bool")}
+
+
+def _fill_sequences(steps: Steps, keys: np.ndarray, data: Any) -> None:
+    steps.read_successors(keys, data.next_observation)
+    steps.read(keys, data)
+    np.greater_equal(keys, 0, out=data.mask)
