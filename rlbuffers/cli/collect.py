@@ -1,0 +1,106 @@
+"""`rlbuffers collect`: step a config's environment, and save exactly so many steps as a dataset."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rlbuffers.buffers.storage import check_storage, storage_slots
+from rlbuffers.cli.config import Config
+from rlbuffers.cli.display import say
+from rlbuffers.cli.stopping import Stop
+from rlbuffers.cli.task import Task, _callable, load_task
+from rlbuffers.cli.terminal import printable
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.text import format_bytes
+from rlbuffers.datasets.minari_writer import MinariWriter
+from rlbuffers.datasets.output import DatasetFolder
+from rlbuffers.datasets.progress import Report, progress_bar
+from rlbuffers.datasets.recording import Recording
+from rlbuffers.datasets.summary import disk_bytes
+from rlbuffers.replay.replay import Replay
+from rlbuffers.sampling.sampler import Sampler
+from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
+from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.schema import Array
+
+
+def run(config: Config, steps: int, out: str, format: str = "replay", policy: str | None = None) -> None:
+    with Stop(), DatasetFolder(out) as folder, progress_bar(True) as report:
+        task = load_task(config)
+        spaces = {"observation": task.observation_space, "action": task.action_space}
+        minari = MinariWriter(task.schema, spaces, _env_spec(task)) if format == "minari" else None
+        crops: Counter[str] = Counter()
+        with _open_sampler(config, task, _policy(task, policy), steps) as sampler:
+            recording = Recording(sampler.schema, steps, sampler.spec.B, folder.scratch)
+            while recording.done < steps:
+                recording.add(rollout := sampler.collect())
+                crops.update(rollout.crops)
+                report("Collecting", recording.done, steps)
+        with folder.writing() as draft:
+            report("Saving", 0, 1)
+            if minari:
+                minari.write(draft, recording.episodes(), folder.path.name, policy or "random")
+            else:
+                _save_replay(recording, draft, folder.scratch, report)
+    kind = "a Minari dataset" if minari else "a saved Replay"
+    say(
+        f"Saved {steps:,} steps in {recording.count_episodes():,} episodes to {printable(out)}: {kind} of"
+        f" {format_bytes(disk_bytes(folder.path))}{', in place of the dataset there' if folder.replaced else ''}."
+    )
+    for path, count in crops.items():
+        say(f"{printable(path)} was cropped {count:,} times.")
+
+
+def _policy(task: Task, name: str | None) -> Any:
+    if name is not None:
+        policy = _callable("--policy", name)
+        if policy is None or isinstance(policy, type):
+            raise ConfigError(f"--policy must name a function or an object to call with each step, got {name!r}.")
+        return policy
+    if type(task.schema["observation"]) is Array:  # which spares importing torch
+        return None
+    from rlbuffers.recipes.matching import make_agent
+
+    try:  # on the graph tasks, only some actions are legal
+        return make_agent(task.schema, task.observation_space, task.action_space, 1, 1).random_policy
+    except ConfigError:
+        return None
+
+
+def _open_sampler(config: Config, task: Task, policy: Any, steps: int) -> Sampler:
+    """Never staggered or restarted, since either would cut episodes short."""
+    chosen, width = config.sampler, min(config.batch.B, steps)
+    spec = BatchSpec(min(config.batch.T, -(-steps // width)), width)
+    check_storage(storage_slots(task.schema, *spec)[0])
+    schema = {name: task.schema[name] for name in ("observation", "action", "env_info")}
+    options: dict[str, Any] = {"seed": chosen.seed, "schema": schema, "observe": task.observe, "clip_actions": True}
+    if chosen.kind == "serial":
+        return SerialSampler(task.make_env, policy, spec, **options)
+    options.update(workers=chosen.workers, start_method=chosen.start_method, pin=chosen.pin, timeout=chosen.timeout)
+    if chosen.kind == "cpu":
+        return CpuSampler(task.make_env, policy, spec, **options)
+    options.update(device=chosen.device, groups=chosen.groups, cuda_graph=chosen.cuda_graph)
+    return GpuSampler(task.make_env, policy, spec, **options)
+
+
+def _env_spec(task: Task) -> str | None:
+    """What Minari's `recover_environment` needs, where Gymnasium can put it in JSON."""
+    env = task.make_env()
+    try:
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            return env.spec.to_json()
+        return None
+    finally:
+        getattr(env, "close", lambda: None)()
+
+
+def _save_replay(recording: Recording, folder: Path, scratch: Path, report: Report) -> None:
+    path, done = None if recording.in_memory else scratch / "table", 0
+    with Replay(recording.schema, recording.steps + recording.count_episodes(), path=path) as replay:
+        for rows in recording.blocks():
+            replay.extend(rows)
+            report("Saving", done := done + len(rows["reward"]), recording.steps)
+        replay.save(folder)

@@ -1,0 +1,51 @@
+"""`rlbuffers inspect`: what a dataset holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from rlbuffers.cli.display import say
+from rlbuffers.cli.terminal import printable
+from rlbuffers.core.text import format_bytes, format_table
+from rlbuffers.core.tree import join
+from rlbuffers.datasets.describe import summarise
+from rlbuffers.datasets.summary import Spread, Summary
+from rlbuffers.schema import Array, Schema
+
+
+def run(path: str) -> None:
+    summary = summarise(path)
+    say(printable(f"{path}: {summary.format}", keep=""))
+    for rows in (_facts(summary), [("field", "holds"), *_fields(summary.schema, "")]):
+        say()
+        say(format_table([[printable(cell, keep="") for cell in row] for row in rows]))
+    for note in summary.notes:
+        say(f"\n{printable(note, keep='')}")
+
+
+def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
+    episodes = summary.lengths.count
+    yield "steps" if episodes else "rows", f"{summary.steps:,}"
+    if episodes:
+        still_open = episodes - summary.terminated - summary.truncated
+        ends = f"{summary.terminated:,} terminated, {summary.truncated:,} truncated"
+        yield "episodes", f"{episodes:,}"
+        yield "ends", ends + (f", {still_open:,} open" if still_open else "")
+        yield "length", _spread(summary.lengths, ",.0f", ",.1f")
+        yield "return", f"{_spread(summary.returns, ',.2f', ',.2f')}, total {summary.returns.total:,.2f}"
+        yield "lost rows", f"{summary.lost:,}" + (" (their next observation is unknown)" if summary.lost else "")
+    yield from summary.details.items()
+    yield "size", f"{format_bytes(summary.disk_bytes)} on disk, about {format_bytes(summary.memory_bytes)} loaded"
+
+
+def _spread(values: Spread, ends: str, middle: str) -> str:
+    return f"min {values.least:{ends}}, mean {values.total / values.count:{middle}}, max {values.most:{ends}}"
+
+
+def _fields(schema: Schema, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(schema, Mapping | tuple):
+        members = schema.items() if isinstance(schema, Mapping) else ((f"item{i}", m) for i, m in enumerate(schema))
+        for name, member in members:
+            yield from _fields(member, join(path, name))
+    elif schema is not None:
+        yield path or "row", f"{schema.dtype} {list(schema.shape)}" if type(schema) is Array else repr(schema)

@@ -1,0 +1,173 @@
+"""D4RL's and d3rlpy 1's HDF5: one array for each field, with every episode end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from rlbuffers.core.errors import FormatError
+from rlbuffers.core.machine import available_memory
+from rlbuffers.datasets import columns
+from rlbuffers.datasets.columns import TEXT, Key, name_of
+from rlbuffers.datasets.hdf5 import Hdf5, Hdf5Column
+from rlbuffers.datasets.reader import Block, Counts, Infos, Reader, Watcher, block_rows
+
+_FLAGS = {
+    "terminals": "terminal",
+    "terminations": "terminal",
+    "timeouts": "timeout",
+    "truncations": "timeout",
+    "episode_terminals": "boundary",
+}
+
+
+class FlatReader(Reader):
+    def __init__(self, path: Path, file: Hdf5, infos: Infos) -> None:
+        names = file.names(file.root)
+        super().__init__(path, "d3rlpy 1 HDF5" if "episode_terminals" in names else "D4RL HDF5", file.close)
+        if "terminals" not in names and "terminations" not in names:
+            raise FormatError("terminals is missing, so nothing says where its episodes end.")
+
+        def below(name: str) -> dict[Key, Hdf5Column]:
+            found = dict(file.columns(file.root, name, (name,)))
+            if not found:
+                raise FormatError(f"{name} is an empty group.")
+            return found
+
+        self._observations = below("observations")
+        self._successors = below("next_observations") if "next_observations" in names else {}
+        self._flags = {name: file.column(file.root, name) for name in _FLAGS if name in names}
+        self._others = below("actions") | {("rewards",): file.column(file.root, "rewards")}
+        self._others.update(file.infos(file.root, infos))
+        self._steps = self._check()
+        self._block = block_rows(sum(map(columns.row_bytes, [*self._observations.values(), *self._others.values()])))
+        self._stray = self._jumps = 0
+
+    def _check(self) -> int:
+        scalars: dict[Key, Hdf5Column] = {(name,): column for name, column in self._flags.items()}
+        scalars["rewards",] = self._others["rewards",]
+        first, column = next(iter(self._observations.items()))
+        steps = columns.rows_of(first, column)
+        for key, column in (self._observations | self._successors | self._others | scalars).items():
+            if (rows := columns.rows_of(key, column)) != steps:
+                advice = columns.info_advice(key)
+                raise FormatError(f"{name_of(key)} has {rows:,} rows, but {name_of(first)} has {steps:,}.{advice}")
+            if column.blobs:
+                raise FormatError(f"{name_of(key)} holds rows of varying length.")
+        for key, column in scalars.items():
+            columns.check_scalars(key, column)
+        now, after = (
+            {name_of(key[1:]): (column.shape, column.dtype == TEXT) for key, column in part.items()}
+            for part in (self._observations, self._successors)
+        )
+        if after and now != after:
+            shapes = (", ".join(f"{name} {form[0]}".strip() for name, form in part.items()) for part in (after, now))
+            raise FormatError("next_observations is {}, but observations is {}; they must be alike.".format(*shapes))
+        return steps
+
+    def _describe(self, measure_text: bool) -> None:
+        fields = {}
+        for key, column in (self._observations | self._others).items():
+            alike = [column, *([self._successor_of(key)] if self._successors and key in self._observations else [])]
+            longest = max(map(columns.longest_text, alike)) if measure_text and column.dtype == TEXT else 0
+            fields[key] = columns.field_of(key, column.shape[1:], np.result_type(*(c.dtype for c in alike)), longest)
+        fields["rewards",] = columns.reward_field(self._others["rewards",].dtype)
+        self.schema = columns.step_fields(fields)
+
+    def _successor_of(self, key: Key) -> Hdf5Column:
+        return self._successors["next_observations", *key[1:]]
+
+    def survey(self, watcher: Watcher) -> Counts:
+        self._describe(measure_text=False)
+        watcher.admit(self._steps, self.schema)
+        self._check_written()
+        self._describe(measure_text=True)
+        counts, ended = Counts(self._steps), np.ones(1, bool)
+        for start, stop in self._ranges():
+            joined = self._observe(start, stop)[2] if self._successors else None
+            terminated, truncated = self._ends(start, stop, joined)
+            ended = np.concatenate([ended[-1:], terminated | truncated])
+            counts.episodes += int(ended[1:].sum())
+            if not self._successors:
+                counts.lost += int((lost := truncated & ~terminated).sum())
+                counts.lost_episodes += int((lost & ended[:-1]).sum())
+            watcher.advance(stop, self._steps)
+        if self._stray:
+            self.notes.append(
+                f"terminals is set {self._stray:,} times in the middle of an episode by episode_terminals."
+                " Those steps count as ordinary ones."
+            )
+        if self._jumps:
+            self.notes.append(
+                f"next_observations differs {self._jumps:,} times from the next row of observations, with no flag"
+                " between them. Each such step ends an episode, as truncated."
+            )
+        return counts
+
+    def _check_written(self) -> None:
+        for key, column in self._observations.items():
+            if not column.is_written():
+                problem = f"{name_of(key)} declares {self._steps:,} rows, but some or all were never written"
+                if self._steps * columns.row_bytes(column) > available_memory():
+                    raise FormatError(f"{problem}.")
+                self.notes.append(f"{problem}. They hold HDF5's fill value.")
+
+    def blocks(self) -> Iterator[Block]:
+        for start, stop in self._ranges():
+            now, after, joined = self._observe(start, stop)
+            terminated, truncated = self._ends(start, stop, joined)
+            ends = terminated | truncated
+            successors = {}
+            for key, values in now.items():
+                # Within an episode the next row is the successor, to the bit; a Replay would cut at any difference.
+                successor = np.concatenate([values[1:], values[-1:]])[: stop - start]
+                successor = successor.astype(np.result_type(values.dtype, after.get(key, values).dtype), copy=False)
+                successor[ends] = after.get(key, values[: stop - start])[ends]
+                successors["next_observation", *key[1:]] = successor
+            parts = {key: values[: stop - start] for key, values in now.items()} | successors
+            parts |= {key: column[start:stop] for key, column in self._others.items()}
+            parts["rewards",] = parts["rewards",].reshape(-1)
+            rows = columns.step_fields(parts) | {"terminated": terminated, "truncated": truncated}
+            yield Block(rows, np.zeros_like(ends) if after else ends)
+
+    def _ranges(self) -> Iterator[tuple[int, int]]:
+        return ((start, min(start + self._block, self._steps)) for start in range(0, self._steps, self._block))
+
+    def _observe(self, start: int, stop: int) -> tuple[dict[Key, np.ndarray], dict[Key, np.ndarray], np.ndarray | None]:
+        """Observations with one row of lookahead, the stated successors, and where the two agree."""
+        now = {key: column[start : stop + 1] for key, column in self._observations.items()}
+        if not self._successors:
+            return now, {}, None
+        after, joined = {key: self._successor_of(key)[start:stop] for key in now}, np.ones(stop - start, bool)
+        for key, values in now.items():
+            joined[: len(values) - 1] &= _same_rows(values[1:], after[key][: len(values) - 1])
+        return now, after, joined
+
+    def _ends(self, start: int, stop: int, joined: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """`terminated` and `truncated`. An episode also ends where its observations jump, and where the file does."""
+        marks = {role: np.zeros(stop + 1 - start, bool) for role in _FLAGS.values()}
+        for name, column in self._flags.items():
+            values = columns.flags(name, column[start : stop + 1], start)
+            marks[_FLAGS[name]][: len(values)] |= values
+        terminal, timeout = marks["terminal"][:-1], marks["timeout"][:-1]
+        ends = timeout | (marks["boundary"][:-1] if "episode_terminals" in self._flags else terminal)
+        ends[-1] |= stop == self._steps
+        if joined is not None:
+            self._jumps += int((~joined & ~ends).sum())
+            ends |= ~joined
+        # Some of d3rlpy's writers also flag the step before a terminal one.
+        self._stray += int((terminal & ~ends & ~marks["terminal"][1:]).sum())
+        return terminal & ends, timeout | (ends & ~terminal)
+
+
+def _same_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype != b.dtype and a.dtype.kind == b.dtype.kind == "f":  # one is the other, rounded
+        narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+        with np.errstate(over="ignore"):
+            a, b = a.astype(narrower), b.astype(narrower)
+    same = a == b
+    if a.dtype.kind in "fc":
+        same |= (a != a) & (b != b)
+    return same.all(axis=tuple(range(1, same.ndim)))

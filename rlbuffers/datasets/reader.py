@@ -1,0 +1,82 @@
+"""What the reader of a format provides: a survey of the file, and then its steps in blocks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers.core.errors import FormatError, RLBuffersError
+from rlbuffers.schema import Schema
+
+BLOCK_BYTES = 4 << 20
+BLOCK_ROWS = 1 << 16
+
+Infos = bool | Collection[str]  # all, none, or some by name
+
+
+class Block(NamedTuple):
+    """Consecutive steps. The last step of every episode has a flag, and an episode may go on in the next block."""
+
+    rows: dict[str, Any]  # [N] columns, as `Replay.extend` takes them
+    unknown: np.ndarray  # [N]: the file has no successor, and `next_observation` repeats the observation
+
+
+@dataclass
+class Counts:
+    steps: int = 0
+    episodes: int = 0
+    lost: int = 0  # steps whose successor is unknown, and matters
+    lost_episodes: int = 0  # episodes of nothing but such a step
+
+    @property
+    def slots(self) -> int:
+        return self.steps + self.episodes - self.lost_episodes
+
+
+class Watcher:
+    """Told of a survey's course. This one lets it run."""
+
+    def admit(self, steps: int, schema: dict[str, Schema]) -> None:
+        """The file has at least this many steps. Called before the work that grows with them."""
+
+    def advance(self, done: int, total: int) -> None:
+        pass
+
+
+class Reader:
+    """An open file. `schema` and `notes` are complete once `survey` has run, which must precede `blocks`."""
+
+    def __init__(self, path: Path, format: str, close: Callable[[], Any] = lambda: None) -> None:
+        self.path, self.format, self.close = path, format, close
+        self.schema: dict[str, Schema] = {}
+        self.notes: list[str] = []  # what a user should know before trusting the data
+
+    def survey(self, watcher: Watcher) -> Counts:
+        raise NotImplementedError
+
+    def blocks(self) -> Iterator[Block]:
+        raise NotImplementedError
+
+
+def block_rows(row_bytes: int) -> int:
+    return min(max(BLOCK_BYTES // max(row_bytes, 1), 1), BLOCK_ROWS)
+
+
+@contextlib.contextmanager
+def blaming(subject: object) -> Iterator[None]:
+    """Put `subject` in front of a `FormatError`, and make one of whatever a library raises on damaged bytes."""
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{subject}: {error}") from error.__cause__
+    except (RLBuffersError, Warning):
+        raise
+    except Exception as error:  # h5py, zipfile, pyarrow and Pillow raise a dozen types between them
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+        state = "cannot be read" if isinstance(error, PermissionError) else "is damaged or cut short"
+        raise FormatError(f"{subject} {state} ({cause}).") from error
