@@ -236,7 +236,7 @@ static PyObject *frames(Chain *c, PyObject *args) {
     int64_t *out = take(&held, out_array, 1, 'i', 8, n <= PY_SSIZE_T_MAX / c->frames ? n * c->frames : -2);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0; !held.failed && i < n; i++) {
-        if (i + 16 < n) PREFETCH(at(c, keys[i + 16]));
+        if (i + 16 < n && keys[i + 16] >= 0) PREFETCH(at(c, keys[i + 16]));
         int64_t key = keys[i];
         key = !inside(c, key) ? -1 : successors ? key : previous(c, key);
         int whole = key >= 0;

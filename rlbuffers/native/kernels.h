@@ -60,6 +60,7 @@ static inline uint64_t ring_slot(Ring *ring, uint64_t key) {
     uint64_t slot = key - ring->lap;
     slot -= slot >= ring->capacity ? ring->capacity : 0;
     if (slot >= ring->capacity) {
+        key &= KEY_LIMIT - 1; /* the lap of a negative key would wrap around, and seem to be that of a small one */
         slot = key % ring->capacity;
         ring->lap = key - slot;
     }

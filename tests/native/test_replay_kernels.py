@@ -1,0 +1,172 @@
+"""The replay kernels give their twins' bytes, and stay in bounds whatever they are given."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import rlbuffers as rb
+from rlbuffers.core.tree import leaves
+from rlbuffers.native import twins
+from rlbuffers.native.twins.chain import LAST_POSITION
+from rlbuffers.native.twins.tree import tree_size
+
+kernels = pytest.importorskip("rlbuffers.native._kernels")
+VIEWS = [rb.Transitions(), rb.Transitions(4, 0.9), rb.Windows(3, 2, 2, pad=True), rb.Windows(5), rb.Episodes()]
+SELECTORS = [rb.Uniform(), rb.Uniform(False), rb.Stratified(), rb.Epochs(), rb.Prioritized(1, 1)]
+
+
+def history(seed):
+    """Everything that a seeded run of a `Replay` draws, and then its memory."""
+    rng = np.random.default_rng(seed)
+    sizes = {"frames": rb.Array((3, 2), "int16"), "list": rb.Ragged((2, 5), "int16", axes=(0, 1), pad=258)}
+    parts = {"view": VIEWS[seed % 5], "selector": SELECTORS[seed // 5 % 5], "packed_bytes": 700 if seed % 2 else None}
+    schema = {"observation": sizes, "action": rb.Array((int(rng.integers(1, 300)),), "uint8")}
+    replay = rb.Replay(schema, int(rng.integers(30, 700)), frame_stack=3, seed=seed, **parts)
+    stacks, seen = rng.integers(2, size=(7, 3, 1)).repeat(2, axis=2), []
+
+    def observe(stacks):
+        return {"frames": stacks, "list": [np.ones((s[0, 0] % 2 + 1, s[-1, 0] % 6), int) for s in stacks]}
+
+    for _ in range(120):
+        after = np.concatenate([stacks[:, 1:], rng.integers(99, size=(7, 1, 2))], axis=1)
+        action, ends = rng.integers(256, size=(7, *schema["action"].shape)), rng.random((3, 7)) < 0.05
+        replay.add(observe(stacks), action, rng.random(7), observe(after), *ends[:2], priorities=rng.random(7))
+        stacks = np.where(ends.any(axis=0)[:, None, None], rng.integers(2, size=(7, 3, 1)), after)
+        with contextlib.suppress(rb.NotEnoughData):
+            seen += leaves(drawn := replay.sample(int(rng.integers(1, 25))))
+            replay.update_priorities(drawn.keys - rng.integers(3), rng.random(len(drawn.keys)))
+    return [*seen, replay._memory.block]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_replay_is_the_same_on_the_twins(seed, monkeypatch):
+    results = []
+    for module in (kernels, twins):
+        for name in twins.__all__:
+            if hasattr(kernels, name):
+                monkeypatch.setattr(rb.native, name, getattr(module, name))
+        results.append(history(seed))
+    assert len(results[0]) > 100
+    for ours, theirs in zip(*results, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("capacity", [1, 7, 8, 9, 64, 65, 513, 5000])
+def test_trees_agree_and_never_draw_a_row_without_mass(capacity):
+    rng, results = np.random.default_rng(capacity), []
+    keys, masses = rng.integers(-3, 2 * capacity + 3, (9, 700)), 10 ** rng.uniform(-150, 150, (9, 700))
+    for module in (kernels, twins):
+        tree = module.mass_tree(nodes := np.zeros(tree_size(capacity)), capacity)
+        counts = [tree.set(keys[i], masses[i], 2, capacity + 2, i % 3 - 1) for i in range(9)]
+        before = nodes.copy()
+        tree.rebuild()
+        assert (nodes == before).all()
+        tree.draw(drawn := np.empty(600, np.int64), np.empty(600, np.float32), chances := np.empty(600), 5, 2, 0.4)
+        assert (nodes[drawn % capacity] > 0).all()
+        results.append((counts, nodes.tolist(), drawn.tolist(), chances.tolist()))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("module", [kernels, twins], ids=["c", "twin"])
+def test_an_endless_episode_keeps_its_stride(module):
+    links, keys, no = np.zeros((20, 4), np.int32), np.arange(1, 11), np.zeros(10, bool)
+    state = np.array([0]), np.array([LAST_POSITION - 2])
+    module.step_chain(links, 1, 0, 1, 3, 0).link(0, 11, keys, (keys == 1).astype(np.int32), no, no, no.copy(), *state)
+    assert (links[1:11, 2] - LAST_POSITION).tolist() + (state[1] - LAST_POSITION).tolist() == [-2, -1, 0] * 3 + [-2, -1]
+
+
+EXTREMES = [0, 1, -1, 2, 3, 7, 8, 64, 2**31 - 1, -(2**31), 2**62 - 1, 2**62, 2**63 - 1, -(2**63)]
+
+
+class Fuzzer:
+    """Arguments that are nearly right, with arrays that lie between guard bytes."""
+
+    def __init__(self, seed):
+        self.rng, self.blocks = np.random.default_rng(seed), []
+
+    def number(self, usual):
+        return usual if self.rng.random() < 0.9 else EXTREMES[self.rng.integers(len(EXTREMES))]
+
+    def array(self, dtype, *shape, most=9):
+        rng = self.rng
+        if rng.random() < 0.04:
+            dtype = rng.choice(["u1", "i4", "i8", "f2", "f4", "f8", "?", "c8"])
+        if rng.random() < 0.06:
+            shape = rng.integers(5, size=rng.integers(4))
+        values = rng.integers(-1, most, shape)
+        values = np.where(rng.random(shape) < rng.choice([0, 0, 0.2]), rng.choice(EXTREMES, shape), values)
+        with np.errstate(all="ignore"):
+            values = values.astype(dtype)
+        if rng.random() < 0.5:  # alone in its allocation, where AddressSanitizer sees reads too
+            return values if rng.random() < 0.98 else values.astype(object)
+        self.blocks.append(block := np.full(values.nbytes + 128, 0xA5, np.uint8))
+        array = block[64:-64].view(dtype).reshape(shape)
+        array[...] = values
+        return array
+
+    def calls(self):
+        a, number, n = self.array, self.number, int(self.rng.integers(6))
+
+        def keys(*shape):
+            return a("i8", *shape or (n,), most=14)
+
+        def span():
+            return number(3), number(12)
+
+        def mover():
+            spans = np.array([[number(0), number(4)], [number(4), number(20)]])
+            return kernels.record_mover(a("u1", 9, 24), a("u1", 24), spans if n else a("i8", 2, 2))
+
+        def tree():
+            nodes = a("f8", tree_size(70))
+            nodes.flat[: n % 2 * 200 : 7] = np.nan if nodes.dtype.kind == "f" else 0
+            return kernels.mass_tree(nodes, number(70))
+
+        def chain():
+            return kernels.step_chain(a("i4", 9, 4, most=5 if n % 2 else 32), *map(number, (2, 1, 3, 2, n % 3)))
+
+        flags = [a("?", 2, n) for _ in range(3)]
+        return [
+            lambda: kernels.integers(keys(), 1, number(2), number(9), n % 2),
+            lambda: kernels.uniform(a("f8", n, 2), keys(), 3),
+            lambda: mover().gather(keys(), [a("f4", n), a("i4", n, 5)]),
+            lambda: mover().scatter(keys(), [a("f4", n), a("i4", n, 5)], number(2)),
+            lambda: kernels.mark_unequal(a("?", n), a("f4", n, 2), a("f4", n, 2)),
+            lambda: kernels.move_runs(a("u1", 11), keys(), a("u1", n, 2, 8), abs(a("i8", n, 2))),
+            lambda: kernels.move_runs(a("u1", 11), keys(), a("u1", n, 2, 8), abs(a("i8", n, 2)), b"abc"[: n % 4]),
+            lambda: kernels.to_masses(a("f8", n), a("f4", n), 0.5, 0, 9),
+            lambda: tree().set(keys(), a("f8", n), *span(), n - 2),
+            lambda: tree().find(keys(), keys(), number(3)),
+            lambda: tree().draw(keys(), a("f4", n), a("f8", n), 1, number(3), 0.5),
+            lambda: chain().link(*span(), keys(2, n) + 3, a("i4", 2, n, most=2), *flags, abs(keys()), abs(keys())),
+            lambda: chain().settle(*span(), keys()),
+            lambda: chain().evict(*span(), number(7)),
+            lambda: chain().follow(*span(), keys(4, n), keys(), number(1)),
+            lambda: chain().lengths(*span(), keys(), keys()),
+            lambda: chain().frames(*span(), keys(n, 2), keys(), n % 2),
+            lambda: chain().returns(keys(), a("f4", n), a("f4", n, 2), keys(3, n), a("f4", 3, n, 2), 0.5),
+            lambda: kernels.gather([a("f4", n, 2)], [a("f4", 14, 2)], abs(keys())),
+            lambda: kernels.row_copier([a("f4", 6, 2)], [a("f4", 9, 2)])(number(1), number(2), number(3)),
+            lambda: kernels.array_writer(a("f4", 3, 4), np.asarray, a("i4", 3), (number(0),), bytes(4))(
+                number(1), a("f4", n)
+            ),
+            lambda: kernels.link_checker(a("i4", 3, 9, 2), a("i4", 3), a("i4", 3), a("i4", 3), id)(number(1), None),
+            lambda: kernels.step_tally(a("f8", n), a("f8", n), a("f4", 9), keys(), number(1))(number(2)),
+            lambda: kernels.post(a("i4", n, twins.FLAG_WIDTH), number(1)),
+            lambda: kernels.wait(a("i4", n, twins.FLAG_WIDTH), number(1), 0, 0, 0),
+        ]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_no_argument_takes_a_kernel_out_of_bounds(seed):
+    fuzzer, accepted = Fuzzer(seed), set()
+    for _ in range(150):
+        for number, call in enumerate(calls := fuzzer.calls()):
+            with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError, BufferError, AttributeError):
+                call()
+                accepted.add(number)
+        assert all((block[:64] == 0xA5).all() and (block[-64:] == 0xA5).all() for block in fuzzer.blocks)
+        fuzzer.blocks.clear()
+    assert accepted == set(range(len(calls)))
