@@ -1,0 +1,351 @@
+"""`Mixture`: one batch from several tables or replays."""
+
+from __future__ import annotations
+
+import contextlib
+import reprlib
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers import schema as fields
+from rlbuffers.buffers.trim import trim_padding
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError, TableClosed, real_number, whole_number
+from rlbuffers.core.tree import join, leaves
+from rlbuffers.replay.base import BaseTable
+from rlbuffers.replay.drawn import Drawn, Outputs
+from rlbuffers.replay.feeding import feed
+from rlbuffers.replay.intake import as_keys, as_priorities
+from rlbuffers.schema.binding import binding_of
+from rlbuffers.schema.field import Field, Schema, Site
+from rlbuffers.schema.record import Nothing, Record, as_field
+
+
+class Mixed(NamedTuple):
+    """A `Drawn` with `source` [n], the int64 place of each row's buffer in the mixture. Rows are in that order.
+
+    `keys` are the mixture's own. `weights` are each buffer's, and so correct for its priorities but not for the
+    shares. `probabilities` are each buffer's times its share.
+    """
+
+    data: Any
+    keys: Any
+    weights: Any
+    probabilities: Any
+    source: Any
+
+
+class Mixture:
+    """Draws from `(buffer, weight)` pairs in proportion to the weights, such as from expert and agent data.
+
+    Each buffer gives its exact share of every batch, rounded up or down at random so that the mean is exact too. A
+    batch has the fields that all the buffers' draws have, less the dotted paths in `ignore`, at the widest of their
+    dtypes and maxima: that is `schema`. `weights` may be changed, and a buffer with a weight of 0 may be empty.
+
+    >>> import rlbuffers as rb
+    >>> expert, agent = (rb.Table({"x": rb.Array((), dtype)}, 9) for dtype in ("int8", "float32"))
+    >>> keys = expert.add({"x": 1}), agent.add({"x": 0.5})
+    >>> drawn = Mixture([(expert, 0.25), (agent, 0.75)]).sample(4)
+    >>> drawn.data.x.tolist(), drawn.source.tolist()
+    ([1.0, 0.5, 0.5, 0.5], [0, 1, 1, 1])
+    """
+
+    def __init__(
+        self, members: Iterable[tuple[BaseTable, float]], seed: Any = None, *, ignore: str | Iterable[str] = ()
+    ) -> None:
+        pairs = _checked_pairs(members)
+        self.buffers = tuple(buffer for buffer, _ in pairs)
+        self.weights = [weight for _, weight in pairs]
+        try:
+            self._rng = np.random.default_rng(seed)
+        except (TypeError, ValueError):
+            problem = f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}."
+            raise ConfigError(problem) from None
+        self._time_axes = _common_time_axes(self.buffers)
+        drawn = [_drawn_field(buffer) for buffer in self.buffers]
+        self.schema = _common_schema(drawn, {ignore} if isinstance(ignore, str) else set(ignore))
+        layout = as_field(self.schema).layout(Site())
+        self._outputs, self._slots = Outputs(layout), leaves(layout)
+        # For each buffer, which of its arrays goes into each of ours.
+        theirs = [list(_paths(field.layout(Site()))) for field in drawn]
+        self._origins = [[paths.index(path) for path in _paths(layout)] for paths in theirs]
+        # A queue cannot take back what it gave, so it is asked once the others have answered.
+        self._order = sorted(range(len(drawn)), key=lambda source: self.buffers[source].selector.consumes)
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        """Each buffer's share, scaled to a sum of 1."""
+        return tuple(self._shares.tolist())
+
+    @weights.setter
+    def weights(self, weights: Iterable[float]) -> None:
+        given = list(weights) if np.iterable(weights) else []
+        if len(given) != len(self.buffers):
+            raise ConfigError(
+                f"weights must have one for each of {len(self.buffers)} buffers, got {reprlib.repr(weights)}."
+            )
+        values = np.array([real_number(f"The weight of buffer {source}", w) for source, w in enumerate(given)])
+        if not values.any():
+            raise ConfigError("Every weight is 0. Give at least one buffer a weight above 0.")
+        values = values / values.max()  # so that the sum is finite
+        self._shares = values / values.sum()
+
+    def __len__(self) -> int:
+        return sum(map(len, self.buffers))
+
+    def sample(self, n: int, *, trim: bool = False, timeout: float | None = None) -> Mixed:
+        """Draw `n` rows, which are the caller's own. `trim` and `timeout` are as for a table.
+
+        A buffer that draws by `Epochs` goes on into its next epoch, so a batch is never short.
+        """
+        n, shares = whole_number("n", n), self._shares
+        # One random offset for all the borders keeps the total, and makes each count's mean exact.
+        borders = (np.round(shares.cumsum() * n, 9) + self._rng.random()).astype(np.int64).clip(max=n)
+        borders[np.flatnonzero(shares)[-1] :] = n
+        counts = np.diff(borders, prepend=0)
+        parts = self._draw(counts.tolist(), timeout)
+        source = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+        keys, weights, chances = (np.concatenate([drawn[i] for _, drawn in parts]) for i in (1, 2, 3))
+        data = self._joined(parts, n)
+        data = trim_padding(data) if trim else data
+        return Mixed(data, keys * len(counts) + source, weights, chances * shares[source], source)
+
+    def _draw(self, counts: list[int], timeout: float | None) -> list[tuple[int, Drawn]]:
+        parts: list[tuple[int, Drawn]] = []
+        began, patience = time.monotonic(), timeout
+        try:
+            for source in self._order:
+                left = counts[source]
+                while left:
+                    parts.append((source, self.buffers[source].sample(left, timeout=patience)))
+                    left -= len(parts[-1][1].keys)
+                    patience = None if timeout is None else max(0.0, round(timeout - (time.monotonic() - began), 3))
+        except BaseException as error:
+            for giver, drawn in reversed(parts):
+                with contextlib.suppress(TableClosed):
+                    self.buffers[giver]._put_back(drawn.keys)
+            if isinstance(error, NotEnoughData):
+                raise type(error)(f"Buffer {source} of the mixture cannot give its share. {error}") from None
+            raise
+        return sorted(parts, key=lambda part: part[0])
+
+    def _joined(self, parts: list[tuple[int, Drawn]], n: int) -> Any:
+        axis, arrays = len(self._time_axes), [leaves(drawn.data) for _, drawn in parts]
+        times = [max(columns[0].shape[i] for columns in arrays) for i in range(axis)]
+        targets, end = self._outputs.allocate((*times, n)), 0
+        for (source, drawn), columns in zip(parts, arrays, strict=True):
+            start, end = end, end + len(drawn.keys)
+            rows = (*[slice(None)] * axis, slice(start, end))
+            for target, slot, origin in zip(targets, self._slots, self._origins[source], strict=True):
+                room, values = target[rows], columns[origin]
+                if room.shape != values.shape:
+                    room[...] = slot.fill
+                    room = room[tuple(map(slice, values.shape))]
+                room[...] = values
+        return self._outputs.assemble(targets)
+
+    def batches(
+        self,
+        n: int,
+        *,
+        device: Any = None,
+        prefetch: int = 2,
+        trim: bool = False,
+        count: int | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Mixed]:
+        """Draws of `n` without end, or `count` of them, as tensors on `device`. `keys` and `source` stay NumPy.
+
+        A thread draws up to `prefetch` batches ahead, so those miss the latest rows, priorities and weights.
+        """
+        return feed(self, n, device, prefetch, trim, count, timeout)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> int:
+        """Pass each priority to its row's buffer, and return how many rows were still there. `keys` are this
+        mixture's, in any order or selection. If one priority is refused, no buffer changes."""
+        keys = as_keys(keys)
+        values = np.broadcast_to(as_priorities(priorities, keys.shape).reshape(-1), keys.size)
+        routes = list(self._routes(keys.reshape(-1)))
+        for buffer, chosen, _ in routes:
+            buffer.selector.masses(np.where(chosen, values, 0))  # in place, so that an error gives the caller's row
+        return sum(buffer.update_priorities(own, values[chosen]) for buffer, chosen, own in routes)
+
+    def _routes(self, keys: np.ndarray) -> Iterator[tuple[BaseTable, np.ndarray, np.ndarray]]:
+        """Each buffer that some of the keys belong to, which those are, and its own keys for them."""
+        own, sources = np.divmod(keys, len(self.buffers))
+        for source, buffer in enumerate(self.buffers):
+            if (chosen := sources == source).any():
+                yield buffer, chosen, own[chosen]
+
+    def _may_draw_ahead(self) -> bool:
+        # Not by epochs either: a share may span an epoch's end, and then cannot be put back as it was.
+        sharing = [buffer for buffer, share in zip(self.buffers, self._shares, strict=True) if share]
+        return all(not buffer.selector.may_fall_short and buffer._may_draw_ahead() for buffer in sharing)
+
+    def _put_back(self, keys: np.ndarray) -> None:
+        for buffer, _, own in self._routes(keys):
+            buffer._put_back(own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_outputs"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _outputs=Outputs(as_field(state["schema"]).layout(Site())))
+
+    def __repr__(self) -> str:
+        parts = (f"  {share:.3g} from {buffer!r}" for buffer, share in zip(self.buffers, self.weights, strict=True))
+        return "\n".join(["Mixture of", *parts])
+
+
+def _checked_pairs(members: Any) -> list[tuple[BaseTable, float]]:
+    members = members.items() if isinstance(members, Mapping) else members
+    pairs = list(members) if isinstance(members, Iterable) else []
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise ConfigError(f"A Mixture takes pairs such as [(expert, 0.5), (agent, 0.5)], got {reprlib.repr(members)}.")
+    for source, (buffer, _) in enumerate(pairs):
+        if not isinstance(buffer, BaseTable):
+            raise ConfigError(f"Buffer {source} must be a Table or a Replay, got {reprlib.repr(buffer)}.")
+    if sum(buffer.selector.consumes for buffer, _ in pairs) > 1:
+        raise ConfigError("A Mixture can have one Fifo table at most: if a second fell short, rows would be lost.")
+    return pairs
+
+
+def _common_time_axes(buffers: Sequence[BaseTable]) -> tuple[int | None, ...]:
+    """The axes before the batch's, with None for one that varies."""
+    views = [getattr(buffer, "view", None) for buffer in buffers]
+    axes = [buffer._lead(1, None)[:-1] for buffer in buffers]
+    forms = [(own, view.reach.behind if view and own else 0) for own, view in zip(axes, views, strict=True)]
+    for source, form in enumerate(forms):
+        if form != forms[0]:
+            first, other = (views[i] or "a table's rows" for i in (0, source))
+            raise ConfigError(
+                f"Buffer 0 draws {first}, but buffer {source} draws {other}, and those do not line up in one batch. "
+                "Give them the same kind of view, and windows the same length and burn_in."
+            )
+    return axes[0]
+
+
+def _drawn_field(buffer: BaseTable) -> Field:
+    binding = binding_of(buffer._outputs.layout)
+    return binding.field if binding else as_field(buffer.schema)
+
+
+def _paths(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The names that lead to each array of a layout. They are not joined, since a name may have a dot."""
+    if isinstance(node, NamedArrayTuple):
+        for name, child in node._items():
+            yield from _paths(child, (*path, name))
+    elif node is not None:
+        yield path
+
+
+def _names(schema: Schema, path: str = "") -> Iterator[str]:
+    """The dotted path of each member, as errors give them."""
+    node = as_field(schema)
+    if isinstance(node, fields.Maybe | fields.Sequence | fields.OneOf):
+        yield from _names(node.items if isinstance(node, fields.OneOf) else node.item, path)
+    elif isinstance(node, Record | fields.Graph):
+        record = node if isinstance(node, Record) else Record({"nodes": node.nodes, "edges": node.edges})
+        for name, member in zip(record.names, record.fields, strict=True):
+            yield join(path, name)
+            yield from _names(member, join(path, name))
+
+
+def _common_schema(drawn: list[Field], ignore: set[str]) -> Schema:
+    known = {path for field in drawn for path in _names(field)}
+    if unknown := [path for path in ignore if path not in known]:
+        raise ConfigError(f"ignore has {unknown[0]!r}, but the buffers' fields are {sorted(known)}.")
+    schema = _common(drawn, "", ignore)
+    kept = {path[:1] for path in _paths(as_field(schema).layout(Site()))}
+    if not kept:
+        raise SchemaError("The buffers have no field in common", "Give the fields that you need the same names.")
+    for name in {"observation", "action"} - ignore:
+        if (name,) not in kept and all(name in getattr(field, "names", ()) for field in drawn):
+            raise SchemaError("has no member that every buffer has", "Give its members the same names.", name)
+    return schema
+
+
+def _common(given: Sequence[Any], path: str, ignore: set[str]) -> Schema:
+    """The narrowest schema that holds, unchanged, whatever all of the given ones have."""
+    nodes: list[Any] = [as_field(schema) for schema in given]
+    first = nodes[0]
+    if path in ignore or any(isinstance(node, Nothing) for node in nodes):
+        return None
+    for source, node in enumerate(nodes):
+        if _outline(node) != _outline(first):
+            problem = f"is {_shown(first)} in buffer 0, but {_shown(node)} in buffer {source}"
+            raise SchemaError(problem, _advice(path), path)
+
+    def each(name: str) -> list[Any]:
+        return [getattr(node, name) for node in nodes]
+
+    def inner(parts: Sequence[Any], name: str | None = None) -> Schema:
+        return _common(parts, path if name is None else join(path, name), ignore)
+
+    kind = type(first)
+    if kind is Record:
+        members = [dict(zip(node.keys, node.fields, strict=True)) for node in nodes]
+        common = {key: inner([own.get(key) for own in members], str(key)) for key in first.keys}
+        return tuple(common.values()) if first.positional else {k: v for k, v in common.items() if v is not None}
+    if kind is fields.Array:
+        return fields.Array(first.shape, _common_dtype(each("dtype"), path))
+    if kind is fields.Ragged:
+        widest = np.max(each("max_shape"), axis=0).tolist()
+        return fields.Ragged(widest, _common_dtype(each("dtype"), path), first.axes, first.pad)
+    if kind is fields.Text:
+        return fields.Text(max(each("max_bytes")))
+    if kind is fields.AnyShape:
+        return fields.AnyShape(max(each("max_size")), max(each("max_rank")), _common_dtype(each("dtype"), path))
+    if kind is fields.Maybe:
+        return fields.Maybe(inner(each("item")))
+    if kind is fields.OneOf:
+        return fields.OneOf(*inner(each("items")))
+    if kind is fields.Sequence:
+        item = _with_arrays(inner(each("item")), path)
+        return fields.Sequence(item, max(each("max_length")), stack=first.stack)
+    if kind is fields.Graph:
+        node, edge = _with_arrays(inner(each("nodes"), "nodes"), join(path, "nodes")), inner(each("edges"), "edges")
+        edge = edge if leaves(edge) else None
+        return fields.Graph(node, edge, max_nodes=max(each("max_nodes")), max_edges=max(each("max_edges")))
+    return first
+
+
+def _outline(node: Any) -> tuple[Any, ...]:
+    """What no widening can reconcile."""
+    kind = type(node)
+    if kind is Record:
+        return kind, len(node.keys) if node.positional else None
+    if kind is fields.Array:
+        return kind, node.shape
+    if kind is fields.Ragged:
+        fixed = [None if axis in node.axes else size for axis, size in enumerate(node.max_shape)]
+        return kind, fixed, node.pad if node.pad == node.pad else "nan"
+    if kind is fields.OneOf:
+        return kind, len(node.items)
+    widens = kind in (fields.Text, fields.AnyShape, fields.Maybe, fields.Sequence, fields.Graph)
+    return kind, None if widens else node
+
+
+def _common_dtype(dtypes: list[np.dtype], path: str) -> np.dtype:
+    common = np.result_type(*dtypes)
+    if common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
+        problem = f"has the dtypes {', '.join(map(str, dtypes))}, and no one dtype holds all their values"
+        raise SchemaError(problem, _advice(path), path)
+    return common
+
+
+def _with_arrays(item: Schema, path: str) -> Schema:
+    if not leaves(item):
+        raise SchemaError("has no member that every buffer has", _advice(path), path)
+    return item
+
+
+def _shown(node: Field) -> str:
+    return repr(node.members if isinstance(node, Record) else node)
+
+
+def _advice(path: str) -> str:
+    return "Declare it alike in each" + (f", or leave it out with ignore=[{path!r}]." if path else ".")

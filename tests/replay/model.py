@@ -1,0 +1,283 @@
+"""What tables and replays must hold and draw, in plain, slow Python over lists of rows and of episodes.
+
+It follows the documentation, not the implementation. Where the documentation leaves a choice, it gives bounds.
+"""
+
+import collections
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+import rlbuffers as rb
+from rlbuffers.core.tree import leaves, named_leaves
+
+FLAG, NUMBER = rb.Array((), "bool"), rb.Array((), "float32")
+
+
+def assert_rows(data, schema, rows):
+    """That a batch [n] holds these plain rows, padding and dtypes included."""
+    expected = rb.allocate(schema, len(rows))
+    for i, row in enumerate(rows):
+        expected[i] = row
+    assert_equal_batches(data, expected)
+
+
+def assert_runs(data, schema, runs):
+    """That a batch [T, n] holds these lists of plain rows, and is empty where they have None or have ended."""
+    expected = rb.allocate(schema, (max(map(len, runs)), len(runs)))
+    for i, run in enumerate(runs):
+        for t, row in enumerate(run):
+            if row is not None:
+                expected[t, i] = row
+    assert_equal_batches(data, expected)
+
+
+def assert_equal_batches(got, expected):
+    got, expected = dict(named_leaves(got)), dict(named_leaves(expected))
+    assert got.keys() == expected.keys()
+    for path, array in expected.items():
+        if (got[path].shape, got[path].dtype, got[path].tobytes()) != (array.shape, array.dtype, array.tobytes()):
+            np.testing.assert_array_equal(got[path], array, err_msg=path, strict=True)
+
+
+def padded_bytes(schema):
+    """At least what one packed row takes, with room for its bookkeeping."""
+    return sum(leaf.nbytes + 16 for leaf in leaves(rb.allocate(schema, 1))) + 64
+
+
+class Selection:
+    """Checks draws against a selector's rule, given the drawable keys, oldest first."""
+
+    def __init__(self, name, alpha=0.7, beta=0.5, eps=0.01):
+        self.name, self.alpha, self.beta, self.eps = name, alpha, beta, eps
+        self.priorities, self.highest = {}, 1.0
+        self.turn, self.turns, self.drawable_since = 0, collections.defaultdict(list), {}
+
+    def selector(self):
+        return {
+            "uniform": rb.Uniform,
+            "distinct": lambda: rb.Uniform(replace=False),
+            "stratified": rb.Stratified,
+            "epochs": rb.Epochs,
+            "prioritized": lambda: rb.Prioritized(alpha=self.alpha, beta=self.beta, eps=self.eps),
+            "fifo": rb.Fifo,
+        }[self.name]()
+
+    def set(self, keys, priorities=None):
+        given = np.broadcast_to(self.highest if priorities is None else priorities, np.shape(keys)).ravel().tolist()
+        self.priorities.update(zip(np.ravel(keys).tolist(), given, strict=True))  # for a repeated key the last wins
+        self.highest = max([self.highest, *given])
+
+    def probabilities(self, drawable):
+        prioritized = self.name == "prioritized"
+        masses = [(self.priorities[key] + self.eps) ** self.alpha if prioritized else 1 for key in drawable]
+        return {key: mass / sum(masses) for key, mass in zip(drawable, masses, strict=True)}
+
+    def check(self, drawn, n, drawable):
+        keys = drawn.keys.tolist()
+        assert (drawn.keys.dtype, drawn.weights.dtype, drawn.probabilities.dtype) == (np.int64, np.float32, np.float64)
+        assert drawn.keys.shape == drawn.weights.shape == drawn.probabilities.shape
+        assert 0 < len(keys) <= n if self.name == "epochs" else len(keys) == n
+        assert set(keys) <= set(drawable)
+        if self.name in ("distinct", "epochs"):
+            assert len(set(keys)) == len(keys)
+        if self.name == "epochs":
+            self._check_no_key_is_starved(keys, drawable)
+        if self.name == "fifo":
+            assert keys == drawable[:n] and (drawn.weights == 1).all()
+            return
+        chances = self.probabilities(drawable)
+        assert drawn.probabilities.tolist() == pytest.approx([chances[key] for key in keys], rel=1e-6)
+        least = min(chances.values())
+        assert drawn.weights.tolist() == pytest.approx([(least / chances[key]) ** self.beta for key in keys], rel=1e-5)
+
+    def _check_no_key_is_starved(self, keys, drawable):
+        """However rows that arrive during an epoch are treated, three draws of one key span a whole epoch."""
+        self.turn += 1
+        self.drawable_since = {key: self.drawable_since.get(key, self.turn) for key in drawable}
+        for key in keys:
+            self.turns[key].append(self.turn)
+        start = max((self.turns[key][-3] for key in keys if len(self.turns[key]) >= 3), default=0)
+        for key, since in self.drawable_since.items():
+            assert since > start or max(self.turns[key], default=0) >= start, f"{key} was left out of an epoch"
+
+
+@dataclass
+class Step:
+    observation: object
+    next_observation: object
+    fields: dict  # action, reward and any others
+    terminated: bool
+    truncated: bool
+    first: bool = False  # whether the writer said so
+    key: int = -1
+
+
+@dataclass
+class Episode:
+    steps: list = field(default_factory=list)
+    writes: list = field(default_factory=list)  # for each observation, the number of the write that brought it
+    ended: bool = False
+    renewals: dict = field(default_factory=dict)  # the writes in which a step's observation may have been stored again
+
+    def row(self, t):
+        step, cut = self.steps[t], self.ended and t == len(self.steps) - 1 and not self.steps[t].terminated
+        return {
+            **step.fields,
+            "observation": step.observation,
+            "next_observation": step.next_observation,
+            "terminated": step.terminated,
+            "truncated": step.truncated or cut,
+            "first": t == 0,
+        }
+
+
+def same(a, b):
+    a, b = list(named_leaves(a)), list(named_leaves(b))
+    return len(a) == len(b) and all(p == q and np.array_equal(x, y) for (p, x), (q, y) in zip(a, b, strict=True))
+
+
+class Episodes:
+    """Every episode that a replay was given, and which of their steps its slots may still hold.
+
+    A write is one step of some streams. Its slots are in an order that is left open, and a first stack of frames that
+    is not padded takes an open number of them, so the slots used so far are known only between two bounds. A stream
+    that was silent until its last observation was evicted may store that observation again.
+    """
+
+    def __init__(self, capacity, frame_stack=1, least_room=None):
+        self.capacity, self.least_room = capacity, least_room or capacity  # less, where a budget of bytes evicts
+        self.frame_stack, self.episodes, self.open = frame_stack, [], {}
+        self.least_slots, self.most_slots = [0], [0]  # before each write, and after the last
+
+    def write(self, source, steps, is_padded=lambda observation: True):
+        number, slots, spare = len(self.least_slots) - 1, len(steps), 0
+        for column, step in enumerate(steps):
+            episode = self.open.pop((source, column), None)
+            if episode and (step.first or not same(step.observation, episode.steps[-1].next_observation)):
+                episode.ended = True
+            if episode is None or episode.ended:
+                self.episodes.append(episode := Episode(writes=[number]))
+                slots, spare = slots + 1, spare + (0 if is_padded(step.observation) else self.frame_stack - 1)
+            elif not self._surely_holds(episode, len(episode.steps)):
+                episode.renewals[len(episode.steps)], spare = number, spare + self.frame_stack
+            episode.steps.append(step)
+            episode.writes.append(number)
+            episode.ended = step.terminated or step.truncated
+            if not episode.ended:
+                self.open[source, column] = episode
+        self.least_slots.append(self.least_slots[-1] + slots)
+        self.most_slots.append(self.most_slots[-1] + slots + spare)
+
+    def cut(self, *sources):
+        """End the open episodes of these sources, or of all."""
+        for stream in [stream for stream in self.open if not sources or stream[0] in sources]:
+            self.open.pop(stream).ended = True
+
+    def may_have_lost(self, source, column):
+        """Whether a stream's episode is open, and its last observation perhaps evicted."""
+        episode = self.open.get((source, column))
+        return bool(episode) and not self._surely_holds(episode, len(episode.steps))
+
+    def _oldest_frame(self, episode, t):
+        return episode.writes[max(0, t - self.frame_stack + 1)]
+
+    def _surely_holds(self, episode, t):
+        return self.most_slots[-1] - self.most_slots[self._oldest_frame(episode, t)] <= self.least_room
+
+    def _may_hold(self, episode, t):
+        write = max([self._oldest_frame(episode, t), *(w for step, w in episode.renewals.items() if step <= t)])
+        return self.least_slots[-1] - self.least_slots[write + 1] < self.capacity
+
+    def bounds(self):
+        """The keys of the steps that must be held, and of those that may be."""
+        steps = [(episode, t, step.key) for episode in self.episodes for t, step in enumerate(episode.steps)]
+        return [
+            {key for episode, t, key in steps if holds(episode, t)} for holds in (self._surely_holds, self._may_hold)
+        ]
+
+    def holding(self, held):
+        """Each episode with a step among the keys `held`, and the first such step. Episodes lose their fronts only."""
+        for episode in self.episodes:
+            kept = [step.key in held for step in episode.steps]
+            assert kept == sorted(kept)
+            if kept[-1]:
+                yield episode, kept.index(True)
+
+
+@dataclass(frozen=True)
+class Transitions:
+    n_step: int = 1
+    gamma: float = 0.5  # sums of small integers are then exact
+
+    def view(self):
+        return rb.Transitions(n_step=self.n_step, gamma=self.gamma)
+
+    def starts(self, episode, oldest):
+        return range(oldest, len(episode.steps) - (0 if episode.ended else self.n_step - 1))
+
+    def reach(self, episode, start):
+        return [start], range(start, min(start + self.n_step, len(episode.steps)))
+
+    def check(self, data, schema, places):
+        rows = []
+        for episode, start in places:
+            run = [episode.row(t) for t in self.reach(episode, start)[1]]
+            last = {name: run[-1][name] for name in ("next_observation", "terminated", "truncated")}
+            reward = sum(self.gamma**k * row["reward"] for k, row in enumerate(run))
+            discount = 0.0 if last["terminated"] else self.gamma ** len(run)
+            rows.append({**run[0], **last, "reward": reward, "discount": discount})
+        assert data.discount.dtype.kind == "f"
+        assert_rows(data, {**drawn_schema(schema), "discount": rb.Array((), data.discount.dtype)}, rows)
+
+
+@dataclass(frozen=True)
+class Windows:
+    length: int
+    burn_in: int = 0
+    stride: int = 1
+    pad: bool = False
+
+    def view(self):
+        return rb.Windows(self.length, burn_in=self.burn_in, stride=self.stride, pad=self.pad)
+
+    def starts(self, episode, oldest):
+        last = len(episode.steps) - self.length
+        starts = [0] if self.pad and episode.ended and last < 0 else range(0, last + 1, self.stride)
+        return [start for start in starts if max(0, start - self.burn_in) >= oldest]
+
+    def reach(self, episode, start):
+        """The steps that a draw is for, and those that it touches."""
+        end = min(start + self.length, len(episode.steps))
+        return range(start, end), range(max(0, start - self.burn_in), end)
+
+    def check(self, data, schema, places):
+        runs = [masked(episode, range(start - self.burn_in, start + self.length)) for episode, start in places]
+        assert_runs(data, {**drawn_schema(schema), "mask": FLAG}, runs)
+
+
+@dataclass(frozen=True)
+class WholeEpisodes:
+    def view(self):
+        return rb.Episodes()
+
+    def starts(self, episode, oldest):
+        return [0] if episode.ended and oldest == 0 else []
+
+    def reach(self, episode, start):
+        return range(len(episode.steps)), range(len(episode.steps))
+
+    def check(self, data, schema, places):
+        runs = [masked(episode, range(len(episode.steps))) for episode, _ in places]
+        assert_runs(data, {**drawn_schema(schema), "mask": FLAG}, runs)
+
+
+def masked(episode, times):
+    return [{**episode.row(t), "mask": True} if 0 <= t < len(episode.steps) else None for t in times]
+
+
+def drawn_schema(schema):
+    flags = dict.fromkeys(("terminated", "truncated", "first"), FLAG)
+    schema = {name: part for name, part in schema.items() if leaves(part)}
+    return {"reward": NUMBER, **schema, **flags, "next_observation": schema["observation"]}
