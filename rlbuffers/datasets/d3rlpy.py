@@ -24,7 +24,7 @@ class D3rlpyReader(EpisodicReader):
         if (version := str(file.column(file.root, "version").scalar())) != _VERSION:
             raise FormatError(f"it has version {version} of d3rlpy's format, and only {_VERSION} is known.")
         declared = file.column(file.root, "num_episodes").scalar()
-        found = sum(name.startswith("rewards_") for name in file.names(file.root))
+        found = sum(name.startswith("rewards_") for name in file.top)
         if declared != found:
             raise FormatError(f"num_episodes is {declared}, but it holds the rewards of {found} episodes.")
         self.labels = [f"episode {index}" for index in range(found)]

@@ -19,7 +19,7 @@ from rlbuffers.datasets.summary import Summary, disk_bytes
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site
 
-_SLOT_OVERHEAD = 28  # bytes, roughly, of a Replay's links and flags
+_SLOT_OVERHEAD = 40  # bytes, roughly, of a Replay's links, flags and alignment
 
 
 def summarise(source: str | os.PathLike[str], progress: bool = True) -> Summary:

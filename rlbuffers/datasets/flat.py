@@ -25,7 +25,7 @@ _FLAGS = {
 
 class FlatReader(Reader):
     def __init__(self, path: Path, file: Hdf5, infos: Infos) -> None:
-        names = file.names(file.root)
+        names = file.top
         super().__init__(path, "d3rlpy 1 HDF5" if "episode_terminals" in names else "D4RL HDF5", file.close)
         if "terminals" not in names and "terminations" not in names:
             raise FormatError("terminals is missing, so nothing says where its episodes end.")

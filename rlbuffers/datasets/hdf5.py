@@ -38,6 +38,12 @@ class Hdf5:
         self.file = self.h5py.File(path, "r")
         self.root = self.h5py.h5g.open(self.file.id, b"/")
         self._types: dict[bytes, tuple[np.dtype, Any]] = {}
+        self.top = self.names(self.root)
+        # HDF5's cache of descriptions takes ten times its nominal size, and only the root's names are read twice.
+        cache = self.file.id.get_mdc_config()
+        cache.set_initial_size = True
+        cache.initial_size = cache.min_size = cache.max_size = min((1 << 19) + 64 * len(self.top), 1 << 26)
+        self.file.id.set_mdc_config(cache)
 
     def close(self) -> None:
         self.file.close()
@@ -53,9 +59,12 @@ class Hdf5:
     def open(self, group: Any, name: str, depth: int = 0) -> Any:
         """A member of a group: a group, or an array."""
         h5py, encoded = self.h5py, name.encode()
-        if not group.links.exists(encoded):
-            raise FormatError(f"{name} is missing.")
-        kind = group.links.get_info(encoded).type
+        try:
+            kind = group.links.get_info(encoded).type
+        except (KeyError, RuntimeError, ValueError):
+            if group.links.exists(encoded):
+                raise
+            raise FormatError(f"{name} is missing.") from None
         if kind == h5py.h5l.TYPE_SOFT:
             return self._follow(group, group.links.get_val(encoded).decode(), depth + 1)
         if kind != h5py.h5l.TYPE_HARD:

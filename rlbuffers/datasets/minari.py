@@ -81,7 +81,7 @@ class MinariHdf5Reader(MinariReader):
             attributes = file.file.attrs
             names = ("total_steps", "total_episodes", *SPACES.values())
             content = {name: attributes[name] for name in names if name in attributes}
-        groups = sorted((int(m[1]), m[0]) for m in map(EPISODE_GROUP.fullmatch, file.names(file.root)) if m)
+        groups = sorted((int(m[1]), m[0]) for m in map(EPISODE_GROUP.fullmatch, file.top) if m)
         super().__init__(path, "Minari HDF5", file.close, parse_metadata(content), [number for number, _ in groups])
         self._file, self._infos, self.labels = file, infos, [name for _, name in groups]
 

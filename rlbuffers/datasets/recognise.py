@@ -72,7 +72,7 @@ def _open_folder(path: Path, infos: Infos) -> Reader:
 def _open_hdf5(path: Path, infos: Infos) -> Reader:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(contextlib.closing(Hdf5(path)))
-        names = file.names(file.root)
+        names = file.top
         reader: Reader
         if "observations" in names:
             reader = FlatReader(path, file, infos)

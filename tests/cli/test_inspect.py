@@ -5,6 +5,7 @@ import pytest
 
 import rlbuffers as rb
 from rlbuffers.datasets import reader
+from rlbuffers.datasets.describe import summarise
 from rlbuffers.datasets.load import load_dataset
 from tests.cli.commands import row, run
 from tests.datasets.files import DATA, five_rows, real, write_hdf5
@@ -90,3 +91,15 @@ def test_text_from_a_file_stays_text(tmp_path):
 def test_the_real_datasets(command, name, expected):
     out = command("inspect", DATA / name)[1]
     assert [*facts(out, "steps", "episodes", "ends"), row(out, "return")[-1]] == expected
+
+
+@pytest.mark.parametrize("capacity", range(8, 16))
+def test_steps_whose_frames_were_evicted_do_not_count(tmp_path, capacity):
+    replay = rb.Replay({"observation": rb.Array(3), "action": rb.Array()}, capacity, frame_stack=3)
+    for frames in ([1, 2, 3, 4, 5, 6, 7], [0, 0, 1, 2, 3], [5, 5, 5, 6, 7, 8]):
+        stacks = np.lib.stride_tricks.sliding_window_view(np.array(frames, "float32"), 3)
+        replay.add_episode(stacks, np.zeros(len(stacks) - 1), stacks[1:, -1])
+    replay.save(tmp_path)
+    summary, stats = summarise(tmp_path), replay.stats()
+    assert (summary.lengths.total, summary.lengths.count) == (stats["rows"], stats["episodes"])
+    assert summary.returns.total == replay.get(replay.keys()).reward.sum()

@@ -130,7 +130,7 @@ def test_what_is_doubtful_is_loaded_with_a_warning(tmp_path):
     path = write_hdf5(tmp_path / "a", five_rows(episode_terminals=[0, 0, 1, 0, 1], terminals=[1, 0, 0, 0, 1]))
     with pytest.warns(UserWarning, match="terminals is set 1 times in the middle"):
         assert counts(load_dataset(path)) == (5, 2, 0)
-    with h5py.File(write_hdf5(tmp_path / "b", five_rows(observations=None)), "a") as file:
+    with h5py.File(write_hdf5(tmp_path / "b", five_rows(observations=None, next_observations=None)), "a") as file:
         file.create_dataset("observations", (5, 1), "float32", chunks=(1, 1))[:3] = 1
     with pytest.warns(UserWarning, match="observations .* never written"):
         load_dataset(tmp_path / "b")
