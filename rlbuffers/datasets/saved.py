@@ -90,11 +90,11 @@ def _saved_slots(arrays: Mapping[str, ArrayReader], report: Report) -> Iterator[
 
 def _live_slots(table: Any) -> Iterator[Slots]:
     start, end, size = table._header[header.START], table._header[header.END], block_rows(256)
-    reward = table._steps.get(np.zeros(0, np.int64)).reward
+    reward = stored_schema(table.schema)["reward"]
     for low in range(start, end, size):
         keys = np.arange(low, min(low + size, end))
         links = table._links[keys % table.capacity][:, [link.BACK, link.POSITION, link.FLAGS]]
-        rewards = np.zeros((len(keys), *reward.shape[1:]), reward.dtype)
+        rewards = np.zeros((len(keys), *reward.shape), reward.dtype)
         table._steps._read_rewards(np.where((links[:, 1] >= 0) & (links[:, 2] & link.LOST == 0), keys, -1), [rewards])
         yield links, _totals(rewards)
 
