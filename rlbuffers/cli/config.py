@@ -6,12 +6,12 @@ import difflib
 import math
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from rlbuffers.cli.default import ROUTING
-from rlbuffers.cli.sources import override, read_file
+from rlbuffers.cli.sources import check_limits, override, read_file
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.recipes.settings import SETTINGS, LearnerSettings, within
 from rlbuffers.schema import Schema
@@ -20,6 +20,12 @@ from rlbuffers.schema.serialize import schema_from_data
 
 MAXIMA = ("max_length", "max_nodes", "max_edges", "max_bytes")
 _A_SIZE = {"range": (1, MAX_LENGTH)}
+_A_YEAR = 365 * 86400  # seconds
+_FREE_ON_RESUME = (
+    *(f"sampler.{key}" for key in ("kind", "workers", "start_method", "pin", "device", "groups", "cuda_graph")),
+    *("sampler.timeout", "sampler.on_failure", "checkpoint.seconds", "checkpoint.grace"),
+    *(f"learner.{key}" for key in ("steps", "threads", "eval_episodes", "dataset")),
+)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string", dict: "a table"}
 
 
@@ -76,6 +82,14 @@ class SamplerSection:
     device: str | None = None
     groups: int = within(1, 1)
     cuda_graph: bool = False
+    timeout: float | None = within(None, 0.001, _A_YEAR)
+    on_failure: Literal["raise", "restart"] = "raise"
+
+
+@dataclass(frozen=True)
+class CheckpointSection:
+    seconds: float = within(60.0, 0, _A_YEAR)
+    grace: float = within(5.0, 0, _A_YEAR)
 
 
 @dataclass(frozen=True)
@@ -85,13 +99,23 @@ class Config:
     batch: BatchSection
     sampler: SamplerSection
     learner: LearnerSettings
+    checkpoint: CheckpointSection = CheckpointSection()
+
+    def to_data(self) -> dict[str, Any]:
+        """Every setting, the defaults too, as `config_from` takes them."""
+        return {name: {k: v for k, v in table.items() if v is not None} for name, table in asdict(self).items()}
 
 
 def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
     """The config in a file, or else the built-in one, with each `section.key=value` applied."""
-    data = tomllib.loads(ROUTING) if path is None else read_file(path)
+    return config_from(tomllib.loads(ROUTING) if path is None else read_file(path), overrides)
+
+
+def config_from(data: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """The config in nested dicts, to which the overrides are applied in place."""
     for assignment in overrides:
         override(data, assignment)
+    check_limits(data, "The config")
 
     sections = get_type_hints(Config)
     algorithm = _checked("learner", data.get("learner", {}), dict).get("algorithm", LearnerSettings.algorithm)
@@ -101,12 +125,32 @@ def load_config(path: str | None, overrides: Sequence[str] = ()) -> Config:
         if name not in sections:
             raise _unknown(name, list(sections), every_key)
         _checked(name, table, dict)
+    for key in data.get("learner", {}):
+        owners = [name for name, kind in SETTINGS.items() if key in kind.__dataclass_fields__]
+        if owners and algorithm not in owners:
+            raise ConfigError(
+                f"learner.{key} is a setting of {' and '.join(owners)}, but learner.algorithm is {algorithm}. "
+                "Remove the key, or change the algorithm."
+            )
 
     config = Config(**{name: _section(name, kind, data.get(name, {}), every_key) for name, kind in sections.items()})
     if not config.env.id:
         raise ConfigError('env.id is missing. Give a Gymnasium id such as "CartPole-v1", or "module:callable".')
     config.schema.maxima()  # these two check the nested tables
     config.schema.declared()
+    return config
+
+
+def resumed_config(data: dict[str, Any], overrides: Sequence[str]) -> Config:
+    """A run's config, with overrides of the keys that what it has saved does not depend on."""
+    before = config_from(data).to_data()
+    config = config_from(data, overrides)
+    for name, table in config.to_data().items():
+        for key in {**before[name], **table}:
+            if repr(table.get(key)) != repr(before[name].get(key)) and f"{name}.{key}" not in _FREE_ON_RESUME:
+                raise ConfigError(
+                    f"{name}.{key} cannot change when a run is resumed. These can: {', '.join(_FREE_ON_RESUME)}."
+                )
     return config
 
 

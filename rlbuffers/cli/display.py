@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from rich.console import Console
@@ -28,30 +29,37 @@ def kernels() -> str:
     return "C kernels on" if native.ENABLED else f"NumPy twins in use, which are slower: {native.REASON}"
 
 
-def follow(training: Iterable[list[Episode]], updates: int, steps_each: int) -> None:
-    """Run a learner to its end, under a progress bar on a terminal and with a few plain lines elsewhere."""
-    statuses = _statuses(training, updates, steps_each)
+def warn(text: str) -> None:
+    with contextlib.suppress(OSError):  # stderr may be a file on the very disk that is full
+        print(f"rlbuffers: {text}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def status_line(first: int, total: int) -> Iterator[Callable[[int, list[Episode]], None]]:
+    """Gives `show(steps, episodes)`, which moves a progress bar on a terminal, and prints a few lines elsewhere."""
+    returns: deque[float] = deque(maxlen=_RECENT)
+    start, shown, width = time.perf_counter(), first, len(f"{total:,}")
+
+    def status(steps: int, episodes: list[Episode]) -> str:
+        returns.extend(episode.total_reward for episode in episodes)
+        rate, mean = (steps - first) / (time.perf_counter() - start), f"{fmean(returns):.2f}" if returns else "-"
+        return f"{steps:>{width},}/{total:,} steps  {rate:6,.0f} steps/s  mean return {mean}"
+
+    def show_plainly(steps: int, episodes: list[Episode]) -> None:
+        nonlocal shown
+        text = status(steps, episodes)
+        if steps * _PLAIN_LINES // total > shown * _PLAIN_LINES // total:
+            shown = steps
+            say(text)
+
     if not sys.stdout.isatty() or (console := Console()).is_dumb_terminal:
-        for done, text in statuses:
-            if done * _PLAIN_LINES // updates > (done - 1) * _PLAIN_LINES // updates:
-                say(text)
+        yield show_plainly
         return
     columns = (
         BarColumn(),
         TextColumn("{task.description}", markup=False),
         TimeRemainingColumn(elapsed_when_finished=True),
     )
-    with Progress(*columns, console=console, refresh_per_second=4) as progress:
-        bar = progress.add_task("starting", total=updates)
-        for done, text in statuses:
-            progress.update(bar, completed=done, description=text)
-
-
-def _statuses(training: Iterable[list[Episode]], updates: int, steps_each: int) -> Iterator[tuple[int, str]]:
-    returns: deque[float] = deque(maxlen=_RECENT)
-    start, total = time.perf_counter(), f"{updates * steps_each:,}"
-    for done, episodes in enumerate(training, 1):
-        returns.extend(episode.total_reward for episode in episodes)
-        steps, mean = done * steps_each, f"{fmean(returns):.2f}" if returns else "-"
-        rate = steps / (time.perf_counter() - start)
-        yield done, f"{steps:>{len(total)},}/{total} steps  {rate:6,.0f} steps/s  mean return {mean}"
+    with Progress(*columns, console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty()) as progress:
+        bar = progress.add_task("starting", total=total, completed=first)
+        yield lambda steps, episodes: progress.update(bar, completed=steps, description=status(steps, episodes))

@@ -51,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
 
     train = add("train", _train, "train a policy, then compare it with a random one on unseen instances")
     _add_config(train)
+    folder = train.add_mutually_exclusive_group()
+    folder.add_argument("--out", metavar="RUN", help="a new folder for checkpoints and the log; by default, in runs/")
+    folder.add_argument("--resume", metavar="RUN", help="continue the run in this folder from its newest checkpoint")
 
     _add_config(add("plan", _plan, "print a rollout's layout, its memory, and how much of it is padding"))
 
@@ -90,10 +93,15 @@ def _count(text: str) -> int:
 
 
 def _train(options: argparse.Namespace) -> None:
-    config = load_config(options.config, options.set)
+    if options.resume is not None and options.config is not None:
+        raise ConfigError("--resume takes the config from the run's checkpoint. Leave CONFIG out.")
+    config = load_config(options.config, options.set) if options.resume is None else None
     from rlbuffers.cli import train
 
-    train.run(config)
+    if config is None:
+        train.resume(options.resume, options.set)
+    else:
+        train.run(config, options.out)
 
 
 def _plan(options: argparse.Namespace) -> None:

@@ -13,13 +13,13 @@ from rlbuffers.buffers.allocate import nbytes, repeat
 from rlbuffers.buffers.storage import samples_schema, storage_slots
 from rlbuffers.cli.config import Config
 from rlbuffers.cli.display import kernels, say
+from rlbuffers.cli.learners import policy_info
 from rlbuffers.cli.task import Task, load_task
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import format_bytes, format_table
 from rlbuffers.core.tree import join, named_leaves
-from rlbuffers.recipes.agent import POLICY_INFO
 from rlbuffers.recipes.matching import make_agent
 from rlbuffers.sampling.samplers import SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
@@ -31,7 +31,7 @@ _PROBE_ENVS, _PROBE_STEPS, _PROBE_BYTES = 8, 128, 64 << 20
 
 def run(config: Config) -> None:
     task, T, B = load_task(config), config.batch.T, config.batch.B
-    schema = {**task.schema, "policy_info": POLICY_INFO}
+    schema = {**task.schema, "policy_info": policy_info(config)}
     row = as_field(samples_schema(schema)).layout(Site())
     slots = dict(named_leaves(repeat(row, T, B)))
     sizes = {path: math.prod(slot.shape) * slot.dtype.itemsize for path, slot in slots.items()}

@@ -6,19 +6,29 @@ import codecs
 import re
 import tomllib
 import unicodedata
-from pathlib import Path
 from typing import Any
 
 from rlbuffers.core.errors import ConfigError
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+MAX_BYTES, MAX_DEPTH = 256 << 10, 64
+_MAX_BITS = 256  # of a whole number; Python refuses to print one of thousands of digits
+_TOO_DEEP = f"tables and lists are nested more than {MAX_DEPTH} deep"
+# A closing quote is optional, so that each character is looked at once.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|' r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
 
 
 def read_file(path: str) -> dict[str, Any]:
     try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot read the config: {error.strerror}.") from None
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: cannot read the config: {getattr(error, 'strerror', error)}.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path}: a config may take {MAX_BYTES >> 10} KiB at most. Is this the right file?")
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     try:
         text = data.decode(encoding).lstrip("\ufeff")
@@ -29,9 +39,35 @@ def read_file(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path}: line 1 is not UTF-8 text. Save the file as UTF-8.")
     text = re.sub(r"\r+\n?", "\n", text)
     try:
-        return tomllib.loads(text)
+        return _parse(text, path)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {_located(str(error), text)}.") from None
+
+
+def _parse(text: str, source: str) -> dict[str, Any]:
+    # The parser's time grows with the square of a dotted key's parts, so those are counted first.
+    if any(run.count(".") > MAX_DEPTH for run in re.split(r"[,=\n]", _STRING_OR_COMMENT.sub("", text))):
+        raise ConfigError(f"{source}: {_TOO_DEEP}.")
+    try:
+        data = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError:
+        raise ConfigError(f"{source}: {_TOO_DEEP}.") from None
+    except ValueError:
+        raise ConfigError(f"{source}: a number has too many digits.") from None
+    check_limits(data, source)
+    return data
+
+
+def check_limits(value: Any, source: str, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"{source}: {_TOO_DEEP}.")
+    if isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            check_limits(member, source, depth + 1)
+    elif isinstance(value, int) and value.bit_length() > _MAX_BITS:
+        raise ConfigError(f"{source}: a number has too many digits.")
 
 
 def _located(problem: str, text: str) -> str:
@@ -51,6 +87,8 @@ def override(data: dict[str, Any], assignment: str) -> None:
     *tables, name = names = key.split(".")
     if not equals or not all(names) or not text:
         raise ConfigError(f"--set takes key=value, such as batch.B=32, got {assignment!r}.")
+    if len(names) > MAX_DEPTH:
+        raise ConfigError(f"--set: {_TOO_DEEP}.")
     for depth, table in enumerate(tables, 1):
         data = data.setdefault(table, {})
         if not isinstance(data, dict):
@@ -61,8 +99,10 @@ def override(data: dict[str, Any], assignment: str) -> None:
 def _value(key: str, text: str) -> Any:
     """A TOML value; a bare word is a string, since the shell has eaten its quotes."""
     try:
-        (value,) = tomllib.loads(f"value = {text}").values()
+        (value,) = _parse(f"value = {text}", f"--set {key}").values()
         return value
+    except ConfigError:
+        raise
     except ValueError:
         if text[0] in "[{\"'" or "\n" in text:
             raise ConfigError(f"--set {key}: {text!r} is not a TOML value.") from None

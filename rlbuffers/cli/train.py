@@ -1,49 +1,82 @@
-"""`rlbuffers train`: run a learner, then compare its policy with a random one."""
+"""`rlbuffers train`: start or resume a run, then compare its policy with a random one."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlbuffers.buffers.rollout import Episode
 from rlbuffers.buffers.storage import check_storage, storage_slots
-from rlbuffers.cli.config import Config
-from rlbuffers.cli.display import follow, kernels, say
+from rlbuffers.cli.checkpoint import Checkpoint
+from rlbuffers.cli.config import Config, resumed_config
+from rlbuffers.cli.display import kernels, say
+from rlbuffers.cli.learners import choose_recipe, policy_info
+from rlbuffers.cli.run_folder import PARAMS, RunFolder
+from rlbuffers.cli.stopping import Stop, outlasting_sigterm
 from rlbuffers.cli.task import Task, load_task
+from rlbuffers.cli.training import Training
 from rlbuffers.core.text import format_table
-from rlbuffers.recipes.agent import POLICY_INFO, Agent
-from rlbuffers.recipes.matching import make_agent
-from rlbuffers.recipes.ppo import ppo
-from rlbuffers.sampling.sampler import Options, Sampler
+from rlbuffers.recipes.agent import Agent
+from rlbuffers.recipes.settings import CloningSettings
+from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 
-LEARNERS: dict[str, Callable[[Sampler, Agent, Any], Iterator[list[Episode]]]] = {"ppo": ppo}
 _LONGEST_EPISODE = 10_000  # steps; a policy may never end an episode that has no time limit
 
 
-def run(config: Config) -> None:
-    settings, task = config.learner, load_task(config)
-    torch.set_num_threads(settings.threads)
-    torch.manual_seed(config.sampler.seed)
-    agent = make_agent(task.schema, task.observation_space, task.action_space, settings.hidden, settings.layers)
+def run(config: Config, out: str | None = None) -> None:
+    """Start a run in the folder `out`, or in a new one under runs/."""
+    with contextlib.nullcontext() if out is None else RunFolder.create(out) as folder:
+        _train(config, folder, None)
 
-    with _open_sampler(config, task, agent) as sampler:
+
+def resume(path: str, overrides: Sequence[str] = ()) -> None:
+    """Continue the run in a folder from its newest checkpoint."""
+    with RunFolder.open(path) as folder:
+        *earlier, newest = folder.checkpoints()
+        saved = Checkpoint(newest, f"To go on from {earlier[-1].name} instead, remove {newest}." if earlier else "")
+        _train(resumed_config(saved.config, overrides), folder, saved)
+
+
+def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -> None:
+    settings, seed = config.learner, config.sampler.seed
+    if isinstance(settings, CloningSettings) and settings.dataset:  # the run may be resumed from elsewhere
+        dataset = os.path.abspath(os.path.expanduser(settings.dataset))
+        config = replace(config, learner=replace(settings, dataset=dataset))
+    with Stop() as stop, contextlib.ExitStack() as stack:
+        task = load_task(config)
+        torch.set_num_threads(settings.threads)
+        torch.manual_seed(seed)
+        agent, make_learner = choose_recipe(config, task, saved)
+        sampler = stack.enter_context(_open_sampler(config, task, agent))
         agent.to(getattr(sampler, "device", "cpu"))
+        learner = make_learner(sampler)
+        # The default folder is made this late so that a mistake leaves none behind.
+        folder = folder or stack.enter_context(RunFolder.fresh(f"{config.env.id.split(':')[-1]}-{settings.algorithm}"))
+
         weights = sum(parameter.numel() for parameter in agent.parameters())
-        say(f"{config.env.id}: {settings.algorithm.upper()}, {type(agent).__name__} of {weights:,} weights")
+        say(f"{config.env.id}: {settings.algorithm}, {type(agent).__name__} of {weights:,} weights")
         say(f"{_describe(sampler)}; {kernels()}")
-        training = LEARNERS[settings.algorithm](sampler, agent, settings)
-        follow(training, math.ceil(settings.steps / sampler.spec.size), sampler.spec.size)
+        say(f"Checkpoints and the log are in {folder.name}")
+        training = Training(config, folder, sampler, learner, saved)
+        _write_params(config, folder)
+        training.run(stop)
+        if restarts := training.log.totals.restarts:
+            say(f"Workers restarted: {restarts:,}")
 
         returns = {}
         for name, policy in (("learned", agent.eval()), ("random", agent.random_policy)):
             sampler.set_policy(policy)
-            episodes = sampler.evaluate(settings.eval_episodes, max_steps=_LONGEST_EPISODE)
+            episodes = sampler.evaluate(settings.eval_episodes, max_steps=_LONGEST_EPISODE, seed=seed)
             returns[name] = np.array([episode.total_reward for episode in episodes])
     say()
     say(comparison(returns["learned"], returns["random"], config.env.cost))
@@ -62,18 +95,30 @@ def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str
     )
 
 
+def _write_params(config: Config, folder: RunFolder) -> None:
+    """The settings for people and for viskit. A resumed run reads its checkpoint's copy."""
+    params = {"name": config.env.id, "run_ID": folder.path.name, **config.to_data()}
+    draft = folder.path / f".{PARAMS}"
+    with contextlib.suppress(OSError):  # the first checkpoint reports a folder that cannot be written
+        draft.write_text(json.dumps(params, indent=2, default=str) + "\n")
+        draft.replace(folder.path / PARAMS)
+
+
 def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
     chosen, spec = config.sampler, BatchSpec(config.batch.T, config.batch.B)
-    schema = {**task.schema, "policy_info": POLICY_INFO}
+    schema = {**task.schema, "policy_info": policy_info(config)}
     check_storage(storage_slots(schema, *spec)[0])  # the sampler would check too, but after making B environments
-    options = Options(seed=chosen.seed, schema=schema, observe=task.observe, clip_actions=True, stagger=chosen.stagger)
+    options: dict[str, Any] = {"schema": schema, "observe": task.observe, "clip_actions": True}
+    options.update(seed=chosen.seed, stagger=chosen.stagger)
     if chosen.kind == "serial":
         return SerialSampler(task.make_env, agent, spec, **options)
-    more: dict[str, Any] = {"workers": chosen.workers, "start_method": chosen.start_method, "pin": chosen.pin}
+    make_env = partial(outlasting_sigterm, task.make_env, os.getpid())
+    options.update(workers=chosen.workers, start_method=chosen.start_method, pin=chosen.pin)
+    options.update(timeout=chosen.timeout, on_failure=chosen.on_failure)
     if chosen.kind == "cpu":
-        return CpuSampler(task.make_env, agent, spec, **more, **options)
-    more.update(device=chosen.device, groups=chosen.groups, cuda_graph=chosen.cuda_graph)
-    return GpuSampler(task.make_env, agent, spec, **more, **options)
+        return CpuSampler(make_env, agent, spec, **options)
+    options.update(device=chosen.device, groups=chosen.groups, cuda_graph=chosen.cuda_graph)
+    return GpuSampler(make_env, agent, spec, **options)
 
 
 def _describe(sampler: Sampler) -> str:

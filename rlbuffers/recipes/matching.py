@@ -12,7 +12,8 @@ from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import leaves, named_leaves
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.graph_agents import MovingAgent, PickingAgent
-from rlbuffers.recipes.mlp import MlpAgent
+from rlbuffers.recipes.inputs import Inputs
+from rlbuffers.recipes.mlp import MlpAgent, QAgent
 from rlbuffers.schema import Array, Graph, Schema, as_field
 from rlbuffers.schema.field import Site, Slot
 
@@ -48,7 +49,20 @@ def make_agent(
         raise _unsuited(f"its action space is a {type(action_space).__name__}, not a Discrete or a Box of floats")
     if getattr(action, "shape", None) != action_space.shape:
         raise _unsuited(f"schema.action is not an Array of the action space's shape, {action_space.shape}")
-    return MlpAgent(observation, observation_space, action_space, hidden, layers)
+    return MlpAgent(Inputs(observation, observation_space), action_space, hidden, layers)
+
+
+def make_q_agent(
+    schema: Mapping[str, Schema], observation_space: Any, action_space: Any, hidden: int = 64, layers: int = 2
+) -> QAgent:
+    """`make_agent` for DQN."""
+    agent = make_agent(schema, observation_space, action_space, 1, 1)
+    if not (isinstance(agent, MlpAgent) and isinstance(action_space, spaces.Discrete)):
+        raise ConfigError(
+            "DQN needs observations of fixed size and a Discrete action space, and this environment's actions are "
+            f"{action_space}. Set learner.algorithm to ppo."
+        )
+    return QAgent(agent.inputs, action_space, hidden, layers)
 
 
 def _integer_rows(layout: Any, rank: int) -> tuple[int, ...] | None:

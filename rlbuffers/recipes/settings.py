@@ -8,6 +8,8 @@ from typing import Any
 
 from rlbuffers.core.errors import ConfigError, whole_number
 
+_LARGEST_MINIBATCH = 2**24
+
 
 def within(default: float | None, least: float, most: float = math.inf) -> Any:
     """A dataclass field whose value a config must keep from `least` to `most`."""
@@ -32,20 +34,43 @@ class LearnerSettings:
     layers: int = within(2, 1, 64)
     threads: int = within(1, 1, 1024)
     eval_episodes: int = within(100, 2)
+    learning_rate: float = within(1e-3, 0, 1)
+    minibatch: int = within(256, 1, _LARGEST_MINIBATCH)
+    max_grad_norm: float = within(0.5, 0)
 
 
 @dataclass(frozen=True)
 class PpoSettings(LearnerSettings):
-    learning_rate: float = within(1e-3, 0, 1)
     epochs: int = within(4, 1)
-    minibatch: int = within(256, 1)
     gamma: float = within(0.99, 0, 1)
     lam: float = within(0.95, 0, 1)
     clip: float = within(0.2, 0, 1)
     entropy_weight: float = within(0.01, 0)
     value_weight: float = within(0.5, 0)
-    max_grad_norm: float = within(0.5, 0)
     reward_scale: float = within(1.0, 0)
 
 
-SETTINGS: dict[str, type[LearnerSettings]] = {"ppo": PpoSettings}
+@dataclass(frozen=True)
+class DqnSettings(LearnerSettings):
+    algorithm: str = "dqn"
+    updates: int = within(64, 1)
+    gamma: float = within(0.99, 0, 1)
+    reward_scale: float = within(1.0, 0)
+    n_step: int = within(3, 1, 1000)
+    capacity: int = within(100_000, 2)
+    warmup: int = within(1000, 0)
+    alpha: float = within(0.6, 0, 1)
+    beta: float = within(0.4, 0, 1)
+    epsilon: float = within(0.05, 0, 1)
+    exploration: float = within(0.2, 0, 1)
+    target_every: int = within(100, 1)
+
+
+@dataclass(frozen=True)
+class CloningSettings(LearnerSettings):
+    algorithm: str = "cloning"
+    updates: int = within(64, 1)
+    dataset: str = ""
+
+
+SETTINGS: dict[str, type[LearnerSettings]] = {"ppo": PpoSettings, "dqn": DqnSettings, "cloning": CloningSettings}

@@ -1,12 +1,15 @@
 import codecs
 import dataclasses
+import random
 import re
 
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.cli.config import load_config
+from rlbuffers.cli.config import config_from, load_config
 from rlbuffers.cli.default import ROUTING
+from rlbuffers.cli.sources import MAX_BYTES
+from rlbuffers.recipes.settings import SETTINGS
 from tests.cli.commands import CONFIGS, sets
 
 CARTPOLE = '[env]\nid = "CartPole-v1"\n'
@@ -17,8 +20,10 @@ def test_the_built_in_config_is_the_routing_file():
     assert load_config(None) == load_config(CONFIGS / "routing.toml")
 
 
-def test_the_manual_names_every_key():
-    manual, config = (CONFIGS.parent / "docs" / "commands.md").read_text(), load_config(None)
+@pytest.mark.parametrize("algorithm", SETTINGS)
+def test_the_manual_names_every_key(algorithm):
+    manual = (CONFIGS.parent / "docs" / "commands.md").read_text()
+    config = config_from({"env": {"id": "any"}, "learner": {"algorithm": algorithm}})
     for section, keys in dataclasses.asdict(config).items():
         text = manual.split(f"### [{section}]")[1].split("\n#")[0]
         assert [key for key in keys if f"`{key}`" not in text] == []
@@ -88,7 +93,12 @@ def assert_one_line(result, pattern):
         (CARTPOLE + "[batch]\nT = 0", "batch.T must be from 1 to"),
         (CARTPOLE + "[learner]\ngamma = nan", "learner.gamma must be from 0 to 1"),
         (CARTPOLE + "[learner]\nreward_scale = inf", "learner.reward_scale must be below"),
-        (CARTPOLE + '[learner]\nalgorithm = "dqn"', "learner.algorithm must be one of ppo"),
+        (CARTPOLE + '[learner]\nalgorithm = "sac"', "learner.algorithm must be one of ppo, dqn, cloning"),
+        (CARTPOLE + "[learner]\nn_step = 3", "learner.n_step is a setting of dqn, but learner.algorithm is ppo"),
+        (CARTPOLE + '[learner]\nalgorithm = "dqn"\nclip = 0.1', "learner.clip is a setting of ppo, but"),
+        (CARTPOLE + '[learner]\nalgorithm = "cloning"\ngamma = 1', "learner.gamma is a setting of ppo and dqn, but"),
+        (CARTPOLE + '[sampler]\non_failure = "retry"', "sampler.on_failure must be one of raise, restart"),
+        (CARTPOLE + "[sampler]\ntimeout = 0", "sampler.timeout must be from"),
         (CARTPOLE + "[sampler]\nkind = []", "sampler.kind must be one of serial, cpu, gpu"),
         (CARTPOLE + "[schema]\nmax_length = {action = -1}", "schema.max_length.action must be from 1"),
         (CARTPOLE + '[schema.observation]\ntype = "Raged"', "schema.observation: got the type 'Raged'"),
@@ -131,3 +141,87 @@ def test_a_bad_file_gets_one_line(tmp_path, command, text, pattern):
 )
 def test_a_bad_argument_gets_one_line(command, arguments, pattern):
     assert_one_line(command("train", *arguments), pattern)
+
+
+@pytest.mark.parametrize(
+    ("text", "pattern"),
+    [
+        ("#" * MAX_BYTES, "256 KiB at most"),
+        ("kwargs.x = " + "[" * 50_000, "nested more than 64 deep"),
+        ("kwargs.x = " + "{a = " * 70 + "1" + "}" * 70, "nested more than 64 deep"),
+        ("kwargs" + ".a" * 100_000 + " = 1", "nested more than 64 deep"),  # the parser alone would take minutes
+        ("[schema" + ' . "=,"' * 30_000 + "]", "nested more than 64 deep"),
+        ("[batch]\nT = " + "9" * 5000, "too many digits"),
+        ("[batch]\nT = 0x" + "f" * 5000, "too many digits"),
+    ],
+    ids=["size", "lists", "tables", "key", "quoted-key", "decimal", "hexadecimal"],
+)
+def test_an_absurd_config_is_refused(tmp_path, command, text, pattern):
+    (path := tmp_path / "config.toml").write_text(CARTPOLE + text)
+    assert_one_line(command("train", path), pattern)
+
+
+def test_dots_in_values_and_comments_are_not_nesting(tmp_path):
+    dots = "." * 200
+    lines = [
+        f"# it's {dots}",
+        f'a = "\\"{dots}"',
+        f"b = '{dots}'",
+        f'c = """\n{dots}"\n{dots}"""',
+        f"d = {[0.5] * 200}",
+    ]
+    (path := tmp_path / "config.toml").write_text(CARTPOLE + "[env.kwargs]\n" + "\n".join(lines))
+    assert load_config(path).env.kwargs == {"a": f'"{dots}', "b": dots, "c": f'{dots}"\n{dots}', "d": [0.5] * 200}
+
+
+ODD_VALUES = [
+    *(
+        "0",
+        "-1",
+        "1e400",
+        "nan",
+        "9" * 30,
+        "0.5",
+        "true",
+        '""',
+        '"x"',
+        '"\\u0000"',
+        "1979-05-27",
+        "07:32:00",
+        "[]",
+        "{}",
+    ),
+    *("[[]]", "[1, 'a']", "[{}]", "{a = {}}", "{type = 1}", "{type = 'dict'}", "{type = 'dict', items = [[[], 1]]}"),
+    *("{type = 'Array'}", "{type = 'Maybe', item = 1}", "{type = 'float', value = []}", "'O'", "'U3'", "'(2,)f4'"),
+    *("[2147483647, 2147483647, 2147483647]", "'Sequence'", "'OneOf'", "'Text'", "'AnyShape'", "'dqn'", "'cloning'"),
+]
+
+
+def damaged(text, chance):
+    lines = text.splitlines()
+    for _ in range(chance.randint(1, 3)):
+        at, other, how = chance.randrange(len(lines)), chance.choice(lines), chance.randrange(6)
+        key, cut = lines[at].partition("=")[0], chance.randint(0, len(lines[at]))
+        noise = chance.choice("[]{}\"'=.,#\\\0\r\x7f\xe9\u2028")
+        odd = f"{key} = {chance.choice(ODD_VALUES)}"
+        lines[at] = [odd, odd, "", other, lines[at][:cut], lines[at][:cut] + noise + lines[at][cut:]][how]
+    data = bytearray("\n".join(lines).encode())
+    if chance.random() < 0.1:
+        data[chance.randrange(len(data))] = chance.randrange(256)
+    return data
+
+
+@pytest.mark.parametrize("source", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.stem)
+def test_damage_to_a_config_raises_only_config_errors(tmp_path, source):
+    chance, path, refused = random.Random(0), tmp_path / "config.toml", 0
+    keys = [f"{name}.{key}" for name, table in dataclasses.asdict(load_config(source)).items() for key in table]
+    for _ in range(300):
+        path.write_bytes(damaged(source.read_text(), chance))
+        overrides = [f"{chance.choice(keys)}={chance.choice(ODD_VALUES)}"] if chance.random() < 0.3 else []
+        try:
+            config = load_config(path, overrides)
+        except rb.ConfigError:
+            refused += 1
+        else:
+            assert repr(config_from(config.to_data())) == repr(config)
+    assert 100 < refused < 300

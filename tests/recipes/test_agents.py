@@ -10,7 +10,7 @@ import rlbuffers as rb
 from rlbuffers.core.tree import merge_axes
 from rlbuffers.recipes.distributions import Categorical, Gaussian
 from rlbuffers.recipes.matching import make_agent
-from rlbuffers.recipes.ppo import ppo
+from rlbuffers.recipes.ppo import Ppo
 from rlbuffers.recipes.routing import Routing
 from rlbuffers.recipes.settings import PpoSettings
 
@@ -106,9 +106,11 @@ class Aim(gymnasium.Env):
 def test_ppo_learns_box_actions_from_a_dict_of_unscaled_arrays():
     agent = agent_for(Aim())
     with rb.SerialSampler(Aim, agent, rb.BatchSpec(8, 64), seed=0, clip_actions=True) as sampler:
-        ended = list(ppo(sampler, agent, PpoSettings(steps=20 * 512, learning_rate=1e-2)))
+        learner, losses = Ppo(sampler, agent, PpoSettings(steps=20 * 512, learning_rate=1e-2)), []
+        while not learner.finished:
+            losses.append(list(learner.learn(sampler.collect())))
         episodes = sampler.evaluate(100, policy=agent.eval())
-    assert [len(episodes) for episodes in ended] == [512] * 20
+    assert [len(each) for each in losses] == [8] * 20
     assert np.mean([episode.total_reward for episode in episodes]) > -0.2  # ignoring either input scores -0.5
 
 
@@ -117,8 +119,8 @@ def test_the_input_statistics_are_those_of_every_rollout_so_far():
     seen = np.random.default_rng(0).normal([[[[0.0]]], [[[5.0]]], [[[-2.0]]]], 2, (3, 5, 7, 4)).astype(np.float32)
     for observations in seen:
         agent.adapt(observations)
-    np.testing.assert_allclose(agent.mean, merge_axes(seen, 3).mean(0), rtol=1e-4)
-    np.testing.assert_allclose(agent.variance, merge_axes(seen, 3).var(0), rtol=1e-4)
+    np.testing.assert_allclose(agent.inputs.mean, merge_axes(seen, 3).mean(0), rtol=1e-4)
+    np.testing.assert_allclose(agent.inputs.variance, merge_axes(seen, 3).var(0), rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,139 @@
+"""The files of one checkpoint, and the checks that they pass before they are used."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import json
+import pickle
+import tomllib
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlbuffers.cli import signing
+from rlbuffers.cli.progress import Totals
+from rlbuffers.cli.run_folder import write_file
+from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError
+from rlbuffers.core.machine import available_memory
+from rlbuffers.core.text import format_bytes
+from rlbuffers.recipes.learner import Learner
+from rlbuffers.replay.saving import load
+
+VERSION = 1
+_INDEX, _LEARNER, _SAMPLER, _REPLAY = "checkpoint.json", "learner.pt", "sampler.pickle", "replay"
+_REPLAY_INDEX = f"{_REPLAY}/manifest.json"  # it has the checksums of the replay's other files
+_MAX_INDEX_BYTES = 16 << 20
+_MOMENT = "\0toml"  # marks one of TOML's dates and times, which JSON lacks
+
+
+class EnvironmentsLost(Exception):
+    """A checkpoint's environments cannot be used. The message says why."""
+
+
+def save(folder: Path, config: dict[str, Any], totals: Totals, learner: Learner, sampler: Any) -> str:
+    """Fill an empty folder. `sampler` is its state, or the `EnvironmentsLost` that says why there is none.
+
+    Returns that reason, or an empty string if the state was kept.
+    """
+    torch.save(learner.state_dict(), weights := io.BytesIO())  # to a file, it would hide a full disk's error
+    files, signature, lost = {_LEARNER: weights.getvalue()}, "", ""
+    if isinstance(sampler, EnvironmentsLost):
+        lost = str(sampler)
+    else:
+        try:
+            signature = signing.sign(data := pickle.dumps(sampler))
+            files[_SAMPLER] = data
+        except signing.NoKey as reason:
+            lost = str(reason)
+    for name, data in files.items():
+        write_file(folder / name, data)
+    if learner.replay is not None:
+        learner.replay.save(folder / _REPLAY)
+        files[_REPLAY_INDEX] = (folder / _REPLAY_INDEX).read_bytes()
+
+    sums = {name: {"size": len(data), "sha256": _sha256(data)} for name, data in files.items()}
+    index = {"version": VERSION, "totals": asdict(totals), "files": sums, "signature": signature, "lost": lost}
+    index["config"] = json.loads(json.dumps(config, default=lambda moment: {_MOMENT: moment.isoformat()}))
+    write_file(folder / _INDEX, json.dumps({**index, "sha256": _checksum(index)}, indent=1).encode())
+    return lost
+
+
+class Checkpoint:
+    """A saved one. Any damage raises `FormatError`, which names the file and adds `advice`."""
+
+    def __init__(self, folder: Path, advice: str = "") -> None:
+        self.folder, self._advice = folder, advice
+        with self._reading(_INDEX), open(folder / _INDEX, "rb") as file:
+            index = json.loads(file.read(_MAX_INDEX_BYTES))
+            if index["version"] != VERSION:
+                raise ValueError(f"it has the format {index['version']!r:.20}, and this version reads {VERSION}")
+            if index.pop("sha256") != _checksum(index):
+                raise ValueError("its checksum does not match")
+            self.config = dict(json.loads(json.dumps(index["config"]), object_hook=_moment))
+            self.totals = Totals(**{name: type(n)(index["totals"][name]) for name, n in asdict(Totals()).items()})
+            self._sums, self._signature, self._lost = dict(index["files"]), str(index["signature"]), str(index["lost"])
+        self._files = {name: self._read(name) for name in (_LEARNER, _SAMPLER, _REPLAY_INDEX) if name in self._sums}
+
+    def replay(self) -> Any:
+        with self._reading(_REPLAY):
+            if _REPLAY_INDEX not in self._files:
+                raise ValueError("the checkpoint has none")
+            return load(self.folder / _REPLAY)
+
+    def restore(self, learner: Learner) -> None:
+        with self._reading(_LEARNER):
+            learner.load_state_dict(torch.load(io.BytesIO(self._files.pop(_LEARNER)), "cpu", weights_only=True))
+
+    def sampler_state(self) -> Any:
+        """The one part that is code and not data. It is opened only if this user's key signed these very bytes."""
+        if _SAMPLER not in self._files:
+            raise EnvironmentsLost(self._lost)
+        data = self._files.pop(_SAMPLER)
+        try:
+            if not signing.is_signed(data, self._signature):
+                raise EnvironmentsLost(f"{_SAMPLER} was not signed by your key, {signing.key_path()}")
+        except signing.NoKey as reason:
+            raise EnvironmentsLost(str(reason)) from None
+        with self._reading(_SAMPLER):
+            return pickle.loads(data)
+
+    def _read(self, name: str) -> bytes:
+        with self._reading(name):
+            path, expected = self.folder / name, self._sums[name]
+            if (size := path.stat().st_size) != expected["size"]:
+                raise ValueError(f"it has {size:,} bytes, not {expected['size']:,}")
+            if size > (free := available_memory()):
+                raise MemoryLimitError(f"{path} takes {format_bytes(size)}, but {format_bytes(free)} is available.")
+            if _sha256(data := path.read_bytes()) != expected["sha256"]:
+                raise ValueError("its checksum does not match")
+            return data
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, MemoryLimitError):
+            raise
+        except FormatError as error:
+            raise FormatError(f"{error} {self._advice}".rstrip()) from None
+        except Exception as error:  # parsers raise errors of every kind on damaged bytes
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
+            problem = f"{self.folder / name} cannot be used: {str(cause).rstrip('.'):.300}."
+            raise FormatError(f"{problem} {self._advice}".rstrip()) from None
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _checksum(index: dict[str, Any]) -> str:
+    return _sha256(json.dumps(index).encode())
+
+
+def _moment(table: dict[str, Any]) -> Any:
+    return tomllib.loads(f"value = {table[_MOMENT]}")["value"] if _MOMENT in table else table

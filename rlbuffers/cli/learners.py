@@ -1,0 +1,60 @@
+"""From a config to its agent and its learner."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from rlbuffers.cli.checkpoint import Checkpoint
+from rlbuffers.cli.config import Config
+from rlbuffers.cli.task import Task
+from rlbuffers.core.errors import ConfigError, SchemaError
+from rlbuffers.datasets.load import load_dataset
+from rlbuffers.recipes.agent import POLICY_INFO, Agent
+from rlbuffers.recipes.cloning import Cloning
+from rlbuffers.recipes.demonstrations import Demonstrations
+from rlbuffers.recipes.dqn import Dqn
+from rlbuffers.recipes.learner import Learner
+from rlbuffers.recipes.matching import make_agent, make_q_agent
+from rlbuffers.recipes.ppo import Ppo
+from rlbuffers.recipes.settings import CloningSettings, DqnSettings
+from rlbuffers.replay.views import Transitions
+from rlbuffers.sampling.sampler import Sampler
+from rlbuffers.schema import Schema
+
+
+def policy_info(config: Config) -> Schema:
+    """What the algorithm's agent stores beside each action."""
+    return {} if isinstance(config.learner, DqnSettings) else POLICY_INFO
+
+
+def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple[Agent, Callable[[Sampler], Learner]]:
+    """A new agent, and how to make its learner. What can be wrong is found here, before any worker starts."""
+    settings = config.learner
+    network = (task.schema, task.observation_space, task.action_space, settings.hidden, settings.layers)
+    if isinstance(settings, DqnSettings):
+        agent: Agent = make_q_agent(*network)
+        replay = saved.replay() if saved else None
+        return agent, lambda sampler: Dqn(sampler, agent, settings, replay)
+    agent = make_agent(*network)
+    if isinstance(settings, CloningSettings):
+        shown = _demonstrations(settings.dataset, config.env.id, task)
+        return agent, lambda sampler: Cloning(sampler, agent, settings, shown)
+    return agent, lambda sampler: Ppo(sampler, agent, settings)
+
+
+def _demonstrations(path: str, env: str, task: Task) -> Demonstrations:
+    if not path or not os.path.exists(path):
+        raise ConfigError(
+            f"learner.dataset{f': {path} does not exist' if path else ' is missing'}. Cloning needs a dataset: "
+            "add --set learner.dataset=PATH, with a D4RL, d3rlpy, Minari or imitation dataset, or one that "
+            "rlbuffers collect wrote."
+        )
+    dataset = load_dataset(path, view=Transitions())  # a saved replay may have been drawn in windows
+    try:
+        return Demonstrations(dataset, task.schema, task.observation_space, task.action_space)
+    except SchemaError as error:
+        raise ConfigError(
+            f"learner.dataset: {path} does not match {env}: {f'{error.path}: ' if error.path else ''}{error.problem}. "
+            "Set env.id to the environment that the dataset came from."
+        ) from None

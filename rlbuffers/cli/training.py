@@ -1,0 +1,142 @@
+"""The loop of a run: collect, learn, log, and keep a checkpoint when one is due."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import shlex
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.rollout import Episode
+from rlbuffers.cli import checkpoint
+from rlbuffers.cli.checkpoint import Checkpoint, EnvironmentsLost
+from rlbuffers.cli.config import Config
+from rlbuffers.cli.display import say, status_line, warn
+from rlbuffers.cli.progress import ProgressLog, Totals
+from rlbuffers.cli.run_folder import LOG, RunFolder
+from rlbuffers.cli.stopping import Overdue, Stop
+from rlbuffers.core.errors import RLBuffersError, WorkerError
+from rlbuffers.recipes.learner import Learner
+from rlbuffers.sampling.sampler import Sampler
+
+
+class Training:
+    """Starts at the beginning, or else where the checkpoint `saved` was."""
+
+    def __init__(
+        self, config: Config, folder: RunFolder, sampler: Sampler, learner: Learner, saved: Checkpoint | None
+    ) -> None:
+        self.config, self.folder, self.sampler, self.learner = config, folder, sampler, learner
+        self.log = ProgressLog(folder.path / LOG, saved.totals if saved else Totals())
+        self._kept = saved.totals.steps if saved else None  # the steps of the newest checkpoint
+        self._due = time.monotonic() + config.checkpoint.seconds
+        self._lost: EnvironmentsLost | None = None
+        self._warned = False
+        if saved:
+            saved.restore(learner)
+            say(f"Resuming {folder.name} from step {learner.steps:,}.")
+            self._restore_environments(saved)
+            if self.log.was_missing:
+                warn(f"{self.log.path} is missing, so the log starts again from here.")
+
+    def _restore_environments(self, saved: Checkpoint) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The episodes of", RuntimeWarning)  # said below, in one line
+                cut = self.sampler.load_state_dict(saved.sampler_state()).cut
+            if cut:
+                some = f"{len(cut)} of {self.sampler.spec.B} environments"
+                warn(f"In {some}, the episodes in progress were cut: for env {min(cut)}, {cut[min(cut)]}.")
+        except EnvironmentsLost as reason:
+            # Other seeds than at the start, or the run would play its first episodes again.
+            seeds = np.random.SeedSequence([self.config.sampler.seed, saved.totals.steps])
+            self.sampler.reset(seed=int(seeds.generate_state(1)[0]) if saved.totals.steps else None)
+            if self.learner.replay is not None:
+                self.learner.replay.cut()
+            warn(f"The episodes in progress were cut, and new ones begin: {reason}.")
+
+    def run(self, stop: Stop) -> None:
+        """Train to the end, or until a signal. Either way, the newest checkpoint is then up to date."""
+        learner = self.learner
+        total = math.ceil(learner.settings.steps / learner.steps_each) * learner.steps_each
+        with stop.put_off(self.config.checkpoint.grace):
+            self._keep()  # at the start, this finds a folder that cannot be written before any work is at stake
+            with status_line(learner.steps, total) as show:
+                while not learner.finished and stop.signal is None:
+                    episodes = self._iterate(stop)
+                    try:
+                        show(learner.steps, episodes)
+                    except BrokenPipeError:  # Ctrl-C ends a `| tee` too
+                        self._keep()
+                        raise
+                    except OSError:  # stdout may be a file on the disk that is full
+                        pass
+                    if time.monotonic() >= self._due and stop.signal is None:
+                        self._keep_if_possible()
+            self._keep()
+            if stop.signal is not None:
+                name = shlex.quote(self.folder.name)
+                say(f"Stopped at step {learner.steps:,}. To go on: rlbuffers train --resume {name}")
+
+    def _iterate(self, stop: Stop) -> list[Episode]:
+        """One rollout and its update, unless a signal ends the rollout. Returns the episodes that ended."""
+        start, losses = time.perf_counter(), []
+        try:
+            with stop.abandonable():
+                rollout = self.sampler.collect()
+        except (Overdue, Exception) as error:
+            if stop.signal is None:
+                raise
+            late = isinstance(error, Overdue)
+            self._lost = EnvironmentsLost(f"the last rollout {'outlasted checkpoint.grace' if late else 'failed'}")
+            return []
+        for loss in self.learner.learn(rollout):
+            losses.append(loss)
+            if stop.overdue:
+                warn("The last update outlasted checkpoint.grace, and the rest of its gradient steps are left out.")
+                break
+        self.log.add(self.learner.steps, time.perf_counter() - start, rollout.episodes, losses, len(rollout.restarts))
+        with contextlib.suppress(OSError):  # the rows wait, and the next checkpoint reports it
+            self.log.flush()
+        return rollout.episodes
+
+    def _keep_if_possible(self) -> None:
+        """A full disk is no reason to throw the work away: there may be room again by the next time."""
+        try:
+            self._keep()
+        except _NotKept as error:
+            warn(f"{error} Training goes on, and tries again in {self.config.checkpoint.seconds:g} s.")
+        self._due = time.monotonic() + self.config.checkpoint.seconds
+
+    def _keep(self) -> None:
+        steps = self.learner.steps
+        state = None if steps == self._kept else self._sampler_state()
+        try:
+            self.log.flush(sync=True)
+            if state is None:
+                return
+            with self.folder.new_checkpoint(steps) as draft:
+                lost = checkpoint.save(draft, self.config.to_data(), self.log.totals, self.learner, state)
+        except (OSError, RLBuffersError) as error:
+            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            earlier = "" if self._kept is None else f" The one of step {self._kept:,} is whole."
+            raise _NotKept(f"Cannot write a checkpoint in {self.folder.name}: {cause}.{earlier}") from None
+        self._kept = steps
+        lost = lost or next((f"for env {b}, {why}" for b, why in enumerate(state["not_copied"]) if why), "")
+        if lost and not self._warned:
+            warn(f"Resuming from this checkpoint will cut the episodes in progress: {lost}.")
+        self._warned = bool(lost)
+
+    def _sampler_state(self) -> Any:
+        try:
+            return self._lost or self.sampler.state_dict()
+        except WorkerError as error:  # the learner is still worth keeping
+            return EnvironmentsLost(str(error).splitlines()[0].rstrip("."))
+
+
+class _NotKept(RLBuffersError):
+    """A checkpoint could not be written."""

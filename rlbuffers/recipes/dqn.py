@@ -1,0 +1,81 @@
+"""Double DQN with n-step returns and prioritised replay, from top to bottom."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from rlbuffers.buffers.rollout import Rollout
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.errors import ConfigError, NotEnoughData
+from rlbuffers.recipes.agent import Agent
+from rlbuffers.recipes.learner import Learner
+from rlbuffers.recipes.settings import DqnSettings
+from rlbuffers.replay.replay import Replay
+from rlbuffers.replay.selectors import Prioritized
+from rlbuffers.replay.views import Transitions
+from rlbuffers.sampling.sampler import Sampler
+
+
+class Dqn(Learner):
+    """`agent` is a `QAgent`. `replay` is one that an earlier run filled."""
+
+    settings: DqnSettings
+
+    def __init__(self, sampler: Sampler, agent: Agent, settings: DqnSettings, replay: Any = None) -> None:
+        super().__init__(sampler, agent, settings)
+        self.target = copy.deepcopy(self.agent).requires_grad_(False)
+        self.updates = 0
+        if settings.capacity < (least := 2 * sampler.spec.B * (settings.n_step + 1)):
+            raise ConfigError(f"learner.capacity must be at least {least}, or steps leave before they can be drawn.")
+        if replay is None:
+            replay = Replay(
+                {part: sampler.schema[part] for part in ("observation", "action")},
+                settings.capacity,
+                view=Transitions(settings.n_step, settings.gamma),
+                selector=Prioritized(settings.alpha, settings.beta),
+                seed=sampler.seed,
+            )
+        self.replay = replay
+
+    def update(self, rollout: Rollout, progress: float) -> Iterator[float]:
+        agent, settings, replay = self.agent, self.settings, self.replay
+        replay.extend(rollout)
+        agent.adapt(rollout.samples.observation)
+        if self.steps < settings.warmup:
+            return
+        explored = min(progress / settings.exploration, 1) if settings.exploration else 1
+        agent.epsilon.fill_(1 + explored * (settings.epsilon - 1))
+        replay.selector.beta = settings.beta + progress * (1 - settings.beta)
+
+        for _ in range(settings.updates):
+            if self.updates % settings.target_every == 0:
+                self.target.load_state_dict(agent.state_dict())
+            try:
+                drawn = replay.sample(settings.minibatch)
+            except NotEnoughData:  # no episode has n steps yet
+                return
+            batch, weights = to_torch((drawn.data, drawn.weights), self.device)
+            with torch.no_grad():
+                best = agent.q_values(batch.next_observation).argmax(1, keepdim=True)
+                later = self.target.q_values(batch.next_observation).gather(1, best)[:, 0]
+                # The discount is 0 after a termination, and a truncated episode goes on from its final observation.
+                target = batch.reward * settings.reward_scale + batch.discount * later
+            value = agent.q_values(batch.observation).gather(1, batch.action.long()[:, None] - agent.start)[:, 0]
+            errors = torch.nn.functional.huber_loss(value, target, reduction="none")
+            # The weights are scaled by the largest in the table, which would shrink the step as priorities spread.
+            loss = self.descend((weights * errors).sum() / weights.sum())
+            replay.update_priorities(drawn.keys, (value.detach() - target).abs())
+            self.updates += 1
+            yield loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "target": self.target.state_dict(), "updates": self.updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.target.load_state_dict(state["target"])
+        self.updates = int(state["updates"])

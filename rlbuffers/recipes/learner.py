@@ -1,0 +1,77 @@
+"""What the recipes have in common: the optimizer, the counters, and the state that a checkpoint keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlbuffers.buffers.rollout import Rollout
+from rlbuffers.buffers.tensors import device_of
+from rlbuffers.core.errors import RLBuffersError
+from rlbuffers.recipes.agent import Agent
+from rlbuffers.recipes.settings import LearnerSettings
+from rlbuffers.sampling.sampler import Sampler
+
+
+class Learner:
+    """Trains `agent`, which is the sampler's policy. The caller owns the loop:
+
+    while not learner.finished:
+        losses = list(learner.learn(sampler.collect()))
+    """
+
+    replay: Any = None  # the `Replay` that it fills, if any; `state_dict` leaves that to `replay.save`
+
+    def __init__(self, sampler: Sampler, agent: Agent, settings: LearnerSettings) -> None:
+        self.agent: Any = agent
+        self.settings: Any = settings
+        self.device = device_of(agent)
+        self.optimizer = torch.optim.Adam(agent.parameters(), settings.learning_rate, eps=1e-5, fused=True)
+        self.generator = np.random.default_rng(sampler.seed)
+        self.steps, self.steps_each = 0, sampler.spec.size  # so far, and for each rollout
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.settings.steps
+
+    def learn(self, rollout: Rollout) -> Iterator[float]:
+        """Learn from one rollout, and yield the loss after each gradient step. The caller may stop at any of them."""
+        progress = self.steps / self.settings.steps
+        self.steps += self.steps_each
+        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * (1 - progress)
+        return self.update(rollout, progress)
+
+    def update(self, rollout: Rollout, progress: float) -> Iterator[float]:
+        """The algorithm. `progress` runs from 0 to 1 over the training."""
+        raise NotImplementedError
+
+    def descend(self, loss: torch.Tensor) -> float:
+        """One gradient step. A NaN never reaches the weights, so it never reaches a checkpoint."""
+        self.optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self.agent.parameters(), self.settings.max_grad_norm, foreach=True)
+        if not norm.isfinite():
+            raise RLBuffersError(
+                f"The gradient is not finite at step {self.steps:,}, where the loss is {loss.item():g}. "
+                "Look for NaN or huge observations and rewards, or lower learner.learning_rate."
+            )
+        self.optimizer.step()
+        return loss.item()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only, which `torch.load(weights_only=True)` reads."""
+        return {
+            "agent": self.agent.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "generator": self.generator.bit_generator.state,
+            "steps": self.steps,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.agent.load_state_dict(state["agent"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.generator.bit_generator.state = state["generator"]
+        self.steps = int(state["steps"])
