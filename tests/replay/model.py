@@ -51,7 +51,7 @@ class Selection:
 
     def __init__(self, name, alpha=0.7, beta=0.5, eps=0.01):
         self.name, self.alpha, self.beta, self.eps = name, alpha, beta, eps
-        self.priorities, self.highest = {}, 1.0
+        self.priorities, self.highest = {}, 0.0  # the first rows come with priorities
         self.turn, self.turns, self.drawable_since = 0, collections.defaultdict(list), {}
 
     def selector(self):
