@@ -4,7 +4,7 @@ from rlbuffers import native
 from rlbuffers.buffers.allocate import allocate, crops
 from rlbuffers.buffers.packing import Packed, pack, unpack
 from rlbuffers.buffers.pyg import to_pyg
-from rlbuffers.buffers.rollout import Episode, Rollout
+from rlbuffers.buffers.rollout import Episode, Restart, Rollout
 from rlbuffers.buffers.sharing import attach, handle
 from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.buffers.tensors import to_numpy, to_torch
@@ -24,10 +24,12 @@ from rlbuffers.core.errors import (
     WorkerError,
 )
 from rlbuffers.core.padded import Padded
+from rlbuffers.datasets.load import load_dataset
 from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
 from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.mixture import Mixture
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.saving import load
 from rlbuffers.replay.selectors import Epochs, Fifo, Prioritized, Selector, Stratified, Uniform
@@ -37,6 +39,7 @@ from rlbuffers.replay.views import Episodes, Reach, Transitions, View, Windows
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.sampling.state import Resumed
 from rlbuffers.schema import (
     AnyShape,
     Array,
@@ -78,6 +81,7 @@ __all__ = [
     "MemoryLimitError",
     "MissingExtraError",
     "MissingKey",
+    "Mixture",
     "NotEnoughData",
     "OneOf",
     "Packed",
@@ -87,6 +91,8 @@ __all__ = [
     "Ragged",
     "Reach",
     "Replay",
+    "Restart",
+    "Resumed",
     "Rollout",
     "Sampler",
     "SchemaError",
@@ -112,6 +118,7 @@ __all__ = [
     "gae",
     "handle",
     "load",
+    "load_dataset",
     "masked_log_softmax",
     "masked_mean",
     "masked_softmax",

@@ -15,7 +15,8 @@ int add_flags(PyObject *module) { return 0; } /* the twins serve */
 #include <stdatomic.h>
 #include <time.h>
 #include <unistd.h>
-#ifdef __linux__
+#if defined(__linux__) && !defined(RLBUFFERS_NO_FUTEX) /* scripts/sanitize tests the other way too */
+#define HAS_FUTEX
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #endif
@@ -45,7 +46,7 @@ static void sleep_on(Flag *flag, int target, double seconds) {
     atomic_fetch_add(&flag->sleepers, 1);
     int seen = atomic_load(&flag->value);
     if (seen < target) {
-#ifdef __linux__
+#ifdef HAS_FUTEX
         struct timespec limit = {0, (long)(1e9 * (seconds < 0.5 ? seconds : 0.5))};
         syscall(SYS_futex, &flag->value, FUTEX_WAIT, seen, &limit, NULL, 0);
 #else
@@ -70,7 +71,7 @@ static PyObject *post(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "Oi", &array, &value) || hold_flags(array, &view) < 0) return NULL;
     for (Flag *flag = view.buf, *end = flag + view.len / sizeof(Flag); flag < end; flag++) {
         atomic_store(&flag->value, value);
-#ifdef __linux__
+#ifdef HAS_FUTEX
         if (atomic_load(&flag->sleepers)) syscall(SYS_futex, &flag->value, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 #endif
     }

@@ -17,7 +17,8 @@ class Mover:
 
     def gather(self, keys: np.ndarray, columns: list[np.ndarray], /) -> None:
         """Fill the columns. A negative key gives the record `blank` [size]."""
-        keys = keys.reshape(-1)
+        if not len(keys := keys.reshape(-1)):
+            return
         slots, missing = keys % len(self._records), np.flatnonzero(keys < 0)
         for span, column in zip(self._spans, columns, strict=True):
             cells = as_bytes(column, len(keys))
@@ -26,7 +27,8 @@ class Mover:
 
     def scatter(self, keys: np.ndarray, columns: list[np.ndarray], floor: int, /) -> None:
         """Store the columns' rows, but for those whose key is below `floor`."""
-        keys = keys.reshape(-1)
+        if not len(keys := keys.reshape(-1)):
+            return
         kept = np.flatnonzero(keys >= max(floor, 0))
         slots = keys[kept] % len(self._records)
         for span, column in zip(self._spans, columns, strict=True):
