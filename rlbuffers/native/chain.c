@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     int64_t *keys;
-    Py_ssize_t count, room, steps;
+    Py_ssize_t count, room, steps, tips;
     int failed;
 } Changes;
 
@@ -75,10 +75,10 @@ static void note(Changes *changes, int64_t key) {
     changes->keys[changes->count++] = key;
 }
 
-static PyObject *report(Changes *changes) {
+static PyObject *report(Changes *changes, const char *format) {
     const char *bytes = changes->keys ? (char *)changes->keys : "";
-    PyObject *result =
-        changes->failed ? PyErr_NoMemory() : Py_BuildValue("y#n", bytes, changes->count * 8, changes->steps);
+    PyObject *result = changes->failed ? PyErr_NoMemory()
+                                       : Py_BuildValue(format, bytes, changes->count * 8, changes->steps, changes->tips);
     PyMem_Free(changes->keys);
     return result;
 }
@@ -160,7 +160,7 @@ static PyObject *settle(Chain *c, PyObject *args) {
         if (inside(c, key)) settle_slot(c, key, &changes);
     }
     drop_all(&held);
-    return held.failed ? NULL : report(&changes);
+    return held.failed ? NULL : report(&changes, "y#n");
 }
 
 static PyObject *evict(Chain *c, PyObject *args) {
@@ -173,10 +173,11 @@ static PyObject *evict(Chain *c, PyObject *args) {
             Link *link = at(c, key);
             if (link->flags & DRAWABLE) note(&changes, key);
             changes.steps += i <= c->frames && link->flags & IS_HELD;
+            changes.tips |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
             link->flags &= ~(i <= c->frames ? DRAWABLE | IS_HELD : DRAWABLE);
         }
     }
-    return report(&changes);
+    return report(&changes, "y#nn");
 }
 
 static PyObject *follow(Chain *c, PyObject *args) {

@@ -78,7 +78,7 @@ class Appender:
         self._settle(np.arange(max(floor, end), new_end, dtype=np.int64))
         if source is not None:
             entries[streams.NEXT_INDEX] = 0 if index is None else index + 1
-            self.streams.entries[places, streams.TIP :] = entries[streams.TIP :].T
+            self.streams.entries[places, streams.TIP : streams.DIGEST] = entries[streams.TIP : streams.DIGEST].T
         header[INSERTED] += count
         header[DIRTY] = 0
         return keys
@@ -88,13 +88,17 @@ class Appender:
         tips, B = entries[streams.TIP], arrival.B
         if index is not None:
             starts |= entries[streams.NEXT_INDEX] != index
-        last = [np.empty((B, *column.shape[1:]), column.dtype) for column in arrival.observations]
-        gone, differs = self._steps.read_observations(tips, last, True) <= 0, np.zeros(B, bool)
+        last, newest = self._steps.successors(tips)
+        gone, differs = newest <= 0, np.zeros(B, bool)
         for old, new in zip(last, arrival.observations, strict=True):
             native.mark_unequal(differs, old, new[:B])
+        is_open = tips > 0
         # A stream whose last observation was evicted goes on from a new head, at its place in the episode.
-        broken = (starts | (differs > gone)) & (tips > 0)
-        starts |= differs | gone
+        if len(behind := (gone & is_open).nonzero()[0]):
+            differs[behind] = entries[streams.DIGEST, behind] != streams.digests(arrival.observations, behind)
+        starts |= differs
+        broken = starts & is_open
+        starts |= gone
         return broken if np.count_nonzero(broken) else None
 
     def _place_heads(
@@ -151,11 +155,21 @@ class Appender:
         header = self._header
         if floor > header[START]:
             span = header[START], header[END]
-            retired, lost = self._chain.evict(*span, floor)
+            retired, lost, reaches_tips = self._chain.evict(*span, floor)
+            if reaches_tips:
+                self._remember_tips(floor)
             header[START] = floor
             header[STEPS] -= lost
             if retired:
                 self._pool.switch(np.frombuffer(retired, np.int64), False, span)
+
+    def _remember_tips(self, floor: int) -> None:
+        """Before a stream's last observation goes, keep enough to tell whether its next step follows from it."""
+        used = self.streams.used
+        slots = self._steps.frames(used[:, streams.TIP].copy(), True).reshape(len(used), self._stacks.size)
+        going = np.flatnonzero((used[:, streams.TIP] > 0) & ((slots >= 0) & (slots < floor)).any(axis=1))
+        last = self._steps.successors(used[going, streams.TIP])[0]
+        used[going, streams.DIGEST] = streams.digests(last, np.arange(len(going)))
 
     def rebuild(self) -> None:
         """An episode that a dead writer left open, with no stream to continue it, is cut."""

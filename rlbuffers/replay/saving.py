@@ -20,7 +20,7 @@ from rlbuffers.replay.manifest import CHUNK, MANIFEST, ArrayReader, Saving, open
 from rlbuffers.replay.memory import SharedMemory, is_table_file, read_description, table_file
 from rlbuffers.replay.parts import is_alike
 from rlbuffers.replay.runs import varying_columns
-from rlbuffers.replay.streams import MAX_STREAMS, TIP
+from rlbuffers.replay.streams import DIGEST, MAX_STREAMS, TIP
 from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.serialize import schema_from_data
 
@@ -96,7 +96,7 @@ def _write(table: Any, saving: Saving) -> dict[str, Any]:
                 file.append(column)
         words[header.BEAT] += 1
     if is_replay:
-        saving.array("streams", np.dtype(np.int64), (5,)).append(table._appender.streams.used)
+        saving.array("streams", np.dtype(np.int64), (DIGEST + 1,)).append(table._appender.streams.used)
     state = {"start": start, "end": end, **{name: words[place] for name, place in _COUNTERS.items()}}
     state.update(highest_mass=repr(table._pool._floats[header.HIGHEST]), mark=words[header.MARK])
     saved = {**settings.to_data(table), "shared": isinstance(table._memory, SharedMemory)}

@@ -22,7 +22,7 @@ class Steps:
 
     def __init__(self, store: Store, chain: Any, header: Header, stacks: Stacks, layout: Any, capacity: int) -> None:
         self._chain, self._header, self._stacks, self.capacity = chain, header, stacks, capacity
-        self._stored = Outputs(layout)
+        self._stored, self._observations = Outputs(layout), Outputs(layout.observation)
         self._split, self._total = len(leaves(store.layouts[OBSERVATION])), len(leaves(layout))
         width = self._total - self._split
         self._read_unstacked, self._read_step = store.reader(OBSERVATION, list(stacks.axes)), store.reader(STEP)
@@ -54,20 +54,28 @@ class Steps:
         """Fill the stored fields of a batch."""
         columns = leaves(data)
         self._read_step(keys, columns[self._split : self._total])
-        self.read_observations(keys, columns[: self._split], False)
+        self._read_observations(keys, columns[: self._split], False)
 
     def read_successors(self, keys: np.ndarray, observations: Any) -> None:
         """Fill `observations` with what the steps led to."""
         if self._frame_readers:
-            self.read_observations(keys, leaves(observations), True)
+            self._read_observations(keys, leaves(observations), True)
         else:
             self._read_unstacked(keys, leaves(observations))
 
-    def read_observations(self, keys: np.ndarray, columns: Columns, successors: bool) -> np.ndarray:
-        """Returns the slot of each one's newest frame, which is -1 where it is no longer whole."""
-        size = self._stacks.size
-        slots = np.empty(keys.size * size, np.int64)
+    def successors(self, keys: np.ndarray) -> tuple[Columns, np.ndarray]:
+        """What the steps led to, and the slot of each one's newest frame, which is -1 where it is no longer whole."""
+        columns = self._observations.allocate(keys.shape)
+        return columns, self._read_observations(keys, columns, True)
+
+    def frames(self, keys: np.ndarray, successors: bool) -> np.ndarray:
+        """The slots of each step's observation or successor, oldest frame first, flat."""
+        slots = np.empty(keys.size * self._stacks.size, np.int64)
         self._chain.frames(self._header[START], self._header[END], slots, keys, successors)
+        return slots
+
+    def _read_observations(self, keys: np.ndarray, columns: Columns, successors: bool) -> np.ndarray:
+        size, slots = self._stacks.size, self.frames(keys, successors)
         newest = slots if size == 1 else slots[size - 1 :: size].copy()
         self._read_unstacked(newest, columns)
         for i, read in self._frame_readers.items():

@@ -11,13 +11,14 @@ import numpy as np
 from rlbuffers.core.errors import ConfigError, as_int
 from rlbuffers.core.text import describe
 from rlbuffers.replay.header import STREAM_CHANGES, STREAM_COUNT, Header
+from rlbuffers.replay.intake import Columns
 from rlbuffers.schema.field import Slot
 
 MAX_STREAMS = 1 << 16
 
 # An entry: the source's hash, the column, the key of the open episode's last step or 0, the next step's place in that
-# episode, and the index that the source's next rollout should have.
-SOURCE, COLUMN, TIP, POSITION, NEXT_INDEX = range(5)
+# episode, the index that the source's next rollout should have, and a digest of the last observation once it is evicted.
+SOURCE, COLUMN, TIP, POSITION, NEXT_INDEX, DIGEST = range(6)
 
 
 class Streams:
@@ -31,7 +32,7 @@ class Streams:
 
     @staticmethod
     def slot(capacity: int) -> Slot:
-        return Slot((min(max(capacity, 256), MAX_STREAMS), 5), np.dtype(np.int64))
+        return Slot((min(max(capacity, 256), MAX_STREAMS), DIGEST + 1), np.dtype(np.int64))
 
     @property
     def used(self) -> np.ndarray:
@@ -75,9 +76,15 @@ class Streams:
 
 def source_id(source: Any) -> int:
     """A name as a positive 63-bit number that is the same in every process."""
-    if source is None:
-        return 1
-    return int.from_bytes(hashlib.blake2b(_spelled(source).encode(), digest_size=8).digest(), "little") >> 1 | 2
+    return 1 if source is None else _hash(_spelled(source).encode())
+
+
+def digests(columns: Columns, rows: np.ndarray) -> list[int]:
+    return [_hash(b"".join(column[row].tobytes() for column in columns)) for row in rows.tolist()]
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1 | 2
 
 
 def _spelled(source: Any) -> str:

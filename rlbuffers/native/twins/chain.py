@@ -101,18 +101,21 @@ class StepChain:
         self._links[keys % len(self._links), FLAGS] |= DRAWABLE
         return keys.tobytes(), len(held)
 
-    def evict(self, start: int, end: int, floor: int, /) -> tuple[bytes, int]:
-        """Let go of the slots below `floor`. Returns the keys no longer drawable, and how many steps were lost."""
-        keys, retired, lost = np.arange(start, min(floor, end), dtype=np.int64), [], 0
+    def evict(self, start: int, end: int, floor: int, /) -> tuple[bytes, int, int]:
+        """Let go of the slots below `floor`. Returns the keys no longer drawable, how many steps were lost, and 1 if
+        a frame of some open episode's last observation was among those slots."""
+        keys, retired, lost, tips = np.arange(start, min(floor, end), dtype=np.int64), [], 0, 0
         for distance in range(self._frames + self._behind + 1):
             if not len(keys := keys[keys >= 0]):
                 break
             flags, gone = self._get(keys, FLAGS), DRAWABLE | HELD * (distance <= self._frames)
             retired.append(keys[flags & DRAWABLE > 0].tobytes())
             lost += int(np.count_nonzero(flags & gone & HELD))
+            is_tip = (self._get(keys, POSITION) >= 0) & (self._get(keys, NEXT) == 0) & (flags & ENDED == 0)
+            tips |= int(distance < self._frames and is_tip.any())
             self._links[keys % len(self._links), FLAGS] = flags & ~gone
             keys = self._following(end, keys)
-        return b"".join(retired), lost
+        return b"".join(retired), lost, tips
 
     def follow(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, before: int, /) -> None:
         """Fill `out` [L, n] with consecutive steps of each key's episode, the `keys` themselves in row `before`."""
