@@ -10,8 +10,8 @@ ROWS = [
     ["native"],
     ["schema"],
     ["buffers"],
-    ["sampling", "replay", "learning"],
-    ["datasets"],
+    ["sampling", "replay", "learning", "runs"],
+    ["datasets", "interop", "cluster"],
     ["recipes"],
     ["cli"],
 ]
