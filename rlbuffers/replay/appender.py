@@ -66,7 +66,7 @@ class Appender:
             positions[broken] = 0
         if source is not None and not complete:
             self.streams.claim(source, places, self._cut)
-        self.evict(floor)
+        outruns_tips = self.evict(floor) or floor > end
         steps = arrival.steps
         self._chain.link(
             floor, new_end, keys, heads, steps[TERMINATED], steps[TRUNCATED], steps[FIRST], tips, positions
@@ -79,6 +79,9 @@ class Appender:
         if source is not None:
             entries[streams.NEXT_INDEX] = 0 if index is None else index + 1
             self.streams.entries[places, streams.TIP : streams.DIGEST] = entries[streams.TIP : streams.DIGEST].T
+            if outruns_tips:
+                gone = np.flatnonzero((self._steps.successors(tips)[1] < 0) & (tips > 0))
+                self.streams.entries[places[gone], streams.DIGEST] = streams.digests(arrival.successors, gone - B)
         header[INSERTED] += count
         header[DIRTY] = 0
         return keys
@@ -151,17 +154,20 @@ class Appender:
         if admitted:
             self._pool.switch(np.frombuffer(admitted, np.int64), True, span)
 
-    def evict(self, floor: int) -> None:
+    def evict(self, floor: int) -> bool:
+        """Returns whether that took some stream's last observation."""
         header = self._header
-        if floor > header[START]:
-            span = header[START], header[END]
-            retired, lost, reaches_tips = self._chain.evict(*span, floor)
-            if reaches_tips:
-                self._remember_tips(floor)
-            header[START] = floor
-            header[STEPS] -= lost
-            if retired:
-                self._pool.switch(np.frombuffer(retired, np.int64), False, span)
+        if floor <= header[START]:
+            return False
+        span = header[START], header[END]
+        retired, lost, reaches_tips = self._chain.evict(*span, floor)
+        if reaches_tips:
+            self._remember_tips(floor)
+        header[START] = floor
+        header[STEPS] -= lost
+        if retired:
+            self._pool.switch(np.frombuffer(retired, np.int64), False, span)
+        return bool(reaches_tips)
 
     def _remember_tips(self, floor: int) -> None:
         """Before a stream's last observation goes, keep enough to tell whether its next step follows from it."""

@@ -17,7 +17,7 @@ from rlbuffers.schema.field import Slot
 MAX_STREAMS = 1 << 16
 
 # An entry: the source's hash, the column, the key of the open episode's last step or 0, the next step's place in that
-# episode, the index that the source's next rollout should have, and a digest of the last observation once it is evicted.
+# episode, the index that the source's next rollout should have, and a digest of its last observation, if evicted.
 SOURCE, COLUMN, TIP, POSITION, NEXT_INDEX, DIGEST = range(6)
 
 
