@@ -16,8 +16,8 @@ from typing import BinaryIO, Self
 from rlbuffers.core.errors import ConfigError, RLBuffersError
 
 LOG, PARAMS = "progress.csv", "params.json"
-_LOCK, _UNFINISHED = "lock", ".unfinished"
-_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+_LOCK, _UNFINISHED = "rlbuffers.lock", ".unfinished"
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]{12,})")  # other trainers have a checkpoint-500
 
 
 class RunFolder:
@@ -38,8 +38,7 @@ class RunFolder:
             if names and _LOCK not in names and not _checkpoints(path):
                 raise ConfigError(f"{path} is not empty. Give --out a new folder.")
             folder = cls(path)
-            logged = (path / LOG).exists() and len((path / LOG).read_bytes()[:4096].splitlines()) > 1
-            if logged or any(steps for steps, _ in _checkpoints(path)):
+            if _has_rows(path / LOG) or any(steps for steps, _ in _checkpoints(path)):
                 folder.close()
                 raise ConfigError(f"{path} already holds a run. Continue it with --resume, or give --out a new folder.")
             for checkpoint in folder.checkpoints():
@@ -126,6 +125,12 @@ def _sync_folder(path: Path) -> None:
 
 def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
     return sorted((int(found[1]), path) for path in folder.iterdir() if (found := _CHECKPOINT.fullmatch(path.name)))
+
+
+def _has_rows(log: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
+        return bool(file.readline() and file.read(1))
+    return False
 
 
 def _locked(folder: Path) -> BinaryIO:

@@ -17,7 +17,7 @@ import torch
 from rlbuffers.buffers.storage import check_storage, storage_slots
 from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
-from rlbuffers.cli.display import kernels, say
+from rlbuffers.cli.display import kernels, say, warn
 from rlbuffers.cli.learners import choose_recipe, policy_info
 from rlbuffers.cli.run_folder import PARAMS, RunFolder
 from rlbuffers.cli.stopping import Stop, outlasting_sigterm
@@ -67,9 +67,9 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         say(f"{config.env.id}: {settings.algorithm}, {type(agent).__name__} of {weights:,} weights")
         say(f"{_describe(sampler)}; {kernels()}")
         say(f"Checkpoints and the log are in {folder.name}")
-        training = Training(config, folder, sampler, learner, saved)
+        training = Training(config, folder, sampler, learner, saved, stop)
         _write_params(config, folder)
-        training.run(stop)
+        training.run()
         if restarts := training.log.totals.restarts:
             say(f"Workers restarted: {restarts:,}")
 
@@ -111,6 +111,8 @@ def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
     options: dict[str, Any] = {"schema": schema, "observe": task.observe, "clip_actions": True}
     options.update(seed=chosen.seed, stagger=chosen.stagger)
     if chosen.kind == "serial":
+        if chosen.timeout is not None or chosen.on_failure != "raise":
+            warn("sampler.timeout and sampler.on_failure have no effect without workers. Set sampler.kind to cpu.")
         return SerialSampler(task.make_env, agent, spec, **options)
     make_env = partial(outlasting_sigterm, task.make_env, os.getpid())
     options.update(workers=chosen.workers, start_method=chosen.start_method, pin=chosen.pin)

@@ -28,9 +28,16 @@ class Training:
     """Starts at the beginning, or else where the checkpoint `saved` was."""
 
     def __init__(
-        self, config: Config, folder: RunFolder, sampler: Sampler, learner: Learner, saved: Checkpoint | None
+        self,
+        config: Config,
+        folder: RunFolder,
+        sampler: Sampler,
+        learner: Learner,
+        saved: Checkpoint | None,
+        stop: Stop,
     ) -> None:
         self.config, self.folder, self.sampler, self.learner = config, folder, sampler, learner
+        self._stop = stop
         self.log = ProgressLog(folder.path / LOG, saved.totals if saved else Totals())
         self._kept = saved.totals.steps if saved else None  # the steps of the newest checkpoint
         self._due = time.monotonic() + config.checkpoint.seconds
@@ -59,15 +66,15 @@ class Training:
                 self.learner.replay.cut()
             warn(f"The episodes in progress were cut, and new ones begin: {reason}.")
 
-    def run(self, stop: Stop) -> None:
+    def run(self) -> None:
         """Train to the end, or until a signal. Either way, the newest checkpoint is then up to date."""
-        learner = self.learner
+        learner, stop = self.learner, self._stop
         total = math.ceil(learner.settings.steps / learner.steps_each) * learner.steps_each
         with stop.put_off(self.config.checkpoint.grace):
             self._keep()  # at the start, this finds a folder that cannot be written before any work is at stake
             with status_line(learner.steps, total) as show:
                 while not learner.finished and stop.signal is None:
-                    episodes = self._iterate(stop)
+                    episodes = self._iterate()
                     try:
                         show(learner.steps, episodes)
                     except BrokenPipeError:  # Ctrl-C ends a `| tee` too
@@ -82,9 +89,9 @@ class Training:
                 name = shlex.quote(self.folder.name)
                 say(f"Stopped at step {learner.steps:,}. To go on: rlbuffers train --resume {name}")
 
-    def _iterate(self, stop: Stop) -> list[Episode]:
+    def _iterate(self) -> list[Episode]:
         """One rollout and its update, unless a signal ends the rollout. Returns the episodes that ended."""
-        start, losses = time.perf_counter(), []
+        stop, start, losses = self._stop, time.perf_counter(), []
         try:
             with stop.abandonable():
                 rollout = self.sampler.collect()
@@ -133,7 +140,10 @@ class Training:
 
     def _sampler_state(self) -> Any:
         try:
-            return self._lost or self.sampler.state_dict()
+            with self._stop.abandonable():
+                return self._lost or self.sampler.state_dict()
+        except Overdue:
+            return EnvironmentsLost("copying the environments outlasted checkpoint.grace")
         except WorkerError as error:  # the learner is still worth keeping
             return EnvironmentsLost(str(error).splitlines()[0].rstrip("."))
 

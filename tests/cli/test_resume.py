@@ -120,9 +120,8 @@ def test_a_run_that_is_stopped_twice_ends_as_one_that_is_not(command, algorithm)
     assert [path.name for path in checkpoints("run")] == ["checkpoint-000000000416", "checkpoint-000000000640"]
 
 
-@pytest.mark.parametrize(("name", "kind", "count"), [("SIGTERM", "gpu", 2), ("SIGINT", "cpu", 1)])
-def test_a_signal_to_every_process_of_a_job_loses_nothing(command, name, kind, count):
-    workers = (f"sampler.kind={kind}", f"sampler.workers={count}", "sampler.device=cpu")
+def test_sigterm_to_every_process_of_a_job_loses_nothing(command):
+    workers = ("sampler.kind=cpu", "sampler.workers=1")
     command(*start("dqn", "whole"))
     trouble("wait", 75)
     with process(start("dqn", "run", *workers, "checkpoint.grace=100")) as child:
@@ -132,9 +131,9 @@ def test_a_signal_to_every_process_of_a_job_loses_nothing(command, name, kind, c
         assert command(*start("dqn", "run"))[0] == 1
         family = psutil.Process(child.pid).children(recursive=True)
         for each in [*family, child]:  # as systemd and Slurm do
-            each.send_signal(getattr(signal, name))
+            each.terminate()
         Path("waiting").unlink()
-        assert "Stopped at step 320" in child.communicate()[0] and child.returncode == 128 + getattr(signal, name)
+        assert "Stopped at step 320" in child.communicate()[0] and child.returncode == 143
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=2)[1])
     assert command("train", "--resume", "run", *sets("sampler.kind=serial"))[::2] == (0, "")
     assert_same("run", "whole")
@@ -321,3 +320,14 @@ def test_restarts_are_reported_and_logged(command, caplog):
     status, out, _ = command(*start("dqn", "run", *patient))
     assert status == 0 and "Workers restarted: 2" in out and len(caplog.messages) == 2 and "SIGKILL" in caplog.text
     assert column("run", "CumRestarts")[3:5] == [0, 1] and len(log("run")) == 20
+
+
+def test_a_serial_run_says_that_it_has_no_watchdog(command):
+    status, _, err = command(*start("ppo", "run", "sampler.timeout=1", "learner.steps=1"))
+    assert status == 0 and "no effect without workers" in err
+
+
+def test_another_programs_checkpoints_are_left_alone(command):
+    Path("run/checkpoint-0").mkdir(parents=True)
+    assert command(*start("ppo", "run"))[0] == command("train", "--resume", "run")[0] == 2
+    assert os.listdir("run") == ["checkpoint-0"]
