@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import mmap
 import os
 import secrets
@@ -13,10 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.core.errors import MemoryLimitError, RLBuffersError
+from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
 
 # A memfd has no name to unlink and does not count against /dev/shm. Without one, memory is shared by name.
-USE_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+USE_MEMFD = (
+    hasattr(os, "memfd_create")
+    and os.path.isdir("/proc/self/fd")
+    and os.environ.get("RLBUFFERS_MEMFD", "").strip() != "0"
+)
+_UNCHECKED_BYTES = 1 << 24
 
 _mapped: weakref.WeakValueDictionary[str, Arena] = weakref.WeakValueDictionary()
 
@@ -39,11 +46,23 @@ class Arena(mmap.mmap):
     @staticmethod
     def create(size: int) -> Arena:
         name, size = f"rlbuffers-{secrets.token_hex(8)}", max(size, 1)
-        if USE_MEMFD:
+        try:
+            if not USE_MEMFD:
+                return _open_named(name, size, create=True)
             descriptor = os.memfd_create(name)
-            os.ftruncate(descriptor, size)
+            try:
+                os.ftruncate(descriptor, size)
+            except BaseException:
+                os.close(descriptor)
+                raise
             return Arena.adopt(name, size, descriptor)
-        return _open_named(name, size, create=True)
+        except OSError as error:
+            if error.errno not in (errno.ENOMEM, errno.EFBIG, errno.ENOSPC):
+                raise
+            raise MemoryLimitError(
+                f"A shared buffer of {format_bytes(size)} was refused: {error.strerror}. "
+                "Lower the sizes, or raise the limits that ulimit -v and ulimit -f show."
+            ) from None
 
     @staticmethod
     def open(locator: Locator) -> Arena:
@@ -103,6 +122,7 @@ def _open_named(name: str, size: int, create: bool) -> Arena:
     if sys.platform == "win32":
         return Arena(-1, size, tagname=name)._register(name, None)
     import _posixshmem
+    from multiprocessing import resource_tracker
 
     descriptor = _posixshmem.shm_open(f"/{name}", os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0), 0o600)
     owner = os.getpid()
@@ -111,9 +131,12 @@ def _open_named(name: str, size: int, create: bool) -> Arena:
         if create and os.getpid() == owner:
             with contextlib.suppress(FileNotFoundError):
                 _posixshmem.shm_unlink(f"/{name}")
+            resource_tracker.unregister(f"/{name}", "shared_memory")
 
     try:
         if create:
+            # Only the owner registers, so the tracker's one task is to unlink the name if the owner is killed.
+            resource_tracker.register(f"/{name}", "shared_memory")
             _reserve(descriptor, size)
         arena = Arena(descriptor, size)._register(name, None)
     except BaseException:
@@ -129,6 +152,10 @@ def _reserve(descriptor: int, size: int) -> None:
     """Claim the pages now: a write beyond what the file system has would be a bus error."""
     os.ftruncate(descriptor, size)
     if hasattr(os, "posix_fallocate"):
+        if size > _UNCHECKED_BYTES and size > (free := available_memory()):  # claiming them could get us killed
+            raise MemoryLimitError(
+                f"A shared buffer needs {format_bytes(size)}, but {format_bytes(free)} is available. Lower the sizes."
+            )
         try:
             os.posix_fallocate(descriptor, 0, size)
         except OSError:

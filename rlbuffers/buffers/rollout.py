@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ class _Contents:
     opening: Any
     following: Step  # the next rollout's first step
     finals: Any
-    unsorted_ends: list[End]
+    unsorted_ends: Iterable[End]
 
     @cached_property
     def ends(self) -> list[End]:
@@ -76,7 +76,7 @@ class Rollout:
     def __init__(
         self,
         storage: Storage,
-        ends: list[End],
+        ends: Iterable[End],
         crops: dict[str, int],
         source: str,
         index: int,

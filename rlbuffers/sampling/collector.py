@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import marshal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -42,6 +43,17 @@ class Serving:
     cuda_graph: bool
 
 
+class PackedEnds:
+    """The episodes' ends as each host sent them. They are unpacked only when read, since the workers stand idle for
+    as long as the caller takes over a rollout."""
+
+    def __init__(self, parts: list[bytes]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[End]:
+        return (end for part in self._parts for group in marshal.loads(part) for end in group)
+
+
 class Collector:
     def __init__(
         self,
@@ -59,6 +71,7 @@ class Collector:
         self._storages: list[Storage] = []
         self._latest = ORIGIN
         self._job: Job | None = None
+        self._order: Command | None = None
         self.schema: dict[str, Schema] = {}
         self.count = 0  # rollouts begun
         # What a replacement must be told.
@@ -168,26 +181,29 @@ class Collector:
         source = self._latest
         key = 3 - source if spare_latest and source != ORIGIN else max(source, 1)
         self.reserve(key)
-        crops: Counter[str] = Counter()
+        crops: list[Mapping[str, int]] = []
         target, serve = self._storages[key], None
         if self._server and snapshot:
             serve = self._service(self._server, self._storages[source], target, snapshot, crops)
-        commands = dict.fromkeys(self._workers, (self._name, "collect", (key, SERVED if serve else snapshot)))
+        acting = SERVED if serve else snapshot
+        if self._order is None or self._order[2][0] != key or self._order[2][1] is not acting:
+            self._order = (self._name, "collect", (key, acting))  # the pool does not pickle one command twice
+        commands = dict.fromkeys(self._workers, self._order)
 
         def fill() -> Filled:
             self._latest = key
             self.count += 1
-            ends: list[End] = []
+            ends = []
             for own_ends, own_crops in self._ask_each(commands, meanwhile=serve):
-                ends += own_ends
-                if own_crops:
-                    crops.update(own_crops)
-            return Filled(target, ends, dict(crops), self._restarter.report() if self._restarter else [])
+                ends.append(own_ends)
+                crops.append(own_crops)
+            counts = dict(sum(map(Counter, crops), Counter())) if any(crops) else {}
+            return Filled(target, PackedEnds(ends), counts, self._restarter.report() if self._restarter else [])
 
         return fill
 
     def _service(
-        self, server: Server, source: Storage, target: Storage, snapshot: Snapshot, crops: Counter[str]
+        self, server: Server, source: Storage, target: Storage, snapshot: Snapshot, crops: list[Mapping[str, int]]
     ) -> Meanwhile:
         """Compile the caller's part in a rollout: first for every worker, and then for any that replace some."""
         pool, origin = self._pool, self._storages[ORIGIN]
@@ -209,7 +225,7 @@ class Collector:
             if not prepared:
                 prepared.append(server.prepare(source, target, snapshot, look_around, self._lanes_of(*workers)))
             serve = prepared.pop()
-            return lambda: crops.update(serve())
+            return lambda: crops.append(serve())
 
         return begin
 
@@ -254,7 +270,7 @@ class Collector:
             self._job.abandon()
         if self._server:
             self._server.close()
-        self._storages, self._job, self._server = [], None, None
+        self._storages, self._job, self._server, self._order = [], None, None, None
         self._signals = Signals(self._lanes, shared=False, spare_cores=False)
 
     def _add_storage(self, T: int) -> None:

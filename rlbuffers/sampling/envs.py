@@ -273,7 +273,12 @@ class EnvGroup:
                 if self.clip_actions or getattr(spaces[0], "dtype", field.dtype) != field.dtype:
                     form = array_form(spaces[0], self.clip_actions)
                     return lambda t: form(steps[t].copy())
-                return (lambda t: steps[t].copy()) if field.shape else steps.__getitem__  # a scalar is a copy
+                if field.shape:
+                    return lambda t: steps[t].copy()
+                if field.dtype.kind not in "iu":
+                    return steps.__getitem__  # a scalar is a copy
+                scalar, views = _Scalars(field.dtype).__getitem__, [row.data for row in steps]
+                return lambda t: map(scalar, views[t].tolist())
         read = field.reader(merge_axes(storage.rows.action))
         forms = [
             (b, (space_form if hasattr(space, "np_random") else array_form)(space, self.clip_actions))
@@ -285,6 +290,19 @@ class EnvGroup:
         with contextlib.ExitStack() as stack:  # which goes on to the others if one fails
             while self.envs:
                 stack.callback(getattr(self.envs.pop(), "close", lambda: None))
+
+
+class _Scalars(dict[int, np.integer]):
+    """NumPy's scalar for each integer. Making one takes longer than storing a step's reward."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._kind = dtype.type
+
+    def __missing__(self, number: int) -> np.integer:
+        scalar = self._kind(number)
+        if len(self) < 1024:
+            self[number] = scalar
+        return scalar
 
 
 _REWARD, _STORED_REWARD = Array((), "float64"), Array((), "float32")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import marshal
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.sampling import loop
 from rlbuffers.sampling.actor import Actor, info_schema
@@ -140,8 +140,11 @@ class Host:
         actor = Actor(self._storages[ORIGIN], self._groups[0].columns, Counter())
         return info_schema(actor.caller(self._open(snapshot))(0))
 
-    def collect(self, target: int, acting: Snapshot | str | None) -> tuple[list[End], dict[str, int]]:
-        """Fill this host's columns of a storage. The policy is a snapshot, `SERVED`, or None for random."""
+    def collect(self, target: int, acting: Snapshot | str | None) -> tuple[bytes, dict[str, int]]:
+        """Fill this host's columns of a storage. The policy is a snapshot, `SERVED`, or None for random.
+
+        The result has the episodes' ends, in the form that `PackedEnds` reads, and the counts of crops.
+        """
         storage, signals, phases = self._storages[target], self._signals, []
         source, self._latest = self._latest, target
         policy = self._open(acting) if isinstance(acting, Snapshot) else None
@@ -161,7 +164,7 @@ class Host:
         loop.run(storage.T, phases, signals)
         crops = dict(self._crops)
         self._crops.clear()
-        return [end for group in self._groups for end in group.finish(storage.T)], crops
+        return marshal.dumps([group.finish(storage.T) for group in self._groups], 2), crops
 
     def each(self, function: Callable[[Any, int], Any]) -> dict[int, Any]:
         """`function(env, column)` for every environment, by column."""

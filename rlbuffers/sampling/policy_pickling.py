@@ -20,6 +20,7 @@ from rlbuffers.sampling.reach import Reach
 
 _CODE = (type, types.FunctionType, types.ModuleType)
 _BUILT_IN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set})
+_MAKE_ARRAY = np.zeros(1).__reduce_ex__(pickle.HIGHEST_PROTOCOL)[0]
 
 
 class _PolicyPickler(Pickler):
@@ -38,6 +39,8 @@ class _PolicyPickler(Pickler):
 
 class ToWorkers(_PolicyPickler):
     def reducer_override(self, obj: Any) -> Any:
+        if obj is np.dtype or obj is _MAKE_ARRAY or isinstance(obj, np.dtype):  # the workers wait while this runs
+            return NotImplemented
         if _is_plain_tensor(obj):
             return _tensor, (
                 raw_bytes(obj).cpu().numpy().tobytes(),

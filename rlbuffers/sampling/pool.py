@@ -78,6 +78,7 @@ class WorkerPool:
         self.dead: dict[int, WorkerError] = {}
         self._workers: dict[int, WorkerProcess] = {}
         self._awaited: set[int] = set()
+        self._last: tuple[Command | None, bytes] = None, b""
         self._replies: dict[int, bytes] = {}
         self._failures: dict[int, Failure] = {}
         self._pulses = allocate(Array(PULSE_WIDTH, "int64"), self.size, shared=True)
@@ -100,9 +101,16 @@ class WorkerPool:
             if self._closed:
                 raise Stopped
             setup = Setup(index, seeds.process(index), self._crew.cpus[index], self._watched)
-            self._workers[index] = WorkerProcess(
-                setup, Parcel(self._contents), self._pulses[index], self._crew.start_method, [*self._workers.values()]
-            )
+            parcel, others = Parcel(self._contents), [*self._workers.values()]
+            try:
+                self._workers[index] = WorkerProcess(
+                    setup, parcel, self._pulses[index], self._crew.start_method, others
+                )
+            except OSError as error:
+                raise WorkerError(
+                    f"Worker {index} of {self.size} could not be started: {error}. Use fewer workers, or raise the "
+                    "limits on open files (each worker takes four) and on processes."
+                ) from error
             self.dead.pop(index, None)
 
     def retire(self, indices: Collection[int]) -> None:
@@ -122,13 +130,16 @@ class WorkerPool:
     def send(self, commands: Mapping[int, Command]) -> None:
         if self._awaited:  # an old reply would be taken for this command's
             raise WorkerError("The workers are still in a command that was interrupted. Make a new sampler.")
-        messages: dict[int, bytes] = {}
-        for command in commands.values():
-            if id(command) not in messages:
-                messages[id(command)] = _message(command)
-        self._replies, self._failures, self._awaited = {}, {}, set(commands)
+        messages = {}
         for index, command in commands.items():
-            self._workers[index].send(messages[id(command)])
+            if command is not self._last[0]:
+                self._last = command, _message(command)
+            messages[index] = self._last[1]
+        if self._last[0] is not None and self._last[0][1] != "collect":  # another's arguments may be large
+            self._last = None, b""
+        self._replies, self._failures, self._awaited = {}, {}, set(commands)
+        for index, message in messages.items():
+            self._workers[index].send(message)
 
     def gather(self, patient: bool = True) -> list[Any]:
         """Every reply. A death is raised at once, and unless `patient` so is an exception."""
@@ -213,7 +224,7 @@ class WorkerPool:
             finally:
                 if self._watchdog is not None:
                     self._watchdog.close()
-                self._workers, self._watchdog, self._pulses = {}, None, None
+                self._workers, self._watchdog, self._pulses, self._last = {}, None, None, (None, b"")
 
 
 def _message(command: Command) -> bytes:

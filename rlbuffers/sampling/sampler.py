@@ -18,7 +18,7 @@ from rlbuffers.buffers.tensors import device_of
 from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_module
-from rlbuffers.sampling import attributes, state
+from rlbuffers.sampling import attributes, limits, state
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import Observe
@@ -106,6 +106,8 @@ class Sampler:
         self.spec, self.seed = checked_spec(spec), _checked_seed(seed)
         self.source = uuid.uuid4().hex
         given, maxima = checked_schema(schema, maxima)
+        self.workers = len(self._crew.cpus) if self._crew else 0
+        limits.check_start(self.spec, given, self.workers)
         factories = factories_for(make_env, self.spec.B)
         if observe is not None and not callable(observe):
             raise ConfigError(f"observe must be a function of (observation, info), got {describe(observe)}.")
@@ -118,7 +120,6 @@ class Sampler:
         self._ahead: _Started | None = None
         self._closed_by = ""
 
-        self.workers = len(self._crew.cpus) if self._crew else 0
         self._restarter: Restarter | None = None
         self._pool: LocalPool | WorkerPool
         if self._crew:
@@ -134,6 +135,7 @@ class Sampler:
             self._collector = Collector(self._pool, "training", self.spec, self._serving, self._restarter)
             parts.callback(self._collector.stop)
             self._collector.open(EnvPlan(clip_actions), given, maxima, Seeds(self.seed))
+            limits.check_rollout(self.spec, self.schema)
             self._collector.reset(Seeds(self.seed), True, self._stagger)
             if self._collector.materialize(policy):
                 self._tracker = self._track(policy, sync, 0)

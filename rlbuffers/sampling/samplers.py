@@ -10,6 +10,7 @@ from rlbuffers.core.errors import ConfigError, whole_number
 from rlbuffers.core.machine import allowed_cpus, usable_cores
 from rlbuffers.sampling.collector import Serving
 from rlbuffers.sampling.factories import MakeEnv
+from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.pool import Crew
 from rlbuffers.sampling.sampler import Options, Sampler, checked_spec
 from rlbuffers.sampling.spec import BatchSpec
@@ -87,7 +88,7 @@ class GpuSampler(Sampler):
 
 def _cpus(workers: int, spec: BatchSpec, pin: bool | Sequence[int]) -> list[int | None]:
     """The core of each worker, or None for one that is not pinned."""
-    count, allowed = min(whole_number("workers", workers), checked_spec(spec).B), allowed_cpus()
+    count, allowed = min(whole_number("workers", workers), checked_spec(spec).B, MAX_SIDE), allowed_cpus()
     if pin is False:
         return [None] * count
     if not hasattr(os, "sched_setaffinity"):

@@ -36,27 +36,29 @@ class RemotePolicy:
         self._pack = Packer(ToWorkers)
         self._token = None if sync else uuid.uuid4().hex
         self._data, self._mailbox = self._pickle(), np.zeros(0, np.uint8)
-        self.used = self._posted = False
+        self.used = False
+        self._snapshot: Snapshot | None = None
 
     def refresh(self) -> bool:
         """Look at the policy again. Whether it differs from the one that the last rollout used."""
         if self._token or (data := self._pickle()) == self._data:
             return False
-        self._data, self._posted = data, False
+        self._data, self._snapshot = data, None
         self.version += self.used
         self.used = False
         return True
 
     def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
         self.used |= not trial
-        data: Any = self._data
-        if (size := len(data)) > _INLINE_BYTES:
-            if len(self._mailbox) < size:
-                self._mailbox, self._posted = allocate(Array((), "uint8"), size + size // 8, shared=True), False
-            if not self._posted:
-                self._mailbox[:size], self._posted = np.frombuffer(data, np.uint8), True
-            data = self._mailbox[:size]
-        return Snapshot(partial(pickle.loads, data), None if trial else self._token)
+        if self._snapshot is None:
+            data: Any = self._data
+            if (size := len(data)) > _INLINE_BYTES:
+                if len(self._mailbox) < size:
+                    self._mailbox = allocate(Array((), "uint8"), size + size // 8, shared=True)
+                self._mailbox[:size] = np.frombuffer(data, np.uint8)
+                data = self._mailbox[:size]
+            self._snapshot = Snapshot(partial(pickle.loads, data), self._token)
+        return self._snapshot._replace(token=None) if trial else self._snapshot
 
     def _pickle(self) -> bytes:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class Resumed(NamedTuple):
 
 class Filled(NamedTuple):
     storage: Storage
-    ends: list[End]
+    ends: Iterable[End]
     crops: dict[str, int]
     restarts: list[Restart]
 

@@ -69,7 +69,7 @@ def main(
                     if station is None:
                         factories, observe = parcel.open()
                         station = Station(factories, observe, pulse, seeder)
-                    reply = dumps(station.execute(*pickle.loads(message)), ReplyPickler)
+                    reply = _carry_out(station, message)
                 except BaseException as error:
                     reply = FAILED + dumps(_failure(setup.number, error), ReplyPickler)
                 pulse.mark(Activity.WAITING)
@@ -84,6 +84,12 @@ def main(
         finally:
             if not dismissed:
                 lifetime.end_as_orphan()
+
+
+def _carry_out(station: Station, message: bytes) -> bytes:
+    name, command, arguments = pickle.loads(message)
+    result = station.execute(name, command, arguments)
+    return pickle.dumps(result) if command == "collect" else dumps(result, ReplyPickler)  # which is slow to set up
 
 
 def _failure(index: int, error: BaseException) -> Failure:

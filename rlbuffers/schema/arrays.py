@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from rlbuffers.schema.field import (
     overflow_argument,
     size_argument,
 )
+from rlbuffers.schema.limits import MAX_RANK
 
 
 class Array(Field):
@@ -202,11 +204,14 @@ def dtype_argument(dtype: Any) -> np.dtype:
 
 
 def _shape_argument(name: str, shape: Any) -> tuple[int, ...]:
-    return tuple(size_argument(name, size) for size in (shape if np.iterable(shape) else [shape]))
+    sizes = list(islice(shape, MAX_RANK + 1)) if np.iterable(shape) else [shape]
+    if len(sizes) > MAX_RANK:
+        raise SchemaError(f"got more than {MAX_RANK} axes, which NumPy does not allow", "Merge some of them.", name)
+    return tuple(size_argument(name, size) for size in sizes)
 
 
 def _axes_argument(axes: Any, rank: int) -> tuple[int, ...]:
-    given = list(axes) if np.iterable(axes) else [axes]
+    given = list(islice(axes, MAX_RANK + 1)) if np.iterable(axes) else [axes]
     valid = all(isinstance(axis, int | np.integer) and -rank <= axis < rank for axis in given)
     result = tuple(int(axis) % rank for axis in given) if valid else ()
     if not result or list(result) != sorted(set(result)):

@@ -13,7 +13,7 @@ from rlbuffers.core.text import describe
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.field import COUNT, Field, Schema, Site, Slot, columns_of, fills
-from rlbuffers.schema.record import Record, as_field
+from rlbuffers.schema.record import Record, as_field, extent_of
 from rlbuffers.schema.sequence import assign_at, check_batch_size, take_rows
 
 
@@ -24,6 +24,7 @@ class Maybe(Field):
 
     def __init__(self, item: Schema) -> None:
         self.item, self.field = item, as_field(item, "item")
+        self._extent = self._extent.holding(extent_of(self.field))
 
     def layout(self, site: Site) -> NamedArrayTuple:
         node = namedarraytuple("Maybe", "values present")(self.field.layout(site), Slot((), np.dtype(bool)))
@@ -72,6 +73,7 @@ class OneOf(Field):
         if not items:
             raise SchemaError("got no items", "Give at least one schema.", "OneOf")
         self.items, self.options = items, Record(items)
+        self._extent = self.options._extent
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Field:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
+from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.schema.arrays import Ragged, dtype_argument
 from rlbuffers.schema.binding import bind, plain
@@ -54,6 +55,8 @@ class CustomField(Field):
 
     @property
     def _stored(self) -> Field:
+        if not hasattr(self, "storage"):
+            raise SchemaError("has no storage", "Subclass CustomField, and set self.storage.", type(self).__name__)
         return as_field(self.storage, f"{type(self).__name__}.storage")
 
     def _encode_at(self, value: Any, site: Site) -> Any:

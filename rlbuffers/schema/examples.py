@@ -20,7 +20,8 @@ from rlbuffers.schema.choices import Maybe
 from rlbuffers.schema.encoded import AnyShape, Text
 from rlbuffers.schema.field import Schema, Site
 from rlbuffers.schema.graph import PARTS, Graph
-from rlbuffers.schema.record import Record
+from rlbuffers.schema.limits import MAX_DEPTH, MAX_RANK, check_nesting
+from rlbuffers.schema.record import Record, as_field
 from rlbuffers.schema.sequence import Sequence
 
 
@@ -38,11 +39,15 @@ def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overfl
         raise SchemaError("got no list of examples", "Give one or more: schema_from_examples([value]).")
     if not (isinstance(headroom, numbers.Real) and 1 <= float(headroom) < math.inf):
         raise SchemaError(f"got {headroom!r}", "Give a factor of at least 1.", "headroom")
-    return _Inference(headroom, overflow).schema(values, "")
+    check_nesting(values, MAX_DEPTH + MAX_RANK, path="an example")  # an array may be written as lists
+    schema = _Inference(headroom, overflow).schema(values, "")
+    as_field(schema)
+    return schema
 
 
 def schema_from_batch(batch: Any, path: str) -> Schema:
     """The schema of one row of a batch, such as a policy returns. A `Padded` gives its width as the maximum."""
+    check_nesting(batch, MAX_DEPTH + MAX_RANK, path=path)
     if binding := binding_of(batch):
         return binding.field.members if isinstance(binding.field, Record) else binding.field
     if isinstance(batch, Padded):

@@ -15,6 +15,7 @@ from rlbuffers.core.errors import SchemaError, as_int
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join, leaves, tree_map
 from rlbuffers.native import Writer
+from rlbuffers.schema.limits import Extent, check_array
 
 Schema: TypeAlias = Any  # a Field, None, or a dict or tuple of schemas
 
@@ -30,7 +31,8 @@ class Slot:
     fill: Any = 0
 
     def repeated(self, *counts: int) -> Slot:
-        return replace(self, shape=(*counts, *self.shape))
+        check_array(shape := (*counts, *self.shape), self.dtype)
+        return replace(self, shape=shape)
 
     @property
     def fills_with_zero(self) -> bool:
@@ -74,6 +76,8 @@ class Field:
     """
 
     types: ClassVar[dict[str, type[Field]]] = {}
+
+    _extent = Extent()  # a field that holds others sets its own
 
     def __init_subclass__(cls) -> None:
         known = Field.types.get(cls.__name__)

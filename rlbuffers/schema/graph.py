@@ -15,7 +15,7 @@ from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Field, Schema, Site, columns_of, overflow_argument, size_argument
-from rlbuffers.schema.record import Nothing, Record
+from rlbuffers.schema.record import Nothing, Record, extent_of
 from rlbuffers.schema.sequence import Sequence, batch_size, has_length, row_by_row, take_rows
 
 PARTS = ("nodes", "edges", "links")
@@ -44,6 +44,9 @@ class Graph(Field):
             self.edge_list or Nothing(),
             Sequence(Array((2,), "int32"), self.max_edges, stack=True),
         )
+        for part in (self.node_list, self.edge_list):
+            if part is not None:
+                self._extent = self._extent.holding(extent_of(part.field))
 
     def _sited(self, site: Site) -> list[tuple[Field, Site]]:
         parts = zip(self._parts, PARTS, _LIMITS, strict=True)

@@ -14,6 +14,7 @@ from rlbuffers.core.tree import join, leaves
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.field import Field, Schema, Site, blank, row_of
+from rlbuffers.schema.limits import MAX_DEPTH, MAX_FIELDS, Extent, too_deep, too_many
 
 
 class Nothing(Field):
@@ -38,7 +39,9 @@ class Nothing(Field):
 class Record(Field):
     """Named members. A tuple's are called `item0`, `item1` and so on, and come back as a tuple."""
 
-    def __init__(self, members: Mapping[Any, Schema] | tuple[Schema, ...], path: str = "") -> None:
+    def __init__(self, members: Mapping[Any, Schema] | tuple[Schema, ...], path: str = "", level: int = 1) -> None:
+        if len(members) > MAX_FIELDS:
+            raise too_many(path)
         if isinstance(members, tuple) and hasattr(members, "_fields"):
             members = dict(zip(members._fields, members, strict=True))
         self.members, self.positional = members, isinstance(members, tuple)
@@ -46,7 +49,11 @@ class Record(Field):
         self.keys, self.names = tuple(named), tuple(map(str, named))
         if not all(isinstance(key, str | int) for key in self.keys) or len(set(self.names)) < len(named):
             raise SchemaError(f"got the keys {list(self.keys)}", "Use distinct strings or integers.", path)
-        self.fields = tuple(as_field(member, join(path, key)) for key, member in named.items())
+        fields = []
+        for key, member in named.items():  # counting as it goes, since a small schema may repeat one part many times
+            fields.append(as_field(member, join(path, key), level + 1))
+            self._extent = self._extent.holding(extent_of(fields[-1]), path)
+        self.fields = tuple(fields)
 
     def config(self) -> dict[str, Any]:
         return {"members": self.members}
@@ -141,13 +148,23 @@ class Record(Field):
         return zip(self.names, self.fields, strict=True)
 
 
-def as_field(schema: Schema, path: str = "") -> Field:
-    """Any schema as one field."""
+def extent_of(field: Field) -> Extent:
+    """A custom field is as large as its storage, which it may set at any time."""
+    try:
+        return extent_of(stored) if (stored := getattr(field, "_stored", None)) else field._extent
+    except RecursionError:
+        raise too_deep(type(field).__name__) from None
+
+
+def as_field(schema: Schema, path: str = "", level: int = 1) -> Field:
+    """Any schema as one field. `level` says how deep it lies."""
+    if level > MAX_DEPTH:
+        raise too_deep(path)
     if isinstance(schema, Field):
         return schema
     if schema is None:
         return Nothing()
     if isinstance(schema, tuple) or (isinstance(schema, Mapping) and not hasattr(schema, "sample")):
-        return Record(schema, path)
+        return Record(schema, path, level)
     fix = "Convert it with rb.schema_from_space." if hasattr(schema, "sample") else "Use rb.Array, for one."
     raise SchemaError(f"got {describe(schema)}, but a schema is a field, or a dict or tuple of schemas", fix, path)

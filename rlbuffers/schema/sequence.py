@@ -26,7 +26,7 @@ from rlbuffers.schema.field import (
     overflow_argument,
     size_argument,
 )
-from rlbuffers.schema.record import Record, as_field
+from rlbuffers.schema.record import Record, as_field, extent_of
 
 
 class Sequence(Field):
@@ -40,6 +40,7 @@ class Sequence(Field):
         self.item, self.max_length = item, size_argument("max_length", max_length)
         self.stack, self.overflow = bool(stack), overflow_argument(overflow)
         self.field = as_field(item, "item")
+        self._extent = self._extent.holding(extent_of(self.field))
         self._item_layout = self.field.layout(Site())
         if not leaves(self._item_layout):
             fix = "Give it at least one field; rb.Array((0,)) takes no memory."

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.errors import MemoryLimitError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join
 from rlbuffers.schema.field import Field, Schema
+from rlbuffers.schema.limits import MAX_DEPTH, MAX_FIELDS, MAX_JSON_BYTES, check_nesting
 from rlbuffers.schema.record import Record, as_field
 
 
@@ -28,6 +29,9 @@ def schema_to_json(schema: Schema, indent: int | None = None) -> str:
 
 def schema_from_json(text: str | bytes) -> Schema:
     """The schema that `schema_to_json` wrote. The class of a custom field must have been imported."""
+    if isinstance(text, str | bytes) and len(text) > MAX_JSON_BYTES:
+        problem = f"the schema's JSON is {len(text):,} long, but the limit is {MAX_JSON_BYTES:,}"
+        raise SchemaError(problem, "Give the text of schema_to_json.")
     try:
         data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except (ValueError, TypeError, RecursionError) as error:
@@ -37,6 +41,8 @@ def schema_from_json(text: str | bytes) -> Schema:
 
 def schema_from_data(data: Any, path: str = "") -> Schema:
     """A schema from JSON or TOML that is already parsed."""
+    # A level of a schema takes up to three of JSON, and a field has its arguments.
+    check_nesting(data, 3 * MAX_DEPTH + 3, 100 * MAX_FIELDS, path)
     schema = _from_data(data, path)
     as_field(schema, path)
     return schema
@@ -89,5 +95,5 @@ def _from_data(data: Any, path: str) -> Any:
         return Field.types[name].from_config(members)
     except SchemaError as error:
         raise SchemaError(error.problem, error.fix, join(path, error.path).rstrip(".")) from None
-    except (TypeError, ValueError, KeyError) as error:
+    except (TypeError, ValueError, LookupError, OverflowError, MemoryLimitError) as error:
         raise SchemaError(f"is no valid {name}: {str(error).rpartition('__init__() ')[2]}", path=path) from None

@@ -15,6 +15,7 @@ from rlbuffers.schema.choices import OneOf
 from rlbuffers.schema.encoded import Text
 from rlbuffers.schema.field import Schema
 from rlbuffers.schema.graph import Graph
+from rlbuffers.schema.limits import MAX_DEPTH, MAX_FIELDS, check_nesting
 from rlbuffers.schema.sequence import Sequence
 
 Maximum = int | Mapping[str, int] | None
@@ -97,6 +98,7 @@ def schema_from_space(
             f"no field is known for {describe(space)}", f"Give its schema: fields={{{path!r}: ...}}.", path
         )
 
+    check_nesting(space, MAX_DEPTH, MAX_FIELDS, path)
     schema = convert(space, path)
     if unused:
         raise SchemaError(f"the space has no part at {sorted(unused)}", "Correct the path.", "fields")
