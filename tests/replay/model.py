@@ -175,11 +175,6 @@ class Episodes:
         for stream in [stream for stream in self.open if not sources or stream[0] in sources]:
             self.open.pop(stream).ended = True
 
-    def may_have_lost(self, source, column):
-        """Whether a stream's episode is open, and its last observation perhaps evicted."""
-        episode = self.open.get((source, column))
-        return bool(episode) and not self._surely_holds(episode, len(episode.steps))
-
     def _oldest_frame(self, episode, t):
         return episode.writes[max(0, t - self.frame_stack + 1)]
 

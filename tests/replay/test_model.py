@@ -177,6 +177,8 @@ class TableRun(Run):
 
     def write(self):
         most = self.least_held() - len(self.rows) if self.selection.name == "fifo" else self.least_held()
+        if self.selection.name != "fifo" and self.rng.random() < 0.1:
+            most = self.capacity + 5  # of more rows than fit, the last stay
         if most < 1:
             return
         rows = self.new_rows(int(self.rng.integers(1, most + 1)))
@@ -359,7 +361,7 @@ class ReplayRun(Run):
         """Consecutive steps of one stream, sometimes with a reset in between that no flag tells of."""
         steps = []
         for _ in range(self.rng.integers(1, 7)):
-            if self.rng.random() < 0.1 and (steps or not self.model.may_have_lost("rows", 0)):
+            if self.rng.random() < 0.1:
                 self.single.reset()
             steps.append(self.single.advance())
 
@@ -407,11 +409,8 @@ class ReplayRun(Run):
         return model.Step(row["observation"], after, fields, row["terminated"], row["truncated"], row["first"])
 
     def forced_reset(self):
-        source, envs = self.pick_vector()
-        column = self.rng.integers(len(envs))
-        if not self.model.may_have_lost(source, column):  # that case has a test of its own
-            envs[column].reset()
-            self.vector_step(source, envs)
+        envs = self.pick_vector()[1]
+        envs[self.rng.integers(len(envs))].reset()
 
     def cut(self):
         sources = ["rows"] if self.rng.integers(3) else []
@@ -516,6 +515,15 @@ def test_rollouts_from_several_samplers(rng, stack, tmp_path, view, seed):
 def test_one_stream_in_a_ring_that_is_shorter_than_some_episodes(rng, stack, tmp_path, view, seed):
     run = ReplayRun(rng, stack, tmp_path, "prioritized", "private", view, World(rng), widths=[1], capacity=7)
     run.play({"vector_steps": 20, "forced_reset": 1, **SHARED_OPERATIONS}, 60)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("frames", [None, 3])
+@pytest.mark.parametrize("view", VIEWS[1::2], ids=repr)
+def test_writes_that_are_longer_than_the_ring(rng, stack, tmp_path, view, frames, seed):
+    run = ReplayRun(rng, stack, tmp_path, "prioritized", "private", view, World(rng, frames), capacity=8)
+    run.add_sampler(rb.SerialSampler, 4, 3)
+    run.play({**WRITES, "rollout": 3, **SHARED_OPERATIONS}, 50)
 
 
 @pytest.mark.parametrize(("observation", "first"), [(2, False), (50, True)])
