@@ -23,12 +23,22 @@ import numpy as np
 
 from rlbuffers.core.errors import RLBuffersError
 from rlbuffers.sampling.pickling import Pickler
-from rlbuffers.sampling.reach import is_own
 
 PROMISE = "pickles_exactly"  # an attribute by which a class overrules the checks, either way
 
 _STATELESS = (type(None), type(threading.Lock()), type(threading.RLock()), logging.Logger, FunctionType)
 _HANDLES = ("multiprocessing", "subprocess", "socket")  # what these define stands for something outside the process
+# Their containers and numbers know how they pickle. Their environments are checked like any others.
+_TRUSTED = sys.stdlib_module_names | {
+    "numpy",
+    "scipy",
+    "pandas",
+    "networkx",
+    "torch",
+    "gymnasium",
+    "mujoco",
+    "rlbuffers",
+}
 
 
 class NotCopyable(RLBuffersError):
@@ -70,7 +80,7 @@ class _Freezer(Pickler):
         promise = getattr(kind, PROMISE, None)
         if promise is False:
             raise NotCopyable(f"{kind.__name__}.{PROMISE} is False")
-        if promise is None and isinstance(getattr(obj, "__dict__", None), dict) and kind is not FunctionType:
+        if promise is None and kind is not FunctionType:
             if _is_instance(obj, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
                 # MuJoCo's model and data pickle whole. It is EzPickle that would leave them out.
                 return copyreg.__newobj__, (kind,), vars(obj), None, None, _set_attributes  # type: ignore[attr-defined]
@@ -87,11 +97,12 @@ def _check(obj: Any) -> None:
     if owners and owners[0].__name__ == "EzPickle":
         raise NotCopyable(f"{kind.__name__} uses EzPickle, which keeps only its constructor's arguments")
     is_env = hasattr(kind, "step") and hasattr(kind, "reset")
-    # A library's containers and numbers are trusted to know how they pickle.
-    if not any(is_env or is_own(owner.__module__) for owner in owners):
+    if not any(is_env or owner.__module__.partition(".")[0] not in _TRUSTED for owner in owners):
         return
+    slots = copyreg._slotnames(kind)  # type: ignore[attr-defined]
+    attributes = {**getattr(obj, "__dict__", {}), **{name: getattr(obj, name, None) for name in slots}}
     kept = {id(part): part for part in _parts(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[1:])}
-    for name, value in vars(obj).items():
+    for name, value in attributes.items():
         if id(value) not in kept and not _is_stateless(value) and not _has_equal(value, kept.values()):
             raise NotCopyable(f"pickling a {kind.__name__} leaves out its attribute {name!r}")
 
@@ -119,8 +130,9 @@ def _reduce_view(array: np.ndarray) -> Any:
     owner = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    if not isinstance(owner.base, bytes | bytearray | memoryview | None) and owner.flags.writeable:
-        raise NotCopyable(f"it holds an array over the memory of a {type(owner.base).__name__}")
+    memory = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
+    if not isinstance(memory, bytes | bytearray | np.ndarray | None) and owner.flags.writeable:
+        raise NotCopyable(f"it holds an array over memory that is not its own ({type(memory).__name__})")
     if owner is array or type(array) is not np.ndarray or array.dtype.hasobject or not array.size:
         return NotImplemented
     if not (owner.flags.c_contiguous or owner.flags.f_contiguous):

@@ -33,11 +33,11 @@ class Reach:
     def reduce(self, obj: Any, reduce: Callable[[Any], Any]) -> Any:
         """How to pickle a function, class or module. `reduce` is cloudpickle's way."""
         if isinstance(obj, ModuleType):
-            if not is_own(obj.__name__) or obj.__name__ == "__main__":
+            if not _is_own(obj.__name__) or obj.__name__ == "__main__":
                 return reduce(obj)
             used = {name: value for name, value in vars(obj).items() if name in self.names and name[:2] != "__"}
             return _stand_in, (obj.__name__,), used
-        if not is_own(obj.__module__):
+        if not _is_own(obj.__module__):
             return reduce(obj)
         if obj not in self._verdicts:
             self._verdicts[obj] = self._reads_state(obj, set())
@@ -54,10 +54,10 @@ class Reach:
     def _reads_state(self, obj: Any, seen: set[int]) -> bool:
         """Whether `obj` is data, or is the user's code and leads to some."""
         if isinstance(obj, ModuleType):
-            return is_own(obj.__name__)
+            return _is_own(obj.__name__)
         if not isinstance(obj, type | FunctionType):
             return True
-        if id(obj) in seen or not is_own(obj.__module__):
+        if id(obj) in seen or not _is_own(obj.__module__):
             return False
         seen.add(id(obj))
         # A list, so that every part is visited for its names.
@@ -87,7 +87,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 @functools.cache
-def is_own(name: str | None) -> bool:
+def _is_own(name: str | None) -> bool:
     """Whether a module is the user's, rather than part of Python or of an installed library."""
     file = getattr(sys.modules.get(name or ""), "__file__", None)
     if name == "__main__" or not name or not isinstance(file, str):

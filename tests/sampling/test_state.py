@@ -106,6 +106,8 @@ class Reduced(Walk):
 
 
 class Engine:
+    __slots__ = ("position",)
+
     def __getstate__(self):
         return {}
 
@@ -119,6 +121,11 @@ class Driven(Walk):
 class Piped(Walk):
     def __init__(self):
         self.pipe = multiprocessing.Pipe()
+
+
+class Sharing(Walk):
+    def __init__(self):
+        self.board = rb.allocate(NUMBER, 3, shared=True)
 
 
 class Remote(Walk):
@@ -139,6 +146,7 @@ class Unloadable(Walk):
         (Reduced, "leaves out"),
         (Driven, "Engine leaves out its attribute 'position'"),
         (Piped, "holds a Connection"),
+        (Sharing, "not its own"),
         (Remote, "pickles_exactly is False"),
         (Unloadable, "no licence"),
     ],
@@ -195,7 +203,9 @@ def test_what_only_looks_hard_is_copied(env):
         assert take(second) == take(first)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Taxi", "Pendulum-v1", "HalfCheetah-v5", "Humanoid-v5", "ALE/Pong-v5"])
+@pytest.mark.parametrize(
+    "name", ["CartPole-v1", "FrozenLake-v1", "Pendulum-v1", "HalfCheetah-v5", "Humanoid-v5", "ALE/Pong-v5"]
+)
 def test_real_environments(name):
     if name.endswith("v5"):
         pytest.importorskip("ale_py" if "Pong" in name else "mujoco")
