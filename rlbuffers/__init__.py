@@ -29,7 +29,7 @@ from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
 from rlbuffers.replay.drawn import Drawn
-from rlbuffers.replay.mixture import Mixture
+from rlbuffers.replay.mixture import Mixed, Mixture
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.saving import load
 from rlbuffers.replay.selectors import Epochs, Fifo, Prioritized, Selector, Stratified, Uniform
@@ -81,6 +81,7 @@ __all__ = [
     "MemoryLimitError",
     "MissingExtraError",
     "MissingKey",
+    "Mixed",
     "Mixture",
     "NotEnoughData",
     "OneOf",

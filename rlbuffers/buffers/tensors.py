@@ -27,7 +27,7 @@ def to_torch(tree: Any, device: Any = None) -> Any:
             odd_steps = any(step < 0 or step % array.itemsize for step in array.strides)
             if odd_steps or not (array.flags.writeable and array.dtype.isnative):
                 array = array.astype(array.dtype.newbyteorder("="), order="C")
-            leaf = torch.from_numpy(array)
+            leaf = torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)  # it knows only "L"
         return leaf if device is None else leaf.to(device)
 
     return tree_map(convert, tree)

@@ -50,9 +50,18 @@ def named_leaves(tree: Any, path: str = "", stop: Any = ()) -> Iterator[tuple[st
 def leaves(tree: Any) -> list[Any]:
     if type(tree) is np.ndarray:
         return [tree]
-    if isinstance(tree, tuple | list | Mapping):
-        return [leaf for child in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in leaves(child)]
-    return [] if tree is None else [tree]
+    if not isinstance(tree, tuple):
+        if isinstance(tree, Mapping):
+            tree = tree.values()
+        elif not isinstance(tree, list):
+            return [] if tree is None else [tree]
+    found = []
+    for child in tree:
+        if type(child) is np.ndarray:
+            found.append(child)
+        else:
+            found += leaves(child)
+    return found
 
 
 def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:

@@ -5,6 +5,7 @@
 enum { ENDED = 1, TERMINATED = 2, LOST = 4, IS_HELD = 8, DRAWABLE = 16 };
 enum { NO_TAILS, ALL_TAILS, WHOLE_TAILS };
 #define LAST_POSITION (1 << 30)
+#define TRIES 16
 
 typedef struct {
     int32_t back, next, position, flags;
@@ -180,6 +181,32 @@ static PyObject *evict(Chain *c, PyObject *args) {
     return report(&changes, "y#nn");
 }
 
+static PyObject *draw(Chain *c, PyObject *args) {
+    PyObject *out_array;
+    long long start, end;
+    unsigned long long stream;
+    if (!PyArg_ParseTuple(args, "LLOK", &start, &end, &out_array, &stream)) return NULL;
+    HELD(held);
+    int64_t *out = take(&held, out_array, 1, 'i', 8, ANY_COUNT), keys[256];
+    Py_ssize_t n = elements(&held, 0), found = 0;
+    held.failed = held.failed || !enter(c, start, end);
+    for (int64_t place = 0; !held.failed && found < n && place < TRIES * ((int64_t)n + 4);) {
+        int64_t count = TRIES * ((int64_t)n + 4) - place;
+        count = count < n - found ? count : n - found;
+        count = count < 256 ? count : 256;
+        for (int i = 0; i < count; i++) {
+            keys[i] = start + (int64_t)(random_unit(stream, place++) * (double)(end - start));
+            PREFETCH(at(c, keys[i]));
+        }
+        for (int i = 0; i < count; i++) {
+            out[found] = keys[i];
+            found += (at(c, keys[i])->flags & DRAWABLE) != 0;
+        }
+    }
+    drop_all(&held);
+    return held.failed ? NULL : PyBool_FromLong(found == n);
+}
+
 static PyObject *follow(Chain *c, PyObject *args) {
     PyObject *out_array, *key_array;
     long long start, end;
@@ -192,6 +219,7 @@ static PyObject *follow(Chain *c, PyObject *args) {
     held.failed = held.failed || !enter(c, start, end);
     if (!held.failed && n && (held.failed = before < 0 || before >= rows || rows * n != elements(&held, 0)))
         PyErr_SetString(PyExc_ValueError, "follow needs out [more than `before`, n] for keys [n]");
+    int64_t signs = 0;
     if (!held.failed && n) {
         memmove(out + before * n, keys, n * sizeof *out);
         for (Py_ssize_t i = before * n; i < (rows - 1) * n; i++) {
@@ -204,9 +232,10 @@ static PyObject *follow(Chain *c, PyObject *args) {
             key = inside(c, key) ? previous(c, key) : -1;
             out[i] = key >= 0 && at(c, key)->flags & IS_HELD ? key : -1;
         }
+        for (Py_ssize_t i = 0; i < n; i++) signs |= out[i] | out[(rows - 1) * n + i];
     }
     drop_all(&held);
-    return held.failed ? NULL : Py_NewRef(Py_None);
+    return held.failed ? NULL : PyBool_FromLong(signs >= 0);
 }
 
 static PyObject *lengths(Chain *c, PyObject *args) {
@@ -307,6 +336,7 @@ static PyMethodDef methods[] = {
     {"link", (PyCFunction)link_steps, METH_VARARGS, NULL},
     {"settle", (PyCFunction)settle, METH_VARARGS, NULL},
     {"evict", (PyCFunction)evict, METH_VARARGS, NULL},
+    {"draw", (PyCFunction)draw, METH_VARARGS, NULL},
     {"follow", (PyCFunction)follow, METH_VARARGS, NULL},
     {"lengths", (PyCFunction)lengths, METH_VARARGS, NULL},
     {"frames", (PyCFunction)frames, METH_VARARGS, NULL},

@@ -69,7 +69,9 @@ static inline uint64_t ring_slot(Ring *ring, uint64_t key) {
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 #else
+#define ALWAYS_INLINE inline
 #define PREFETCH(address) ((void)(address))
 #endif
 

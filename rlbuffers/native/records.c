@@ -2,7 +2,9 @@
 #include "kernels.h"
 
 #define LINE 64
-#define LOOKAHEAD 12       /* records asked of memory before their turn */
+#define BLOCK 8            /* records that are copied together, one field at a time */
+#define AHEAD 4            /* blocks on their way from memory meanwhile */
+#define TILE 64            /* rows of time in a tile */
 #define PREFETCHED 512     /* bytes of each; the hardware follows a longer one by itself */
 #define WORTH_THE_GIL 16384 /* bytes; for less, taking the GIL back can cost more than the copy */
 
@@ -12,7 +14,7 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    Py_buffer records, blank;
+    Py_buffer records, blank, width;
     Py_ssize_t stride, count, first, last, bytes; /* the spans lie in [first, last), and have `bytes` in all */
     Span *spans;
 } Mover;
@@ -22,47 +24,82 @@ static PyObject *mover_type;
 static void dealloc(Mover *m) {
     drop_array(&m->records);
     drop_array(&m->blank);
+    drop_array(&m->width);
     PyMem_Free(m->spans);
     free_instance((PyObject *)m);
 }
 
-/* For the sizes of most fields, a few overlapping moves cost less than a call to memcpy. */
-static inline void copy(char *to, const char *from, Py_ssize_t size) {
-#define ENDS(n) (memmove(to, from, n), memmove(to + size - n, from + size - n, n))
-    if (size > 256) memmove(to, from, size);
-    else if (size >= 16) {
-        for (Py_ssize_t at = 16; at < size - 16; at += 16) memmove(to + at, from + at, 16);
-        ENDS(16);
-    } else if (size >= 8) ENDS(8);
-    else if (size >= 4) ENDS(4);
-    else if (size >= 2) ENDS(2);
-    else if (size) *to = *from;
+/* One field of a block of records. For the sizes of most fields, a few overlapping moves cost less than a call. */
+static ALWAYS_INLINE void copy_field(char *const *records, Py_ssize_t count, Span span, char *cells, int gather) {
+    const Py_ssize_t size = span.size;
+#define EACH(...) \
+    for (Py_ssize_t i = 0; i < count; i++) { \
+        if (!gather && !records[i]) continue; \
+        char *field = records[i] + span.offset, *cell = cells + i * size; \
+        char *to = gather ? cell : field, *from = gather ? field : cell; \
+        __VA_ARGS__; \
+    }
+#define MOVE(at, n) memmove(to + (at), from + (at), n)
+#define ENDS(n) (MOVE(0, n), MOVE(size - n, n))
+    if (size == 1) EACH(MOVE(0, 1))
+    else if (size == 4) EACH(MOVE(0, 4))
+    else if (size == 8) EACH(MOVE(0, 8))
+    else if (size > 256 || size < 8) EACH(MOVE(0, size))
+    else if (size <= 16) EACH(ENDS(8))
+    else if (size <= 32) EACH(ENDS(16))
+    else if (size <= 64) EACH((ENDS(16), MOVE(16, 16), MOVE(size - 32, 16)))
+    else
+        EACH({
+            Py_ssize_t at = 0;
+            for (; at + 64 <= size; at += 64) MOVE(at, 16), MOVE(at + 16, 16), MOVE(at + 32, 16), MOVE(at + 48, 16);
+            if (size - at > 32) MOVE(at, 16), MOVE(at + 16, 16);
+            if (size - at > 16) MOVE(size - 32, 16);
+            MOVE(size - 16, 16);
+        })
 }
 
-/* The record of a key; for one below `floor`, the blank record. */
-static inline char *locate(const Mover *m, Ring *ring, int64_t key, int64_t floor) {
-    if (key < floor) return m->blank.buf;
-    char *record = (char *)m->records.buf + ring_slot(ring, key) * m->stride;
-    Py_ssize_t stop = m->last - m->first > PREFETCHED ? m->first + PREFETCHED : m->last;
-    for (Py_ssize_t at = m->first; at < stop; at += LINE) PREFETCH(record + at);
-    if (stop) PREFETCH(record + stop - 1);
-    return record;
+typedef struct {
+    Ring ring;
+    uint64_t tiled; /* the slots that lie in whole tiles */
+    uint32_t width;
+} Places;
+
+static inline uint64_t place_of(Places *places, int64_t key) {
+    uint64_t slot = ring_slot(&places->ring, key);
+    if (slot >= places->tiled) return slot;
+    uint32_t time = (uint32_t)slot / places->width, column = (uint32_t)slot % places->width;
+    return (uint64_t)(time - time % TILE) * places->width + (uint64_t)column * TILE + time % TILE;
 }
 
-static inline void move_rows(const Mover *m, const int64_t *keys, Py_ssize_t n, int64_t floor,
-                             const Py_buffer *columns, int gather) {
-    Ring ring = {m->records.shape[0], 0};
-    char *coming[16];
-    for (Py_ssize_t i = -LOOKAHEAD; i < n; i++) {
-        if (i + LOOKAHEAD < n) coming[(i + LOOKAHEAD) & 15] = locate(m, &ring, keys[i + LOOKAHEAD], floor);
-        if (i < 0 || (!gather && coming[i & 15] == m->blank.buf)) continue;
-        char *record = coming[i & 15];
-        for (Py_ssize_t f = 0; f < m->count; f++) {
-            Span span = m->spans[f];
-            char *cell = (char *)columns[f].buf + i * span.size;
-            if (gather) copy(cell, record + span.offset, span.size);
-            else copy(record + span.offset, cell, span.size);
-        }
+/* The records of some keys, asked of memory ahead of their use. A key below `floor` has `otherwise`. */
+static inline void locate(const Mover *m, Places *places, const int64_t *keys, Py_ssize_t count, int64_t floor,
+                          char *otherwise, char **records) {
+    const Py_ssize_t first = m->first, stride = m->stride;
+    const Py_ssize_t last = (m->last - first > PREFETCHED ? first + PREFETCHED : m->last) - 1;
+    char *const base = m->records.buf;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        int64_t key = keys[i];
+        char *record = records[i] = key < floor ? otherwise : base + place_of(places, key) * stride;
+        if (key < floor || last < 0) continue;
+        for (Py_ssize_t at = first; at < last; at += LINE) PREFETCH(record + at);
+        PREFETCH(record + last);
+    }
+}
+
+static ALWAYS_INLINE void move_rows(const Mover *m, const int64_t *keys, Py_ssize_t n, int64_t floor,
+                                    const Py_buffer *columns, int gather) {
+    const int64_t capacity = m->records.shape[0], width = *(const volatile int64_t *)m->width.buf;
+    Places places = {{capacity, 0}, 0, 1};
+    if (width > 1 && width <= capacity && capacity <= INT32_MAX)
+        places = (Places){{capacity, 0}, capacity - capacity % (width * TILE), (uint32_t)width};
+    char *records[8][BLOCK], *otherwise = gather ? m->blank.buf : NULL;
+    for (Py_ssize_t from = -AHEAD * BLOCK, turn = -AHEAD; from < n; from += BLOCK, turn++) {
+        Py_ssize_t next = from + AHEAD * BLOCK, count = n - from < BLOCK ? n - from : BLOCK;
+        if (next < n)
+            locate(m, &places, keys + next, n - next < BLOCK ? n - next : BLOCK, floor, otherwise,
+                   records[(turn + AHEAD) & 7]);
+        for (Py_ssize_t f = 0; from >= 0 && f < m->count; f++)
+            copy_field(records[turn & 7], count, m->spans[f], (char *)columns[f].buf + from * m->spans[f].size, gather);
     }
 }
 
@@ -107,8 +144,9 @@ static PyObject *scatter(Mover *m, PyObject *args) {
 }
 
 static int read_spans(Mover *m, const int64_t *numbers, Py_ssize_t count) {
-    if (m->records.ndim != 2 || !m->records.shape[0] || m->blank.len != m->records.shape[1] || count % 2) {
-        PyErr_SetString(PyExc_ValueError, "record_mover needs records [N, size], blank [size] and spans [F, 2]");
+    if (m->records.ndim != 2 || !m->records.shape[0] || m->blank.len != m->records.shape[1] || count % 2 ||
+        m->width.len != 8) {
+        PyErr_SetString(PyExc_ValueError, "record_mover needs records [N, size], blank [size], spans [F, 2], width [1]");
         return -1;
     }
     m->first = m->stride = m->blank.len;
@@ -128,14 +166,14 @@ static int read_spans(Mover *m, const int64_t *numbers, Py_ssize_t count) {
 }
 
 static PyObject *record_mover(PyObject *module, PyObject *args) {
-    PyObject *records, *blank, *spans;
-    if (!PyArg_ParseTuple(args, "OOO", &records, &blank, &spans)) return NULL;
+    PyObject *records, *blank, *spans, *width;
+    if (!PyArg_ParseTuple(args, "OOOO", &records, &blank, &spans, &width)) return NULL;
     Mover *m = (Mover *)PyType_GenericAlloc((PyTypeObject *)mover_type, 0);
     if (!m) return NULL;
     HELD(held);
     const int64_t *numbers = take(&held, spans, 0, 'i', 8, ANY_COUNT);
     if (held.failed || hold_array(records, &m->records, 1, 'u', 1) < 0 || hold_array(blank, &m->blank, 0, 'u', 1) < 0 ||
-        read_spans(m, numbers, elements(&held, 0)) < 0)
+        hold_array(width, &m->width, 0, 'i', 8) < 0 || read_spans(m, numbers, elements(&held, 0)) < 0)
         Py_CLEAR(m);
     drop_all(&held);
     return (PyObject *)m;

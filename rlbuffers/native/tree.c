@@ -124,7 +124,7 @@ static inline void step_down(const Tree *t, int level, int leaves, double *targe
             before[j] = sum += leaves ? active(child[j - 1]) : child[j - 1];
             way += sum <= target;
         }
-        while (way && !(child[way] > 0)) way--; /* rounding can carry a target past the last child with mass */
+        while (!(child[way] > 0) && way) way--; /* rounding can carry a target past the last child with mass */
         targets[i] = target - before[way];
         int64_t node = nodes[i] * WAYS + way;
         nodes[i] = node = node < last ? node : last; /* only a damaged tree points further */

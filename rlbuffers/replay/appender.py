@@ -58,6 +58,8 @@ class Appender:
             keys = np.arange(end, end + count, dtype=np.int64)
         writes += [(OBSERVATION, keys, self._stacks.frames(arrival.successors, -1)), (STEP, keys, arrival.steps)]
         new_end = int(keys[-1]) + 1
+        if not end:
+            self._store.expect_streams(B)
         floor, placement = self._store.plan(writes, new_end - end)
 
         header[DIRTY] = 1

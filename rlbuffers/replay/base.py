@@ -164,7 +164,7 @@ class BaseTable:
         raise NotImplementedError
 
     @staticmethod
-    def _fields(arguments: dict[str, Any]) -> dict[str, Field]:
+    def _part_fields(arguments: dict[str, Any]) -> dict[str, Field]:
         """The field of each part of a slot, by the name that its arrays are saved under."""
         raise NotImplementedError
 

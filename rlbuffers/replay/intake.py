@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +15,14 @@ from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, leaves
 from rlbuffers.schema.arrays import Array
-from rlbuffers.schema.field import Field, Site, blank
+from rlbuffers.schema.field import Field, Site, Slot, blank
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.sequence import batch_size
 
 Columns = list[np.ndarray]  # a contiguous array [n, ...] for each leaf of a layout
 
 _SINGLE, _DOUBLE, _KEY = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+_outline = operator.attrgetter("__class__", "dtype", "shape", "strides")
 
 
 class Intake:
@@ -92,7 +95,30 @@ def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
                 columns += member(part, count)
         return columns
 
-    return record
+    if len(field.fields) < 2 or any(type(member) is not Array for member in field.fields):
+        return record
+    arrays, pick = leaves(layout), operator.itemgetter(*field.keys)
+
+    @functools.lru_cache(8)
+    def outlines(count: int) -> list[tuple[Any, ...]]:
+        return [(np.ndarray, slot.dtype, (count, *slot.shape), _strides(slot)) for slot in arrays]
+
+    def record_of_arrays(batch: Any, count: int) -> Columns:
+        try:
+            if type(batch) is dict and len(batch) == len(arrays):
+                columns = list(pick(batch))
+                if list(map(_outline, columns)) == outlines(count):
+                    return columns
+        except (KeyError, AttributeError):
+            pass
+        return record(batch, count)
+
+    return record_of_arrays
+
+
+def _strides(slot: Slot) -> tuple[int, ...]:
+    """Of a contiguous column."""
+    return tuple(math.prod(slot.shape[axis:]) * slot.dtype.itemsize for axis in range(len(slot.shape) + 1))
 
 
 def as_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -21,6 +21,8 @@ class Pool:
     In a `Table` they are all the rows, and a rank is an offset. In a `Replay` a tree of ones and zeros ranks them.
     """
 
+    chain: Any  # a Replay's
+
     def __init__(self, arrays: dict[str, np.ndarray], header: Header, capacity: int, seed: int) -> None:
         self._header, self._floats, self._capacity, self._seed = header, header.cast("B").cast("d"), capacity, seed
         self._nodes = {name: arrays[name] for name in ("ranks", "masses") if name in arrays}
@@ -59,6 +61,11 @@ class Pool:
         header = self._header
         if self._ranks is None:
             return self._integers(n, header[START], header[END] - header[START], distinct)
+        # Where many slots are drawable, trying them at random touches less memory than ranking does.
+        if not distinct and 4 * self._ranks.total() >= header[END] - header[START]:
+            keys = np.empty(n, np.int64)
+            if self.chain.draw(header[START], header[END], keys, self._stream()):
+                return keys
         return self._draw_ranks(self._ranks, n, distinct)
 
     def masses(self, keys: np.ndarray) -> np.ndarray:

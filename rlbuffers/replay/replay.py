@@ -180,13 +180,14 @@ class Replay(BaseTable):
             raise ConfigError(f"{self._view!r} reaches further than a Replay can hold.")
         self._arrivals = Arrivals(self._stored, self._stacks, self._site)
         slots = {"streams": Streams.slot(self.capacity), "links": Slot((self.capacity, 4), np.dtype(np.int32))}
-        parts = [field.layout(Site()) for field in self._fields(self._arguments()).values()]
+        parts = [field.layout(Site()) for field in self._part_fields(self._arguments()).values()]
         return parts, as_field({**self._stored, **added}).layout(Site()), slots
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
         reach, stacks, self._links = self._view.reach, self._stacks, arrays["links"]
         rule = stacks.size, reach.behind, reach.ahead, reach.stride, _TAILS[reach.tails]
         chain, layout = native.step_chain(self._links, *rule), as_field(self._stored).layout(Site())
+        self._pool.chain = chain
         self._steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity)
         first_mass = self._first_mass if self._selector.has_masses else None
         self._appender = Appender(arrays, self._header, self._store, self._pool, chain, self._steps, stacks, first_mass)
@@ -218,7 +219,7 @@ class Replay(BaseTable):
         return {"episodes": episodes, "unreachable": self._rows() - self._view.reachable(self._steps, self._keys())}
 
     @staticmethod
-    def _fields(arguments: dict[str, Any]) -> dict[str, Field]:
+    def _part_fields(arguments: dict[str, Any]) -> dict[str, Field]:
         step = stored_schema(arguments["schema"])
         stacking = (arguments[name] for name in ("frame_stack", "stack_axis", "stack_field"))
         return {"observation": Stacks(as_field(step.pop("observation")), *stacking).stored, "step": as_field(step)}

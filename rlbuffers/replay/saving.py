@@ -20,7 +20,7 @@ from rlbuffers.replay.manifest import CHUNK, MANIFEST, ArrayReader, Saving, open
 from rlbuffers.replay.memory import SharedMemory, is_table_file, read_description, table_file
 from rlbuffers.replay.parts import is_alike
 from rlbuffers.replay.runs import varying_columns
-from rlbuffers.replay.streams import DIGEST, MAX_STREAMS, TIP
+from rlbuffers.replay.streams import COLUMN, DIGEST, MAX_STREAMS, TIP
 from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.serialize import schema_from_data
 
@@ -75,7 +75,7 @@ def describe(folder: str | os.PathLike[str]) -> dict[str, Any]:
 def _write(table: Any, saving: Saving) -> dict[str, Any]:
     words, is_replay = table._header, table.kind == "Replay"
     start, end = words[header.START], words[header.END]
-    parts = [_SavedPart(name, field) for name, field in table._fields(table._arguments()).items()]
+    parts = [_SavedPart(name, field) for name, field in table._part_fields(table._arguments()).items()]
     writers = [[saving.array(*described) for described in part.arrays] for part in parts]
     readers = [table._store.reader(number) for number in range(len(parts))]
     links = saving.array("links", np.dtype(np.int32), (3,)) if is_replay else None
@@ -121,12 +121,14 @@ def _fill(table: Any, manifest: dict[str, Any], arrays: dict[str, ArrayReader], 
     words, state, saved = table._header, manifest["state"], manifest["settings"]
     start, end = state["start"], state["end"]
     fields, saved_fields = (
-        table._fields(table._arguments()),
-        table._fields({**saved, "schema": schema_from_data(saved["schema"])}),
+        table._part_fields(table._arguments()),
+        table._part_fields({**saved, "schema": schema_from_data(saved["schema"])}),
     )
     parts = [_SavedPart(name, field) for name, field in saved_fields.items()]
     keeps_masses = "masses" in arrays and is_alike(table.selector, saved["selector"])
     words[header.DIRTY], words[header.START], words[header.END] = 1, start, start
+    if table.kind == "Replay":
+        _fill_streams(table, arrays["streams"])
     for keys in _chunks(start, end, parts):
         rows = arrays["links"].read(len(keys)) if table.kind == "Replay" else None
         writes = []
@@ -143,20 +145,20 @@ def _fill(table: Any, manifest: dict[str, Any], arrays: dict[str, ArrayReader], 
             masses = arrays["masses"].read(len(keys)) if keeps_masses else None
             table._pool.enter(keys, masses, table._first_mass, (start, end))
         words[header.END] = int(keys[-1]) + 1
-    if table.kind == "Replay":
-        entries, streams = (
-            table._appender.streams.entries,
-            arrays["streams"].read(min(arrays["streams"].shape[0], MAX_STREAMS)),
-        )
-        if len(streams) > len(entries):  # after a change of capacity; the episodes of the rest are cut
-            streams = streams[streams[:, TIP].argsort()[-len(entries) :]]
-        entries[: len(streams)], words[header.STREAM_COUNT] = streams, len(streams)
     for name, place in _COUNTERS.items():
         words[place] = state[name] if same_seed or name != "draws" else 0
     if is_alike(table.selector, saved["selector"]):
         table._pool._floats[header.HIGHEST], words[header.MARK] = float(state["highest_mass"]), state["mark"]
     table._rebuild()
     words[header.DIRTY] = 0
+
+
+def _fill_streams(table: Any, saved: ArrayReader) -> None:
+    entries, streams = table._appender.streams.entries, saved.read(min(saved.shape[0], MAX_STREAMS))
+    if len(streams) > len(entries):  # after a change of capacity; the episodes of the rest are cut
+        streams = streams[streams[:, TIP].argsort()[-len(entries) :]]
+    entries[: len(streams)], table._header[header.STREAM_COUNT] = streams, len(streams)
+    table._store.expect_streams(int(streams[:, COLUMN].max(initial=0)) + 1)
 
 
 class _SavedPart:

@@ -28,6 +28,7 @@ class Steps:
         self._read_unstacked, self._read_step = store.reader(OBSERVATION, list(stacks.axes)), store.reader(STEP)
         self._frame_slots = leaves(store.layouts[OBSERVATION])
         self._frame_readers = {i: store.mover(OBSERVATION, [i]).gather for i in stacks.axes}
+        self._read_slots = None if stacks.axes else store.joint_reader()
         self._read_rewards = store.mover(STEP, [width + REWARD]).gather
         self._read_ends = store.mover(STEP, [width + TERMINATED, width + TRUNCATED]).gather
 
@@ -56,12 +57,58 @@ class Steps:
         self._read_step(keys, columns[self._split : self._total])
         self._read_observations(keys, columns[: self._split], False)
 
+    def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: Any) -> None:
+        """Fill a batch that ends with `next_observation` and `discount`, for `keys` [n]."""
+        columns, last = leaves(data), np.empty(len(keys), np.int64)
+        successors, reward = columns[self._total : -1], columns[self._total + REWARD]
+        if n_step == 1:
+            self._read_outcomes(keys, columns, successors)
+            self._chain.returns(last, columns[-1], reward, keys, reward, gamma)
+        else:
+            steps, rewards = self.follow(keys, n_step), np.empty((n_step, *reward.shape), reward.dtype)
+            self._read_step(keys, columns[self._split : self._total])
+            self._read_rewards(steps, [rewards])
+            self._chain.returns(last, columns[-1], reward, steps, rewards, gamma)
+            self._read_ends(last, columns[self._total + TERMINATED : self._total + FIRST])
+            self._read_successors(last, successors)
+        self._read_observations(keys, columns[: self._split], False)
+
+    def read_sequences(self, keys: np.ndarray, behind: int, data: Any) -> None:
+        """Fill a batch [L, n] that ends with `next_observation` and `mask`, with `keys` [n] in row `behind`."""
+        columns = leaves(data)
+        successors, mask = columns[self._total : -1], columns[-1]
+        if not mask.size:
+            return
+        steps = np.empty(mask.shape, np.int64)
+        unmasked = self._chain.follow(self._header[START], self._header[END], steps, keys, behind)
+        self._read_outcomes(steps, columns, successors)
+        if not unmasked:
+            self._read_observations(steps, columns[: self._split], False)
+            np.greater_equal(steps, 0, out=mask)
+            return
+        # Each observation is then a successor that was just read, so one block copy gives all but the first.
+        self._read_observations(steps[0], [column[0] for column in columns[: self._split]], False)
+        for column, successor in zip(columns, successors, strict=False):
+            column[1:] = successor[:-1]
+        mask.fill(True)
+
+    def _read_outcomes(self, keys: np.ndarray, columns: Columns, successors: Columns) -> None:
+        """All that lies in the steps' own slots."""
+        if self._read_slots:
+            self._read_slots(keys, successors + columns[self._split : self._total])
+        else:
+            self._read_step(keys, columns[self._split : self._total])
+            self._read_successors(keys, successors)
+
     def read_successors(self, keys: np.ndarray, observations: Any) -> None:
         """Fill `observations` with what the steps led to."""
+        self._read_successors(keys, leaves(observations))
+
+    def _read_successors(self, keys: np.ndarray, columns: Columns) -> None:
         if self._frame_readers:
-            self._read_observations(keys, leaves(observations), True)
+            self._read_observations(keys, columns, True)
         else:
-            self._read_unstacked(keys, leaves(observations))
+            self._read_unstacked(keys, columns)
 
     def successors(self, keys: np.ndarray) -> tuple[Columns, np.ndarray]:
         """What the steps led to, and the slot of each one's newest frame, which is -1 where it is no longer whole."""
@@ -88,16 +135,3 @@ class Steps:
                 read(slots[place::size].copy(), [frames])
                 target[...] = frames
         return newest
-
-    def sum_rewards(self, keys: np.ndarray, n_step: int, gamma: float, data: Any) -> np.ndarray:
-        """Turn single steps that `read` gave into n-step ones, and return the last key that each one summed."""
-        last, reward = np.empty(len(keys), np.int64), data.reward
-        if n_step == 1:
-            self._chain.returns(last, data.discount, reward, keys[None], reward[None], gamma)
-            return keys
-        steps = self.follow(keys, n_step)
-        rewards = np.empty((n_step, *reward.shape), reward.dtype)
-        self._read_rewards(steps, [rewards])
-        self._chain.returns(last, data.discount, reward, steps, rewards, gamma)
-        self._read_ends(last, [data.terminated, data.truncated])
-        return last

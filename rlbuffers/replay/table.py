@@ -112,5 +112,5 @@ class Table(BaseTable):
         return {"episodes": 0, "unreachable": 0}
 
     @staticmethod
-    def _fields(arguments: dict[str, Any]) -> dict[str, Field]:
+    def _part_fields(arguments: dict[str, Any]) -> dict[str, Field]:
         return {"rows": as_field(arguments["schema"])}

@@ -83,9 +83,7 @@ class Transitions(View):
         return {"next_observation": schema["observation"], "discount": Array((), "float32")}
 
     def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
-        steps.read(keys, data)
-        last = steps.sum_rewards(keys, self.reach.ahead, self.gamma, data)
-        steps.read_successors(last, data.next_observation)
+        steps.read_transitions(keys, self.reach.ahead, self.gamma, data)
 
 
 class Windows(View):
@@ -107,7 +105,7 @@ class Windows(View):
         return (self.reach.behind + self.reach.ahead,)
 
     def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
-        _fill_sequences(steps, steps.follow(keys, self.reach.ahead, self.reach.behind), data)
+        steps.read_sequences(keys, self.reach.behind, data)
 
     def reachable(self, steps: Steps, keys: np.ndarray) -> int:
         if not len(keys):
@@ -137,7 +135,7 @@ class Episodes(View):
         return (None if keys is None else int(steps.lengths(keys).max(initial=0)),)
 
     def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
-        _fill_sequences(steps, steps.follow(keys, len(data.mask)), data)
+        steps.read_sequences(keys, 0, data)
 
     def reachable(self, steps: Steps, keys: np.ndarray) -> int:
         return int(steps.lengths(keys).sum())
@@ -145,9 +143,3 @@ class Episodes(View):
 
 def _sequence_fields(schema: Mapping[str, Schema]) -> dict[str, Schema]:
     return {"next_observation": schema["observation"], "mask": Array((), "bool")}
-
-
-def _fill_sequences(steps: Steps, keys: np.ndarray, data: Any) -> None:
-    steps.read_successors(keys, data.next_observation)
-    steps.read(keys, data)
-    np.greater_equal(keys, 0, out=data.mask)

@@ -22,7 +22,7 @@ def history(seed):
     sizes = {"frames": rb.Array((3, 2), "int16"), "list": rb.Ragged((2, 5), "int16", axes=(0, 1), pad=258)}
     parts = {"view": VIEWS[seed % 5], "selector": SELECTORS[seed // 5 % 5], "packed_bytes": 700 if seed % 2 else None}
     schema = {"observation": sizes, "action": rb.Array((int(rng.integers(1, 300)),), "uint8")}
-    replay = rb.Replay(schema, int(rng.integers(30, 700)), frame_stack=3, seed=seed, **parts)
+    replay = rb.Replay(schema, int(rng.integers(30, 900)), frame_stack=3, seed=seed, **parts)
     stacks, seen = rng.integers(2, size=(7, 3, 1)).repeat(2, axis=2), []
 
     def observe(stacks):
@@ -50,6 +50,19 @@ def test_a_replay_is_the_same_on_the_twins(seed, monkeypatch):
     assert len(results[0]) > 100
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("module", [kernels, twins], ids=["c", "twin"])
+@pytest.mark.parametrize("width", [0, 2, 3, 7, 500])
+def test_records_of_every_size_return_from_every_tiling(module, width):
+    rng, sizes = np.random.default_rng(width), np.arange(270)
+    spans = np.stack([sizes.cumsum() - sizes, sizes], axis=1)
+    records, keys = np.zeros((450, sizes.sum()), np.uint8), rng.permutation(450) + 1000
+    mover = module.record_mover(records, np.full(sizes.sum(), 9, np.uint8), spans, np.array([width]))
+    columns = [rng.integers(256, size=(450, size), dtype=np.uint8) for size in sizes]
+    mover.scatter(keys, columns, 0)
+    mover.gather(np.append(keys[::-1], -1), back := [np.zeros((451, size), np.uint8) for size in sizes])
+    assert all((got[-2::-1] == put).all() and (got[-1] == 9).all() for got, put in zip(back, columns, strict=True))
 
 
 @pytest.mark.parametrize("capacity", [1, 7, 8, 9, 64, 65, 513, 5000])
@@ -116,7 +129,7 @@ class Fuzzer:
 
         def mover():
             spans = np.array([[number(0), number(4)], [number(4), number(20)]])
-            return kernels.record_mover(a("u1", 9, 24), a("u1", 24), spans if n else a("i8", 2, 2))
+            return kernels.record_mover(a("u1", 140, 24), a("u1", 24), spans if n else a("i8", 2, 2), a("i8", 1, most=4))
 
         def tree():
             nodes = a("f8", tree_size(70))
@@ -130,7 +143,7 @@ class Fuzzer:
         return [
             lambda: kernels.integers(keys(), 1, number(2), number(9), n % 2),
             lambda: kernels.uniform(a("f8", n, 2), keys(), 3),
-            lambda: mover().gather(keys(), [a("f4", n), a("i4", n, 5)]),
+            lambda: mover().gather(keys() * 13, [a("f4", n), a("i4", n, 5)]),
             lambda: mover().scatter(keys(), [a("f4", n), a("i4", n, 5)], number(2)),
             lambda: kernels.mark_unequal(a("?", n), a("f4", n, 2), a("f4", n, 2)),
             lambda: kernels.move_runs(a("u1", 11), keys(), a("u1", n, 2, 8), abs(a("i8", n, 2))),
@@ -142,6 +155,7 @@ class Fuzzer:
             lambda: chain().link(*span(), keys(2, n) + 3, a("i4", 2, n, most=2), *flags, abs(keys()), abs(keys())),
             lambda: chain().settle(*span(), keys()),
             lambda: chain().evict(*span(), number(7)),
+            lambda: chain().draw(*span(), keys(), 1),
             lambda: chain().follow(*span(), keys(4, n), keys(), number(1)),
             lambda: chain().lengths(*span(), keys(), keys()),
             lambda: chain().frames(*span(), keys(n, 2), keys(), n % 2),

@@ -17,10 +17,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from rlbuffers.native.twins.random import units
+
 BACK, NEXT, POSITION, FLAGS = range(4)
 ENDED, TERMINATED, LOST, HELD, DRAWABLE = 1, 2, 4, 8, 16
 NO_TAILS, ALL_TAILS, WHOLE_TAILS = range(3)
 LAST_POSITION = 1 << 30  # in an endless episode, positions stay near this
+TRIES = 16  # for each key, in `draw`
 
 
 class StepChain:
@@ -117,14 +120,26 @@ class StepChain:
             keys = self._following(end, keys)
         return b"".join(retired), lost, tips
 
-    def follow(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, before: int, /) -> None:
-        """Fill `out` [L, n] with consecutive steps of each key's episode, the `keys` themselves in row `before`."""
+    def draw(self, start: int, end: int, out: np.ndarray, stream: int, /) -> bool:
+        """Fill `out` [n] with drawable keys, by trying slots at random. Returns False if it ran out of tries."""
+        places = np.arange(TRIES * (len(out) + 4), dtype=np.uint64)
+        for tried in (places[: 2 * len(out)], places):
+            keys = start + (units(np.uint64(stream), tried) * (end - start)).astype(np.int64)
+            if len(keys := keys[self._get(keys, FLAGS) & DRAWABLE > 0]) >= len(out):
+                out[:] = keys[: len(out)]
+                return True
+        return False
+
+    def follow(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, before: int, /) -> bool:
+        """Fill `out` [L, n] with consecutive steps of each key's episode, the `keys` themselves in row `before`.
+        Returns whether every entry is a step."""
         out[before], inside = keys, _within(start, end, keys)
         for row in range(before + 1, len(out)):
             out[row] = self._following(end, inside if row == before + 1 else out[row - 1])
         for row in reversed(range(before)):
             inside = self._previous(start, inside)
             out[row] = inside = np.where(self._is_held(inside), inside, -1)
+        return bool((out >= 0).all())
 
     def lengths(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, /) -> None:
         """Fill int64 `out` [n] with how many steps each key's episode has from that key on."""
@@ -153,6 +168,9 @@ class StepChain:
     ) -> None:
         """From `steps` [k, n] as `follow` gives them and their `rewards` [k, n, ...], fill each column's `last` key,
         its float32 discount, and its discounted sum [n, ...], which is added up in float64."""
+        if not len(last):
+            return
+        steps, rewards = steps.reshape(-1, len(last)), rewards.reshape(steps.size // len(last), *sums.shape)
         counts = (steps >= 0).sum(axis=0)
         last[:] = steps[counts - 1, np.arange(len(last))]
         factors = np.cumprod([1.0, *[gamma] * len(steps)])

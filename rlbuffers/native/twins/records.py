@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
+TILE = 64
+
 
 class Mover:
     """Moves columns to and from uint8 `records` [N, size], at the `spans` [F, 2] of an offset and a size each.
 
-    A column is a contiguous array with a row for each key, whatever the shapes of the two.
+    A column is a contiguous array with a row for each key, whatever the shapes of the two. While the int64 `width`
+    [1] is above 1, each whole tile of [TILE, width] slots is stored transposed. So the steps of one of `width`
+    environments, whose keys are that far apart, lie side by side.
     """
 
-    def __init__(self, records: np.ndarray, blank: np.ndarray, spans: np.ndarray, /) -> None:
-        self._records, self._blank = records, blank
+    def __init__(self, records: np.ndarray, blank: np.ndarray, spans: np.ndarray, width: np.ndarray, /) -> None:
+        self._records, self._blank, self._width = records, blank, width
         self._spans = [slice(offset, offset + size) for offset, size in spans.reshape(-1, 2).tolist()]
 
     def gather(self, keys: np.ndarray, columns: list[np.ndarray], /) -> None:
         """Fill the columns. A negative key gives the record `blank` [size]."""
         if not len(keys := keys.reshape(-1)):
             return
-        slots, missing = keys % len(self._records), np.flatnonzero(keys < 0)
+        slots, missing = self._places(keys), np.flatnonzero(keys < 0)
         for span, column in zip(self._spans, columns, strict=True):
             cells = as_bytes(column, len(keys))
             cells[:] = self._records[slots, span]
@@ -30,9 +34,18 @@ class Mover:
         if not len(keys := keys.reshape(-1)):
             return
         kept = np.flatnonzero(keys >= max(floor, 0))
-        slots = keys[kept] % len(self._records)
+        slots = self._places(keys[kept])
         for span, column in zip(self._spans, columns, strict=True):
             self._records[slots, span] = as_bytes(column, len(keys))[kept]
+
+    def _places(self, keys: np.ndarray) -> np.ndarray:
+        capacity, width = len(self._records), int(self._width[0])
+        slots = keys % capacity
+        if not 1 < width <= capacity:
+            return slots
+        time, column = np.divmod(slots, width)
+        transposed = (time - time % TILE) * width + column * TILE + time % TILE
+        return np.where(slots < capacity - capacity % (width * TILE), transposed, slots)
 
 
 def mark_unequal(marks: np.ndarray, a: np.ndarray, b: np.ndarray, /) -> None:
