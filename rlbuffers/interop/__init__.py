@@ -1,0 +1,1 @@
+"""Other libraries' interfaces. Each module imports its library; this package imports none."""
