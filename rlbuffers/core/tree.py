@@ -71,14 +71,25 @@ def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
 
 
 def assembler(tree: Any, start: int = 0) -> Callable[[list[Any]], Any]:
-    """`with_leaves` compiled for one nest of namedarraytuples, whose leaves begin at `start` in the list."""
-    if not isinstance(tree, NamedArrayTuple):
+    """`with_leaves` compiled for one nest, whose leaves begin at `start` in the list."""
+    if not isinstance(tree, tuple | list | Mapping):
         return (lambda _: None) if tree is None else operator.itemgetter(start)
-    if not any(child is None or isinstance(child, tuple) for child in tree):
-        return lambda arrays: tree._like(arrays[start : start + len(tree)])
-    starts = itertools.accumulate((len(leaves(child)) for child in tree), initial=start)
-    children = list(map(assembler, tree, starts))
-    return lambda arrays: tree._like([child(arrays) for child in children])
+    nodes = list(tree.values() if isinstance(tree, Mapping) else tree)
+    make, stop = _maker(tree), start + len(nodes)
+    if not any(node is None or isinstance(node, tuple | list | Mapping) for node in nodes):
+        return lambda arrays: make(arrays[start:stop])
+    children = list(map(assembler, nodes, itertools.accumulate((len(leaves(node)) for node in nodes), initial=start)))
+    return lambda arrays: make([child(arrays) for child in children])
+
+
+def _maker(tree: Any) -> Callable[[list[Any]], Any]:
+    """What makes a node like this one from its children."""
+    if isinstance(tree, NamedArrayTuple):
+        return tree._like
+    if isinstance(tree, Mapping):
+        keys = list(tree)
+        return lambda parts: dict(zip(keys, parts, strict=True))
+    return (lambda parts: type(tree)(*parts)) if hasattr(tree, "_fields") else type(tree)
 
 
 def merge_axes(tree: Any, count: int = 2) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +14,7 @@ from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import is_tensor, leaves, merge_axes, named_leaves, with_leaves
+from rlbuffers.core.tree import assembler, is_tensor, leaves, merge_axes, named_leaves
 
 
 def minibatches(
@@ -41,14 +43,14 @@ def minibatches(
         rng = np.random.default_rng(seed)
     except (TypeError, ValueError):
         raise ConfigError(f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}.") from None
-    rows = _Rows(merge_axes(leaves(tree)))
+    rows, assemble = _Rows(merge_axes(leaves(tree))), assembler(tree)
 
     def batches() -> Iterator[Any]:  # apart, so that bad arguments raise at the call
         for _ in range(epochs):
             order = rng.permutation(B if sequences else T * B).astype(np.int64, copy=False)
             for start in range(0, len(order), size):
                 index = order[start : start + size]
-                batch = with_leaves(tree, rows.take(np.arange(T)[:, None] * B + index if sequences else index))
+                batch = assemble(rows.take(np.arange(T)[:, None] * B + index if sequences else index))
                 batch = trim_padding(batch) if trim else batch
                 yield batch if device is None else to_torch(batch, device)
 
@@ -68,14 +70,18 @@ class _Rows:
             if tensor.is_cpu and not tensor.requires_grad and tensor.dtype is not torch.bfloat16
         }
         self._sources = list(self._on_host.values())
+        rows = [(source.shape[1:], source.dtype) for source in self._sources]
+        self._targets = functools.cache(lambda count: [((count, *shape), dtype) for shape, dtype in rows])
 
     def take(self, index: np.ndarray) -> list[Any]:
-        torch, count = self._torch, index.size
-        targets = [np.empty((count, *source.shape[1:]), source.dtype) for source in self._sources]
+        torch = self._torch
+        targets = list(itertools.starmap(np.empty, self._targets(index.size)))
         native.gather(targets, self._sources, index.reshape(-1))
         if index.ndim > 1:
             targets = [target.reshape(*index.shape, *target.shape[1:]) for target in targets]
         gathered = map(torch.from_numpy, targets)
+        if len(targets) == len(self._flat):
+            return list(gathered)
         return [
             next(gathered) if place in self._on_host else tensor[torch.from_numpy(index)]
             for place, tensor in enumerate(self._flat)

@@ -181,6 +181,23 @@ static PyObject *evict(Chain *c, PyObject *args) {
     return report(&changes, "y#nn");
 }
 
+static PyObject *sift(Chain *c, PyObject *args) {
+    PyObject *out_array, *key_array;
+    long long start, end;
+    int flag;
+    if (!PyArg_ParseTuple(args, "LLOOi", &start, &end, &out_array, &key_array, &flag)) return NULL;
+    HELD(held);
+    int64_t *out = take(&held, out_array, 1, 'i', 8, ANY_COUNT);
+    const int64_t *keys = take(&held, key_array, 0, 'i', 8, elements(&held, 0));
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
+        int64_t key = keys[i];
+        out[i] = inside(c, key) && (at(c, key)->flags & (flag | LOST)) == flag ? key : -1;
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *draw(Chain *c, PyObject *args) {
     PyObject *out_array;
     long long start, end;
@@ -222,10 +239,13 @@ static PyObject *follow(Chain *c, PyObject *args) {
     int64_t signs = 0;
     if (!held.failed && n) {
         memmove(out + before * n, keys, n * sizeof *out);
+        /* In locals, since the compiler must assume that a store to `out` changes whatever `c` points to. */
+        const Link *links = c->links.buf;
+        Ring ring = c->ring;
         for (Py_ssize_t i = before * n; i < (rows - 1) * n; i++) {
-            int64_t key = out[i];
-            out[i + n] = key = inside(c, key) ? following(c, key) : -1;
-            if (key >= 0) PREFETCH(at(c, key));
+            int64_t key = out[i], next = key >= start && key < end ? links[ring_slot(&ring, key)].next : 0;
+            out[i + n] = key = next > 0 && key + next < end ? key + next : -1;
+            if (key >= 0) PREFETCH(links + ring_slot(&ring, key));
         }
         for (Py_ssize_t i = before * n - 1; i >= 0; i--) {
             int64_t key = out[i + n];
@@ -336,6 +356,7 @@ static PyMethodDef methods[] = {
     {"link", (PyCFunction)link_steps, METH_VARARGS, NULL},
     {"settle", (PyCFunction)settle, METH_VARARGS, NULL},
     {"evict", (PyCFunction)evict, METH_VARARGS, NULL},
+    {"sift", (PyCFunction)sift, METH_VARARGS, NULL},
     {"draw", (PyCFunction)draw, METH_VARARGS, NULL},
     {"follow", (PyCFunction)follow, METH_VARARGS, NULL},
     {"lengths", (PyCFunction)lengths, METH_VARARGS, NULL},

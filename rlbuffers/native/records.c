@@ -60,20 +60,28 @@ static ALWAYS_INLINE void copy_field(char *const *records, Py_ssize_t count, Spa
 
 typedef struct {
     Ring ring;
-    uint64_t tiled; /* the slots that lie in whole tiles */
-    uint32_t width;
+    uint64_t tiled;                    /* the slots that lie in whole tiles */
+    uint64_t width, reciprocal, shift; /* slot * reciprocal >> shift is slot / width, for a slot below 2 ** 31 */
 } Places;
+
+static Places places_of(const Mover *m) {
+    const int64_t capacity = m->records.shape[0], width = *(const volatile int64_t *)m->width.buf;
+    if (width <= 1 || width > capacity || capacity > INT32_MAX) return (Places){{capacity, 0}};
+    uint64_t shift = 31;
+    while (1LL << (shift - 31) < width) shift++;
+    return (Places){{capacity, 0}, capacity - capacity % (width * TILE), width, (1ULL << shift) / width + 1, shift};
+}
 
 static inline uint64_t place_of(Places *places, int64_t key) {
     uint64_t slot = ring_slot(&places->ring, key);
     if (slot >= places->tiled) return slot;
-    uint32_t time = (uint32_t)slot / places->width, column = (uint32_t)slot % places->width;
-    return (uint64_t)(time - time % TILE) * places->width + (uint64_t)column * TILE + time % TILE;
+    uint64_t time = slot * places->reciprocal >> places->shift, column = slot - time * places->width;
+    return (time - time % TILE) * places->width + column * TILE + time % TILE;
 }
 
 /* The records of some keys, asked of memory ahead of their use. A key below `floor` has `otherwise`. */
-static inline void locate(const Mover *m, Places *places, const int64_t *keys, Py_ssize_t count, int64_t floor,
-                          char *otherwise, char **records) {
+static ALWAYS_INLINE void locate(const Mover *m, Places *places, const int64_t *keys, Py_ssize_t count, int64_t floor,
+                                 char *otherwise, char **records) {
     const Py_ssize_t first = m->first, stride = m->stride;
     const Py_ssize_t last = (m->last - first > PREFETCHED ? first + PREFETCHED : m->last) - 1;
     char *const base = m->records.buf;
@@ -88,18 +96,18 @@ static inline void locate(const Mover *m, Places *places, const int64_t *keys, P
 
 static ALWAYS_INLINE void move_rows(const Mover *m, const int64_t *keys, Py_ssize_t n, int64_t floor,
                                     const Py_buffer *columns, int gather) {
-    const int64_t capacity = m->records.shape[0], width = *(const volatile int64_t *)m->width.buf;
-    Places places = {{capacity, 0}, 0, 1};
-    if (width > 1 && width <= capacity && capacity <= INT32_MAX)
-        places = (Places){{capacity, 0}, capacity - capacity % (width * TILE), (uint32_t)width};
+    Places places = places_of(m);
     char *records[8][BLOCK], *otherwise = gather ? m->blank.buf : NULL;
     for (Py_ssize_t from = -AHEAD * BLOCK, turn = -AHEAD; from < n; from += BLOCK, turn++) {
         Py_ssize_t next = from + AHEAD * BLOCK, count = n - from < BLOCK ? n - from : BLOCK;
         if (next < n)
             locate(m, &places, keys + next, n - next < BLOCK ? n - next : BLOCK, floor, otherwise,
                    records[(turn + AHEAD) & 7]);
-        for (Py_ssize_t f = 0; from >= 0 && f < m->count; f++)
-            copy_field(records[turn & 7], count, m->spans[f], (char *)columns[f].buf + from * m->spans[f].size, gather);
+        for (Py_ssize_t f = 0; from >= 0 && f < m->count; f++) {
+            char *cells = (char *)columns[f].buf + from * m->spans[f].size;
+            if (gather && count == BLOCK) copy_field(records[turn & 7], BLOCK, m->spans[f], cells, 1); /* unrolled */
+            else copy_field(records[turn & 7], count, m->spans[f], cells, gather);
+        }
     }
 }
 

@@ -93,7 +93,14 @@ static void gather_pair(const Pair *p, const int64_t *index, Py_ssize_t rows) {
         case 4: GATHER(4); break;
         case 8: GATHER(8); break;
         case 16: GATHER(16); break;
-        default: GATHER(bytes);
+        default:
+            if (bytes < 16 || bytes > 128) GATHER(bytes);
+            else /* a few moves, the last of which may overlap, cost less than a call */
+                for (Py_ssize_t i = 0; i < rows; i++, out += bytes) {
+                    const char *row = in + index[i] * bytes;
+                    for (Py_ssize_t at = 0; at < bytes - 16; at += 16) memmove(out + at, row + at, 16);
+                    memmove(out + bytes - 16, row + bytes - 16, 16);
+                }
     }
 }
 

@@ -196,12 +196,12 @@ class Replay(BaseTable):
         return max(self._header[STEPS], 0)
 
     def _holds(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
-        flags = self._links[:, link.FLAGS][keys % self.capacity]
-        wanted = link.DRAWABLE if drawable else link.HELD
-        return (flags & (wanted | link.LOST) == wanted) & (keys >= self._header[START]) & (keys < self._header[END])
+        return self._or_no_key(keys, link.DRAWABLE if drawable else link.HELD) >= 0
 
-    def _or_no_key(self, keys: np.ndarray) -> np.ndarray:
-        return np.where(self._holds(keys, False), keys, -1)
+    def _or_no_key(self, keys: np.ndarray, flag: int = link.HELD) -> np.ndarray:
+        out = np.empty_like(keys)
+        self._pool.chain.sift(self._header[START], self._header[END], out, keys, flag)
+        return out
 
     def _lead(self, n: int, keys: np.ndarray | None) -> tuple[Any, ...]:
         return (*self._view.time_axes(self._steps, keys), n)

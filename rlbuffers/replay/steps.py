@@ -125,6 +125,8 @@ class Steps:
         size, slots = self._stacks.size, self.frames(keys, successors)
         newest = slots if size == 1 else slots[size - 1 :: size].copy()
         self._read_unstacked(newest, columns)
+        if not self._frame_readers:
+            return newest
         for i, read in self._frame_readers.items():
             if not (axis := self._stacks.axes[i]):
                 read(slots, [columns[i]])

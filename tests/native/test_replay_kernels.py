@@ -129,7 +129,9 @@ class Fuzzer:
 
         def mover():
             spans = np.array([[number(0), number(4)], [number(4), number(20)]])
-            return kernels.record_mover(a("u1", 140, 24), a("u1", 24), spans if n else a("i8", 2, 2), a("i8", 1, most=4))
+            return kernels.record_mover(
+                a("u1", 140, 24), a("u1", 24), spans if n else a("i8", 2, 2), a("i8", 1, most=4)
+            )
 
         def tree():
             nodes = a("f8", tree_size(70))
@@ -155,6 +157,7 @@ class Fuzzer:
             lambda: chain().link(*span(), keys(2, n) + 3, a("i4", 2, n, most=2), *flags, abs(keys()), abs(keys())),
             lambda: chain().settle(*span(), keys()),
             lambda: chain().evict(*span(), number(7)),
+            lambda: chain().sift(*span(), keys(), keys(), number(8)),
             lambda: chain().draw(*span(), keys(), 1),
             lambda: chain().follow(*span(), keys(4, n), keys(), number(1)),
             lambda: chain().lengths(*span(), keys(), keys()),

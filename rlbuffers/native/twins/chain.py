@@ -120,6 +120,10 @@ class StepChain:
             keys = self._following(end, keys)
         return b"".join(retired), lost, tips
 
+    def sift(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, flag: int, /) -> None:
+        """Copy `keys` to `out`, with -1 for each that is lost or lacks the flag."""
+        out[:] = np.where(self._get(keys, FLAGS) & (flag | LOST) == flag, _within(start, end, keys), -1)
+
     def draw(self, start: int, end: int, out: np.ndarray, stream: int, /) -> bool:
         """Fill `out` [n] with drawable keys, by trying slots at random. Returns False if it ran out of tries."""
         places = np.arange(TRIES * (len(out) + 4), dtype=np.uint64)
