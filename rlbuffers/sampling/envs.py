@@ -201,7 +201,7 @@ class EnvGroup:
         def step(t: int) -> None:
             ended: list[int] = []
             base, slot, i = t * B + start, first_slot + len(ends), 0
-            actions, following = read_actions(t), base + B
+            actions, following, after = read_actions(t), base + B, t + 1
             try:
                 # The range comes first and ends the loop: an array's iterator ends by raising an IndexError.
                 for i, env_step, action in zip(places, self._steppers, actions):  # noqa: B905
@@ -230,8 +230,8 @@ class EnvGroup:
                     raise
             remember(start, base, count)
             for i in ended:
-                ends.append((t, start + i, slot, t + 1 - starts[i], total_at[i], i not in cut))
-                total_at[i], starts[i], first_at[following + i] = 0.0, t + 1, True
+                ends.append((t, start + i, slot, after - starts[i], total_at[i], i not in cut))
+                total_at[i], starts[i], first_at[following + i] = 0.0, after, True
                 forget_step(start + i, 0, 1)
                 if stateful:
                     keep_state(slot, following + i, 1)
@@ -273,12 +273,7 @@ class EnvGroup:
                 if self.clip_actions or getattr(spaces[0], "dtype", field.dtype) != field.dtype:
                     form = array_form(spaces[0], self.clip_actions)
                     return lambda t: form(steps[t].copy())
-                if field.shape:
-                    return lambda t: steps[t].copy()
-                if field.dtype.kind not in "iu":
-                    return steps.__getitem__  # a scalar is a copy
-                scalar, views = _Scalars(field.dtype).__getitem__, [row.data for row in steps]
-                return lambda t: map(scalar, views[t].tolist())
+                return (lambda t: steps[t].copy()) if field.shape else steps.__getitem__  # a scalar is a copy
         read = field.reader(merge_axes(storage.rows.action))
         forms = [
             (b, (space_form if hasattr(space, "np_random") else array_form)(space, self.clip_actions))
@@ -290,19 +285,6 @@ class EnvGroup:
         with contextlib.ExitStack() as stack:  # which goes on to the others if one fails
             while self.envs:
                 stack.callback(getattr(self.envs.pop(), "close", lambda: None))
-
-
-class _Scalars(dict[int, np.integer]):
-    """NumPy's scalar for each integer. Making one takes longer than storing a step's reward."""
-
-    def __init__(self, dtype: np.dtype) -> None:
-        self._kind = dtype.type
-
-    def __missing__(self, number: int) -> np.integer:
-        scalar = self._kind(number)
-        if len(self) < 1024:
-            self[number] = scalar
-        return scalar
 
 
 _REWARD, _STORED_REWARD = Array((), "float64"), Array((), "float32")

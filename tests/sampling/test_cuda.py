@@ -1,6 +1,7 @@
 """The CUDA layer. These need a GPU, but not gymnasium."""
 
 import itertools
+import multiprocessing
 import warnings
 
 import numpy as np
@@ -228,3 +229,15 @@ def test_the_optimizers_helpers_work_on_the_device():
     assert all(batch["samples"].reward.equal(batch["reward"]) for batch in batches)
     on_device.observation[0, 0] = {"nodes": [[1, 2]], "links": [[0, 0]]}
     assert rb.unpad(on_device.observation[0, 0])["nodes"].tolist() == [[1, 2]]
+
+
+@MODES
+def test_a_worker_is_replaced(groups, cuda_graph):
+    options = {"groups": groups, "cuda_graph": cuda_graph, "on_failure": "restart"}
+    with on_gpu(echo_env, Counter().cuda(), ECHO, **options) as sampler:
+        sampler.collect()
+        multiprocessing.active_children()[0].kill()
+        rollout = sampler.collect()
+        expected = np.arange(SPEC.T)[:, None] + SPEC.T * ~np.isin(range(SPEC.B), rollout.restarts[0].envs)
+        np.testing.assert_array_equal(rollout.next_observation().echo, expected)
+        np.testing.assert_array_equal(sampler.collect().samples.action, expected + SPEC.T)
