@@ -31,6 +31,7 @@ typedef struct {
     Py_ssize_t bytes;
     /* ARRAY */
     PyObject *known_dtype; /* the last one seen whose elements are of our kind */
+    Py_ssize_t known_itemsize;
     char element, pad[16];
     int zero_pad, varying_count;
     uint64_t varying; /* a bit for each axis of a row */
@@ -41,7 +42,18 @@ typedef struct {
     int lenient;
 } Writer;
 
+/* How an ndarray begins. NumPy's own macros compile these offsets into every extension, so they cannot move; all the
+ * same, they are used only if `heads_are_known` has confirmed them against the buffer protocol. */
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    int ndim;
+    Py_ssize_t *shape, *strides;
+    PyObject *base, *dtype;
+} ArrayHead;
+
 static PyObject *writer_type, *ndarray_type, *scalar_type, *dtype_name;
+static int read_heads;
 
 static int write_value(Writer *w, Py_ssize_t row, PyObject *value);
 
@@ -184,6 +196,12 @@ static int try_array(Writer *w, Py_ssize_t row, PyObject *value) {
         if (PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value))
             return copy_number(w, row, value);
         if (!PyType_IsSubtype(Py_TYPE(value), (PyTypeObject *)scalar_type)) return 0;
+    } else if (read_heads && ((ArrayHead *)value)->dtype == w->known_dtype) {
+        /* A buffer request on a new array allocates, and costs several times the copy of a small one. */
+        const ArrayHead *head = (ArrayHead *)value;
+        Py_buffer view = {.buf = head->data, .itemsize = w->known_itemsize, .ndim = head->ndim,
+                          .shape = head->shape, .strides = head->strides};
+        return copy_view(w, row, &view);
     }
     /* NumPy builds the format string anew for each request, which takes longer than copying a small array. */
     Py_buffer source;
@@ -196,6 +214,7 @@ static int try_array(Writer *w, Py_ssize_t row, PyObject *value) {
             written = copy_view(w, row, &source);
             PyObject *previous = w->known_dtype;
             w->known_dtype = dtype;
+            w->known_itemsize = source.itemsize;
             dtype = previous;
         }
         PyBuffer_Release(&source);
@@ -411,13 +430,29 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
+static int heads_are_known(PyObject *numpy) {
+    Py_buffer view = {0};
+    PyObject *array = PyObject_CallMethod(numpy, "zeros", "(ii)s", 2, 3, "int32");
+    PyObject *dtype = array ? PyObject_GetAttr(array, dtype_name) : NULL;
+    const ArrayHead *head = (ArrayHead *)array;
+    int known = dtype && PyObject_GetBuffer(array, &view, PyBUF_STRIDES) == 0 && head->data == view.buf &&
+                head->ndim == 2 && head->dtype == dtype && head->shape[1] == 3 && head->strides[0] == 12;
+    drop_array(&view);
+    Py_XDECREF(dtype);
+    Py_XDECREF(array);
+    PyErr_Clear();
+    return known;
+}
+
 int add_writers(PyObject *module) {
     PyObject *numpy = PyImport_ImportModule("numpy");
     if (!numpy) return -1;
     ndarray_type = PyObject_GetAttrString(numpy, "ndarray");
     scalar_type = ndarray_type ? PyObject_GetAttrString(numpy, "generic") : NULL;
+    dtype_name = scalar_type ? PyUnicode_InternFromString("dtype") : NULL;
+    read_heads = dtype_name && heads_are_known(numpy);
     Py_DECREF(numpy);
-    if (!scalar_type || !(dtype_name = PyUnicode_InternFromString("dtype"))) return -1;
+    if (!dtype_name) return -1;
     if (!(writer_type = PyType_FromSpec(&spec))) return -1;
     return PyModule_AddFunctions(module, functions);
 }
