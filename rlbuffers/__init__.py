@@ -36,6 +36,7 @@ from rlbuffers.replay.selectors import Epochs, Fifo, Prioritized, Selector, Stra
 from rlbuffers.replay.sequences import SequenceReplayBuffer
 from rlbuffers.replay.table import Table
 from rlbuffers.replay.views import Episodes, Reach, Transitions, View, Windows
+from rlbuffers.runs.log import RunLog
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
@@ -95,6 +96,7 @@ __all__ = [
     "Restart",
     "Resumed",
     "Rollout",
+    "RunLog",
     "Sampler",
     "SchemaError",
     "Selector",

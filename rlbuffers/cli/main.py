@@ -66,6 +66,11 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect = add("inspect", _inspect, "describe a dataset or a saved buffer without loading it")
     inspect.add_argument("path", metavar="PATH", help="a D4RL, d3rlpy, Minari or imitation dataset, or a saved buffer")
+
+    report = add("report", _report, "compare runs on one HTML page that works offline")
+    report.add_argument("folders", nargs="+", metavar="FOLDER", help="a run's folder, or any folder above runs")
+    report.add_argument("--out", default="report.html", metavar="FILE", help="by default, report.html")
+    report.add_argument("--points", type=_count, default=1000, metavar="N", help="the most rows a run; by default 1000")
     return parser
 
 
@@ -122,3 +127,9 @@ def _inspect(options: argparse.Namespace) -> None:
     from rlbuffers.cli import inspect
 
     inspect.run(options.path)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from rlbuffers.cli import report
+
+    report.run(options.folders, options.out, options.points)

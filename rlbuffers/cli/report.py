@@ -1,0 +1,67 @@
+"""`rlbuffers report`: one page that compares the runs under some folders."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlbuffers.cli.display import say, warn
+from rlbuffers.cli.terminal import printable
+from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, StorageError
+from rlbuffers.core.text import format_bytes
+from rlbuffers.runs.files import replacing
+from rlbuffers.runs.names import LOG
+from rlbuffers.runs.reader import find_logs, read_run
+from rlbuffers.runs.report import SIGNATURE, plotly_script, render
+
+
+def run(folders: Sequence[str], out: str, points: int) -> None:
+    """A run that cannot be read is left out, and fails the command once the others have their page."""
+    page = Path(os.path.realpath(os.path.expanduser(out)))
+    _check_replaceable(page, out)
+    notes: list[str] = []
+    logs, runs, failures = find_logs(folders, notes), [], []
+    if not logs:
+        raise ConfigError(f"{' '.join(notes)} Give a folder with runs of rb.RunLog, rlbuffers train or rlpyt.")
+    plotly_script()  # a missing extra is said before the logs are read
+    for log in logs:
+        try:
+            found = read_run(log)
+        except (FormatError, MemoryLimitError) as error:
+            failures.append(str(error))
+            continue
+        notes += found.notes
+        if found.rows:
+            runs.append(found)
+        else:
+            notes.append(f"{log} has no row of numbers, and was left out.")
+    for note in (*notes, *failures):
+        warn(printable(note, keep=""))
+    if not runs:
+        raise FormatError(f"No {LOG} has rows that can be read, so {out} was not written.")
+
+    html = render(runs, [f"Left out: {failure}" for failure in failures] + notes, points).encode()
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(page) as file:
+            file.write(html)
+    except OSError as error:
+        raise StorageError(f"{out} cannot be written: {error.strerror}.") from None
+    say(printable(f"{out}: {len(runs):,} run{'s' * (len(runs) != 1)}, {format_bytes(len(html))}", keep=""))
+    if failures:
+        raise FormatError(f"The report leaves out {len(failures):,} of {len(logs):,} runs, which could not be read.")
+
+
+def _check_replaceable(page: Path, name: str) -> None:
+    """Only an earlier report or an empty file is replaced, so that a slip in `--out` costs no log."""
+    try:
+        if not page.exists():
+            return
+        if page.is_file():
+            with open(page, "rb") as file:
+                if not (start := file.read(200)) or SIGNATURE.encode() in start:
+                    return
+    except OSError as error:
+        raise ConfigError(f"{name} cannot be written: {error.strerror}.") from None
+    raise ConfigError(f"{name} exists and is not a report, so it was left alone. Give --out a new file.")

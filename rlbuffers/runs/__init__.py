@@ -1,0 +1,1 @@
+"""Logs of runs, and the report that compares them."""

@@ -1,0 +1,83 @@
+"use strict";
+// The arithmetic of curves. A curve is {x, y}: x rises strictly, and every number is finite.
+
+const GRID = 1200; // the most points in a band
+
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const mean = (values) => sum(values) / values.length;
+const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
+const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const ascending = (a, b) => a - b;
+
+function deviation(values) {
+  const centre = mean(values);
+  return values.length > 1 ? Math.sqrt(sum(values.map((value) => (value - centre) ** 2)) / (values.length - 1)) : 0;
+}
+
+/** A Map from each key to its items, in order of first appearance. */
+function gather(items, keyOf) {
+  const found = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!found.has(key)) found.set(key, []);
+    found.get(key).push(item);
+  }
+  return found;
+}
+
+/** A row with a gap gives no point, and rows with the same x give their mean. */
+function curveOf(xs, ys) {
+  const rows = [...xs.keys()].filter((row) => Number.isFinite(xs[row]) && Number.isFinite(ys[row]));
+  const byX = gather(rows, (row) => xs[row]);
+  const x = [...byX.keys()].sort(ascending);
+  return { x, y: x.map((at) => mean(byX.get(at).map((row) => ys[row]))) };
+}
+
+/** The mean over a centred window. Its width is in units of x, so runs that log at different rates smooth alike. */
+function smoothed({ x, y }, width) {
+  let [from, to] = [0, 0];
+  const window = (at) => {
+    while (x[from] < at - width / 2) from++;
+    while (to < x.length && x[to] <= at + width / 2) to++;
+    return y.slice(from, to);
+  };
+  return { x, y: width > 0 ? x.map((at) => mean(window(at))) : y };
+}
+
+/** A curve's values at rising places: on the line between its points, and NaN beyond its ends. */
+function valuesAt({ x, y }, places) {
+  let next = 0;
+  return places.map((at) => {
+    while (x[next] < at) next++;
+    if (x[next] === at) return y[next];
+    if (next === 0 || next === x.length) return NaN;
+    return y[next - 1] + ((y[next] - y[next - 1]) * (at - x[next - 1])) / (x[next] - x[next - 1]);
+  });
+}
+
+const BANDS = {
+  deviation: (values, centre) => [centre - deviation(values), centre + deviation(values)],
+  error: (values, centre) => [-1, 1].map((side) => centre + (side * deviation(values)) / Math.sqrt(values.length)),
+  range: (values) => [least(values), most(values)],
+};
+
+/** Points {x, y, low, high, count} across curves, each from the `count` of them that reach its x. */
+function across(curves, band) {
+  const every = [...new Set(curves.flatMap((curve) => curve.x))].sort(ascending);
+  const ends = new Set(curves.flatMap((curve) => [curve.x[0], curve.x.at(-1)]));
+  const stride = Math.ceil(every.length / Math.max(GRID, most(curves.map((curve) => curve.x.length))));
+  const grid = every.filter((at, place) => place % stride === 0 || ends.has(at));
+  const rows = curves.map((curve) => valuesAt(curve, grid));
+  return grid.map((x, place) => {
+    const values = rows.map((row) => row[place]).filter(Number.isFinite);
+    const y = mean(values);
+    const [low, high] = BANDS[band]?.(values, y) ?? [y, y];
+    return { x, y, low, high, count: values.length };
+  });
+}
+
+/** The mean over the last tenth of a curve's own length. */
+function finalValue({ x, y }) {
+  const from = x.at(-1) - (x.at(-1) - x[0]) / 10;
+  return mean(y.filter((_, place) => x[place] >= from));
+}

@@ -1,0 +1,37 @@
+"""The report: one HTML file that holds its data, its scripts and plotly.js, and may load nothing else."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from importlib import resources
+
+from rlbuffers.core.errors import require
+from rlbuffers.runs.reader import Run
+from rlbuffers.runs.summary import summarise
+
+SIGNATURE = '<meta name="generator" content="rlbuffers report">'
+_SCRIPTS = ("curves.js", "charts.js", "page.js")
+
+
+def plotly_script() -> str:
+    return str(require("plotly.offline", "report").get_plotlyjs())
+
+
+def render(runs: Sequence[Run], notes: Sequence[str] = (), points: int = 1000) -> str:
+    """The page's HTML. What comes from the runs is only in one block of JSON, which has no `<` in it."""
+    page = resources.files("rlbuffers.runs") / "page"
+    own = "\n".join((page / name).read_text("utf-8") for name in _SCRIPTS)
+    scripts = [re.sub(r"\r\n?", "\n", script) for script in (plotly_script(), own)]  # as a browser hashes them
+    hashes = (f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" for script in scripts)
+    parts = {
+        "signature": SIGNATURE,
+        "policy": f"default-src 'none'; script-src {' '.join(hashes)}; style-src 'unsafe-inline'; img-src data: blob:",
+        "style": (page / "page.css").read_text("utf-8"),
+        "data": json.dumps(summarise(runs, notes, points), allow_nan=False).replace("<", r"\u003c"),
+        "scripts": "\n".join(f"<script>{script}</script>" for script in scripts),
+    }
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], (page / "page.html").read_text("utf-8"))

@@ -1,0 +1,60 @@
+"""What a caller logs, as the cells of one row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import as_numpy, is_tensor
+
+_SUMMARIES: dict[str, Any] = {"Average": np.mean, "Std": np.std, "Median": np.median, "Min": np.min, "Max": np.max}
+_LONGEST_TEXT = 10_000  # characters; with its apostrophes, it still fits a spreadsheet's cell
+
+
+def as_row(*tables: Mapping[str, Any]) -> dict[str, float | str]:
+    """A number or a text is one cell, a list or an array five, and a dict's members are `name/member`."""
+    row: dict[str, float | str] = {}
+    for table in tables:
+        for name, cell in _cells(table, ""):
+            if name in row:
+                raise ConfigError(f"The column {name!r} was given twice for one row. Rename one of the values.")
+            row[name] = cell
+    return row
+
+
+def _cells(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float | str]]:
+    for key, value in table.items():
+        if not isinstance(key, str) or not key or key != key.strip() or len(prefix + key) > _LONGEST_TEXT:
+            raise ConfigError(f"A column's name must be a short text without spaces at its ends, got {describe(key)}.")
+        name = prefix + key
+        if isinstance(value, Mapping):
+            yield from _cells(value, f"{name}/")
+        elif isinstance(value, str):
+            if len(value) > _LONGEST_TEXT:
+                raise ConfigError(f"{name}: got {len(value):,} characters, but a cell holds {_LONGEST_TEXT:,}.")
+            yield name, str.__str__(value)
+        elif value is None:
+            yield name, math.nan
+        elif (array := _numbers(name, value)).ndim:
+            with np.errstate(all="ignore"):  # a NaN or an infinity among the values shows in the cells
+                wide = array.astype(float)
+                cells = [(name + key, float(f(wide)) if wide.size else math.nan) for key, f in _SUMMARIES.items()]
+            yield from cells
+        else:  # by way of text, so that a float32 of 0.1 is written as 0.1
+            yield name, float(str(array)) if array.dtype.kind == "f" else int(array)
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        listed = isinstance(value, list | tuple) and any(map(is_tensor, value))
+        array = np.array([as_numpy(member) for member in value]) if listed else as_numpy(value)
+        if array.dtype.kind in "biuf":
+            return array
+    except (ValueError, TypeError, RuntimeError):
+        pass
+    raise ConfigError(f"{name}: got {describe(value)}. Log a number, a text, or a list or array of numbers.")
