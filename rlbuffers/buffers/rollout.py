@@ -39,6 +39,21 @@ class Restart(NamedTuple):
     cause: str
 
 
+class Times(NamedTuple):
+    """Where a rollout's wall seconds went, averaged over the workers.
+
+    `waiting` is the rest of the time from its start to its end: for slower workers, and for messages. The three add
+    up to that time, or to more where a `GpuSampler` serves one group while another steps.
+    """
+
+    environments: float
+    policy: float
+    waiting: float
+
+
+NO_TIME = Times(0.0, 0.0, 0.0)
+
+
 @dataclass
 class _Contents:
     samples: Any
@@ -70,7 +85,7 @@ class Rollout:
 
     `source` names the sampler, `index` counts its rollouts from 0, and `policy_version` counts the changes to
     its policy. `crops` says how many values were cropped, by field. `restarts` lists the workers that were
-    replaced since the rollout before.
+    replaced since the rollout before, and `times` says where the seconds went.
     """
 
     def __init__(
@@ -83,8 +98,9 @@ class Rollout:
         policy_version: int,
         policy_device: Any = None,
         restarts: Sequence[Restart] = (),
+        times: Times = NO_TIME,
     ) -> None:
-        self.restarts = list(restarts)
+        self.restarts, self.times = list(restarts), times
         self.source, self.index, self.policy_version, self.crops = source, index, policy_version, crops
         self._policy_device = policy_device  # None for a policy that takes NumPy arrays
         samples = storage.samples

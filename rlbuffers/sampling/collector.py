@@ -5,13 +5,14 @@ from __future__ import annotations
 import marshal
 import sys
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rlbuffers.buffers.rollout import End
+from rlbuffers.buffers.rollout import End, Times
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.machine import usable_cores
@@ -33,6 +34,8 @@ from rlbuffers.schema import Schema
 
 _STOPPING = 2.0  # seconds for a rollout to notice that it should stop
 
+_Served = tuple[dict[str, int], float]  # the caller's counts of crops, and its seconds in the policy
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -47,7 +50,7 @@ class PackedEnds:
     """The episodes' ends as each host sent them. They are unpacked only when read, since the workers stand idle for
     as long as the caller takes over a rollout."""
 
-    def __init__(self, parts: list[bytes]) -> None:
+    def __init__(self, parts: Iterable[bytes]) -> None:
         self._parts = parts
 
     def __iter__(self) -> Iterator[End]:
@@ -181,10 +184,10 @@ class Collector:
         source = self._latest
         key = 3 - source if spare_latest and source != ORIGIN else max(source, 1)
         self.reserve(key)
-        crops: list[Mapping[str, int]] = []
+        served: list[_Served] = []
         target, serve = self._storages[key], None
         if self._server and snapshot:
-            serve = self._service(self._server, self._storages[source], target, snapshot, crops)
+            serve = self._service(self._server, self._storages[source], target, snapshot, served)
         acting = SERVED if serve else snapshot
         if self._order is None or self._order[2][0] != key or self._order[2][1] is not acting:
             self._order = (self._name, "collect", (key, acting))  # the pool does not pickle one command twice
@@ -193,17 +196,19 @@ class Collector:
         def fill() -> Filled:
             self._latest = key
             self.count += 1
-            ends = []
-            for own_ends, own_crops in self._ask_each(commands, meanwhile=serve):
-                ends.append(own_ends)
-                crops.append(own_crops)
+            began = time.perf_counter()
+            ends, crops, stepping, acting = zip(*self._ask_each(commands, meanwhile=serve), strict=True)
+            wall, environments, policy = time.perf_counter() - began, sum(stepping) / len(ends), sum(acting) / len(ends)
+            for own_crops, seconds in served:
+                crops, policy = (*crops, own_crops), policy + seconds
             counts = dict(sum(map(Counter, crops), Counter())) if any(crops) else {}
-            return Filled(target, PackedEnds(ends), counts, self._restarter.report() if self._restarter else [])
+            times = Times(environments, policy, max(wall - environments - policy, 0.0))
+            return Filled(target, PackedEnds(ends), counts, self._restarter.report() if self._restarter else [], times)
 
         return fill
 
     def _service(
-        self, server: Server, source: Storage, target: Storage, snapshot: Snapshot, crops: list[Mapping[str, int]]
+        self, server: Server, source: Storage, target: Storage, snapshot: Snapshot, served: list[_Served]
     ) -> Meanwhile:
         """Compile the caller's part in a rollout: first for every worker, and then for any that replace some."""
         pool, origin = self._pool, self._storages[ORIGIN]
@@ -225,7 +230,7 @@ class Collector:
             if not prepared:
                 prepared.append(server.prepare(source, target, snapshot, look_around, self._lanes_of(*workers)))
             serve = prepared.pop()
-            return lambda: crops.append(serve())
+            return lambda: served.append(serve())
 
         return begin
 

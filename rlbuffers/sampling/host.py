@@ -140,10 +140,11 @@ class Host:
         actor = Actor(self._storages[ORIGIN], self._groups[0].columns, Counter())
         return info_schema(actor.caller(self._open(snapshot))(0))
 
-    def collect(self, target: int, acting: Snapshot | str | None) -> tuple[bytes, dict[str, int]]:
+    def collect(self, target: int, acting: Snapshot | str | None) -> tuple[bytes, dict[str, int], float, float]:
         """Fill this host's columns of a storage. The policy is a snapshot, `SERVED`, or None for random.
 
-        The result has the episodes' ends, in the form that `PackedEnds` reads, and the counts of crops.
+        The result has the episodes' ends, in the form that `PackedEnds` reads, the counts of crops, and the
+        seconds spent in the environments and in the policy.
         """
         storage, signals, phases = self._storages[target], self._signals, []
         source, self._latest = self._latest, target
@@ -161,10 +162,11 @@ class Host:
             actor = self._once(("act", lane, target), Actor, storage, lane.columns, self._crops, evaluating)
             chosen = policy if acting else random_policy(as_field(storage.schema["action"]), group.envs)
             phases += [self._timed(actor.phase(actor.caller(chosen), only_acts=acting is None)), step]
-        loop.run(storage.T, phases, signals)
+        spent = loop.run(storage.T, phases, signals)
+        seconds = (sum(spent[1::3]), 0.0) if acting == SERVED else (sum(spent[1::2]), sum(spent[::2]))
         crops = dict(self._crops)
         self._crops.clear()
-        return marshal.dumps([group.finish(storage.T) for group in self._groups], 2), crops
+        return marshal.dumps([group.finish(storage.T) for group in self._groups], 2), crops, *seconds
 
     def each(self, function: Callable[[Any, int], Any]) -> dict[int, Any]:
         """`function(env, column)` for every environment, by column."""

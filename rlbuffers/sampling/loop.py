@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,18 +24,26 @@ class Stopped(Exception):
     """The sampler is closing, so the rollout was abandoned."""
 
 
-def run(T: int, phases: Sequence[Phase], signals: Signals) -> None:
-    """For each step, for each group: act, then step the environments. `phases` holds those in order."""
-    stopped = signals.stop[0].data
+def run(T: int, phases: Sequence[Phase], signals: Signals) -> list[float]:
+    """For each step, for each group: act, then step the environments. `phases` holds those in order.
+
+    The result has the seconds spent in each phase.
+    """
+    stopped, clock = signals.stop[0].data, time.perf_counter
+    numbered, spent, before = list(enumerate(phases)), [0.0] * len(phases), clock()
     for t in range(T):
         if stopped[0]:
             raise Stopped
         try:
-            for phase in phases:
+            for place, phase in numbered:
                 phase(t)
+                now = clock()
+                spent[place] += now - before
+                before = now
         except Exception as error:
             error.__dict__["rollout_step"] = t  # so that the earliest of several workers' errors is reported
             raise
+    return spent
 
 
 class Signals:

@@ -197,10 +197,12 @@ class Sampler:
     def _finish(self, started: _Started) -> Rollout:
         self._expire()
         with self._guard(fatal=True):
-            storage, ends, crops, restarts = started.result()
+            storage, ends, crops, restarts, times = started.result()
         policy = started.tracker.policy
         device = (device_of(policy) or "cpu") if is_module(policy) else None
-        self._rollout = Rollout(storage, ends, crops, self.source, started.number, started.version, device, restarts)
+        self._rollout = Rollout(
+            storage, ends, crops, self.source, started.number, started.version, device, restarts, times
+        )
         return self._rollout
 
     def _expire(self) -> None:

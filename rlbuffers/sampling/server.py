@@ -46,11 +46,12 @@ class Server:
         snapshot: Snapshot,
         look_around: Callable[[], None],
         only: Sequence[Lane] | None = None,
-    ) -> Callable[[], dict[str, int]]:
-        """Set a rollout up, for all columns or `only` some. The result serves it, from any thread, and counts its
-        crops."""
+    ) -> Callable[[], tuple[dict[str, int], float]]:
+        """Set a rollout up, for all columns or `only` some. The result serves it, from any thread, and returns its
+        counts of crops and its seconds in the policy."""
         signals, policy, phases = self._signals, snapshot.open(), []
         cuda, example = self._cuda_for(policy), source if only is None else None
+        acting: list[int] = []  # the places of the phases that call the policy
         signals.rewind()
         for group, whole in enumerate(self._groups):
             parts = [(None, whole)] if only is None else [(w, columns) for w, g, columns in only if g == group]
@@ -60,12 +61,13 @@ class Server:
                 actor = self._actors[target, columns]
                 call: Call = cuda.caller(policy, snapshot.identity, actor, example) if cuda else actor.caller(policy)
                 phases += [signals.waiter(signals.ready(group, worker), look_around), actor.phase(call)]
+                acting.append(len(phases) - 1)
             phases.append(signals.poster(signals.served(group)))
 
-        def serve() -> dict[str, int]:
+        def serve() -> tuple[dict[str, int], float]:
             self._crops.clear()
-            loop.run(target.T, phases, signals)
-            return dict(self._crops)
+            spent = loop.run(target.T, phases, signals)
+            return dict(self._crops), sum(spent[place] for place in acting)
 
         return serve
 

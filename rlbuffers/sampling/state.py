@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.buffers.rollout import End, Restart
+from rlbuffers.buffers.rollout import NO_TIME, End, Restart, Times
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, as_int
 from rlbuffers.core.text import describe
@@ -37,6 +37,7 @@ class Filled(NamedTuple):
     ends: Iterable[End]
     crops: dict[str, int]
     restarts: list[Restart]
+    times: Times = NO_TIME
 
 
 class Ahead(NamedTuple):
