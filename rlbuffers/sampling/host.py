@@ -59,6 +59,11 @@ class Station:
             taken = [getattr(env, "unwrapped", env) for host in self._hosts.values() for env in host.envs]
             self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self._pulse, self._seeder)
             return host.open([partial(make_new, make, taken) for make in plan.factories or self._factories])
+        if command == "install":  # a host of the caller's own kind, which needs only a `close`
+            make_host, registry = arguments
+            import_registry(registry)
+            self._hosts[name] = make_host(self._factories, self._pulse, self._seeder)
+            return None
         if command == "close":
             return self._hosts.pop(name).close() if name in self._hosts else None
         return getattr(self._hosts[name], command)(*arguments)
