@@ -1,5 +1,7 @@
 """The data path of reinforcement learning. Importing it loads neither torch nor gymnasium."""
 
+import typing as _typing
+
 from rlbuffers import native
 from rlbuffers.buffers.allocate import allocate, crops
 from rlbuffers.buffers.packing import Packed, pack, unpack
@@ -59,6 +61,9 @@ from rlbuffers.schema import (
 )
 from rlbuffers.schema.binding import unpad
 
+if _typing.TYPE_CHECKING:
+    from rlbuffers.interop.vector import VectorEnv
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -111,6 +116,7 @@ __all__ = [
     "Text",
     "Transitions",
     "Uniform",
+    "VectorEnv",
     "View",
     "WaitTimeout",
     "Windows",
@@ -140,3 +146,11 @@ __all__ = [
     "unpack",
     "unpad",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name == "VectorEnv":  # a subclass of Gymnasium's, which is loaded only now
+        from rlbuffers.interop.vector import VectorEnv
+
+        return VectorEnv
+    raise AttributeError(f"module 'rlbuffers' has no attribute {name!r}")

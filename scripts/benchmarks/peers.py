@@ -66,16 +66,23 @@ def _bare_loop(pipe: Any, workload: Workload, columns: range, copy_rows: int, cp
 
 @contextlib.contextmanager
 def vector_env(workload: Workload, asynchronous: bool, act: Callable[[Any], Any] | None = None) -> Iterator[Side]:
-    """Gymnasium in same-step mode, copied into a preallocated rollout. Graphs are kept as they come, unpadded."""
-    ragged, B = bool(workload.maxima), workload.B
-    options: dict[str, Any] = {"copy": ragged, "autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-    if asynchronous:
-        options.update(shared_memory=not ragged, context="forkserver")
-    envs = (gym.vector.AsyncVectorEnv if asynchronous else gym.vector.SyncVectorEnv)([workload.make_env] * B, **options)
+    """Gymnasium's own vector environments."""
+    options = {"shared_memory": not workload.maxima, "context": "forkserver"} if asynchronous else {}
+    with filling(
+        gym.vector.AsyncVectorEnv if asynchronous else gym.vector.SyncVectorEnv, workload, act, **options
+    ) as side:
+        yield side
+
+
+@contextlib.contextmanager
+def filling(kind: Any, workload: Workload, act: Callable[[Any], Any] | None = None, **options: Any) -> Iterator[Side]:
+    """A vector environment in same-step mode, copied into a preallocated rollout. Graphs are kept unpadded."""
+    ragged, mode = bool(workload.maxima), gym.vector.AutoresetMode.SAME_STEP
+    envs = kind([workload.make_env] * workload.B, copy=ragged, autoreset_mode=mode, **options)
     observation, fixed = envs.reset(seed=0)[0], workload.actions
     observations: Any = [None] * T if ragged else np.zeros((T, *observation.shape), observation.dtype)
-    actions, rewards = np.zeros((T, *fixed.shape), fixed.dtype), np.zeros((T, B), np.float32)
-    terminated, truncated = np.zeros((2, T, B), bool)
+    actions, rewards = np.zeros((T, *fixed.shape), fixed.dtype), np.zeros((T, workload.B), np.float32)
+    terminated, truncated = np.zeros((2, T, workload.B), bool)
 
     def rollout() -> None:
         nonlocal observation

@@ -1,4 +1,4 @@
-"""The samplers beside the bare-loop limit and Gymnasium's vector environments, on the CPU."""
+"""The samplers and `VectorEnv` beside the bare-loop limit and Gymnasium's vector environments, on the CPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
 from rlbuffers.core.text import format_table
 from rlbuffers.core.tree import leaves
 
-COLUMNS = ("limit", "CpuSampler", "GpuSampler", "SerialSampler", "Sync", "Async")
+COLUMNS = ("limit", "CpuSampler", "GpuSampler", "VectorEnv", "SerialSampler", "Sync", "Async")
 CACHED = "limit, copying into one cached row"
 
 # Our side, the side that it is measured against, and the least ratio that is acceptable.
@@ -28,8 +28,15 @@ TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
         ("SerialSampler", "Sync", 1.1),
         ("GpuSampler", "Sync", 1.5),
         ("GpuSampler", "Async", 15),
+        ("VectorEnv", "Sync", 1.5),
+        ("VectorEnv", "Async", 15),
     ],
-    "halfcheetah": [("CpuSampler", "limit", 0.92), ("SerialSampler", "Sync", 1), ("GpuSampler", "limit", 0.8)],
+    "halfcheetah": [
+        ("CpuSampler", "limit", 0.92),
+        ("SerialSampler", "Sync", 1),
+        ("GpuSampler", "limit", 0.8),
+        ("VectorEnv", "limit", 0.8),
+    ],
     "pong": [("CpuSampler", "limit", 0.92), ("SerialSampler", "Sync", 1)],
     "pixels": [("CpuSampler", "limit", 0.7), ("CpuSampler", CACHED, None), ("SerialSampler", "Sync", 1)],
     "graphs": [("CpuSampler", "Sync", 4)],
@@ -68,6 +75,7 @@ def collecting(kind: Any, workload: Workload, policy: Any = None, **options: Any
 def _race(name: str, workload: Workload, timing: Timing) -> Rates:
     sides = {
         "GpuSampler": collecting(rb.GpuSampler, workload, device="cpu"),
+        "VectorEnv": peers.filling(rb.VectorEnv, workload),
         "limit": peers.limit(workload, copy_rows=T if name == "pixels" else 0),
         "CpuSampler": collecting(rb.CpuSampler, workload),
         **({CACHED: peers.limit(workload, copy_rows=1)} if name == "pixels" else {}),

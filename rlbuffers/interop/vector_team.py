@@ -1,0 +1,365 @@
+"""A vector environment's workers, as the caller sees them. The Gymnasium and Stable-Baselines3 bridges share this."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from multiprocessing.util import Finalize
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+from gymnasium import spaces
+
+from rlbuffers import native
+from rlbuffers.buffers.allocate import allocate
+from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, real_number, whole_number
+from rlbuffers.core.machine import usable_cores
+from rlbuffers.core.text import describe
+from rlbuffers.interop.vector_errors import AlreadyStepping, Closed, NotStepping, ResetNeeded, StepTimeout
+from rlbuffers.interop.vector_host import Description, Desk, Report, VectorHost
+from rlbuffers.interop.vector_infos import Block
+from rlbuffers.interop.vector_mail import READ_MAIL, STEP, Switchboard, freeze_order, thaw
+from rlbuffers.interop.vector_observations import Observations
+from rlbuffers.sampling import limits
+from rlbuffers.sampling.factories import export_registry, factories_for
+from rlbuffers.sampling.pool import Crew, WorkerPool
+from rlbuffers.sampling.samplers import _CORES_WITH_ONE_TO_SPARE, _cpus
+from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.schema import Array
+
+_HOST = "vector"
+_SPIN, _GIVE_WAY = 100e-6, 2e-3  # seconds of spinning where a core is spare, then of yielding, before a waiter sleeps
+_LOOK_AROUND = 0.05  # seconds between the caller's checks that its workers are well
+CLOSING = 30.0  # seconds for idle environments to close: one may have a video to write
+
+
+class TeamOptions(TypedDict, total=False):
+    """The keyword arguments that both bridges take; `VectorEnv` describes them."""
+
+    num_envs: int | None
+    workers: int | None
+    start_method: str | None
+    pin: bool | Sequence[int]
+    timeout: float | None
+
+
+class Results(NamedTuple):
+    """Of some environments. The arrays are the caller's own, but for the observations with `copy=False`."""
+
+    observations: Any
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: list[Block]
+    final_infos: list[Block]
+    finals: list[tuple[int, Any]]  # each ended episode's environment and frozen observation, in same-step mode
+    rows: np.ndarray | None  # which environments, unless all
+
+
+class Team:
+    """Each worker steps one group of consecutive environments. It stays in one command of the pool for its whole life,
+    and takes orders through shared memory; the pool is left to tell of failures.
+
+    A failure or an interruption while the environments are at work closes the team.
+    """
+
+    def __init__(
+        self,
+        env_fns: Any,
+        *,
+        num_envs: int | None = None,
+        workers: int | None = None,
+        start_method: str | None = None,
+        pin: bool | Sequence[int] = False,
+        timeout: float | None = None,
+    ) -> None:
+        factories = _factories(env_fns, num_envs)
+        self.count, cores = len(factories), usable_cores()
+        spec = BatchSpec(1, self.count)
+        cpus = _cpus(cores - (cores >= _CORES_WITH_ONE_TO_SPARE) if workers is None else workers, spec, pin)
+        limits.check_start(spec, {}, len(cpus))
+        if timeout is not None and not real_number("timeout", timeout):
+            raise ConfigError("timeout must be a number of seconds above 0, or None, got 0.")
+        self.groups = split(range(self.count), len(cpus))
+        self.everyone = range(len(cpus))
+        self.crops: Counter[str] = Counter()
+        self.closed_by = ""
+        self._patience = (_SPIN if cores > len(cpus) else 0.0, _GIVE_WAY)
+        self._stepping: dict[int, None] = {}  # the workers whose results are owed, the longest owed first
+        self._held: dict[int, Report | None] = {}  # results that were taken in to make way for another order
+        self._was_reset, self._checked, self._owner = False, time.monotonic(), os.getpid()
+
+        crew, seeds = Crew(cpus, start_method or "spawn"), Seeds(int(np.random.default_rng().integers(2**63)))
+        self._pool = pool = WorkerPool(factories, None, seeds, crew, None if timeout is None else float(timeout))
+        self._parts = contextlib.ExitStack()
+        self._parts.callback(pool.close)
+        # This runs when the team is dropped, and at exit before multiprocessing waits for its children.
+        self._shut_down = Finalize(self, self._parts.close, exitpriority=10)
+        with self.closing_on_failure():
+            pool.columns = {w: list(group) for w, group in enumerate(self.groups)}
+            registry = export_registry()
+            hosts = [("install", (partial(VectorHost, w, group), registry)) for w, group in enumerate(self.groups)]
+            pool.send({w: (_HOST, "several", (host, ("make", ()))) for w, host in enumerate(hosts)})
+            self.descriptions: list[Description] = [each for _, own in pool.gather(patient=False) for each in own]
+            pool.note_strays()
+
+    def begin(self, observations: Observations, autoreset: str, copy: bool) -> None:
+        """Lay the shared memory out, and set the workers waiting for orders."""
+        space, board = self.descriptions[0].action_space, Switchboard(len(self.groups))
+        arrayed = isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        action = Array(space.shape, space.dtype) if arrayed else None
+        arrays = allocate((action, Array((), "float64"), Array((), "bool"), Array((), "bool")), self.count, shared=True)
+        self._desk = Desk(board, self._patience, observations, *arrays, autoreset)  # type: ignore[call-arg]
+        self._go, self._done = np.split(board.go, len(self.groups)), np.split(board.done, len(self.groups))
+        self._read = observations.reader(copy)
+        self._parts.callback(board.halt)
+        self._pool.send(dict.fromkeys(self.everyone, (_HOST, "serve", (self._desk,))))
+        self._await(board.done)
+
+    @contextlib.contextmanager
+    def closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    def _abandon(self, error: BaseException | None) -> None:
+        self.closed_by = self.closed_by or f"an earlier {type(error).__name__}"
+        try:
+            self._shut_down()
+        finally:
+            for name in ("_desk", "_go", "_done", "_read"):  # whatever holds shared memory
+                vars(self).pop(name, None)
+
+    def _check_open(self) -> None:
+        if self.closed_by:
+            raise Closed(f"This vector environment was closed by {self.closed_by}. Make a new one.")
+
+    def reset(self, arguments: Mapping[int, Mapping[str, Any]]) -> Results:
+        """Call `reset(**arguments[b])` of some environments, or of all, which drops any results that are owed."""
+        self._check_open()
+        whole = len(arguments) == self.count
+        if not whole and not self._was_reset:
+            raise ResetNeeded("The first reset must be of every environment. Leave reset_mask out of it.")
+        if not whole and self._stepping:
+            raise AlreadyStepping("Some environments are stepping. Receive their results, or reset all.", "step")
+        frozen = {b: _frozen(own, "The options") for b, own in arguments.items()}
+        orders = {
+            w: ("reset", {b: frozen[b] for b in group if b in frozen}, arguments[group[0]]["seed"] if whole else None)
+            for w, group in enumerate(self.groups)
+        }
+        with self.closing_on_failure():
+            results = self._results(self.everyone, self._ask(orders))
+            self._stepping, self._held = {}, {}
+            if not self._was_reset:
+                self._pool.note_strays()
+            self._was_reset = True
+            return results
+
+    def send(self, actions: np.ndarray | list[Any], workers: Sequence[int]) -> None:
+        """Start a step of some workers' environments, given an action for each in ascending order."""
+        self._check_sendable(workers)
+        shared, board, whole = self._desk.actions, self._desk.board, len(workers) == len(self.groups)
+        # Environments get actions in the dtype that they came in, as from Gymnasium, so only that one goes directly.
+        direct = type(actions) is np.ndarray and shared is not None and actions.dtype == shared.dtype
+        if direct and actions.shape[1:] == shared.shape[1:]:  # type: ignore[union-attr]
+            signal = STEP
+            shared[... if whole else self._rows(workers)] = actions  # type: ignore[index]
+        else:
+            signal, start = READ_MAIL, 0
+            for w in workers:
+                own = actions[start : (start := start + len(self.groups[w]))]
+                board.orders[w].put(("step", _frozen(own, "The actions")))
+        try:
+            self._stepping.update(dict.fromkeys(workers))
+            for done, go in [(board.done, board.go)] if whole else [(self._done[w], self._go[w]) for w in workers]:
+                native.post(done, 0)
+                native.post(go, signal)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    def _check_sendable(self, workers: Sequence[int]) -> None:
+        self._check_open()
+        if not self._was_reset:
+            raise ResetNeeded("Call reset before the first step.")
+        if self._stepping and (busy := [b for w in workers if w in self._stepping for b in self.groups[w]]):
+            raise AlreadyStepping(f"Envs {busy} are still stepping. Receive their results first.", "step")
+        if self._desk.autoreset == "DISABLED":
+            rows = self._rows(workers)
+            if len(ended := rows[(self._desk.terminated | self._desk.truncated)[rows]]):
+                raise ResetNeeded(
+                    f"The episodes of envs {ended.tolist()} have ended, and autoreset is disabled. "
+                    "Call reset(options={'reset_mask': terminated | truncated}) first."
+                )
+
+    def receive(self, groups: int, timeout: float | None = None) -> Results:
+        """The results of the first `groups` workers to be ready."""
+        self._check_open()
+        if len(self._stepping) < groups:
+            counts = f"{len(self._stepping)} of {len(self.groups)} groups are stepping"
+            raise NotStepping(f"The results of {groups} were asked for, but {counts}. Send actions first.", "step")
+        deadline = math.inf if timeout is None else time.monotonic() + real_number("timeout", timeout)
+        try:
+            workers: Sequence[int] | None = self.everyone
+            if groups < len(self.groups):
+                workers = self._await_any(groups, deadline)
+            elif not self._await(self._desk.board.done, deadline):
+                workers = None
+            if workers is not None:
+                held, replies = self._held, self._desk.board.replies
+                reports = [held.pop(w) if w in held else self._take(replies[w]) for w in workers]
+                for w in workers:
+                    del self._stepping[w]
+                return self._results(workers, reports)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        late = sorted(b for w in self._stepping if not self._done[w][0, 0] for b in self.groups[w])
+        raise StepTimeout(f"Envs {late} were still stepping after {timeout:g} s. Wait again, or close.")
+
+    def each(self, function: Callable[[Any, int], Any], columns: Sequence[int]) -> list[Any]:
+        """`function(env, column)` for some environments, where they live. Its exceptions do no harm."""
+        self._check_open()
+        frozen = _frozen(function, "An argument")
+        shares = {w: own for w, group in enumerate(self.groups) if (own := [b for b in columns if b in group])}
+        with self.closing_on_failure():
+            replies = self._ask({w: ("each", frozen, own) for w, own in shares.items()})
+        results = {w: iter(_outcome(reply)) for w, reply in zip(shares, replies, strict=True)}
+        owners = {b: w for w, own in shares.items() for b in own}
+        return [thaw(next(results[owners[b]])) for b in columns]
+
+    def close(self, timeout: float | None = CLOSING) -> None:
+        """Give the idle environments that long to close, and end the workers."""
+        if self.closed_by:
+            return
+        seconds = math.inf if timeout is None else real_number("timeout", timeout)
+        self.closed_by, replies = "close()", []
+        try:
+            if self._shut_down.still_active() and self._owner == os.getpid():  # a forked child has only a copy
+                idle = {w: ("close",) for w in self.everyone if self._done[w][0, 0]}
+                with contextlib.suppress(RLBuffersError):  # a worker that has failed has nothing more to close
+                    replies = self._ask(idle, time.monotonic() + seconds)
+        finally:
+            self._abandon(None)
+        for reply in replies:
+            _outcome(reply)
+
+    def _ask(self, orders: Mapping[int, Any], deadline: float = math.inf) -> list[Any]:
+        """Each worker's reply, or none if they are late. A step that one is in is finished first."""
+        board = self._desk.board
+        for w, order in orders.items():
+            if w in self._stepping and w not in self._held:
+                self._await(self._done[w])
+                self._held[w] = self._take(board.replies[w])
+            board.orders[w].put(order)
+            native.post(self._done[w], 0)
+            native.post(self._go[w], READ_MAIL)
+        if not all(self._await(self._done[w], deadline) for w in orders):
+            return []
+        return [self._take(board.replies[w]) for w in orders]
+
+    def _take(self, mailbox: Any) -> Any:
+        try:
+            return mailbox.take()
+        except RLBuffersError as error:  # a larger body goes with the worker that made it
+            self._pool.drain(1.0)
+            self._pool.check()
+            raise WorkerError(f"A worker's reply cannot be read: {error}") from error
+
+    def _await(self, flags: np.ndarray, deadline: float = math.inf) -> bool:
+        """Whether the flags were raised in time. A worker's failure is raised."""
+        spin, give_way = self._patience
+        while True:
+            left = deadline - time.monotonic()
+            if native.wait(flags, 1, spin, give_way, min(left, _LOOK_AROUND)):
+                return True
+            self._pool.check()
+            if left <= _LOOK_AROUND:
+                return False
+            spin = give_way = 0.0
+
+    def _await_any(self, groups: int, deadline: float) -> list[int] | None:
+        bell = self._desk.board.bell
+        if (now := time.monotonic()) > self._checked + _LOOK_AROUND:  # the others may never keep the caller waiting
+            self._pool.check()
+            self._checked = now
+        while True:
+            native.post(bell, 0)
+            ready = [w for w in self._stepping if native.wait(self._done[w], 1, 0.0, 0.0, 0.0)]
+            if len(ready) >= groups:
+                return sorted(ready[:groups])
+            if not self._await(bell, deadline):
+                return None
+
+    def _rows(self, workers: Collection[int]) -> np.ndarray:
+        return np.array([b for w in workers for b in self.groups[w]])
+
+    def _results(self, workers: Sequence[int], reports: list[Report | None]) -> Results:
+        infos: list[Block] = []
+        final_infos: list[Block] = []
+        finals: list[Any] = []
+        mailed: list[list[Any]] = []
+        for report in reports:
+            if report is not None:
+                infos += report[0]
+                final_infos += report[1]
+                finals += report[2]
+                if report[3] is not None:
+                    own = thaw(report[3])
+                    mailed = [a + b for a, b in zip(mailed, own, strict=True)] if mailed else own
+                if report[4] is not None:
+                    self.crops.update(report[4])
+        desk = self._desk
+        if len(workers) == len(self.groups):
+            rows, rewards, terminated, truncated = (
+                None,
+                desk.rewards.copy(),
+                desk.terminated.copy(),
+                desk.truncated.copy(),
+            )
+        else:
+            rows = self._rows(workers)
+            rewards, terminated, truncated = desk.rewards[rows], desk.terminated[rows], desk.truncated[rows]
+        return Results(self._read(mailed, rows), rewards, terminated, truncated, infos, final_infos, finals, rows)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a vector environment owns worker processes, and cannot be pickled")
+
+
+def _factories(env_fns: Any, count: int | None) -> list[Any]:
+    single = isinstance(env_fns, str) or callable(env_fns)
+    if single and count is None:
+        raise ConfigError("env_fns is a single id or callable. Give num_envs too, or a list of them.")
+    if not single:
+        env_fns = list(env_fns) if np.iterable(env_fns) else [env_fns]
+        if not env_fns:
+            raise ConfigError("env_fns is empty. Give a callable for each environment.")
+        if wrong := [entry for entry in env_fns if not (isinstance(entry, str) or callable(entry))]:
+            raise ConfigError(f"env_fns must hold Gymnasium ids, or callables that make one, got {describe(wrong[0])}.")
+        if count not in (None, len(env_fns)):
+            raise ConfigError(f"env_fns has {len(env_fns)} entries, but num_envs is {count}. Leave num_envs out.")
+    count = whole_number("num_envs", len(env_fns) if count is None else count)
+    limits.check_start(BatchSpec(1, count), {}, 0)
+    return factories_for(env_fns, count)
+
+
+def _frozen(value: Any, subject: str) -> Any:
+    try:
+        return freeze_order(value)
+    except Exception as error:
+        raise ConfigError(f"{subject} must be sent to the workers, but cannot be pickled: {error}") from error
+
+
+def _outcome(reply: tuple[bool, Any]) -> Any:
+    succeeded, value = reply
+    if not succeeded:
+        raise thaw(value)
+    return value
