@@ -9,14 +9,12 @@ import json
 import pickle
 import tomllib
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlbuffers.cli import signing
-from rlbuffers.cli.progress import Totals
 from rlbuffers.cli.run_folder import write_file
 from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError
 from rlbuffers.core.machine import available_memory
@@ -35,8 +33,8 @@ class EnvironmentsLost(Exception):
     """A checkpoint's environments cannot be used. The message says why."""
 
 
-def save(folder: Path, config: dict[str, Any], totals: Totals, learner: Learner, sampler: Any) -> str:
-    """Fill an empty folder. `sampler` is its state, or the `EnvironmentsLost` that says why there is none.
+def save(folder: Path, config: dict[str, Any], log: dict[str, Any], learner: Learner, sampler: Any) -> str:
+    """Fill an empty folder. `log` and `sampler` are their states; `EnvironmentsLost` says why a sampler has none.
 
     Returns that reason, or an empty string if the state was kept.
     """
@@ -57,7 +55,7 @@ def save(folder: Path, config: dict[str, Any], totals: Totals, learner: Learner,
         files[_REPLAY_INDEX] = (folder / _REPLAY_INDEX).read_bytes()
 
     sums = {name: {"size": len(data), "sha256": _sha256(data)} for name, data in files.items()}
-    index = {"version": VERSION, "totals": asdict(totals), "files": sums, "signature": signature, "lost": lost}
+    index = {"version": VERSION, "log": log, "files": sums, "signature": signature, "lost": lost}
     index["config"] = json.loads(json.dumps(config, default=lambda moment: {_MOMENT: moment.isoformat()}))
     write_file(folder / _INDEX, json.dumps({**index, "sha256": _checksum(index)}, indent=1).encode())
     return lost
@@ -75,7 +73,7 @@ class Checkpoint:
             if index.pop("sha256") != _checksum(index):
                 raise ValueError("its checksum does not match")
             self.config = dict(json.loads(json.dumps(index["config"]), object_hook=_moment))
-            self.totals = Totals(**{name: type(n)(index["totals"][name]) for name, n in asdict(Totals()).items()})
+            self.log = dict(index["log"])
             self._sums, self._signature, self._lost = dict(index["files"]), str(index["signature"]), str(index["lost"])
         self._files = {name: self._read(name) for name in (_LEARNER, _SAMPLER, _REPLAY_INDEX) if name in self._sums}
 

@@ -11,12 +11,14 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Self
 
-from rlbuffers.core.errors import ConfigError, RLBuffersError
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.runs.files import LOCK, locked
+from rlbuffers.runs.log import has_rows
+from rlbuffers.runs.names import LOG
 
-LOG, PARAMS = "progress.csv", "params.json"
-_LOCK, _UNFINISHED = "rlbuffers.lock", ".unfinished"
+_UNFINISHED = ".unfinished"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{12,})")  # other trainers have a checkpoint-500
 
 
@@ -26,7 +28,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()  # an environment may change the working directory
         self.name = str(path)
-        self._lock = _locked(path)
+        self._lock = locked(path)
 
     @classmethod
     def create(cls, path: str | Path) -> Self:
@@ -35,10 +37,10 @@ class RunFolder:
         with _blaming(path):
             path.mkdir(parents=True, exist_ok=True)
             names = os.listdir(path)
-            if names and _LOCK not in names and not _checkpoints(path):
+            if names and LOCK not in names and not _checkpoints(path):
                 raise ConfigError(f"{path} is not empty. Give --out a new folder.")
             folder = cls(path)
-            if _has_rows(path / LOG) or any(steps for steps, _ in _checkpoints(path)):
+            if has_rows(path / LOG) or any(steps for steps, _ in _checkpoints(path)):
                 folder.close()
                 raise ConfigError(f"{path} already holds a run. Continue it with --resume, or give --out a new folder.")
             for checkpoint in folder.checkpoints():
@@ -65,7 +67,7 @@ class RunFolder:
         with _blaming(path):
             if not path.is_dir():
                 raise ConfigError(f"{path} is not a folder. Give --resume the folder that train named when it began.")
-            if (path / _LOCK).exists() or _checkpoints(path):
+            if (path / LOCK).exists() or _checkpoints(path):
                 folder = cls(path)  # first, since a run that is only starting has no checkpoint yet
                 if folder.checkpoints():
                     return folder
@@ -125,40 +127,6 @@ def _sync_folder(path: Path) -> None:
 
 def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
     return sorted((int(found[1]), path) for path in folder.iterdir() if (found := _CHECKPOINT.fullmatch(path.name)))
-
-
-def _has_rows(log: Path) -> bool:
-    with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
-        return bool(file.readline() and file.read(1))
-    return False
-
-
-def _locked(folder: Path) -> BinaryIO:
-    """The system frees this lock when its process dies. Unlike `flock`'s, forked workers do not inherit it."""
-    file = open(folder / _LOCK, "a+b", buffering=0)  # noqa: SIM115
-    file.seek(0)
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        holder = b""
-        with file, contextlib.suppress(OSError):
-            holder = file.read(20).strip()
-        who = f"Process {holder.decode()}" if holder.isdigit() else "Another process"
-        raise RLBuffersError(f"{who} is training in {folder}. Stop it first, or use another folder.") from None
-    except OSError:
-        file.close()
-        raise
-    with contextlib.suppress(OSError):  # the number is only for the message above
-        file.truncate(0)
-        file.write(b"%d\n" % os.getpid())
-    return file
 
 
 @contextlib.contextmanager

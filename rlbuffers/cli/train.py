@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -19,13 +18,14 @@ from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
 from rlbuffers.cli.display import kernels, say, warn
 from rlbuffers.cli.learners import choose_recipe, policy_info
-from rlbuffers.cli.run_folder import PARAMS, RunFolder
+from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.stopping import Stop, outlasting_sigterm
 from rlbuffers.cli.task import Task, load_task
 from rlbuffers.cli.training import Training
 from rlbuffers.core.text import format_table
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.settings import CloningSettings
+from rlbuffers.runs.names import RESTARTS
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
@@ -68,9 +68,8 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         say(f"{_describe(sampler)}; {kernels()}")
         say(f"Checkpoints and the log are in {folder.name}")
         training = Training(config, folder, sampler, learner, saved, stop)
-        _write_params(config, folder)
         training.run()
-        if restarts := training.log.totals.restarts:
+        if restarts := training.log.totals.get(RESTARTS):
             say(f"Workers restarted: {restarts:,}")
 
         returns = {}
@@ -93,15 +92,6 @@ def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str
         f"On {len(learned)} unseen instances:\n{format_table(rows)}\n"
         f"The learned policy is better on {wins}, equal on {len(learned) - wins - losses} and worse on {losses}."
     )
-
-
-def _write_params(config: Config, folder: RunFolder) -> None:
-    """The settings for people and for viskit. A resumed run reads its checkpoint's copy."""
-    params = {"name": config.env.id, "run_ID": folder.path.name, **config.to_data()}
-    draft = folder.path / f".{PARAMS}"
-    with contextlib.suppress(OSError):  # the first checkpoint reports a folder that cannot be written
-        draft.write_text(json.dumps(params, indent=2, default=str) + "\n")
-        draft.replace(folder.path / PARAMS)
 
 
 def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:

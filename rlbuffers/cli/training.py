@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import shlex
 import time
@@ -16,11 +15,12 @@ from rlbuffers.cli import checkpoint
 from rlbuffers.cli.checkpoint import Checkpoint, EnvironmentsLost
 from rlbuffers.cli.config import Config
 from rlbuffers.cli.display import say, status_line, warn
-from rlbuffers.cli.progress import ProgressLog, Totals
-from rlbuffers.cli.run_folder import LOG, RunFolder
+from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.stopping import Overdue, Stop
 from rlbuffers.core.errors import RLBuffersError, WorkerError
 from rlbuffers.recipes.learner import Learner
+from rlbuffers.runs.log import RunLog
+from rlbuffers.runs.names import STEPS, UPDATES
 from rlbuffers.sampling.sampler import Sampler
 
 
@@ -38,17 +38,22 @@ class Training:
     ) -> None:
         self.config, self.folder, self.sampler, self.learner = config, folder, sampler, learner
         self._stop = stop
-        self.log = ProgressLog(folder.path / LOG, saved.totals if saved else Totals())
-        self._kept = saved.totals.steps if saved else None  # the steps of the newest checkpoint
+        self._kept: int | None = None  # the steps of the newest checkpoint
         self._due = time.monotonic() + config.checkpoint.seconds
         self._lost: EnvironmentsLost | None = None
         self._warned = False
         if saved:
             saved.restore(learner)
+            self._kept = learner.steps
             say(f"Resuming {folder.name} from step {learner.steps:,}.")
             self._restore_environments(saved)
-            if self.log.was_missing:
-                warn(f"{self.log.path} is missing, so the log starts again from here.")
+        # The params are for people and for the report. A resumed run reads its checkpoint's copy.
+        params = {"name": config.env.id, **config.to_data()}
+        with warnings.catch_warnings(record=True) as notices:
+            warnings.simplefilter("always", RuntimeWarning)
+            self.log = RunLog(folder.path, params, resume=saved.log if saved else False, subfolder=False)
+        for notice in notices:
+            warn(str(notice.message))
 
     def _restore_environments(self, saved: Checkpoint) -> None:
         try:
@@ -60,8 +65,8 @@ class Training:
                 warn(f"In {some}, the episodes in progress were cut: for env {min(cut)}, {cut[min(cut)]}.")
         except EnvironmentsLost as reason:
             # Other seeds than at the start, or the run would play its first episodes again.
-            seeds = np.random.SeedSequence([self.config.sampler.seed, saved.totals.steps])
-            self.sampler.reset(seed=int(seeds.generate_state(1)[0]) if saved.totals.steps else None)
+            seeds = np.random.SeedSequence([self.config.sampler.seed, self.learner.steps])
+            self.sampler.reset(seed=int(seeds.generate_state(1)[0]) if self.learner.steps else None)
             if self.learner.replay is not None:
                 self.learner.replay.cut()
             warn(f"The episodes in progress were cut, and new ones begin: {reason}.")
@@ -70,7 +75,8 @@ class Training:
         """Train to the end, or until a signal. Either way, the newest checkpoint is then up to date."""
         learner, stop = self.learner, self._stop
         total = math.ceil(learner.settings.steps / learner.steps_each) * learner.steps_each
-        with stop.put_off(self.config.checkpoint.grace):
+        with stop.put_off(self.config.checkpoint.grace), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Cannot write the log", RuntimeWarning)  # the next checkpoint says so
             self._keep()  # at the start, this finds a folder that cannot be written before any work is at stake
             with status_line(learner.steps, total) as show:
                 while not learner.finished and stop.signal is None:
@@ -91,7 +97,7 @@ class Training:
 
     def _iterate(self) -> list[Episode]:
         """One rollout and its update, unless a signal ends the rollout. Returns the episodes that ended."""
-        stop, start, losses = self._stop, time.perf_counter(), []
+        stop, log, losses = self._stop, self.log, []
         try:
             with stop.abandonable():
                 rollout = self.sampler.collect()
@@ -101,14 +107,15 @@ class Training:
             late = isinstance(error, Overdue)
             self._lost = EnvironmentsLost(f"the last rollout {'outlasted checkpoint.grace' if late else 'failed'}")
             return []
-        for loss in self.learner.learn(rollout):
-            losses.append(loss)
-            if stop.overdue:
-                warn("The last update outlasted checkpoint.grace, and the rest of its gradient steps are left out.")
-                break
-        self.log.add(self.learner.steps, time.perf_counter() - start, rollout.episodes, losses, len(rollout.restarts))
-        with contextlib.suppress(OSError):  # the rows wait, and the next checkpoint reports it
-            self.log.flush()
+        log.add(rollout)
+        with log.timed("learning"):
+            for loss in self.learner.learn(rollout):
+                losses.append(loss)
+                if stop.overdue:
+                    warn("The last update outlasted checkpoint.grace, and the rest of its gradient steps are left out.")
+                    break
+        # The learner's steps, since cloning counts its dataset's and not the rollouts'.
+        log.write({STEPS: self.learner.steps, UPDATES: log.totals.get(UPDATES, 0) + len(losses), "loss": losses})
         return rollout.episodes
 
     def _keep_if_possible(self) -> None:
@@ -123,13 +130,13 @@ class Training:
         steps = self.learner.steps
         state = None if steps == self._kept else self._sampler_state()
         try:
-            self.log.flush(sync=True)
+            logged = self.log.state_dict()
             if state is None:
                 return
             with self.folder.new_checkpoint(steps) as draft:
-                lost = checkpoint.save(draft, self.config.to_data(), self.log.totals, self.learner, state)
+                lost = checkpoint.save(draft, self.config.to_data(), logged, self.learner, state)
         except (OSError, RLBuffersError) as error:
-            cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+            cause = str(getattr(error.__cause__ or error, "strerror", None) or error).rstrip(".")
             earlier = "" if self._kept is None else f" The one of step {self._kept:,} is whole."
             raise _NotKept(f"Cannot write a checkpoint in {self.folder.name}: {cause}.{earlier}") from None
         self._kept = steps

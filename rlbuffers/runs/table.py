@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import itertools
@@ -111,12 +112,11 @@ def _header(rows: Sequence[Row]) -> int | None:
 
 def _fit(text: str, separator: str) -> tuple[int, int]:
     """How many numbers stand under a name if the text is split so, and how many names there are."""
-    try:
-        rows = list(itertools.islice(_rows(text[: 1 << 22], separator), _LEAD))
-    except csv.Error:
-        return -1, 0
+    rows: list[Row] = []
+    with contextlib.suppress(csv.Error):  # the rows before it still tell
+        rows.extend(itertools.islice(_rows(text[: 1 << 22], separator), _LEAD))
     if (start := _header(rows)) is None:
-        return 0, 0
+        return sum(is_number(cell) for _, cells in rows for cell in cells) // 2, 0  # a decimal comma doubles them
     width = len(rows[start][1])
     fitting = (cells for _, cells in rows[start + 1 :] if not any(map(str.strip, cells[width:])))
     return sum(is_number(cell) for cells in fitting for cell in cells), width

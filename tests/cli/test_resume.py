@@ -116,6 +116,8 @@ def test_a_run_that_is_stopped_twice_ends_as_one_that_is_not(command, algorithm)
     assert_same("run", "whole")
     assert column("run", "Iteration") == list(range(20)) and column("run", "CumSteps") == list(range(32, 641, 32))
     assert (np.diff(column("run", "CumTime (s)")) >= 0).all()
+    for part in ("environments", "policy", "learning"):
+        assert all(float(row[f"Time/{part}"]) > 0 for row in log("run"))
     assert all(cell for row in log("run") for cell in row.values()) and log("run")[0]["ReturnAverage"] == "nan"
     assert [path.name for path in checkpoints("run")] == ["checkpoint-000000000416", "checkpoint-000000000640"]
 

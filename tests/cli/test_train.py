@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from rlbuffers.cli.train import comparison
+from rlbuffers.runs.reader import read_run
 from tests.cli.commands import CONFIGS, demonstrations, row, sets
 
 EXPERT = CONFIGS.parent.parent / "shared/data/imitation/cartpole_expert.npz"
@@ -88,6 +89,9 @@ def test_each_run_gets_a_folder_of_its_own(command):
         assert f"are in {folder}\n" in out and len((folder / "progress.csv").read_text().splitlines()) == 2
         params = json.loads((folder / "params.json").read_text())
         assert (params["run_ID"], params["batch"]["B"]) == (folder.name, 2)
+        logged = read_run(folder).columns
+        assert 8 <= logged["Fill/observation.graph.nodes/Longest"] <= logged["Fill/observation.graph.nodes/Limit"] == 20
+        assert {"ReturnAverage", "lossAverage", "Diagnostics/StepsPerSecond", "Time/waiting"} <= set(logged)
 
 
 def test_job_shop_beats_random_dispatch_through_workers(command):

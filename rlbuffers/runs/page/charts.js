@@ -1,5 +1,5 @@
-// Plotly figures. Plotly reads a subset of HTML in every label, so each name from a run goes through `literal`.
-// None goes into a template, where %{...} has a meaning too.
+// Plotly figures. Plotly reads a subset of HTML in every label, and %{...} in those that it shows on hovering,
+// so each name from a run goes through `literal`.
 
 const COLOURS = ["#2f62d9", "#e8710a", "#13966b", "#c93a86", "#7a52cc", "#0e9cb8", "#b08900", "#d13d33", "#5f7f1e", "#6b7487"];
 const PART_COLOURS = new Map([
@@ -7,7 +7,7 @@ const PART_COLOURS = new Map([
 ]);
 const MORE_PART_COLOURS = ["#9b7fb8", "#c98a7d", "#8a9a5b", "#7c8699"];
 
-const literal = (text) => text.replace(/[&<>$]/g, (character) => `&#${character.charCodeAt(0)};`);
+const literal = (text) => text.replace(/[&<>$%]/g, (character) => `&#${character.charCodeAt(0)};`);
 const shortened = (text, room) =>
   [...text].length > room ? `${[...text].slice(0, room / 2 - 1).join("")}…${[...text].slice(-room / 2).join("")}` : text;
 const colourOf = (place) => COLOURS[place] ?? `hsl(${(place * 137.5) % 360}, 55%, ${38 + (place % 3) * 7}%)`;
@@ -30,7 +30,7 @@ function draw(plot, data, layout, title) {
   };
   // The page's own legend and headings are outside the figure, so a picture gets Plotly's.
   const save = () => {
-    const dressed = { ...plot.layout, showlegend: true, title: { text: literal(title) }, margin: { t: 60 } };
+    const dressed = { ...plot.layout, showlegend: true, title: { text: literal(title) }, margin: { t: 60, r: plot.layout.margin.r } };
     Plotly.downloadImage({ data, layout: dressed }, { format: "png", width: 1100, height: 600, scale: 2, filename: "chart" });
   };
   const picture = { name: "picture", title: "Save as a picture", icon: Plotly.Icons.camera, click: save };
@@ -77,15 +77,14 @@ function rowAxis(labels) {
 const RIGID = { fixedrange: true, zeroline: false };
 const BAR = { type: "bar", orientation: "h", width: 0.66, hovertemplate: "%{hovertext}" };
 const barLayout = (labels) => ({
-  height: 76 + 28 * labels.length, showlegend: true, hovermode: "closest", margin: { l: 8, r: 8, t: 34, b: 26 },
-  legend: { orientation: "h", traceorder: "normal", x: 0, xref: "container", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
+  hovermode: "closest", margin: { l: 8, r: 8, t: 4, b: 26 },
   xaxis: { ...RIGID, range: [0, 1.02], tickformat: ".0%" },
   yaxis: rowAxis(labels),
 });
 const besideRows = (texts) =>
   texts.map((text, y) => ({ text, y, x: 1, xref: "paper", xanchor: "left", xshift: 4, showarrow: false }));
 
-/** `rows` are {label, seconds}, where seconds is a Map by part. */
+/** `rows` are {label, seconds}, where seconds is a Map by part. Returns the key, as [name, colour] pairs. */
 function drawTimes(plot, rows) {
   const found = new Set(rows.flatMap((row) => [...row.seconds.keys()]));
   const extra = [...found].filter((part) => !PART_COLOURS.has(part));
@@ -104,9 +103,10 @@ function drawTimes(plot, rows) {
   const layout = barLayout(rows.map((row) => row.label));
   const margin = { ...layout.margin, r: 64 };
   draw(plot, data, { ...layout, margin, barmode: "stack", annotations: besideRows(totals.map(duration)) }, "Where the time went");
+  return parts.map((part, place) => [part, data[place].marker.color]);
 }
 
-/** `rows` are {field, share, longest, limit, crops}. */
+/** `rows` are {field, share, longest, limit, crops}. Returns the key. */
 function drawFills(plot, rows) {
   const y = [...rows.keys()];
   const texts = rows.map(
@@ -129,4 +129,5 @@ function drawFills(plot, rows) {
   const layout = barLayout(rows.map((row) => row.field));
   const margin = { ...layout.margin, r: 14 + 6.5 * most(texts.map((text) => text.length)) };
   draw(plot, data, { ...layout, margin, barmode: "overlay", annotations: besideRows(texts) }, "How full the padding is");
+  return [["real values", "#4f86b8"], ["padding", "#e9ecf3"], ["longest", "#27496d", "diamond"]];
 }

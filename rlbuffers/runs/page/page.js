@@ -29,8 +29,8 @@ const valueIn = (run, parameter) => parameter.of[run.place];
 const differsIn = (runs, parameter) => new Set(runs.map((run) => valueIn(run, parameter))).size > 1;
 const flip = (set, member) => set.delete(member) || set.add(member);
 
-function swatch(colour) {
-  const node = element("span", { className: "swatch" });
+function swatch(colour, shape = "") {
+  const node = element("span", { className: `swatch ${shape}` });
   node.style.background = colour;
   return node;
 }
@@ -149,7 +149,9 @@ function showBars(card, rows, drawRows, hint, otherwise) {
   card.querySelector(".hint").textContent = rows.length ? hint : otherwise;
   plot.hidden = !rows.length;
   Plotly.purge(plot);
-  if (rows.length) drawRows(plot, rows);
+  plot.style.height = `${34 + 28 * rows.length}px`;
+  const key = rows.length ? drawRows(plot, rows) : [];
+  card.querySelector(".key").replaceChildren(...key.map(([name, ...look]) => element("span", {}, swatch(...look), name)));
 }
 
 function showTimes(groups) {
