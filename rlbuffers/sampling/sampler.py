@@ -6,7 +6,7 @@ import contextlib
 import math
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, Literal, NamedTuple, Self, TypedDict
@@ -22,7 +22,7 @@ from rlbuffers.sampling import attributes, limits, state
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import Observe
-from rlbuffers.sampling.factories import MakeEnv, factories_for
+from rlbuffers.sampling.factories import Factory, MakeEnv, factories_for
 from rlbuffers.sampling.host import EnvPlan
 from rlbuffers.sampling.pool import Crew, LocalPool, WorkerPool
 from rlbuffers.sampling.restarts import Restarter, log
@@ -123,7 +123,7 @@ class Sampler:
         self._restarter: Restarter | None = None
         self._pool: LocalPool | WorkerPool
         if self._crew:
-            self._pool = WorkerPool(factories, observe, Seeds(self.seed), self._crew, timeout)
+            self._pool = self._start_workers(factories, observe, self._crew, timeout)
             self._restarter = Restarter(self._pool, max_restarts) if on_failure == "restart" else None
         else:
             self._pool = LocalPool(factories, observe)
@@ -143,6 +143,11 @@ class Sampler:
                 self._collector.probe(self._tracker.snapshot(trial=True))
             self._collector.reserve(1)
             self._pool.note_strays()
+
+    def _start_workers(
+        self, factories: Sequence[Factory], observe: Observe | None, crew: Crew, timeout: float | None
+    ) -> WorkerPool:
+        return WorkerPool(factories, observe, Seeds(self.seed), crew, timeout)
 
     def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy | RemotePolicy:
         if self._crew and not self._serving:
