@@ -10,6 +10,9 @@ from rlbuffers.buffers.rollout import Episode, Restart, Rollout
 from rlbuffers.buffers.sharing import attach, handle
 from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.buffers.tensors import to_numpy, to_torch
+from rlbuffers.cluster.joining import ClusterError
+from rlbuffers.cluster.sampler import RaySampler
+from rlbuffers.cluster.serving import connect, serve
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import (
     ConfigError,
@@ -70,6 +73,7 @@ __all__ = [
     "AnyShape",
     "Array",
     "BatchSpec",
+    "ClusterError",
     "ConfigError",
     "CpuSampler",
     "CustomField",
@@ -96,6 +100,7 @@ __all__ = [
     "Prioritized",
     "RLBuffersError",
     "Ragged",
+    "RaySampler",
     "Reach",
     "Replay",
     "Restart",
@@ -123,6 +128,7 @@ __all__ = [
     "WorkerError",
     "allocate",
     "attach",
+    "connect",
     "crops",
     "gae",
     "handle",
@@ -140,6 +146,7 @@ __all__ = [
     "schema_from_json",
     "schema_from_space",
     "schema_to_json",
+    "serve",
     "to_numpy",
     "to_pyg",
     "to_torch",

@@ -1,0 +1,197 @@
+"""The actor of a `RaySampler`: a pool of workers over shared memory, as in a `CpuSampler`, for some of the columns."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import allocate, nbytes, new_memory
+from rlbuffers.buffers.storage import Storage, check_storage, storage_slots
+from rlbuffers.cluster.joining import adopt_paths
+from rlbuffers.cluster.orders import (
+    Freight,
+    Opened,
+    Orders,
+    Part,
+    Report,
+    Sealed,
+    SignalsLike,
+    SnapshotLike,
+    StorageLike,
+)
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.sampling.collector import PackedEnds
+from rlbuffers.sampling.loop import Signals
+from rlbuffers.sampling.pool import Crew, WorkerPool
+from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.snapshots import Snapshot
+from rlbuffers.sampling.spec import Lane
+from rlbuffers.schema import Array
+
+_LIVENESS = 0.1  # seconds between checks that the workers live
+
+
+class Charter(NamedTuple):
+    """What every actor of one sampler starts from."""
+
+    version: str
+    paths: list[str]
+    contents: Sealed  # the factories and `observe`
+    crew: Crew  # of the whole sampler, whose numbers the workers keep
+    timeout: float | None
+
+
+def version() -> str:
+    return sys.modules["rlbuffers"].__version__
+
+
+class _Share(WorkerPool):
+    """Those of a sampler's workers that run here."""
+
+    def __init__(self, charter: Charter) -> None:
+        self._ready = False
+        super().__init__((), None, Seeds(0), charter.crew, charter.timeout)
+        self._ready = True
+        self._contents = Opened(charter.contents.data)  # type: ignore[assignment]
+        self._told: set[int] = set()
+
+    def start(self, index: int, seeds: Seeds) -> None:
+        if self._ready:  # the constructor would start them all
+            super().start(index, seeds)
+
+    def send(self, commands: Any) -> None:
+        self._told = set()
+        super().send(commands)
+
+    def news(self, place: str) -> Report:
+        """What has come since the last call, once every worker has answered or one has failed."""
+        while self._awaited and self._failures.keys() <= self._told:
+            self._receive(_LIVENESS)
+        replies, self._replies = self._replies, {}
+        failures = {index: failure for index, failure in self._failures.items() if index not in self._told}
+        self._told.update(failures)
+        return Report(place, replies, failures, [index for index in failures if index in self.dead], [])
+
+
+class _Memory:
+    """What the workers share for one set of environments."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.signals = Signals([Lane(0, 0, range(1))], shared=True, spare_cores=False)  # for its stop flag
+        self.freights: dict[int, Freight] = {}
+        self._mailbox = np.zeros(0, np.uint8)
+        self._weights: Any = None
+        self._size = 0
+
+    def snapshot(self, like: SnapshotLike) -> Snapshot:
+        import ray
+
+        if like.weights.binary() != self._weights:
+            data = ray.get(like.weights)
+            if len(self._mailbox) < len(data):
+                self._mailbox = allocate(Array((), "uint8"), len(data) + len(data) // 8, shared=True)
+            self._mailbox[: len(data)], self._size, self._weights = data, len(data), like.weights.binary()
+        return Snapshot(partial(pickle.loads, self._mailbox[: self._size]), like.token)
+
+
+class Outpost:
+    """`run` and `report` come one at a time. The other methods come while those wait, on other threads."""
+
+    def __init__(self, charter: Charter, cores: float) -> None:
+        import ray
+
+        self._place = f"pid {os.getpid()} on {ray.util.get_node_ip_address()}"
+        adopt_paths(charter.paths)
+        if os.environ.get("OMP_NUM_THREADS") == str(int(cores)):  # Ray's doing, and each worker would take as many
+            del os.environ["OMP_NUM_THREADS"]
+        self._charter, self._pool = charter, _Share(charter)
+        self._memories: dict[str, _Memory] = {}
+        self._fetched: Freight | None = None
+        self._collecting = False
+
+    def locate(self) -> str:
+        return self._place
+
+    def run(self, orders: Orders) -> Report:
+        pool = self._pool
+        if self._charter.version != version():
+            raise ConfigError(
+                f"The caller has rlbuffers {self._charter.version}, but the actor ({self._place}) has {version()}. "
+                "Install the same on every node."
+            )
+        if retired := pool.columns.keys() & orders.retire:  # the others ended with the actor before this one
+            pool.retire(retired)
+        for index, (seeds, columns) in orders.start.items():
+            pool.columns[index] = columns
+            pool.start(index, seeds)
+        commands: dict[int, Any] = {}
+        for workers, name, command, arguments in orders.commands:
+            commands |= dict.fromkeys(workers, (name, command, self._local(name, command, arguments)))
+            self._fetched = None if orders.fetch is None else self._memories[name].freights[orders.fetch]
+            if command == "close":
+                self._memories.pop(name, None)
+        self._collecting = orders.commands[0][2] == "collect"
+        pool.send(commands)
+        report = self.report()
+        if not self._collecting:  # environments are made, or loaded, in the other commands
+            pool.note_strays()
+        return report
+
+    def report(self) -> Report:
+        report = self._pool.news(self._place)
+        if self._fetched:
+            report.parts.extend(self._parts(self._fetched, report.replies))
+        return report
+
+    def _parts(self, freight: Freight, replies: dict[int, bytes]) -> Iterator[Part]:
+        columns = self._pool.columns
+        for _, neighbours in itertools.groupby(enumerate(sorted(replies)), lambda pair: pair[1] - pair[0]):
+            workers = [worker for _, worker in neighbours]
+            ends = PackedEnds([pickle.loads(replies[worker])[0] for worker in workers if self._collecting])
+            yield freight.pack(range(columns[workers[0]][0], columns[workers[-1]][-1] + 1), [end[2] for end in ends])
+
+    def _local(self, name: str, command: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        if command == "several":
+            return tuple((part, self._local(name, part, own)) for part, own in arguments)
+        return tuple(self._counterpart(name, argument) for argument in arguments)
+
+    def _counterpart(self, name: str, argument: Any) -> Any:
+        if isinstance(argument, Sealed):
+            return Opened(argument.data)
+        if isinstance(argument, SnapshotLike):
+            return self._memories[name].snapshot(argument)
+        if isinstance(argument, SignalsLike):
+            if name not in self._memories or self._memories[name].number != argument.number:
+                self._memories[name] = _Memory(argument.number)
+            return self._memories[name].signals
+        if isinstance(argument, StorageLike):
+            freights = self._memories[name].freights
+            if argument.number not in freights:
+                freights[argument.number] = Freight(self._storage(argument))
+            return freights[argument.number].storage
+        return argument
+
+    def _storage(self, like: StorageLike) -> Storage:
+        schema, own = pickle.loads(like.schema.data), sum(map(len, self._pool.columns.values()))
+        check_storage(storage_slots(schema, like.T, own)[0])
+        memory = [new_memory(nbytes(slots), shared=True) for slots in storage_slots(schema, like.T, like.B)]
+        return Storage(schema, like.T, like.B, True, memory)
+
+    def halt(self, number: int) -> None:
+        """Have the workers abandon the rollout that these signals belong to."""
+        for memory in list(self._memories.values()):
+            if memory.number == number:
+                memory.signals.halt()
+
+    def close(self) -> None:
+        for memory in list(self._memories.values()):
+            memory.signals.halt()
+        self._pool.close()

@@ -1,0 +1,266 @@
+"""A sampler's workers, reached through Ray actors. To the rest of a sampler they are a pool like any other, so
+restarts, evaluation and saved states are the local ones."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import time
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlbuffers.buffers.storage import Storage
+from rlbuffers.cluster.joining import ClusterError, Session, import_paths
+from rlbuffers.cluster.orders import Freight, Orders, Report, Sealed, SignalsLike, SnapshotLike, StorageLike
+from rlbuffers.cluster.outpost import Charter, Outpost, version
+from rlbuffers.cluster.placement import Bundle, Placement
+from rlbuffers.cluster.weights import Weights
+from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
+from rlbuffers.sampling.envs import Observe
+from rlbuffers.sampling.factories import Factory
+from rlbuffers.sampling.host import ORIGIN, Command
+from rlbuffers.sampling.loop import Signals, Stopped
+from rlbuffers.sampling.pickling import dumps
+from rlbuffers.sampling.pool import Crew, WorkerPool
+from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.snapshots import Snapshot
+from rlbuffers.sampling.worker import Failure
+
+_QUIET = 1.0  # seconds without word from an actor, after which a sampler with a timeout asks whether it lives
+_ANSWERING = 5.0  # the fewest seconds that it has to say so
+_CLOSING = 8.0  # seconds for an actor to end its workers, before Ray ends it
+
+
+@dataclass(eq=False)
+class _Actor:
+    number: int
+    workers: range
+    bundle: Bundle
+    handle: Any = None  # None until it is made, and after it is lost
+    place: str = ""  # empty until it has started
+    call: Any = None  # the `run` or `report` under way
+    roll_call: Any = None  # the `locate` under way
+    silence: float = 0.0
+    retire: list[int] = field(default_factory=list)
+    start: dict[int, Seeds] = field(default_factory=dict)
+
+
+class RayPool(WorkerPool):
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        observe: Observe | None,
+        seeds: Seeds,
+        timeout: float | None,
+        *,
+        session: Session,
+        teams: Sequence[range],
+        bundles: Sequence[Bundle],
+        start_method: str,
+        wait: float,
+    ) -> None:
+        """`teams` has the workers of each actor."""
+        crew = Crew([None] * teams[-1].stop, start_method)
+        contents = _sealed((factories, observe), "make_env and observe", "Create that object inside make_env.")
+        self._charter = Charter(version(), import_paths(), contents, crew, timeout)
+        self._session, self._timeout, self._class = session, timeout, session.ray.remote(Outpost)
+        self._actors = [_Actor(number, *pair) for number, pair in enumerate(zip(teams, bundles, strict=True))]
+        self._actor_of = [actor for actor in self._actors for _ in actor.workers]
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._count = itertools.count()
+        self._freights: dict[int, Freight] = {}  # by key, for the training environments: an evaluation needs no rows
+        self._signals: dict[str, Signals] = {}
+        self._fetched: Freight | None = None
+        self._unhalted: Signals | None = None  # those of the command under way, until their stop has been passed on
+        self._loss = ""
+        self._placement = Placement(session, bundles, wait)
+        try:
+            super().__init__(factories, observe, seeds, crew, None)
+        except BaseException:
+            self._placement.close()
+            raise
+
+    # These two go out with the next command.
+
+    def start(self, index: int, seeds: Seeds) -> None:
+        self._actor_of[index].start[index] = seeds
+        self.dead.pop(index, None)
+
+    def retire(self, indices: Collection[int]) -> None:
+        for index in indices:
+            self._actor_of[index].retire.append(index)
+
+    def note_strays(self) -> None:
+        """Each actor does so for its own workers."""
+
+    def send(self, commands: Mapping[int, Command]) -> None:
+        if self._awaited:
+            raise WorkerError("The workers are still in a command that was interrupted. Make a new sampler.")
+        with self._lock:
+            if self._closed:
+                raise Stopped
+            orders = self._orders(commands)
+            self._replies, self._failures, self._awaited = {}, {}, set(commands)
+            self._session.ray  # noqa: B018
+            for actor, own in orders.items():
+                if actor.handle is None:
+                    self._make(actor)
+                actor.call, actor.silence, actor.retire, actor.start = actor.handle.run.remote(own), 0.0, [], {}
+
+    def _make(self, actor: _Actor) -> None:
+        options = {"max_concurrency": 4, "enable_task_events": False, **self._placement.options(actor.number)}
+        actor.handle = self._class.options(**options).remote(self._charter, actor.bundle["CPU"])
+        actor.place, actor.roll_call = "", actor.handle.locate.remote()
+
+    def _orders(self, commands: Mapping[int, Command]) -> dict[_Actor, Orders]:
+        shares: dict[_Actor, dict[int, tuple[Any, ...]]] = {}
+        known: dict[int, Any] = {}  # so that what many commands have in common is pickled once
+        for worker, command in commands.items():
+            share = shares.setdefault(self._actor_of[worker], {})
+            if id(command) not in share:
+                share[id(command)] = ([], *command[:2], self._portable(*command, known))
+            share[id(command)][0].append(worker)
+        name, verb, arguments = next(iter(commands.values()), ("", "", ()))
+        key = {"collect": arguments and arguments[0], "reset": ORIGIN}.get(verb) if name == "training" else None
+        self._fetched, self._unhalted = None if key is None else self._freights[key], self._signals.get(name)
+        fetch = self._fetched and self._number(self._fetched.storage)
+        return {
+            actor: Orders(
+                actor.retire, {w: (s, self.columns[w]) for w, s in actor.start.items()}, [*own.values()], fetch
+            )
+            for actor, own in shares.items()
+        }
+
+    def _portable(self, name: str, verb: str, arguments: tuple[Any, ...], known: dict[int, Any]) -> tuple[Any, ...]:
+        if verb == "several":
+            return tuple((part, self._portable(name, part, own, known)) for part, own in arguments)
+        if verb == "attach" and name == "training" and arguments[0] not in self._freights:
+            self._freights[arguments[0]] = Freight(arguments[1])
+        for argument in arguments:
+            if id(argument) not in known:
+                known[id(argument)] = self._stand_in(name, argument)
+        return tuple(known[id(argument)] for argument in arguments)
+
+    def _stand_in(self, name: str, argument: Any) -> Any:
+        if isinstance(argument, Snapshot) and isinstance(argument.open, Weights):
+            return SnapshotLike(argument.open.reference(self._session.ray), argument.token)
+        if isinstance(argument, Storage):
+            return StorageLike(self._number(argument), _sealed(argument.schema, "The schema"), argument.T, argument.B)
+        if isinstance(argument, Signals):
+            self._signals[name] = argument
+            return SignalsLike(self._number(argument))
+        return argument if argument is None or type(argument) in (bool, int) else _sealed(argument, "An argument")
+
+    def _number(self, shared: Storage | Signals) -> int:
+        return self._numbers.setdefault(shared, next(self._count))
+
+    def _receive(self, timeout: float) -> None:
+        if self._closed:
+            raise Stopped
+        ray, busy = self._session.ray, [actor for actor in self._actors if actor.call is not None]
+        if self._unhalted is not None and self._unhalted.stop[0, 0]:
+            for actor in busy:
+                actor.handle.halt.remote(self._number(self._unhalted))
+            self._unhalted = None
+        calls = {call: actor for actor in busy for call in (actor.roll_call, actor.call) if call is not None}
+        began = time.monotonic()
+        ready = ray.wait(list(calls), timeout=timeout)[0] if calls else []
+        with self._lock:
+            if self._closed:
+                raise Stopped
+            self._call_the_roll(busy, min(time.monotonic() - began, 2 * timeout))  # the caller may have been suspended
+            for call in ready:
+                if calls[call].handle is not None:
+                    self._take(calls[call], call)
+            if not ready and not all(actor.place for actor in busy):
+                self._check_room()
+
+    def _take(self, actor: _Actor, call: Any) -> None:
+        ray = self._session.ray
+        try:
+            answer = ray.get(call)
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            self._lose(actor, f"was lost. Ray says: {error}", cause if isinstance(cause, RLBuffersError) else None)
+            return
+        actor.silence = 0.0
+        if isinstance(answer, str):
+            actor.place, actor.roll_call = answer, None
+            return
+        actor.place = answer.place
+        self._note(actor, answer)
+        actor.call = None if self._awaited.isdisjoint(actor.workers) else actor.handle.report.remote()
+
+    def _note(self, actor: _Actor, report: Report) -> None:
+        for part in report.parts:
+            assert self._fetched is not None
+            self._fetched.unpack(part)
+        self._replies |= report.replies
+        for worker, failure in report.failures.items():
+            failure.error.add_note(f"Worker {worker} belongs to {_named(actor)}.")
+            self._failures[worker] = failure
+        self.dead |= {worker: report.failures[worker].error for worker in report.dead}  # type: ignore[misc]
+        self._awaited -= report.replies.keys() | report.failures.keys()
+
+    def _call_the_roll(self, busy: Sequence[_Actor], seconds: float) -> None:
+        """An actor times its workers, so a timeout is left to catch only an actor that is itself stopped or cut off."""
+        if self._timeout is None:
+            return
+        for actor in busy:
+            actor.silence += seconds if actor.place else 0
+            if actor.roll_call is None and actor.silence > _QUIET:
+                actor.roll_call, actor.silence = actor.handle.locate.remote(), 0.0
+            elif actor.silence > max(self._timeout, _ANSWERING):
+                self._lose(
+                    actor, f"timed out: it was silent for {actor.silence:.1f} s, and timeout is {self._timeout:g} s."
+                )
+
+    def _lose(self, actor: _Actor, cause: str, error: RLBuffersError | None = None) -> None:
+        """Every worker of the actor is dead from now on. Whatever it may yet send is never read."""
+        self._session.ray.kill(actor.handle)
+        actor.handle, actor.call, actor.roll_call, actor.retire, actor.start = None, None, None, [], {}
+        self._loss = f"{_named(actor).capitalize()} {cause}"
+        for worker in actor.workers:
+            self.dead[worker] = WorkerError(
+                f"Worker {worker} (envs {self.columns.get(worker)}): {_named(actor)} {cause}"
+            )
+            if worker in self._awaited:
+                self._failures[worker] = Failure(copy.copy(error or self.dead[worker]), (-1, worker))
+                self._awaited.discard(worker)
+
+    def _check_room(self) -> None:
+        try:
+            self._placement.check()
+        except ClusterError as error:
+            raise ClusterError(f"A lost actor cannot be replaced. {error}\n\n{self._loss}".rstrip()) from None
+
+    def close(self) -> None:
+        self._closed = True
+        with self._lock:
+            handles = [actor.handle for actor in self._actors if actor.handle is not None and actor.place]
+            try:
+                with contextlib.suppress(ClusterError):
+                    ray = self._session.ray
+                    calls = [handle.close.remote() for handle in handles]
+                    if calls:
+                        ray.wait(calls, num_returns=len(calls), timeout=_CLOSING)
+            finally:
+                self._placement.close()
+                self._actors, self._actor_of, self._freights, self._signals = [], [], {}, {}
+                self._fetched = self._unhalted = self._pulses = None
+
+
+def _named(actor: _Actor) -> str:
+    return f"actor {actor.number} ({actor.place or 'not yet started'})"
+
+
+def _sealed(value: Any, subject: str, fix: str = "") -> Sealed:
+    try:
+        return Sealed(dumps(value))
+    except Exception as error:
+        raise ConfigError(
+            f"{subject} must be sent to the workers, but cannot be pickled: {error} {fix}".rstrip()
+        ) from error

@@ -1,0 +1,260 @@
+"""The clients of a served table, which have a `Table`'s or a `Replay`'s methods."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from rlbuffers.buffers.trim import trim_padding
+from rlbuffers.cluster.joining import ClusterError
+from rlbuffers.cluster.line import Again, Line
+from rlbuffers.cluster.wire import Wire, weight
+from rlbuffers.cluster.writes import Write, writes_for
+from rlbuffers.core.errors import ConfigError, RowsTimeout, TableClosed, real_number, whole_number
+from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
+from rlbuffers.replay.drawn import Drawn, Outputs
+from rlbuffers.replay.feeding import feed
+from rlbuffers.replay.intake import Columns, Intake, as_keys, as_priorities
+from rlbuffers.replay.replay import Replay
+from rlbuffers.replay.selectors import Selector
+from rlbuffers.replay.stacks import Stacks
+from rlbuffers.replay.streams import source_id
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.record import as_field
+
+_INLINE_BYTES = 1 << 16  # a smaller batch goes with its call, which saves fetching it
+
+
+class Served:
+    """What `rb.serve` and `rb.connect` return. Any thread may use it, and it pickles as a reference to the table."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, line: Line, identity: str, arguments: dict[str, Any], layout: Any, time_axes: Any) -> None:
+        self._line, self._identity, self._arguments, self._time_axes = line, identity, arguments, time_axes
+        self.name, self.schema, self.capacity = line.name, arguments["schema"], arguments["capacity"]
+        self.timeout = arguments["timeout"]
+        self._limited = bool(arguments["min_size"] or arguments["samples_per_insert"])
+        self._outputs, self._wire, self._writes = Outputs(layout), Wire(layout), writes_for(self.kind, self.schema)
+        self._site, self._closed = Site(), False
+
+    @property
+    def selector(self) -> Any:
+        """This client's copy. What may be changed in it, such as `beta`, holds for this client's draws."""
+        return self._arguments["selector"]
+
+    def _ask(self, method: str, *arguments: Any, once: bool = False, timeout: float | None = None) -> Any:
+        if self._closed:
+            raise TableClosed("The table is closed.")
+        ticket, timeout = self._line.ticket() if once else None, self.timeout if timeout is None else timeout
+        try:
+            return self._line.ask(method, *arguments, ticket=ticket, timeout=timeout)
+        except BaseException:
+            if ticket and method == "write":
+                self._line.withdraw(ticket)
+            raise
+
+    def _seconds(self, timeout: Any) -> float | None:
+        if timeout is None:
+            return self.timeout
+        return timeout if timeout == float("inf") else real_number("timeout", timeout)
+
+    # Reading.
+
+    def __len__(self) -> int:
+        return self._ask("len")
+
+    def sample(self, n: int, *, out: Any = None, trim: bool = False, timeout: float | None = None) -> Drawn:
+        """Draw `n` rows, as `Table.sample` does."""
+        n, timeout, room = whole_number("n", n), self._seconds(timeout), None
+        if out is not None:
+            if trim:
+                raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
+            room = self._outputs.accept(out, (*self._time_axes, None if self.selector.may_fall_short else n))
+        packed, lead, *rest = self._draw(n, timeout)
+        if room is None or room[0] != lead:
+            data = self._outputs.assemble(self._wire.unpack(packed, *lead))
+            return Drawn(trim_padding(data) if trim else data, *map(np.array, rest))
+        self._wire.unpack_into(room[1], packed)
+        if type(out) is not Drawn:
+            return Drawn(out, *map(np.array, rest))
+        out.keys[:], out.weights[:], out.probabilities[:] = rest
+        return out
+
+    def _draw(self, n: int, timeout: float | None) -> Any:
+        waits, began = timeout is not None or self._limited, time.monotonic()
+        once = self.selector.consumes or self.selector.may_fall_short  # a second draw would skip rows
+        while True:
+            left = float("inf") if timeout is None else max(began + timeout - time.monotonic(), 0)
+            drawn = self._ask("sample", n, self._adjusted(), left if waits else None, once=once, timeout=timeout)
+            if not isinstance(drawn, Again):
+                return drawn
+            if not left:
+                raise RowsTimeout(f"Timed out after {timeout:g} s. {drawn.unmet}")
+
+    def _adjusted(self) -> dict[str, dict[str, Any]]:
+        parts = {name: self._arguments[name] for name in ("selector", "view") if name in self._arguments}
+        return {name: {key: getattr(part, key) for key in part.adjustable} for name, part in parts.items()}
+
+    def batches(
+        self,
+        n: int,
+        *,
+        device: Any = None,
+        prefetch: int = 2,
+        trim: bool = False,
+        count: int | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Drawn]:
+        """Draws of `n` as tensors, as from `Table.batches`. A thread fetches up to `prefetch` of them ahead."""
+        return feed(self, n, device, prefetch, trim, count, timeout)
+
+    def _may_draw_ahead(self) -> bool:
+        always = type(self.selector).may_draw_ahead is Selector.may_draw_ahead
+        return not self.selector.consumes and (always or self._ask("may_draw_ahead"))
+
+    def _put_back(self, keys: np.ndarray) -> None:
+        try:
+            self._ask("put_back", keys, once=True)
+        except ClusterError as error:  # there is nobody left to give them to
+            raise TableClosed(str(error)) from None
+
+    def keys(self) -> np.ndarray:
+        """The keys that can be drawn, oldest first."""
+        return np.array(self._ask("keys"))
+
+    def get(self, keys: Any, *, trim: bool = False) -> Any:
+        """The rows with these keys, as `drawn.data` would have them, without drawing."""
+        packed, lead = self._ask("get", as_keys(keys), self._adjusted())
+        data = self._outputs.assemble(self._wire.unpack(packed, *lead))
+        return trim_padding(data) if trim else data
+
+    def stats(self) -> dict[str, Any]:
+        """`Table.stats`, with this client's `crops`, and `pending_bytes`, `peak_pending_bytes`, `waiting_writers`,
+        `restarts` and `checkpoint_error`."""
+        return {**self._ask("stats"), "crops": dict(self._site.crops)}
+
+    # Writing.
+
+    def update_priorities(self, keys: Any, priorities: Any) -> int:
+        """Set the priorities of the rows that are still in the table, and return how many keys were theirs."""
+        keys = as_keys(keys)
+        priorities = as_priorities(priorities, keys.shape).reshape(-1)
+        return self._ask("update_priorities", keys.reshape(-1), priorities if len(priorities) != 1 else priorities[0])
+
+    def _write(self, write: Write, timeout: float | None) -> np.ndarray:
+        size, timeout = weight(write), self._seconds(timeout)
+        keys = self._ask("write", write, size, timeout, once=True, timeout=timeout) if size < _INLINE_BYTES else Again()
+        while isinstance(keys, Again):
+            keys = self._ask("write", [self._line.session.ray.put(write)], size, timeout, once=True, timeout=timeout)
+        return np.array(keys)
+
+    # Life.
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Have the table write itself to a folder on its own node, for `rb.load`."""
+        self._ask("save", absolute("folder", folder), timeout=float("inf"))
+
+    def checkpoint(self) -> None:
+        """Write the checkpoint now. When this returns, a restart keeps all that was stored before it."""
+        self._ask("checkpoint", timeout=float("inf"))
+
+    def close(self) -> None:
+        """End this client, and every wait on the table. Other clients can still read what is left."""
+        if not self._closed:
+            self._closed = True
+            try:
+                self._line.ask("close")
+            except ClusterError:
+                return  # a table that is gone has no waits left to end
+
+    def shutdown(self) -> None:
+        """End the table for everyone, after a last checkpoint, and free its memory and its name."""
+        from rlbuffers.cluster.serving import end
+
+        self._closed = True
+        end(self._line, self._identity)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from rlbuffers.cluster.serving import reconnect
+
+        return reconnect, (self.name, self._identity)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"capacity {self.capacity:,}, {self.selector!r}"
+        return f"{self.kind} served as {self.name!r}, {state}"
+
+
+class ServedTable(Served):
+    kind = "Table"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._intake = Intake(as_field(self.schema), self._site)
+
+    def add(self, row: Any, priority: Any = None, *, priorities: Any = None, timeout: float | None = None) -> int:
+        """Store one row, and return its key. Each call crosses the network, so prefer `extend`."""
+        return int(self._insert(self._intake.row(row), 1, priorities if priority is None else priority, timeout)[0])
+
+    def extend(self, rows: Any, priorities: Any = None, *, timeout: float | None = None) -> np.ndarray:
+        """Store a list of rows, or a batch with one leading axis, and return their keys."""
+        count = self._intake.count(rows)
+        return self._insert(self._intake.columns(rows, count), count, priorities, timeout)
+
+    def _insert(self, columns: Columns, count: int, priorities: Any, timeout: float | None) -> np.ndarray:
+        masses = None if priorities is None else self.selector.masses(as_priorities(priorities, (count,)))
+        return self._write(self._writes.packed(columns, count, masses), timeout)
+
+
+class ServedReplay(Served):
+    kind = "Replay"
+
+    # These check what they are given, and end in `_append`.
+    extend, add, add_episode = Replay.extend, Replay.add, Replay.add_episode
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        stored = stored_schema(self.schema)
+        stacking = (self._arguments[name] for name in ("frame_stack", "stack_axis", "stack_field"))
+        self._arrivals = Arrivals(stored, Stacks(as_field(stored["observation"], "observation"), *stacking), self._site)
+
+    @property
+    def view(self) -> Any:
+        return self._arguments["view"]
+
+    def _append(
+        self, arrival: Arrival, priorities: Any, shape: tuple[int, ...], source: Any, index: Any, timeout: float | None
+    ) -> np.ndarray:
+        if priorities is not None:
+            priorities = as_priorities(priorities, shape).reshape(-1)
+            self.selector.masses(priorities)
+            priorities = priorities[0] if len(priorities) == 1 else priorities
+        if not len(arrival.starts):
+            return np.zeros(shape, np.int64)
+        return self._write(self._writes.packed(arrival, priorities, shape, source, index), timeout)
+
+    def cut(self, source: Any = None) -> None:
+        """End the open episodes of a source, or of all, as truncated, so that their last steps can be drawn."""
+        source_id(source)  # which checks it
+        self._ask("change", "cut", source, once=True)
+
+    def note_lost(self, steps: int, episodes: int = 0) -> None:
+        """Count recorded steps whose outcome is unknown, as `Replay.note_lost` does."""
+        self._ask("change", "note_lost", steps, episodes, once=True)
+
+
+def absolute(name: str, folder: Any) -> str:
+    """The table's process has another working directory."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ConfigError(f"{name} must be the path of a folder, got {folder!r}.")
+    return os.path.abspath(os.path.expanduser(folder))

@@ -1,0 +1,178 @@
+"""`serve` and `connect`: a table in a named actor."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import time
+import uuid
+from functools import partial
+from typing import Any
+
+from rlbuffers.cluster.joining import ClusterError, Session, import_paths
+from rlbuffers.cluster.line import Line
+from rlbuffers.cluster.served import ServedReplay, ServedTable, absolute
+from rlbuffers.core.errors import ConfigError, real_number, whole_number
+from rlbuffers.core.text import describe
+from rlbuffers.replay.header import END
+from rlbuffers.replay.memory import FileMemory
+from rlbuffers.replay.replay import Replay
+from rlbuffers.replay.settings import Seed
+from rlbuffers.replay.table import Table
+from rlbuffers.sampling.pickling import dumps
+
+NAMESPACE = "rlbuffers"  # Ray's names are otherwise each job's own
+_CALLERS = 100_000  # that may wait at once; with fewer, blocked writers would keep the readers out
+_LEAVING = 10.0  # seconds for Ray to free the name of an actor that has ended
+
+# Ray ends an actor once the handle that made it is dropped, but a table lasts as long as the job that serves it.
+_kept: dict[str, Any] = {}
+
+
+def serve(
+    table: Table | Replay,
+    name: str | None = None,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 60.0,
+    max_pending_bytes: int = 256 << 20,
+    node: str | None = None,
+    detached: bool = False,
+    address: str | None = None,
+) -> Any:
+    """Put a copy of a table in an actor on the running Ray cluster, and return a client with the table's methods.
+
+    Args:
+        name: what `connect` finds it by. By default it is fresh, and found in `client.name`.
+        checkpoint: a folder to which the table saves itself every `checkpoint_seconds`, and from which it comes back
+            when its process or node is lost. An empty table goes on from what the folder holds.
+        max_pending_bytes: the most that the actor holds of batches that wait for room. Others stay with their writers.
+        node: the IP address or the id of the node to run on; by default, the caller's.
+        detached: outlive the caller's process, until a client calls `shutdown`.
+        address: the head's "host:port", if this process has not joined a cluster yet and Ray cannot find it.
+    """
+    from rlbuffers.cluster.holder import Holder, Settings  # with asyncio, which no sampler's worker should pay for
+
+    if type(table) not in (Table, Replay):
+        raise ConfigError(f"serve takes an rb.Table or an rb.Replay, and no subclass of them, got {describe(table)}.")
+    identity, in_file = uuid.uuid4().hex, isinstance(table._memory, FileMemory)
+    name = f"table-{identity[:12]}" if name is None else _checked_name(name)
+    if in_file and checkpoint is not None:
+        raise ConfigError("A table with path= is in its file already, and takes no checkpoint. Leave one of them out.")
+    settings = Settings(
+        identity,
+        import_paths(),
+        _pickled(table._arguments()),
+        None if checkpoint is None else absolute("checkpoint", checkpoint),
+        real_number("checkpoint_seconds", checkpoint_seconds, 0.01),
+        whole_number("max_pending_bytes", max_pending_bytes),
+    )
+    session = Session(address)
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    options = {
+        "name": name,
+        "namespace": NAMESPACE,
+        "num_cpus": 0,
+        "max_concurrency": _CALLERS,
+        "max_restarts": 0 if checkpoint is None else -1,
+        "lifetime": "detached" if detached else None,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(_node_id(session, node), soft=not in_file),
+        "enable_task_events": False,
+    }
+    try:
+        line = Line(session, name, session.ray.remote(Holder).options(**options).remote(settings))
+    except session.ray.exceptions.ActorAlreadyExistsError:
+        raise ConfigError(
+            f"A table is served as {name!r} already. Use it with rb.connect({name!r}), end it with that client's "
+            "shutdown(), or give another name."
+        ) from None
+    try:
+        line.ask("open", *_recipe(table, in_file))
+        _kept[identity] = line.actor
+        return _client(line)
+    except BaseException:
+        end(line, identity, last_words=False)
+        raise
+
+
+def connect(name: str, *, timeout: float = 0.0, address: str | None = None) -> Any:
+    """A client of the table that some job serves under this name. `timeout` is the seconds to wait for it to appear."""
+    name, deadline = _checked_name(name), time.monotonic() + real_number("timeout", timeout)
+    session = Session(address)
+    while (actor := _find(session, name)) is None:
+        if time.monotonic() >= deadline:
+            everyone = session.ray.util.list_named_actors(all_namespaces=True)
+            names = sorted(each["name"] for each in everyone if each["namespace"] == NAMESPACE)
+            raise ClusterError(
+                f"No table is served as {name!r}; the cluster has {names or 'none'}. "
+                "Call rb.serve first, or give connect a timeout= to wait for it."
+            )
+        time.sleep(0.1)
+    return _client(Line(session, name, actor))
+
+
+def reconnect(name: str, identity: str) -> Any:
+    """What a pickled client becomes."""
+    client = connect(name)
+    if client._identity != identity:
+        raise ClusterError(f"The table that was served as {name!r} is gone, and another has its name.")
+    return client
+
+
+def end(line: Line, identity: str, last_words: bool = True) -> None:
+    """Return once the name is free."""
+    if last_words:
+        with contextlib.suppress(ClusterError):
+            line.ask("end")
+    with contextlib.suppress(ClusterError):
+        line.session.ray.kill(line.actor)
+        deadline = time.monotonic() + _LEAVING
+        while _find(line.session, line.name) == line.actor and time.monotonic() < deadline:
+            time.sleep(0.01)
+    _kept.pop(identity, None)
+
+
+def _find(session: Session, name: str) -> Any:
+    ray = session.ray
+    try:
+        return ray.get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        return None
+
+
+def _client(line: Line) -> Any:
+    identity, kind, *description = pickle.loads(line.ask("describe"))
+    return (ServedReplay if kind == "Replay" else ServedTable)(line, identity, *description)
+
+
+def _recipe(table: Table | Replay, in_file: bool) -> tuple[Any, ...]:
+    """A pickled function that makes the table in the actor, and its arguments. An empty table's memory stays here."""
+    if not in_file and not table._header[END]:
+        arguments = table._arguments()
+        return (_pickled(partial(type(table), **{**arguments, "seed": Seed(arguments["seed"])})),)
+    make, (*arguments, contents) = table.__reduce__()
+    return _pickled(partial(make, *arguments)), os.path.abspath(contents) if in_file else contents
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise ConfigError(f"The table's schema, selector and view must be pickled, but cannot: {error}") from error
+
+
+def _node_id(session: Session, node: Any) -> str:
+    if node is None:
+        return session.node
+    nodes = {each["NodeID"]: each["NodeManagerAddress"] for each in session.ray.nodes() if each["Alive"]}
+    if not (found := [identity for identity, address in nodes.items() if node in (identity, address)]):
+        raise ClusterError(f"The cluster has no live node {node!r}. Its nodes are at {sorted(nodes.values())}.")
+    return found[0]
+
+
+def _checked_name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"name must be a string that is not empty, got {describe(name)}.")
+    return name
