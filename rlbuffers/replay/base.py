@@ -125,7 +125,9 @@ class BaseTable:
         self._store.bind(arrays, self._header, self._memory)
         self._pool = Pool(arrays, self._header, self.capacity, self._options["seed"])
         self._bind(arrays)
+        self._maker = None if self._joining else os.getpid()
         if isinstance(self._memory, FileMemory) and not self._memory.is_new and not self._joining:
+            self._maker = None
             self._lock.hold(self.timeout, self._reopen, self._memory)
 
     # What a kind of table defines. All but the first two are called with the lock held.
@@ -173,6 +175,12 @@ class BaseTable:
     @property
     def selector(self) -> Any:
         return self._selector
+
+    beta = property(lambda self: self.selector.beta, lambda self, value: _set_beta(self.selector, value))
+    min_size, samples_per_insert, max_lead, packed_bytes = (
+        property(lambda self, name=name: self._options[name])  # type: ignore[misc]
+        for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes")
+    )
 
     def __len__(self) -> int:
         return self._hold(self._rows) if self._closed or self._header[DIRTY] else self._rows()
@@ -337,11 +345,15 @@ class BaseTable:
 
     def close(self) -> None:
         """End this handle, and every wait on the table in any process. Other handles can still read what is left."""
-        if self._closed:
-            return
-        memory, self._closed, self._header[CLOSED] = self._memory, True, 1
-        memory.flush()
-        self._lock.close(self._release)
+        self._close(True)
+
+    def _close(self, for_all: bool) -> None:
+        if not self._closed:
+            self._closed = True
+            if for_all:
+                self._header[CLOSED] = 1
+            self._memory.flush()
+            self._lock.close(self._release)
 
     def _release(self) -> None:
         self._header = list(self._header)
@@ -351,7 +363,7 @@ class BaseTable:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._close(self._maker == os.getpid())  # a guest that leaves does not end the others' waits
 
     def __reduce__(self) -> tuple[Any, ...]:
         return crossing.reduce_by_copy(self)
@@ -422,6 +434,12 @@ class BaseTable:
         if timeout is not None and waited >= timeout:
             return late(f"Timed out after {timeout:g} s. {unmet}")
         return None
+
+
+def _set_beta(selector: Any, value: float) -> None:
+    if not hasattr(selector, "beta"):
+        raise ConfigError(f"{selector!r} has no beta. Use rb.Prioritized.")
+    selector.beta = value
 
 
 def _seconds(timeout: Any) -> float:

@@ -191,7 +191,8 @@ def _parse(path: Path) -> Any:
             raise FormatError(f"{path} is larger than the limit of {MAX_MANIFEST >> 20} MiB for a manifest.")
         return json.loads(text)  # which finds the encoding, and passes over a BOM
     except OSError as error:
-        raise FormatError(f"{path} cannot be read: {error.strerror}. Give a folder that `save` wrote.") from None
+        fix = "Give a folder that `save` wrote; other datasets open with rb.load_dataset."
+        raise FormatError(f"{path} cannot be read: {error.strerror}. {fix}") from None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is corrupt or truncated: it is not JSON ({error}).") from None
 

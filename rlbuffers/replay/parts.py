@@ -21,6 +21,15 @@ class Part:
         if known is None or not known.__module__.startswith("rlbuffers."):
             Part._types[cls.__name__] = cls
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        built_in = type(self).__module__.startswith("rlbuffers.")
+        if built_in and name in self.__dict__ and name.removeprefix("_") not in self.adjustable:
+            raise AttributeError(
+                f"{type(self).__name__}'s {name} cannot be changed, since what a table stores depends on it. "
+                "Save the table, and load it with another selector= or view=."
+            )
+        super().__setattr__(name, value)
+
     def config(self) -> dict[str, Any]:
         """The constructor's arguments."""
         names = () if type(self).__init__ is object.__init__ else inspect.signature(type(self)).parameters

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -73,6 +74,7 @@ class Replay(BaseTable):
             "stack_axis": int(stack_axis),
             "stack_field": stack_field if stack_field is None or isinstance(stack_field, str) else list(stack_field),
         }
+        self._widest = 1  # of the writes that have been checked
         super().__init__(schema, capacity, **options)
 
     @property
@@ -158,8 +160,22 @@ class Replay(BaseTable):
         masses = self._masses(priorities, shape)
         if not len(arrival.starts):
             return np.zeros(shape, np.int64)
-        self._appender.streams.check_width(arrival.B)
+        if self._widest < arrival.B:
+            self._check_width(arrival.B)
         return self._patiently(timeout, self._insert, arrival, masses, source, index).reshape(shape)
+
+    def _check_width(self, width: int) -> None:
+        """A stream's slots lie `width` apart, so a small ring loses each step's start before its end has come."""
+        self._appender.streams.check_width(width)
+        reach, frames = self._view.reach, self._stacks.size
+        span = frames if reach.ahead == MAX_LENGTH else frames + reach.ahead - 1
+        problem = f"capacity is {self.capacity}, too small for {width} environments under {self._view!r}"
+        fix = f"It counts observations: make it well above {width * span}."
+        if self.capacity <= width:
+            raise ConfigError(f"{problem}. {fix}")
+        if self.capacity <= width * span:
+            warnings.warn(f"{problem}: most steps can never be drawn. {fix}", RuntimeWarning, stacklevel=4)
+        self._widest = width
 
     def _insert(self, arrival: Arrival, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
         if self._limits:

@@ -50,5 +50,5 @@ def check_alike(table: BaseTable, found: dict[str, Any], path: Any) -> None:
         name = differing[0]
         raise ConfigError(
             f"{path} holds a table whose {name} is {found.get(name)}, not {mine.get(name)}, so it was left alone. "
-            "Open it with rb.load(path), delete it, or give another path."
+            "Open it as it is with rb.load(path), delete it, or give another path. To change it, save it and load that."
         )

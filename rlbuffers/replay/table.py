@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.base import BaseTable
@@ -48,6 +49,8 @@ class Table(BaseTable):
     def extend(self, rows: Any, priorities: Any = None, *, timeout: float | None = None) -> np.ndarray:
         """Store a list of rows, or a batch with one leading axis, and return their keys. Of more rows than the table
         holds, the last stay. `priorities` are one for each row, or one for all."""
+        if type(rows) is Rollout:
+            raise SchemaError("got a rollout", "Give it to an rb.Replay; a Table takes one leading axis.", "rows")
         count = self._intake.count(rows)
         columns, masses = self._intake.columns(rows, count), self._masses(priorities, (count,))
         return self._patiently(timeout, self._insert, columns, count, masses)

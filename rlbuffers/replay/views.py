@@ -76,14 +76,22 @@ class Transitions(View):
     adjustable = ("gamma",)
 
     def __init__(self, n_step: int = 1, gamma: float = 0.99) -> None:
-        self.n_step, self.gamma = whole_number("n_step", n_step), real_number("gamma", gamma, 0, 1)
+        self.n_step, self.gamma = whole_number("n_step", n_step), gamma
         self.reach = Reach(self.n_step, tails="all")
+
+    @property
+    def gamma(self) -> float:
+        return self._gamma
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._gamma = real_number("gamma", value, 0, 1)
 
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
         return {"next_observation": schema["observation"], "discount": Array((), "float32")}
 
     def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
-        steps.read_transitions(keys, self.reach.ahead, self.gamma, data)
+        steps.read_transitions(keys, self.reach.ahead, self._gamma, data)
 
 
 class Windows(View):

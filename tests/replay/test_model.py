@@ -520,6 +520,7 @@ def test_one_stream_in_a_ring_that_is_shorter_than_some_episodes(rng, stack, tmp
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("frames", [None, 3])
 @pytest.mark.parametrize("view", VIEWS[1::2], ids=repr)
+@pytest.mark.filterwarnings("ignore:capacity is")
 def test_writes_that_are_longer_than_the_ring(rng, stack, tmp_path, view, frames, seed):
     run = ReplayRun(rng, stack, tmp_path, "prioritized", "private", view, World(rng, frames), capacity=8)
     run.add_sampler(rb.SerialSampler, 4, 3)

@@ -256,3 +256,27 @@ def test_a_refused_write_cuts_nothing(write, message):
 def test_bad_arguments(schema, options, message):
     with pytest.raises(rb.RLBuffersError, match=message):
         rb.Replay(schema, 10, **options)
+
+
+def test_a_ring_too_small_for_its_streams_says_so():
+    zeros = np.zeros(16, int)
+    with pytest.raises(rb.ConfigError, match="too small for 16 environments"):
+        rb.Replay(SCHEMA, 16).add(*[zeros] * 6)
+    with pytest.warns(RuntimeWarning, match="well above 48"):
+        rb.Replay(SCHEMA, 48, view=rb.Transitions(3)).add(*[zeros] * 6)
+
+
+def test_what_the_stored_steps_depend_on_cannot_be_changed():
+    replay = rb.Replay(SCHEMA, 9, selector=rb.Prioritized())
+    for owner, name in (
+        (replay.view, "n_step"),
+        (rb.Windows(2), "length"),
+        (replay.selector, "alpha"),
+        (replay, "min_size"),
+    ):
+        with pytest.raises(AttributeError):
+            setattr(owner, name, 3)
+    with pytest.raises(rb.ConfigError, match="gamma"):
+        replay.view.gamma = 7
+    replay.view.gamma, replay.beta = 0.5, 1
+    assert replay.get(replay.add_episode([0, 1], [0], [0])).discount == 0.5 and replay.selector.beta == 1

@@ -160,6 +160,18 @@ def test_closing_wakes_every_waiter_and_frees_the_memory():
             use(table)
 
 
+def test_only_the_maker_ends_the_waits_by_leaving_its_block(tmp_path):
+    with rb.Table(NUMBER, 4, min_size=2, path=tmp_path) as table:
+        for guest in (rb.load(tmp_path), rb.attach(rb.handle(table))):
+            with guest:
+                assert len(guest) == 0
+        staying = rb.attach(rb.handle(table))
+        with pytest.raises(rb.WaitTimeout):
+            staying.sample(1, timeout=0)
+    with pytest.raises(rb.TableClosed):
+        staying.sample(1)
+
+
 def stop_in_mid_write(table):
     table._store.write = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
     table.extend([row(7), row(8)], 100)
