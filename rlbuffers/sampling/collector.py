@@ -243,9 +243,10 @@ class Collector:
         """Whether a rollout is going on in the background."""
         return self._job is not None and self._job.is_alive()
 
-    def each(self, function: Callable[[Any, int], Any]) -> list[Any]:
+    def each(self, function: Callable[[Any, int], Any], recompile: bool = True) -> list[Any]:
         """`function(env, column)` for every environment, where it lives."""
-        results = {b: result for reply in self._ask("each", function, harmless=True) for b, result in reply.items()}
+        replies = self._ask("each", function, recompile, harmless=True)
+        results = {b: result for reply in replies for b, result in reply.items()}
         return [results[b] for b in range(self._spec.B)]
 
     def put(self, name: str, values: Any) -> None:

@@ -173,9 +173,10 @@ class Host:
         self._crops.clear()
         return marshal.dumps([group.finish(storage.T) for group in self._groups], 2), crops, *seconds
 
-    def each(self, function: Callable[[Any, int], Any]) -> dict[int, Any]:
+    def each(self, function: Callable[[Any, int], Any], recompile: bool = True) -> dict[int, Any]:
         """`function(env, column)` for every environment, by column."""
-        self._compiled.clear()  # it may replace an action space
+        if recompile:  # unless it is known not to, it may replace an action space
+            self._compiled.clear()
         results = {}
         for group in self._groups:
             for column, env in zip(group.columns, group.envs, strict=True):

@@ -385,10 +385,10 @@ class Sampler:
             self._settle()
             self._collector.put(name, list(values))
 
-    def _each(self, function: Callable[[Any, int], Any]) -> list[Any]:
+    def _each(self, function: Callable[[Any, int], Any], recompile: bool = True) -> list[Any]:
         with self._guard():
             self._settle()
-            return self._collector.each(function)
+            return self._collector.each(function, recompile)
 
     @property
     def _broken(self) -> bool:
