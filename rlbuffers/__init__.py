@@ -30,6 +30,7 @@ from rlbuffers.core.errors import (
 )
 from rlbuffers.core.padded import Padded
 from rlbuffers.datasets.load import load_dataset
+from rlbuffers.interop.tensordict import from_tensordict, to_tensordict
 from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
@@ -130,6 +131,7 @@ __all__ = [
     "attach",
     "connect",
     "crops",
+    "from_tensordict",
     "gae",
     "handle",
     "load",
@@ -149,6 +151,7 @@ __all__ = [
     "serve",
     "to_numpy",
     "to_pyg",
+    "to_tensordict",
     "to_torch",
     "unpack",
     "unpad",
