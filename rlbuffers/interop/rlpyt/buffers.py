@@ -1,0 +1,150 @@
+"""rlpyt's helpers for buffers. They keep the caller's tuple types, rlpyt's own included."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory
+from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core import arraytuple
+from rlbuffers.core.errors import RLBuffersError, SchemaError, whole_number
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import as_numpy, is_tensor, join, leaves, named_leaves
+from rlbuffers.schema.field import Slot
+
+
+class WrongType(RLBuffersError, TypeError):
+    """Programs written for rlpyt catch a TypeError where a helper cannot use its argument."""
+
+
+def namedarraytuple(
+    typename: str, field_names: str | Iterable[str], return_namedtuple_cls: bool = False, classname_suffix: bool = False
+) -> Any:
+    """`rb.namedarraytuple` with rlpyt's arguments. It can also return a plain namedtuple with the same fields."""
+    kind = arraytuple.namedarraytuple(typename + "_nat" * classname_suffix, field_names)
+    if return_namedtuple_cls:
+        return kind, collections.namedtuple(typename + "_nt" * classname_suffix, kind._fields)
+    return kind
+
+
+def is_named(value: Any) -> bool:
+    """Whether `value` is a namedtuple or a namedarraytuple."""
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def is_namedarraytuple(value: Any) -> bool:
+    return is_named(value) and hasattr(value, "__setitem__")
+
+
+def is_namedtuple(value: Any) -> bool:
+    """False for a namedarraytuple."""
+    return is_named(value) and not is_namedarraytuple(value)
+
+
+def namedarraytuple_like(namedtuple_or_class: Any, classname_suffix: bool = False) -> Any:
+    """The namedarraytuple type with the name and fields of a namedtuple, or of its type."""
+    given = namedtuple_or_class
+    kind = given if isinstance(given, type) else type(given)
+    if not (issubclass(kind, tuple) and hasattr(given, "_fields")):
+        raise WrongType(f"namedarraytuple_like needs a namedtuple or its type, got {describe(given)}.")
+    if hasattr(kind, "__setitem__") and hasattr(kind, "_fields"):
+        return kind
+    # Instances of rlpyt's schema classes share one type, and carry their own name.
+    name = getattr(given, "_typename", kind.__name__)
+    return namedarraytuple(name, given._fields, classname_suffix=classname_suffix)
+
+
+def rebuilt(node: Any, parts: Iterable[Any]) -> Any:
+    """A tuple of `node`'s type around other parts."""
+    if isinstance(node, arraytuple.NamedArrayTuple):
+        return node._like(parts)
+    return node._make(parts) if hasattr(node, "_make") else type(node)(parts)
+
+
+def map_example(function: Callable[[np.ndarray], Any], example: Any, path: str = "") -> Any:
+    """`function` of each of an example's values, in namedarraytuples. Anything but a namedtuple is one array."""
+    if example is None:
+        return None
+    if is_named(example):
+        members = zip(example._fields, example, strict=True)
+        parts = [map_example(function, member, join(path, name)) for name, member in members]
+        return example._make(parts) if is_namedarraytuple(example) else namedarraytuple_like(example)._make(parts)
+    try:
+        array = as_numpy(example)
+    except ValueError:  # its rows differ in length
+        array = np.empty((), object)
+    if array.dtype.hasobject:
+        fix = "Use a namedtuple." if isinstance(example, Mapping) else "Use numbers, arrays or namedtuples of those."
+        raise WrongType(f"{path or 'example'}: got {describe(example)}, which no array can hold. {fix}")
+    return function(array)
+
+
+def buffer_from_example(example: Any, leading_dims: int | Iterable[int], share_memory: bool = False) -> Any:
+    """Zeroed NumPy arrays [*leading_dims, ...] in one arena, nested as `example` is. None stays None.
+
+    >>> Info = collections.namedtuple("Info", "score position")
+    >>> buffer_from_example(Info(0, [0.5, 0.5]), (4, 3))[0].position.shape
+    (3, 2)
+    """
+    sizes: Any = leading_dims if np.iterable(leading_dims) else [leading_dims]
+    lead = [whole_number("A leading dimension", size, 0) for size in sizes]
+    layout = map_example(lambda array: Slot((*lead, *array.shape), array.dtype), example)
+    slots = dict(named_leaves(layout))
+    check_memory(slots, "Lower the leading dimensions, or use a narrower dtype.")
+    return with_arrays(layout, carve(leaves(layout), new_memory(nbytes(layout), share_memory)))
+
+
+def with_arrays(buffer_: Any, arrays: Iterable[Any]) -> Any:
+    """`buffer_` around other arrays, given in the order of its own."""
+    remaining: Iterator[Any] = iter(arrays)
+    return buffer_func(buffer_, lambda _: next(remaining))
+
+
+def buffer_func(buffer_: Any, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`func(array, *args, **kwargs)` of every array, nested as `buffer_` is."""
+    if buffer_ is None:
+        return None
+    if isinstance(buffer_, tuple | list):
+        return rebuilt(buffer_, [buffer_func(part, func, *args, **kwargs) for part in buffer_])
+    if isinstance(buffer_, Mapping):
+        return {key: buffer_func(part, func, *args, **kwargs) for key, part in buffer_.items()}
+    return func(buffer_, *args, **kwargs)
+
+
+def buffer_method(buffer_: Any, method_name: str, *args: Any, **kwargs: Any) -> Any:
+    """The result of a method of every array, nested as `buffer_` is."""
+    return buffer_func(buffer_, lambda array: getattr(array, method_name)(*args, **kwargs))
+
+
+def torchify_buffer(buffer_: Any) -> Any:
+    """Tensors over the same memory."""
+    return buffer_func(buffer_, to_torch)
+
+
+def numpify_buffer(buffer_: Any) -> Any:
+    """NumPy arrays, which share the memory of tensors on the CPU."""
+    return buffer_func(buffer_, as_numpy)
+
+
+def buffer_to(buffer_: Any, device: Any = None) -> Any:
+    """A buffer of tensors on `device`."""
+
+    def move(tensor: Any) -> Any:
+        if not is_tensor(tensor):
+            raise WrongType(f"buffer_to moves tensors, got {describe(tensor)}. Call torchify_buffer first.")
+        return tensor.to(device)
+
+    return buffer_func(buffer_, move)
+
+
+def get_leading_dims(buffer_: Any, n_dim: int = 1) -> Any:
+    """The first `n_dim` sizes, which all the arrays must share. None if there is no array."""
+    n_dim = whole_number("n_dim", n_dim, 0)
+    found = {path: tuple(np.shape(array)[:n_dim]) for path, array in named_leaves(buffer_)}
+    if len(set(found.values())) > 1:
+        raise SchemaError(f"the arrays' leading dimensions differ: {found}", "Lower n_dim.", "get_leading_dims")
+    return next(iter(found.values()), None)

@@ -1,0 +1,346 @@
+"""rlpyt's samplers, over ours."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlbuffers.core.errors import ConfigError, RLBuffersError, as_int, whole_number
+from rlbuffers.core.machine import allowed_cpus
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import leaves
+from rlbuffers.interop.rlpyt import collectors
+from rlbuffers.interop.rlpyt.agents import Driver, act, share_weights
+from rlbuffers.interop.rlpyt.buffers import buffer_from_example, map_example, torchify_buffer, with_arrays
+from rlbuffers.interop.rlpyt.envs import EnvAdapter, Finished, explained
+from rlbuffers.interop.rlpyt.records import BatchSpec, TrajInfo
+from rlbuffers.interop.rlpyt.samples import assemble, schema_of, tell, trial_step, value_example
+from rlbuffers.interop.rlpyt.stage import Current, Stage
+from rlbuffers.sampling import samplers
+from rlbuffers.sampling.sampler import Sampler
+
+_EVALUATION_STEPS = 32  # between looks at whether an evaluation has enough trajectories
+
+
+class BaseSampler:
+    """Construct a `SerialSampler`, a `CpuSampler` or a `GpuSampler`. The arguments are rlpyt's, and one more:
+
+    `start_method` is "fork" on Linux, as in rlpyt, whose agents hold locks that only a fork can inherit.
+    """
+
+    alternating = False
+    _native: ClassVar[type[Sampler]]
+    _collectors: ClassVar[tuple[type, type]]  # the defaults, for training and for evaluation
+
+    def __init__(
+        self,
+        EnvCls: Callable[..., Any],
+        env_kwargs: Mapping[str, Any] | None,
+        batch_T: int,
+        batch_B: int,
+        max_decorrelation_steps: int = 100,
+        TrajInfoCls: Any = TrajInfo,
+        eval_n_envs: int = 0,
+        eval_env_kwargs: Mapping[str, Any] | None = None,
+        eval_max_steps: float | None = None,
+        eval_max_trajectories: float | None = None,
+        *,
+        CollectorCls: Any = None,
+        eval_CollectorCls: Any = None,
+        start_method: str = "fork" if sys.platform == "linux" else "spawn",
+    ) -> None:
+        for name, value in (("EnvCls", EnvCls), ("TrajInfoCls", TrajInfoCls)):
+            if not callable(value):
+                raise ConfigError(f"{name} must be a class or a function, got {describe(value)}.")
+        self.EnvCls, self.TrajInfoCls, self.start_method = EnvCls, TrajInfoCls, start_method
+        self.env_kwargs = _keywords("env_kwargs", env_kwargs)
+        self.eval_env_kwargs = _keywords("eval_env_kwargs", env_kwargs if eval_env_kwargs is None else eval_env_kwargs)
+        self.batch_T, self.batch_B = self.batch_spec = BatchSpec(_count("batch_T", batch_T), _count("batch_B", batch_B))
+        self.max_decorrelation_steps = _count("max_decorrelation_steps", max_decorrelation_steps, 0)
+        training, evaluation = CollectorCls or self._collectors[0], eval_CollectorCls or self._collectors[1]
+        self.CollectorCls = collectors.checked_collector("CollectorCls", training, collectors.TRAINING)
+        self.eval_CollectorCls = collectors.checked_collector("eval_CollectorCls", evaluation, collectors.EVALUATION)
+        self.mid_batch_reset = self.CollectorCls.mid_batch_reset
+        self.eval_n_envs = _count("eval_n_envs", eval_n_envs or 0, 0)
+        self.eval_max_steps = self.eval_max_trajectories = None
+        if eval_max_steps is not None:
+            self.eval_max_steps = _count("eval_max_steps", eval_max_steps, self.eval_n_envs)
+        if eval_max_trajectories is not None:
+            self.eval_max_trajectories = _count("eval_max_trajectories", eval_max_trajectories, self.eval_n_envs > 0)
+        if self.eval_n_envs and eval_max_steps is None and eval_max_trajectories is None:
+            raise ConfigError("An evaluation would never end. Give eval_max_steps or eval_max_trajectories.")
+        self._training: _Session | None = None
+        self._evaluation: _Session | None = None
+
+    @property
+    def batch_size(self) -> int:
+        return self.batch_spec.size
+
+    def initialize(
+        self,
+        agent: Any,
+        affinity: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        bootstrap_value: bool = False,
+        traj_info_kwargs: Mapping[str, Any] | None = None,
+        world_size: int = 1,
+        rank: int = 0,
+    ) -> dict[str, Any]:
+        """Initialize the agent, start the environments and decorrelate them. The result has one example each of
+        `observation`, `reward`, `done`, `env_info`, `action` and `agent_info`."""
+        for method in ("initialize", "step", *["value"] * bool(bootstrap_value)):
+            if not callable(getattr(agent, method, None)):
+                raise ConfigError(f"The agent must have the method {method}(), got {describe(agent)}.")
+        seed = None if seed is None else whole_number("seed", seed, 0)
+        world_size, rank = whole_number("world_size", world_size), whole_number("rank", rank, 0)
+        if rank >= world_size:
+            raise ConfigError(f"rank must be below world_size, which is {world_size}, got {rank}.")
+        options, kwargs = self._options(affinity), _keywords("traj_info_kwargs", traj_info_kwargs)
+        self.shutdown()
+        self.agent, self.world_size, self.rank = agent, world_size, rank
+        T, B = self.batch_spec
+        ranks = range(rank * B, (rank + 1) * B)
+        examples = self._introduce(ranks)
+        parts = {name: examples[name] for name in ("observation", "action", "reward", "agent_info")}
+        row = Current(**parts, value=value_example(examples) if bootstrap_value else None, restart=False, waiting=False)
+        stage = Stage(
+            key=uuid.uuid4().hex,
+            make_env=partial(self.EnvCls, **self.env_kwargs),
+            seeds=_seeds(seed, ranks),
+            ranks=ranks,
+            global_B=B * world_size,
+            T=T,
+            collector=self.CollectorCls,
+            evaluating=False,
+            max_steps=math.inf,
+            decorrelation=self.max_decorrelation_steps,
+            TrajInfoCls=self.TrajInfoCls,
+            traj_info_kwargs=kwargs,
+            tensor_infos=self._native is not samplers.GpuSampler,
+            schema={name: schema_of(part, name) for name, part in (*row.items(), ("env_info", examples["env_info"]))},
+            current=buffer_from_example(row, B, bool(options)),
+        )
+        stage.configure_traj_info()
+        try:
+            with explained():
+                self._training = _Session(self._native, stage, agent, seed, options)
+                if self.eval_n_envs:
+                    current = buffer_from_example(row._replace(value=None), self.eval_n_envs, bool(options))
+                    evaluation = self._evaluation_stage(stage, current, seed)
+                    self._evaluation = _Session(self._native, evaluation, agent, evaluation.seeds[0], options)
+            self._lay_out(examples, self._training)
+        except BaseException:
+            self.shutdown()
+            raise
+        return examples
+
+    def _options(self, affinity: Any) -> dict[str, Any]:
+        """The arguments that say where our sampler's workers run."""
+        affinity = _keywords("affinity", affinity)
+        cpus = affinity.get("workers_cpus")
+        if cpus is None:
+            return {"start_method": self.start_method}
+        if isinstance(cpus, str) or not hasattr(cpus, "__len__") or not len(cpus):
+            raise ConfigError(f"affinity['workers_cpus'] must list the cores of each worker, got {cpus!r}.")
+        cores = [as_int(np.ravel(own)[0]) if np.size(own) == 1 else None for own in cpus]
+        can_pin = hasattr(os, "sched_setaffinity") and set(cores) <= set(allowed_cpus())
+        pin = cores if can_pin and affinity.get("set_affinity", True) else False
+        return {"start_method": self.start_method, "workers": len(cpus), "pin": pin}
+
+    def _introduce(self, ranks: range) -> dict[str, Any]:
+        """Initialize the agent and take the examples, with an environment that is made for the purpose."""
+        env, shares = self.EnvCls(**self.env_kwargs), self._native is samplers.CpuSampler
+        try:
+            if missing := [name for name in ("spaces", "action_space", "reset", "step") if not hasattr(env, name)]:
+                raise ConfigError(
+                    f"EnvCls made {describe(env)}, which lacks rlpyt's {missing[0]!r}. "
+                    "For a Gymnasium environment, use rb.CpuSampler."
+                )
+            global_B = len(ranks) * self.world_size
+            self.agent.initialize(env.spaces, share_memory=shares, global_B=global_B, env_ranks=list(ranks))
+            examples = trial_step(self.agent, env, len(ranks))
+        finally:
+            tell(env, "close")
+        if shares:
+            share_weights(self.agent)
+        return examples
+
+    def _evaluation_stage(self, training: Stage, current: Any, seed: int | None) -> Stage:
+        count = self.eval_n_envs
+        first = training.global_B + self.rank * count
+        max_steps = math.inf if self.eval_max_steps is None else self.eval_max_steps // count
+        return replace(
+            training,
+            key=uuid.uuid4().hex,
+            make_env=partial(self.EnvCls, **self.eval_env_kwargs),
+            seeds=_seeds(seed, range(first, first + count)),
+            ranks=[training.ranks[b % self.batch_B] for b in range(count)],
+            T=int(min(max_steps, _EVALUATION_STEPS)),
+            collector=self.eval_CollectorCls,
+            evaluating=True,
+            max_steps=max_steps,
+            current=current,
+        )
+
+    def _lay_out(self, examples: Mapping[str, Any], session: _Session) -> None:
+        """The large parts are our sampler's own memory, which every `collect()` fills again."""
+        (T, B), stored, current = self.batch_spec, session.sampler._collector.storage.samples, session.stage.current
+
+        def view(name: str, node: Any) -> Any:
+            return with_arrays(map_example(np.asarray, examples[name]), leaves(node))
+
+        self.samples_np = assemble(
+            actions=buffer_from_example(examples["action"], (T + 1, B)),
+            agent_info=view("agent_info", stored.policy_info),
+            value=None if current.value is None else buffer_from_example(value_example(examples), (1, B)),
+            observation=view("observation", stored.observation),
+            rewards=np.zeros((T + 1, B), np.float32),
+            done=stored.terminated,
+            env_info=view("env_info", stored.env_info),
+        )
+        self.samples_pyt = torchify_buffer(self.samples_np)
+
+    def obtain_samples(self, itr: int) -> tuple[Any, list[Any]]:
+        """The next `Samples` [T, B] of tensors, in the last ones' memory, and the trajectories that ended in it."""
+        session = self._started(self._training)
+        current, (agent, env) = session.stage.current, self.samples_np
+        with explained():
+            session.begin(itr)
+            agent.prev_action[0], env.prev_reward[0] = current.action, current.reward
+            stored, finished = session.collect()
+        for target, source in zip(leaves(agent.action), leaves(stored.action), strict=True):
+            target[:] = source
+        env.reward[:] = stored.reward
+        if current.value is not None:
+            agent.bootstrap_value[0] = current.value
+        return self.samples_pyt, [info for _, _, info in finished]
+
+    def evaluate_agent(self, itr: int) -> list[Any]:
+        """The trajectories that end within `eval_max_steps`, or by the step at which there are
+        `eval_max_trajectories`. Each evaluation starts from new episodes."""
+        if not self.eval_n_envs:
+            raise ConfigError("This sampler has no environments for evaluation. Give eval_n_envs and eval_max_steps.")
+        session, enough = self._started(self._evaluation), self.eval_max_trajectories
+        finished: list[Finished] = []
+        steps, last = 0, session.stage.max_steps
+        with explained():
+            session.begin(itr)
+            while steps < last:
+                finished += session.collect()[1]
+                steps += session.stage.T
+                if enough and len(finished) >= enough:
+                    last = finished[enough - 1][0]
+        return [info for t, _, info in finished if t <= last]
+
+    def _started(self, session: _Session | None) -> _Session:
+        if session is None:
+            raise RLBuffersError("This sampler is not running. Call initialize(agent, affinity, seed) first.")
+        return session
+
+    def shutdown(self) -> None:
+        """Close the environments and end the workers. The last samples stay readable."""
+        with contextlib.ExitStack() as stack:
+            for session in filter(None, (self._training, self._evaluation)):
+                stack.callback(session.sampler.close)
+            self._training = self._evaluation = None
+
+
+class SerialSampler(BaseSampler):
+    """Everything runs in the caller."""
+
+    _native = samplers.SerialSampler
+    _collectors = collectors.CpuResetCollector, collectors.SerialEvalCollector
+
+    def _options(self, affinity: Any) -> dict[str, Any]:
+        return {}
+
+
+class CpuSampler(BaseSampler):
+    """Each worker steps some environments with its own copy of the agent, whose weights are in shared memory."""
+
+    _native = samplers.CpuSampler
+    _collectors = collectors.CpuResetCollector, collectors.CpuEvalCollector
+
+
+class GpuSampler(BaseSampler):
+    """Workers step the environments, and the caller's agent acts for all of them, on whichever device it is."""
+
+    _native = samplers.GpuSampler
+    _collectors = collectors.GpuResetCollector, collectors.GpuEvalCollector
+
+    def _options(self, affinity: Any) -> dict[str, Any]:
+        return {**super()._options(affinity), "device": "cpu"}  # an rlpyt agent moves its inputs itself
+
+
+class _Session:
+    """One of our samplers on a stage, with the agent's drivers."""
+
+    def __init__(
+        self, kind: type[Sampler], stage: Stage, agent: Any, seed: int | None, options: Mapping[str, Any]
+    ) -> None:
+        self.stage, self._agent, self._driver = stage, agent, Driver(stage, agent)
+        self._in_workers = kind is samplers.CpuSampler
+        B, schema = len(stage.seeds), stage.schema
+        stored = {"observation": {}, "action": schema["action"], "policy_info": {}}
+        if not stage.evaluating:
+            stored |= {name: schema[name] for name in ("observation", "env_info")}
+            stored["policy_info"] = {"agent_info": schema["agent_info"]}
+        factories = [partial(EnvAdapter, stage, b, self._driver if self._in_workers else None) for b in range(B)]
+        spec: Any = (stage.T, B)
+        self.sampler = kind(factories, partial(act, stage.key), spec, seed=seed, schema=stored, sync=False, **options)
+        if not self._in_workers:
+            self._driver.columns = list(range(B))
+        self._everywhere(None, "open", self._in_workers or not stage.evaluating)
+
+    def begin(self, itr: int) -> None:
+        if self._in_workers:
+            tell(self._agent, "sync_shared_memory")
+        self._everywhere("begin", "begin", itr)
+
+    def collect(self) -> tuple[Any, list[Finished]]:
+        """Our `samples`, and the trajectories that ended, in order of time."""
+        samples = self.sampler.collect().samples
+        finished = [entry for own in self._everywhere("take_finished", "end") for entry in own]
+        return samples, sorted(finished, key=lambda entry: entry[:2])
+
+    def _everywhere(self, on_envs: str | None, on_drivers: str, *arguments: Any) -> list[Any]:
+        """Call a method of each environment, and one of each driver. A failure would leave them out of step."""
+        try:
+            results = self.sampler._each(partial(_visit, on_envs, on_drivers, arguments), recompile=False)
+            if not self._in_workers:
+                getattr(self._driver, on_drivers)(*arguments)
+        except BaseException:
+            self.sampler.close()
+            raise
+        return results
+
+
+def _visit(on_env: str | None, on_driver: str, arguments: tuple[Any, ...], env: EnvAdapter, column: int) -> Any:
+    result = on_env and getattr(env, on_env)()
+    if env.driver is not None and column == env.driver.columns[-1]:
+        getattr(env.driver, on_driver)(*arguments)
+    return result
+
+
+def _seeds(seed: int | None, offsets: range) -> list[int | None]:
+    return [None if seed is None else (seed + offset) % 2**32 for offset in offsets]
+
+
+def _count(name: str, value: Any, least: int = 1) -> int:
+    """rlpyt's configurations write large counts as floats, such as 125e3."""
+    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, int(least))
+
+
+def _keywords(name: str, value: Any) -> dict[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a dict, got {describe(value)}.")
+    return dict(value or {})

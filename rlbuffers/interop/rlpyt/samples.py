@@ -1,0 +1,134 @@
+"""rlpyt's `Samples` layout, and the trial step from which it takes its shapes and dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import named_leaves
+from rlbuffers.interop.rlpyt.buffers import buffer_from_example, buffer_func, is_named, map_example, torchify_buffer
+from rlbuffers.interop.rlpyt.records import AgentSamples, AgentSamplesBsv, EnvSamples, Samples
+from rlbuffers.schema import Array, Schema
+from rlbuffers.schema.field import Site
+
+
+def build_samples_buffer(
+    agent: Any,
+    env: Any,
+    batch_spec: Any,
+    bootstrap_value: bool = False,
+    agent_shared: bool = True,
+    env_shared: bool = True,
+    subprocess: bool = True,
+    examples: Mapping[str, Any] | None = None,
+) -> tuple[Any, Any, Any]:
+    """Empty `Samples` [T, B] as tensors, the same memory as NumPy arrays, and one example of each part.
+
+    Without `examples`, it steps `env` and the initialized `agent` once. That happens in the caller whatever
+    `subprocess` says: the samplers' workers are safe to start after torch has run.
+    """
+    T, B = batch_spec
+    examples = trial_step(agent, env, B) if examples is None else examples
+    samples = assemble(
+        actions=buffer_from_example(examples["action"], (T + 1, B), agent_shared),
+        agent_info=buffer_from_example(examples["agent_info"], (T, B), agent_shared),
+        value=buffer_from_example(value_example(examples), (1, B), agent_shared) if bootstrap_value else None,
+        observation=buffer_from_example(examples["observation"], (T, B), env_shared),
+        rewards=buffer_from_example(examples["reward"], (T + 1, B), env_shared),
+        done=buffer_from_example(examples["done"], (T, B), env_shared),
+        env_info=buffer_from_example(examples["env_info"], (T, B), env_shared),
+    )
+    return torchify_buffer(samples), samples, examples
+
+
+def assemble(
+    *, actions: Any, agent_info: Any, value: Any, observation: Any, rewards: Any, done: Any, env_info: Any
+) -> Any:
+    """`actions` and `rewards` are [T + 1, B], so that each one's row t is row t + 1 of its `prev_` twin."""
+    parts = actions[1:], actions[:-1], agent_info
+    agent = AgentSamples(*parts) if value is None else AgentSamplesBsv(*parts, value)
+    return Samples(agent, EnvSamples(observation, rewards[1:], rewards[:-1], done, env_info))
+
+
+def trial_step(agent: Any, env: Any, B: int) -> dict[str, Any]:
+    """One value of each part of a step, without leading axes. The agent is called on B copies of its inputs."""
+    import torch
+
+    env.reset()
+    action = env.action_space.sample()
+    observation, reward, done, env_info = env_step(env.step(action))
+    reward = np.array(Array((), "float32").fit(reward, Site("reward")))
+    env_info = _or_none(env_info)
+    schema_of(env_info, "env_info")
+    inputs = []
+    for name, value in (("observation", observation), ("action", action), ("reward", reward)):
+        schema_of(value, name)
+        inputs.append(torchify_buffer(map_example(lambda array: np.repeat(array[None], B, 0), value)))
+    tell(agent, "reset")
+    with torch.no_grad():
+        action, agent_info = agent_step(agent.step(*inputs))
+    examples = {
+        "observation": observation,
+        "reward": reward,
+        "done": bool(done),
+        "env_info": env_info,
+        "action": _first_row(action, B, "action"),
+        "agent_info": _first_row(_or_none(agent_info), B, "agent_info"),
+    }
+    tell(agent, "reset")
+    return examples
+
+
+def value_example(examples: Mapping[str, Any]) -> Any:
+    """rlpyt takes the form of `bootstrap_value` from `agent_info.value`."""
+    value = getattr(examples["agent_info"], "value", None)
+    return np.float32(0) if value is None else value
+
+
+def schema_of(example: Any, path: str) -> Schema:
+    """The schema of one row, which has dicts where the example has namedtuples."""
+    if example is None:
+        return None
+    if is_named(example):
+        return {name: schema_of(part, f"{path}.{name}") for name, part in zip(example._fields, example, strict=True)}
+    array = map_example(lambda array: array, example, path)
+    if array.dtype.kind not in "biufc":
+        raise SchemaError(f"got {describe(example)}, which no tensor can hold", "Use numbers.", path)
+    return Array(array.shape, array.dtype)
+
+
+def env_step(result: Any) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != 4:
+        fix = "Return (observation, reward, done, env_info). For a Gymnasium environment, use rb.CpuSampler."
+        raise SchemaError(f"returned {describe(result)}", fix, "env.step")
+    return tuple(result)
+
+
+def agent_step(result: Any) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise SchemaError(f"returned {describe(result)}", "Return (action, agent_info).", "agent.step")
+    return tuple(result)
+
+
+def tell(target: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
+    """Call a method that does nothing in rlpyt's base classes, and that a class of one's own may lack."""
+    if callable(found := getattr(target, method, None)):
+        found(*args, **kwargs)
+
+
+def _or_none(info: Any) -> Any:
+    return None if type(info) in (tuple, list, dict) and not info else info
+
+
+def _first_row(batch: Any, B: int, name: str) -> Any:
+    for path, leaf in named_leaves(batch, name):
+        if tuple(getattr(leaf, "shape", ()))[:1] != (B,):
+            fix = "Return tensors, or namedarraytuples of them, with a row for each environment."
+            raise SchemaError(f"agent.step returned {describe(leaf)} for {B} environments", fix, path)
+    row = buffer_func(batch, lambda leaf: leaf[0].clone().cpu() if hasattr(leaf, "clone") else leaf[0].copy())
+    schema_of(row, name)
+    return row

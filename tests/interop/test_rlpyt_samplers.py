@@ -1,0 +1,260 @@
+import contextlib
+import multiprocessing
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+
+import rlbuffers as rb
+from rlbuffers.interop import rlpyt
+from tests.interop.rlpyt_kit import Agent, AgentInfo, Box, Column, Diary, Game, Observation, flat, in_order
+
+KINDS = [rlpyt.SerialSampler, rlpyt.CpuSampler, rlpyt.GpuSampler]
+TWO = {"workers_cpus": [0, 1], "set_affinity": False}
+
+
+@contextlib.contextmanager
+def running(sampler, agent, affinity=TWO, seed=5, **options):
+    before = set(multiprocessing.active_children())
+    try:
+        yield sampler.initialize(agent, affinity, seed, **options)
+    finally:
+        sampler.shutdown()
+    assert set(multiprocessing.active_children()) <= before
+
+
+def set_weight(agent, weight):
+    with torch.no_grad():
+        agent.model.weight.fill_(weight)
+
+
+def compare_training(sampler, agent, batches, between=lambda itr: None, rank=0, world_size=1):
+    (T, B), collector = sampler.batch_spec, sampler.CollectorCls.__name__
+    options = {"traj_info_kwargs": {"discount": 0.5, "scale": 3}, "rank": rank, "world_size": world_size}
+    with running(sampler, agent, bootstrap_value=True, **options):
+        ranks = list(range(rank * B, rank * B + B))
+        assert agent.initialized_with == ((2,), type(sampler) is rlpyt.CpuSampler, B * world_size, ranks)
+        columns = [Column(5 + r, r, sampler.max_decorrelation_steps) for r in ranks]
+        agent.to_device()
+        reported = []
+        for itr in range(batches):
+            for each in (agent, *(column.agent for column in columns)):
+                set_weight(each, 1 + itr % 3)
+            samples, infos = sampler.obtain_samples(itr)
+            agent.train_mode(itr)
+            expected = [column.batch(itr, T, "Wait" in collector, "Gpu" in collector) for column in columns]
+            got = flat(samples)
+            assert got.pop(".agent.bootstrap_value").tolist() == [[value for _, value, _ in expected]]
+            assert got.keys() == expected[0][0][0].keys()
+            for path, array in got.items():
+                wanted = np.array([[rows[t][path] for rows, _, _ in expected] for t in range(T)])
+                np.testing.assert_array_equal(array, wanted, f"{path} at itr {itr}", strict=True)
+            assert infos == in_order(ends for _, _, ends in expected)
+            reported += infos
+            rlpyt.buffer_method(samples, "zero_")  # a learner may write to its batch
+            between(itr)
+    assert len(reported) > 3 and all(type(info) is Diary for info in reported)
+    assert any(info.DiscountedReturn < info.Return for info in reported) and Diary._scale == 3
+    return reported
+
+
+@pytest.mark.parametrize(
+    ("kind", "collector", "T", "decorrelation"),
+    [
+        (rlpyt.SerialSampler, None, 7, 0),
+        (rlpyt.SerialSampler, None, 1, 20),
+        (rlpyt.SerialSampler, rlpyt.CpuWaitResetCollector, 5, 0),
+        (rlpyt.SerialSampler, rlpyt.GpuWaitResetCollector, 1, 0),
+        (rlpyt.CpuSampler, None, 7, 20),
+        (rlpyt.CpuSampler, rlpyt.CpuWaitResetCollector, 5, 20),
+        (rlpyt.GpuSampler, None, 7, 20),
+        (rlpyt.GpuSampler, rlpyt.GpuWaitResetCollector, 5, 0),
+    ],
+)
+def test_batches_and_trajectories_match_a_plain_loop(kind, collector, T, decorrelation):
+    sampler = kind(Game, {}, T, 5, decorrelation, Diary, CollectorCls=collector)
+    assert (sampler.batch_size, sampler.mid_batch_reset) == (T * 5, collector is None)
+    compare_training(sampler, Agent(lock=True), 12, rank=1, world_size=3)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_workers_that_are_not_forked_follow_the_weights_too(kind):
+    compare_training(kind(Game, {}, 6, 3, 10, Diary, start_method="spawn"), Agent(), 4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_evaluation_matches_a_plain_loop_and_leaves_training_alone(kind):
+    sampler = kind(Game, {}, 6, 4, 10, Diary, eval_n_envs=3, eval_env_kwargs={"bonus": 1.0}, eval_max_steps=125.0)
+    agent, columns = Agent(), [Column(5 + 4 + b, decorrelation=None, bonus=1.0) for b in range(3)]
+
+    def evaluate(itr):
+        for each in (agent, *(column.agent for column in columns)):
+            set_weight(each, 4 + itr)
+        infos = sampler.evaluate_agent(itr)
+        assert len(infos) > 9 and infos == in_order(column.evaluation(itr, 125 // 3) for column in columns)
+
+    compare_training(sampler, agent, 4, between=evaluate)
+
+
+@pytest.mark.parametrize(("kind", "steps"), [(KINDS[0], None), (KINDS[1], 1e9), (KINDS[2], 1e9)])
+def test_evaluation_stops_at_the_step_that_has_enough_trajectories(kind, steps):
+    sampler = kind(Game, {}, 2, 1, 0, Diary, 3, None, steps, 20)
+    with running(sampler, Agent()):
+        infos = sampler.evaluate_agent(0)
+    ends = [Column(5 + 1 + b, decorrelation=None).evaluation(0, 100) for b in range(3)]
+    last = sorted(t for own in ends for t, _ in own)[19]
+    assert infos == in_order([end for end in own if end[0] <= last] for own in ends)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_layout_and_the_examples(kind):
+    sampler = kind(EnvCls=Game, env_kwargs={"limit": 2}, batch_T=4, batch_B=1, max_decorrelation_steps=0)
+    with running(sampler, Agent(), {"workers_cpus": [[0], [0], [0]]}) as examples:
+        early = sampler.samples_pyt
+        samples, infos = sampler.obtain_samples(0)
+    assert samples is early and samples.env.reward.data_ptr() == sampler.samples_np.env.reward.ctypes.data
+    assert samples.agent._fields == ("action", "prev_action", "agent_info")
+    assert samples.env._fields == ("observation", "reward", "prev_reward", "done", "env_info")
+    assert type(samples.env.observation) is Observation and type(samples.agent.agent_info) is AgentInfo
+    assert samples.env.prev_reward[1].data_ptr() == samples.env.reward.data_ptr()
+    assert samples.env.env_info[1, 0].timeout and samples.env.env_info.lives[1:3].left.shape == (2, 1, 1)
+    assert [(type(info), info.Length) for info in infos] == [(rlpyt.TrajInfo, 2)] * 2
+    assert list(examples) == ["observation", "reward", "done", "env_info", "action", "agent_info"]
+    assert examples["agent_info"].prev_rnn_state.shape == (1, 2) and examples["reward"].dtype == np.float32
+
+
+Score = namedtuple("Score", "score")
+
+
+class Counter:
+    """The least that an environment can be. `results` replaces parts of its third step."""
+
+    def __init__(self, info=(), **results):
+        self.info, self.results = info, results
+        self.action_space = Box((), "int64", 0)
+        self.spaces = rlpyt.EnvSpaces(Box((1,), "float32", 0), self.action_space)
+
+    def reset(self):
+        self.t = 0
+        return np.zeros(1, np.float32)
+
+    def step(self, action):
+        self.t += 1
+        step = rlpyt.EnvStep(np.full(1, self.t, np.float32), int(action), self.t == 4, self.info)
+        return step._replace(**self.results) if self.t == 3 else step
+
+
+class Bare:
+    """The least that an agent can be. It ignores `share_memory`."""
+
+    def __init__(self, info=None):
+        self.info = info
+
+    def initialize(self, env_spaces, **_):
+        self.model = torch.nn.Linear(1, 1)
+
+    def step(self, observation, prev_action, prev_reward):
+        return self.model.weight.long().reshape(1).expand(len(observation)), self.info
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("info", [None, (), rlpyt.namedarraytuple("Empty", [])()])
+def test_plain_arrays_no_infos_and_no_hooks(kind, info):
+    sampler, agent = kind(Counter, {"info": info}, 5, 2, 0), Bare(info)
+    with running(sampler, agent, seed=None):
+        for weight in (2, 3):
+            set_weight(agent, weight)
+            samples, infos = sampler.obtain_samples(weight)
+            assert (samples.agent.action == weight).all() and (samples.env.reward == weight).all()
+    assert samples.env.observation[:, 1, 0].tolist() == [1, 2, 3, 0, 1]
+    assert samples.env.done[:, 0].tolist() == [False, False, True, False, False]
+    assert [(info.Length, info.Return, info.NonzeroRewards) for info in infos] == [(4, 11, 4)] * 2
+
+
+def test_a_trajectory_may_end_without_a_done():
+    Info = namedtuple("Info", "traj_done")
+    sampler = rlpyt.SerialSampler(Counter, {"info": Info(False), "env_info": Info(True)}, 5, 1, 0)
+    with running(sampler, Bare()):
+        samples, infos = sampler.obtain_samples(0)
+    assert samples.env.observation.flatten().tolist() == [0, 1, 2, 0, 1]
+    assert not samples.env.done.any() and [info.Length for info in infos] == [3]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("results", "message"),
+    [
+        ({"env_info": Score(0.5)}, r"env_info.score: got 0.5, which int64 cannot hold \(env 0\). The first step sets"),
+        ({"observation": np.zeros(2)}, r"observation: got the shape \(2,\).* The first step sets"),
+        ({"reward": None}, "reward: got None"),
+    ],
+)
+def test_a_value_that_does_not_fit_the_first_is_refused(kind, results, message):
+    sampler = kind(Counter, {"info": Score(0), **results}, 5, 2, 0)
+    with running(sampler, Bare()):
+        with pytest.raises(rb.SchemaError, match=message):
+            sampler.obtain_samples(0)
+        with pytest.raises(rb.RLBuffersError, match="closed"):
+            sampler.obtain_samples(1)
+
+
+class Failing(Agent):
+    def sample_mode(self, itr):
+        super().sample_mode(1 // (1 - itr))
+
+
+def test_an_agents_exception_in_a_worker_reaches_the_caller():
+    sampler = rlpyt.CpuSampler(Game, {}, 2, 2)
+    with running(sampler, Failing()), pytest.raises(rb.WorkerError, match="ZeroDivisionError"):
+        sampler.obtain_samples(1)
+
+
+def test_rlpyts_own_collectors_are_known_by_name_and_others_are_refused():
+    theirs = type("GpuWaitResetCollector", (), {"__module__": "rlpyt.samplers.parallel.gpu.collectors"})
+    assert not rlpyt.GpuSampler(Game, {}, 1, 1, CollectorCls=theirs).mid_batch_reset
+    with pytest.raises(rb.ConfigError, match="collector of your own"):
+        rlpyt.CpuSampler(Game, {}, 1, 1, CollectorCls=type("Mine", (rlpyt.CpuResetCollector,), {}))
+
+
+def test_bad_arguments():
+    import gymnasium
+
+    def start(EnvCls=Counter, kwargs=None, agent=None, **options):
+        rlpyt.CpuSampler(EnvCls, kwargs, 2, 2).initialize(agent or Bare(), **options)
+
+    cases = [
+        (lambda: rlpyt.CpuSampler(Game, {}, 0, 2), "batch_T"),
+        (lambda: rlpyt.CpuSampler(Game(), {}, 2, 2), "EnvCls"),
+        (lambda: rlpyt.CpuSampler(Game, [], 2, 2), "env_kwargs"),
+        (lambda: rlpyt.CpuSampler(Game, {}, 2, 2, eval_n_envs=2), "never end"),
+        (lambda: rlpyt.CpuSampler(Game, {}, 2, 2, eval_n_envs=4, eval_max_steps=3), "eval_max_steps .* at least 4"),
+        (lambda: rlpyt.CpuSampler(Game, {}, 2, 2).obtain_samples(0), "Call initialize"),
+        (lambda: rlpyt.CpuSampler(Game, {}, 2, 2).evaluate_agent(0), "eval_n_envs"),
+        (lambda: start(affinity={"workers_cpus": []}), "workers_cpus"),
+        (lambda: start(bootstrap_value=True), r"value\(\)"),
+        (lambda: start(rank=1), "below world_size"),
+        (lambda: start(gymnasium.make, {"id": "CartPole-v1"}), "use rb.CpuSampler"),
+        (lambda: start(kwargs={"info": {"a": 1}}), "env_info: .* Use a namedtuple"),
+        (lambda: start(kwargs={"info": Score("high")}), "env_info.score: .* Use numbers"),
+        (lambda: start(agent=Bare(Score(0.1))), "agent_info.score: agent.step returned"),
+    ]
+    for case, message in cases:
+        with pytest.raises(rb.RLBuffersError, match=message):
+            case()
+
+
+class OnDevice(Bare):
+    def step(self, observation, prev_action, prev_reward):
+        value = self.model(observation.to(self.model.weight.device))[:, 0]
+        return value.long(), rlpyt.namedarraytuple("Info", "value")(value)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_agent_that_moves_to_the_gpu_after_the_workers_have_started():
+    sampler, agent = rlpyt.GpuSampler(Counter, {}, 6, 3, 0), OnDevice()
+    with running(sampler, agent):
+        agent.model.cuda().load_state_dict({"weight": torch.tensor([[2.0]]), "bias": torch.tensor([1.0])})
+        samples, _ = sampler.obtain_samples(0)
+    assert samples.agent.action[:, 2].tolist() == samples.agent.agent_info.value[:, 2].tolist() == [1, 3, 5, 7, 1, 3]
