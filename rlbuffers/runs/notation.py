@@ -25,6 +25,7 @@ _POINT, _COMMA = 0, 1
 # rlpyt logs `str(value)`, also of a tensor or an array that holds one number.
 _WRAPPED = re.compile(r"(?:tensor|array|np\.\w+)\(\[*([^\[\],]*)\]*(?:, \w+=.*)?\)|\[+([^\[\],]*)\]+")
 _TO_ASCII = {ord("\N{MINUS SIGN}"): ord("-"), **{code + 0xFEE0: code for code in range(0x21, 0x7F)}}  # and full width
+_PLAIN = re.compile(r"-?\d+(\.\d+)?|nan")
 _COULD_BE_COMMA = re.compile(r",|\..*\.")
 
 Readings = tuple[float | None, float | None]  # with a decimal point, and with a decimal comma
@@ -57,7 +58,9 @@ def _read(text: str, notation: re.Pattern[str]) -> float | None:
 
 
 def is_number(cell: str) -> bool:
-    return cell.isdecimal() or (readings(cell) != (None, None) and cell.strip().lower() not in GAP_WORDS - {"nan"})
+    if _PLAIN.fullmatch(cell):
+        return True
+    return readings(cell) != (None, None) and cell.strip().lower() not in GAP_WORDS
 
 
 def read_numbers(

@@ -38,7 +38,7 @@ def summarise(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[st
         "columns": columns,
         "axes": [columns.index(name) for name in (names.STEPS, names.ITERATION, names.SECONDS) if name in columns],
         "first": _first_columns(runs, columns),
-        "parameters": list(_parameters(runs, labels)),
+        "parameters": _parameters(runs, labels),
         "notes": list(notes),
         "points": points,
         "runs": [
@@ -74,16 +74,22 @@ def _first_columns(runs: Sequence[Run], columns: list[str]) -> list[int]:
     return [columns.index(name) for name in dict.fromkeys(chosen or columns[-1:])]
 
 
-def _parameters(runs: Sequence[Run], labels: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _parameters(runs: Sequence[Run], labels: Sequence[str]) -> list[dict[str, Any]]:
     """Each with its values as text, in order, the value of each run, and whether runs are at first grouped by it."""
+    stated = []
     for name in sorted({name for run in runs for name in run.params}):
-        yield _parameter(name, [run.params.get(name, ...) for run in runs], not _REPEAT.search(name))
+        values = [run.params.get(name, ...) for run in runs]
+        unseeded = {re.sub(r"(?i)seed[\W_]?\d+", "", repr(value)) for value in values}  # names such as ppo_seed3
+        stated.append(_parameter(name, values, not _REPEAT.search(name) and len(unseeded) > 1))
     # Runs whose parameters are unknown must not pass for repeats of one experiment.
-    repeats = (re.fullmatch(r"(?i)(run|seed)?[_-]?\d+|run_.*", os.path.basename(label)) for label in labels)
-    folders = [
-        (os.path.dirname(label) or ".") if repeat else label for label, repeat in zip(labels, repeats, strict=True)
-    ]
-    yield {**_parameter("(folder)", folders, not all(run.params for run in runs)), "derived": True}
+    folder = _parameter("(folder)", list(map(_experiment, labels)), not all(run.params for run in runs))
+    twin = any((other["values"], other["of"]) == (folder["values"], folder["of"]) for other in stated)
+    return stated if twin and not folder["groups"] else [*stated, {**folder, "derived": True}]
+
+
+def _experiment(label: str) -> str:
+    above, last = os.path.split(label)
+    return (above or ".") if re.fullmatch(r"(?i)(run|seed)[_-]?\d+|run_.*", last) else label
 
 
 def _parameter(name: str, values: Sequence[Any], groups: bool) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def test_the_controls_group_split_filter_and_smooth(show, tmp_path):
     for env, offset in (("a", 0), ("b", 100)):
         for lr in (1, 10):
             for seed in (0, 1):
-                params = {"env": env, "algo": {"lr": lr, "gamma": 0.9}, "seed": seed}
+                params = {"name": f"ppo_seed{seed}", "env": env, "algo": {"lr": lr, "gamma": 0.9}, "seed": seed}
                 returns = np.array([0, 0, 3, 0, 0, 0, 0, 0, 0]) + offset + lr + 2 * seed
                 write(tmp_path, params, range(0, 90, 10), returns, epsilon=lr / 2)
     page = show()
@@ -80,8 +80,8 @@ def test_the_controls_group_split_filter_and_smooth(show, tmp_path):
     assert starts() == [{"lr = 1, env = a": 2, "lr = 1, env = b": 102, "lr = 10, env = a": 11, "lr = 10, env = b": 111}]
     assert page.locator("#curves .card:first-child .scatterlayer path.js-line").count() >= 8
     assert table(page, "differ")[:2] == [
-        ["runs", "final ReturnAverage", "algo.lr", "env", "run_ID", "seed"],
-        ["2", "2 ± 1.4", "1", "a", "0, 1", "0, 1"],
+        ["runs", "final ReturnAverage", "algo.lr", "env", "name", "run_ID", "seed"],
+        ["2", "2 ± 1.4", "1", "a", "ppo_seed0, ppo_seed1", "0, 1", "0, 1"],
     ]
     assert ["algo.gamma", "0.9"] in table(page, "same")
     for band, half in (("deviation", 2**0.5), ("error", 1), ("range", 1)):

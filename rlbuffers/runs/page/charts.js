@@ -18,7 +18,7 @@ const number = (value, digits = 4) =>
 const duration = (s) => (s < 120 ? `${number(s, 3)} s` : s < 7200 ? `${number(s / 60, 3)} min` : `${number(s / 3600, 3)} h`);
 
 function draw(plot, data, layout, title) {
-  const axis = { gridcolor: "#edf0f5", zerolinecolor: "#d5dae5", linecolor: "#d5dae5", automargin: true };
+  const axis = { gridcolor: "#edf0f5", zerolinecolor: "#d5dae5", linecolor: "#d5dae5", automargin: true, ticklabelstandoff: 5 };
   layout = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5d677c" },
     margin: { l: 8, r: 12, t: 14, b: 8 },
@@ -70,19 +70,19 @@ function curveTraces({ label, colour, curves }, band, logarithmic) {
 }
 
 /** Rows are placed by number, since Plotly would merge equal labels and read some as dates. */
-function rowAxis(labels) {
-  const ticktext = labels.map((label) => literal(shortened(label, 44)));
-  return { tickvals: [...labels.keys()], ticktext, range: [labels.length - 0.5, -0.5], ...RIGID, showgrid: false, ticklabelstandoff: 6 };
+function barLayout(plot, labels, remarks, barmode) {
+  const rigid = { fixedrange: true, zeroline: false };
+  const right = 14 + LETTER * most(remarks.map((text) => text.length));
+  const ticktext = labels.map((label) => literal(shortened(label, Math.max((0.55 * (plot.clientWidth - right)) / LETTER, 8))));
+  return {
+    barmode, hovermode: "closest", margin: { l: 8, r: right, t: 4, b: 26 },
+    xaxis: { ...rigid, range: [0, 1.02], tickformat: ".0%" },
+    yaxis: { ...rigid, tickvals: [...labels.keys()], ticktext, range: [labels.length - 0.5, -0.5], showgrid: false },
+    annotations: remarks.map((text, y) => ({ text, y, x: 1, xref: "paper", xanchor: "left", xshift: 4, showarrow: false })),
+  };
 }
-const RIGID = { fixedrange: true, zeroline: false };
-const BAR = { type: "bar", orientation: "h", width: 0.66, hovertemplate: "%{hovertext}" };
-const barLayout = (labels) => ({
-  hovermode: "closest", margin: { l: 8, r: 8, t: 4, b: 26 },
-  xaxis: { ...RIGID, range: [0, 1.02], tickformat: ".0%" },
-  yaxis: rowAxis(labels),
-});
-const besideRows = (texts) =>
-  texts.map((text, y) => ({ text, y, x: 1, xref: "paper", xanchor: "left", xshift: 4, showarrow: false }));
+const LETTER = 6.5; // pixels, roughly
+const BAR = { type: "bar", orientation: "h", width: 0.66, hovertemplate: "%{hovertext}", textposition: "inside", textangle: 0 };
 
 /** `rows` are {label, seconds}, where seconds is a Map by part. Returns the key, as [name, colour] pairs. */
 function drawTimes(plot, rows) {
@@ -96,17 +96,15 @@ function drawTimes(plot, rows) {
     const color = PART_COLOURS.get(part) ?? MORE_PART_COLOURS[extra.indexOf(part) % MORE_PART_COLOURS.length];
     return {
       ...BAR, name: literal(shortened(part, 40)), x, y: [...rows.keys()], marker: { color },
-      text: x.map((share) => (share >= 0.1 ? `${Math.round(100 * share)}%` : "")), textposition: "inside", insidetextanchor: "middle", textangle: 0,
-      hovertext: seconds.map((s, row) => `${duration(s)}, ${number(100 * x[row], 3)}%`),
+      text: x.map((share) => (share >= 0.1 ? `${Math.round(100 * share)}%` : "")), insidetextanchor: "middle",
+      hovertext: seconds.map((s, row) => `${duration(s)}, ${number(100 * x[row], 3)}%<br>${literal(rows[row].label)}`),
     };
   });
-  const layout = barLayout(rows.map((row) => row.label));
-  const margin = { ...layout.margin, r: 64 };
-  draw(plot, data, { ...layout, margin, barmode: "stack", annotations: besideRows(totals.map(duration)) }, "Where the time went");
+  draw(plot, data, barLayout(plot, rows.map((row) => row.label), totals.map(duration), "stack"), "Where the time went");
   return parts.map((part, place) => [part, data[place].marker.color]);
 }
 
-/** `rows` are {field, share, longest, limit, crops}. Returns the key. */
+/** `rows` are {label, share, longest, limit, crops}. Returns the key. */
 function drawFills(plot, rows) {
   const y = [...rows.keys()];
   const texts = rows.map(
@@ -117,7 +115,7 @@ function drawFills(plot, rows) {
     {
       ...BAR, name: "real values", x: rows.map((row) => row.share), y, marker: { color: "#4f86b8" },
       hovertext: rows.map((row) => `${number(100 * row.share, 3)}%`),
-      text: rows.map((row) => (row.share >= 0.1 ? `${Math.round(100 * row.share)}%` : "")), textposition: "inside", insidetextanchor: "start", textangle: 0,
+      text: rows.map((row) => (row.share >= 0.1 ? `${Math.round(100 * row.share)}%` : "")), insidetextanchor: "start",
       insidetextfont: { color: "#fff" },
     },
     {
@@ -126,8 +124,6 @@ function drawFills(plot, rows) {
       hovertext: texts, hovertemplate: "%{hovertext}", cliponaxis: false,
     },
   ];
-  const layout = barLayout(rows.map((row) => row.field));
-  const margin = { ...layout.margin, r: 14 + 6.5 * most(texts.map((text) => text.length)) };
-  draw(plot, data, { ...layout, margin, barmode: "overlay", annotations: besideRows(texts) }, "How full the padding is");
+  draw(plot, data, barLayout(plot, rows.map((row) => row.label), texts, "overlay"), "How full the padding is");
   return [["real values", "#4f86b8"], ["padding", "#e9ecf3"], ["longest", "#27496d", "diamond"]];
 }

@@ -137,43 +137,48 @@ function addCard(column, groups, split, first) {
     return panels.length > 1 && low < high ? { range: [low - (high - low) * room, high + (high - low) * room] } : {};
   };
   return panels.map(({ traces, heading, plot }) => () => {
-    const xaxis = { type: "linear", title: { text: literal(shortened(against, 80)), standoff: 6 }, exponentformat: "SI" };
+    const xaxis = { type: "linear", title: { text: literal(shortened(against, 80)), standoff: 6, font: { size: 12 } }, exponentformat: "SI" };
     const yaxis = { type: logarithmic ? "log" : "linear", exponentformat: "SI", ...shared(drawn, 0.05) };
     const layout = { xaxis: { ...xaxis, ...shared(ends, 0.01) }, yaxis, hovermode: groups.length > 12 ? "closest" : "x unified" };
     draw(plot, traces, layout, [columnLabel(column), heading].filter(Boolean).join(", "));
   });
 }
 
-function showBars(card, rows, drawRows, hint, otherwise) {
+/** Sizes a card, and returns the function that draws its bars. */
+function addBars(card, rows, drawRows, hint, otherwise) {
   const plot = card.querySelector(".plot");
   card.querySelector(".hint").textContent = rows.length ? hint : otherwise;
   plot.hidden = !rows.length;
+  card.classList.toggle("wide", rows.some((row) => row.label.length > 34));
   Plotly.purge(plot);
   plot.style.height = `${34 + 28 * rows.length}px`;
-  const key = rows.length ? drawRows(plot, rows) : [];
-  card.querySelector(".key").replaceChildren(...key.map(([name, ...look]) => element("span", {}, swatch(...look), name)));
+  return () => {
+    const key = rows.length ? drawRows(plot, rows) : [];
+    card.querySelector(".key").replaceChildren(...key.map(([name, ...look]) => element("span", {}, swatch(...look), name)));
+  };
 }
 
-function showTimes(groups) {
+function addTimes(groups) {
   const rows = groups.flatMap(({ label, runs }) => {
     const timed = runs.filter((run) => sum(run.times.map(([, seconds]) => seconds)) > 0);
     const parts = [...gather(timed.flatMap((run) => run.times), ([part]) => part)];
     const seconds = new Map(parts.map(([part, found]) => [part, sum(found.map(([, s]) => s)) / timed.length]));
     return timed.length ? [{ label, seconds }] : [];
   });
-  showBars($("#time"), rows, drawTimes, "Shares of a run's time, and its mean total.", "These runs logged no times.");
+  return addBars($("#time"), rows, drawTimes, "Shares of a run's time, and its mean total.", "These runs logged no times.");
 }
 
-function showFills(runs) {
+function addFills(runs) {
   const byField = gather(runs.flatMap((run) => run.fills), (fill) => JSON.stringify([fill.field, fill.limit]));
   const rows = [...byField.values()].map((fills) => ({
-    ...fills[0],
+    label: fills[0].field,
+    limit: fills[0].limit,
     share: mean(fills.map((fill) => fill.share)),
     longest: most(fills.map((fill) => fill.longest)),
     crops: sum(fills.map((fill) => fill.crops)),
   }));
-  const hint = "Each field's real share of its memory, and its longest value against its maximum.";
-  showBars($("#fill"), rows, drawFills, hint, "These runs logged no field of varying size.");
+  const hint = "Each field's use of its memory, and its longest against its maximum.";
+  return addBars($("#fill"), rows, drawFills, hint, "These runs logged no field of varying size.");
 }
 
 function fillTable(table, names, rows) {
@@ -219,8 +224,9 @@ function showColumns() {
 function update() {
   const passing = RUNS.filter((run) => VARYING.every((each) => !state.excluded.get(each).has(valueIn(run, each))));
   const split = VARYING[$("#split").value];
-  // Within a panel the split's parameter is constant, so a colour means the same in every panel.
-  const grouping = VARYING.filter((parameter) => state.grouping.has(parameter) && parameter !== split);
+  // What is constant within each panel gives no colour, so that a colour means the same in every panel.
+  const panels = [...gather(RUNS, (run) => split && valueIn(run, split)).values()];
+  const grouping = VARYING.filter((each) => state.grouping.has(each) && panels.some((panel) => differsIn(panel, each)));
   const groups = groupsOf(passing, grouping);
   const visible = groups.filter((group) => !state.muted.has(group.key));
   const runs = visible.flatMap((group) => group.runs);
@@ -240,8 +246,7 @@ function update() {
   showLegend(groups);
   const scrolled = scrollY; // the page is briefly shorter while its charts are replaced
   showCurves(visible, split);
-  showTimes(lines);
-  showFills(runs);
+  for (const drawing of [addTimes(lines), addFills(runs)]) drawing();
   showParameters(lines, runs);
   scrollTo(scrollX, scrolled);
 }
