@@ -56,9 +56,10 @@ class VecEnv(vec_env.VecEnv):
         return _ordered(results.observations)
 
     def step_async(self, actions: Any) -> None:
-        if not np.iterable(actions) or isinstance(actions, dict) or len(actions) != self.num_envs:
+        rows: Any = list(actions) if type(actions) is not np.ndarray and np.iterable(actions) else actions
+        if not np.iterable(rows) or isinstance(actions, dict) or len(rows) != self.num_envs:  # type: ignore[arg-type]
             raise SchemaError(f"got {describe(actions)}", f"Give one for each of {self.num_envs} envs.", "action")
-        self._team.send(actions if type(actions) is np.ndarray else list(actions), self._team.everyone)
+        self._team.send(rows, self._team.everyone)
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         results = self._team.receive(self.workers)

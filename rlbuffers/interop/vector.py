@@ -67,6 +67,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         schema: Mapping[str, Schema] | None = None,
         maxima: Mapping[str, Any] | None = None,
         observation_mode: Any = "same",
+        start_method: str | None = None,
         **options: Unpack[TeamOptions],
     ) -> None:
         self.autoreset_mode, self.observation_mode = _checked_mode(autoreset_mode), observation_mode
@@ -75,7 +76,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         given, self._maxima = checked_schema(schema, maxima)
         if unknown := [name for name in given if name not in ("observation", "action")]:
             raise ConfigError(f"A vector environment's schema has only observation and action, got {unknown[0]!r}.")
-        self._team = team = Team(env_fns, **options)
+        self._team = team = Team(env_fns, start_method=start_method, **options)
         self.num_envs, self.groups, self.workers = team.count, tuple(team.groups), len(team.groups)
         with team.closing_on_failure():
             first, found = team.descriptions[0], [each.observation_space for each in team.descriptions]
@@ -161,7 +162,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """A copy of each environment's generator."""
         return self.get_attr("np_random")

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,7 +100,7 @@ class VectorHost:
         chores: dict[str, Callable[..., Any]] = {
             "step": lambda frozen: stepper.step(thaw(frozen)),
             "reset": stepper.reset,
-            "each": lambda *order: (self._each(*order), stepper.look_up_methods())[0],
+            "each": partial(self._each, stepper),
             "close": lambda: _attempt(self.close),
         }
         while True:
@@ -119,7 +120,7 @@ class VectorHost:
                 name, *arguments = take()
                 put(chores[name](*arguments))
 
-    def _each(self, function: Any, columns: list[int]) -> tuple[bool, Any]:
+    def _each(self, stepper: Stepper, function: Any, columns: list[int]) -> tuple[bool, Any]:
         def results() -> list[Any]:
             apply, found = thaw(function), []
             for column in columns:
@@ -127,7 +128,9 @@ class VectorHost:
                     found.append(freeze_part(apply(self._envs[column], column), "the result"))
             return found
 
-        return _attempt(results)
+        outcome = _attempt(results)
+        stepper.look_up_methods()
+        return outcome
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:  # which goes on to the others if one fails

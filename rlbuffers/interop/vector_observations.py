@@ -157,7 +157,8 @@ def _is_fixed(schema: Schema) -> bool:
 def _batcher(space: Any) -> Callable[[list[Any]], Any]:
     if space is None or concatenate.dispatch(type(space)) is concatenate.dispatch(spaces.Space):
         return tuple
-    return lambda values: concatenate(space, values, create_empty_array(space, len(values)))  # a user's own way
+    empty: Any = partial(create_empty_array, space)
+    return lambda values: concatenate(space, values, empty(len(values)))  # as the user has registered it
 
 
 def _fit(field: Array, site: Site, value: Any) -> np.ndarray:

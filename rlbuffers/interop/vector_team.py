@@ -28,7 +28,7 @@ from rlbuffers.interop.vector_observations import Observations
 from rlbuffers.sampling import limits
 from rlbuffers.sampling.factories import export_registry, factories_for
 from rlbuffers.sampling.pool import Crew, WorkerPool
-from rlbuffers.sampling.samplers import _CORES_WITH_ONE_TO_SPARE, _cpus
+from rlbuffers.sampling.samplers import served_cpus
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec, split
 from rlbuffers.schema import Array
@@ -44,7 +44,6 @@ class TeamOptions(TypedDict, total=False):
 
     num_envs: int | None
     workers: int | None
-    start_method: str | None
     pin: bool | Sequence[int]
     timeout: float | None
 
@@ -82,7 +81,7 @@ class Team:
         factories = _factories(env_fns, num_envs)
         self.count, cores = len(factories), usable_cores()
         spec = BatchSpec(1, self.count)
-        cpus = _cpus(cores - (cores >= _CORES_WITH_ONE_TO_SPARE) if workers is None else workers, spec, pin)
+        cpus = served_cpus(workers, spec, pin)
         limits.check_start(spec, {}, len(cpus))
         if timeout is not None and not real_number("timeout", timeout):
             raise ConfigError("timeout must be a number of seconds above 0, or None, got 0.")

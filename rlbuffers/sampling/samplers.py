@@ -77,13 +77,18 @@ class GpuSampler(Sampler):
         pin: bool | Sequence[int] = False,
         **options: Unpack[Options],
     ) -> None:
-        if workers is None:
-            cores = usable_cores()
-            workers = cores - (cores >= _CORES_WITH_ONE_TO_SPARE)
         self.device = _device(device)
-        self._crew = Crew(_cpus(workers, spec, pin), start_method)
+        self._crew = Crew(served_cpus(workers, spec, pin), start_method)
         self._serving = Serving(self.device, whole_number("groups", groups), cuda_graph)
         super().__init__(make_env, policy, spec, **options)
+
+
+def served_cpus(workers: int | None, spec: BatchSpec, pin: bool | Sequence[int]) -> list[int | None]:
+    """The core or None of each worker, where they meet the caller at every step."""
+    if workers is None:
+        cores = usable_cores()
+        workers = cores - (cores >= _CORES_WITH_ONE_TO_SPARE)
+    return _cpus(workers, spec, pin)
 
 
 def _cpus(workers: int, spec: BatchSpec, pin: bool | Sequence[int]) -> list[int | None]:
