@@ -13,6 +13,7 @@ from rlbuffers.cli.display import say
 from rlbuffers.cli.stopping import Stop
 from rlbuffers.cli.task import Task, _callable, load_task
 from rlbuffers.cli.terminal import printable
+from rlbuffers.cluster.sampler import RaySampler
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import format_bytes
 from rlbuffers.datasets.minari_writer import MinariWriter
@@ -79,7 +80,11 @@ def _open_sampler(config: Config, task: Task, policy: Any, steps: int) -> Sample
     options: dict[str, Any] = {"seed": chosen.seed, "schema": schema, "observe": task.observe, "clip_actions": True}
     if chosen.kind == "serial":
         return SerialSampler(task.make_env, policy, spec, **options)
-    options.update(workers=chosen.workers, start_method=chosen.start_method, pin=chosen.pin, timeout=chosen.timeout)
+    options.update(workers=chosen.workers, timeout=chosen.timeout)
+    if chosen.kind == "ray":
+        options.update(actors=chosen.actors, address=chosen.address, wait=chosen.wait)
+        return RaySampler(task.make_env, policy, spec, **options)
+    options.update(start_method=chosen.start_method, pin=chosen.pin)
     if chosen.kind == "cpu":
         return CpuSampler(task.make_env, policy, spec, **options)
     options.update(device=chosen.device, groups=chosen.groups, cuda_graph=chosen.cuda_graph)

@@ -23,6 +23,7 @@ _A_SIZE = {"range": (1, MAX_LENGTH)}
 _A_YEAR = 365 * 86400  # seconds
 _FREE_ON_RESUME = (
     *(f"sampler.{key}" for key in ("kind", "workers", "start_method", "pin", "device", "groups", "cuda_graph")),
+    *("sampler.actors", "sampler.address", "sampler.wait"),
     *("sampler.timeout", "sampler.on_failure", "checkpoint.seconds", "checkpoint.grace"),
     *(f"learner.{key}" for key in ("steps", "threads", "eval_episodes", "dataset")),
 )
@@ -73,7 +74,7 @@ class BatchSection:
 class SamplerSection:
     """Each kind ignores the keys that it has no use for, so that `--set sampler.kind=` is enough to swap them."""
 
-    kind: Literal["serial", "cpu", "gpu"] = "cpu"
+    kind: Literal["serial", "cpu", "gpu", "ray"] = "cpu"
     seed: int = within(0, 0, 2**63 - 1)
     stagger: int = within(0, 0)
     workers: int | None = within(None, 1)
@@ -82,6 +83,9 @@ class SamplerSection:
     device: str | None = None
     groups: int = within(1, 1)
     cuda_graph: bool = False
+    actors: int | None = within(None, 1)
+    address: str | None = None
+    wait: float = within(0.0, 0, _A_YEAR)
     timeout: float | None = within(None, 0.001, _A_YEAR)
     on_failure: Literal["raise", "restart"] = "raise"
 

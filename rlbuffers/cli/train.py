@@ -22,6 +22,7 @@ from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.stopping import Stop, outlasting_sigterm
 from rlbuffers.cli.task import Task, load_task
 from rlbuffers.cli.training import Training
+from rlbuffers.cluster.sampler import RaySampler
 from rlbuffers.core.text import format_table
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.settings import CloningSettings
@@ -105,8 +106,11 @@ def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
             warn("sampler.timeout and sampler.on_failure have no effect without workers. Set sampler.kind to cpu.")
         return SerialSampler(task.make_env, agent, spec, **options)
     make_env = partial(outlasting_sigterm, task.make_env, os.getpid())
-    options.update(workers=chosen.workers, start_method=chosen.start_method, pin=chosen.pin)
-    options.update(timeout=chosen.timeout, on_failure=chosen.on_failure)
+    options.update(workers=chosen.workers, timeout=chosen.timeout, on_failure=chosen.on_failure)
+    if chosen.kind == "ray":
+        options.update(actors=chosen.actors, address=chosen.address, wait=chosen.wait)
+        return RaySampler(make_env, agent, spec, **options)
+    options.update(start_method=chosen.start_method, pin=chosen.pin)
     if chosen.kind == "cpu":
         return CpuSampler(make_env, agent, spec, **options)
     options.update(device=chosen.device, groups=chosen.groups, cuda_graph=chosen.cuda_graph)
@@ -114,5 +118,5 @@ def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
 
 
 def _describe(sampler: Sampler) -> str:
-    extras = [f"{name}={getattr(sampler, name)}" for name in ("workers", "device") if hasattr(sampler, name)]
+    extras = [f"{name}={getattr(sampler, name)}" for name in ("actors", "workers", "device") if hasattr(sampler, name)]
     return ", ".join([type(sampler).__name__, f"T={sampler.spec.T}", f"B={sampler.spec.B}", *extras])
