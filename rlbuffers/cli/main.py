@@ -11,7 +11,7 @@ from typing import NoReturn
 from rlbuffers import __version__
 from rlbuffers.cli.config import load_config
 from rlbuffers.cli.terminal import printable
-from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
+from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, real_number
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,6 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     folder.add_argument("--resume", metavar="RUN", help="continue the run in this folder from its newest checkpoint")
 
     _add_config(add("plan", _plan, "print a rollout's layout, its memory, and how much of it is padding"))
+
+    tune = add("tune", _tune, "try the samplers on a config's environment and policy, and print the fastest settings")
+    _add_config(tune)
+    tune.add_argument("--seconds", type=float, default=2.0, metavar="S", help="for each trial; by default 2")
 
     collect = add("collect", _collect, "step a config's environment, and save the steps as a dataset")
     _add_config(collect)
@@ -114,6 +118,13 @@ def _plan(options: argparse.Namespace) -> None:
     from rlbuffers.cli import plan
 
     plan.run(config)
+
+
+def _tune(options: argparse.Namespace) -> None:
+    config, seconds = load_config(options.config, options.set), real_number("--seconds", options.seconds, 0, 3600)
+    from rlbuffers.cli import tune
+
+    tune.run(config, seconds)
 
 
 def _collect(options: argparse.Namespace) -> None:

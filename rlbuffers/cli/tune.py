@@ -1,0 +1,134 @@
+"""`rlbuffers tune`: try the samplers on a config's own environment and policy, and name the fastest."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from rlbuffers.cli.config import Config, SamplerSection
+from rlbuffers.cli.display import kernels, say
+from rlbuffers.cli.learners import choose_recipe, policy_info
+from rlbuffers.cli.samplers import open_sampler
+from rlbuffers.cli.task import Task, load_task
+from rlbuffers.cli.terminal import printable
+from rlbuffers.core.errors import RLBuffersError
+from rlbuffers.core.machine import usable_cores
+from rlbuffers.sampling.sampler import Sampler
+from rlbuffers.sampling.spec import BatchSpec, split
+
+Trial = dict[str, Any]  # keys of the [sampler] table
+
+
+def run(config: Config, seconds: float) -> None:
+    task, spec = load_task(config), BatchSpec(config.batch.T, config.batch.B)
+    torch.set_num_threads(config.learner.threads)
+    torch.manual_seed(config.sampler.seed)
+    agent, schema = choose_recipe(config, task, None)[0], {**task.schema, "policy_info": policy_info(config)}
+    plain = replace(config.sampler, pin=False, groups=1, cuda_graph=False, on_failure="raise")
+    cores, device = usable_cores(), config.sampler.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    say(printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernels()}"))
+
+    tried = list(trials(cores, spec.B, device))
+    width = max(len(_spelled(trial)) for trial in tried)
+    limit = _limit(plain, task, agent.random_policy, spec, cores, seconds)
+    say(f"\n{'':{width}}  {'steps/s':>10}  of the limit")
+    say(f"{'the limit: environments alone':{width}}  {limit:10,.0f}")
+    results = []
+    for trial in tried:
+        try:
+            agent.to(trial.get("device", "cpu"))
+            with open_sampler(replace(plain, **trial), task, agent, spec, schema) as sampler:
+                results.append((rate := _rate(sampler, seconds), trial))
+        except (RLBuffersError, RuntimeError) as error:
+            if not results:  # the serial sampler has failed, so the fault is the task's
+                raise
+            say(f"{_spelled(trial):{width}}  failed: {printable(str(error).strip().splitlines()[0])}")
+        else:
+            say(f"{_spelled(trial):{width}}  {rate:10,.0f}  {rate / limit:12.0%}")
+    best = max(results, key=lambda result: result[0])[1]
+    # So that the settings hold when they are put over the config's own.
+    resets = {key: getattr(plain, key) for key in ("pin", "groups", "cuda_graph") if key not in best}
+    best = {**best, **{key: value for key, value in resets.items() if value != getattr(config.sampler, key)}}
+    say("\n".join(["", "# The fastest:", "[sampler]", *(f"{key} = {_toml(value)}" for key, value in best.items())]))
+
+
+def trials(cores: int, B: int, device: str) -> Iterator[Trial]:
+    """The settings worth trying. A `GpuSampler`'s caller is busy too, so it is also tried with a core left for it."""
+    yield {"kind": "serial"}
+    for workers in sorted({min(count, B) for count in (cores // 4, cores // 2, cores) if count > 1}):
+        yield {"kind": "cpu", "workers": workers}
+    if cores > 1 and B > 1:
+        yield {"kind": "cpu", "workers": min(cores, B), "pin": True}
+    for workers in sorted({min(count, B) for count in (cores // 2, cores - 1, cores) if count}):
+        for groups in (1, 2)[:B]:
+            trial = {"kind": "gpu", "device": device, "workers": workers, "groups": groups}
+            yield from [trial, {**trial, "cuda_graph": True}] if device.startswith("cuda") else [trial]
+
+
+class Timed:
+    """An environment that adds up the time inside its own `step` and `reset`."""
+
+    def __init__(self, make_env: Callable[[], Any]) -> None:
+        self._env, self._seconds = make_env(), 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_env"], name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def step(self, action: Any) -> Any:
+        start = time.perf_counter()
+        result = self._env.step(action)
+        self._seconds += time.perf_counter() - start
+        return result
+
+    def reset(self, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = self._env.reset(**options)
+        self._seconds += time.perf_counter() - start
+        return result
+
+    def take_seconds(self) -> float:
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+
+def _limit(chosen: SamplerSection, task: Task, policy: Any, spec: BatchSpec, cores: int, seconds: float) -> float:
+    """Steps a second if only the environments took time, on every core at once. A bare loop of fixed actions would
+    do for some, but others take only legal ones."""
+    workers = min(cores, spec.B)
+    timed = replace(task, make_env=partial(Timed, task.make_env))
+    with open_sampler(replace(chosen, kind="cpu", workers=workers), timed, policy, spec, task.schema) as sampler:
+        sampler.collect()
+        sampler.call("take_seconds")
+        steps = _collect_for(sampler, seconds)[0] * spec.T
+        spent = sampler.call("take_seconds")
+    return sum(steps * len(envs) / sum(spent[b] for b in envs) for envs in split(range(spec.B), workers))
+
+
+def _rate(sampler: Sampler, seconds: float) -> float:
+    sampler.collect()  # which compiles the write plan and warms the caches
+    rollouts, elapsed = _collect_for(sampler, seconds)
+    return rollouts * sampler.spec.size / elapsed
+
+
+def _collect_for(sampler: Sampler, seconds: float) -> tuple[int, float]:
+    start, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - start < seconds:
+        sampler.collect()
+        count += 1
+    return count, time.perf_counter() - start
+
+
+def _spelled(trial: Trial) -> str:
+    return " ".join(f"{key}={_toml(value)}" for key, value in trial.items()).replace('"', "")
+
+
+def _toml(value: Any) -> str:
+    return f'"{value}"' if isinstance(value, str) else str(value).lower()
