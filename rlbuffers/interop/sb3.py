@@ -56,8 +56,10 @@ class VecEnv(vec_env.VecEnv):
         return _ordered(results.observations)
 
     def step_async(self, actions: Any) -> None:
-        rows: Any = list(actions) if type(actions) is not np.ndarray and np.iterable(actions) else actions
-        if not np.iterable(rows) or isinstance(actions, dict) or len(rows) != self.num_envs:  # type: ignore[arg-type]
+        rows: Any = actions
+        if type(actions) is not np.ndarray or not actions.ndim:
+            rows = list(actions) if np.iterable(actions) and not isinstance(actions, dict) else []
+        if len(rows) != self.num_envs:
             raise SchemaError(f"got {describe(actions)}", f"Give one for each of {self.num_envs} envs.", "action")
         self._team.send(rows, self._team.everyone)
 

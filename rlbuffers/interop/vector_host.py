@@ -189,6 +189,9 @@ class Stepper:
         write, add_info, resets, latest = self._write, self._infos.add, self._resets, self._latest
         before, same_step = self._ended, self._desk.autoreset == "SAME_STEP"
         due = set(before) if before and self._desk.autoreset == "NEXT_STEP" else ()
+        # Between two steps the caches are cold, so infos wait for the end of the loop. That is safe for numbers only.
+        waiting: dict[int, Any] = {}
+        may_wait = dict if self._infos.only_numbers else None
         for b in before:
             terminated_at[b] = truncated_at[b] = False
         self._ended, finals, b = [], [], self._columns.start
@@ -217,7 +220,10 @@ class Stepper:
                 write(b, observation)
                 latest[b] = observation
                 if info:
-                    add_info(b, info)
+                    if type(info) is may_wait:
+                        waiting[b] = info.copy()
+                    else:
+                        add_info(b, info)
         except (Exception, SystemExit) as error:
             with blame(b):
                 in_the_loop = error.__traceback__ is not None and error.__traceback__.tb_next is None
@@ -225,6 +231,8 @@ class Stepper:
                     problem = f"its result cannot be read: {str(error).split('.')[0]}"
                     raise SchemaError(problem, _STEP_FIX, "step") from error
                 raise
+        if waiting:
+            self._infos.add_together(waiting)
         return self._report(finals)
 
     def _report(self, finals: list[Any]) -> Report | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -44,6 +45,29 @@ class InfoPacker:
         self._known: dict[tuple[Any, ...], Any] = {}
         self._filling: list[tuple[Layout, list[int], list[bytes]]] = []
         self._others: list[Block] = []
+        self._usual: tuple[Any, Any, Any] = None, None, None  # the last uniform step's form, layout and packer
+        self.only_numbers = True  # whether every info so far has been packed
+
+    def add_together(self, infos: dict[int, dict[str, Any]]) -> None:
+        """`add` for a whole step's dicts, by column. It takes a few calls if they are as the last step's were."""
+        columns, dicts = [*infos], infos.values()
+        values = [*chain.from_iterable(map(dict.values, dicts))]
+        form = columns, [*chain.from_iterable(dicts)], [*map(type, values)]
+        usual, layout, pack = self._usual
+        if form == usual:
+            try:
+                return self._others.append((layout, columns, pack(*values)))
+            except struct.error:
+                pass
+        for column, info in infos.items():
+            try:
+                self.add(column, info)
+            except SchemaError as error:
+                error.env = column
+                raise
+        if len(self._filling) == 1 and self._filling[0][1] == columns:
+            layout = self._filling[0][0]
+            self._usual = form, layout, struct.Struct("=" + layout[1].translate(_STORED) * len(columns)).pack
 
     def add(self, column: int, info: Any) -> None:
         if type(info) is dict:
@@ -64,6 +88,7 @@ class InfoPacker:
                     return
         if not hasattr(info, "items"):
             raise SchemaError(f"is a {type(info).__name__}", "Return a dict.", "info")
+        self.only_numbers = False
         self._others.append((None, [column], freeze_part(info, "info")))
 
     def _learn(self, signature: tuple[Any, ...], info: dict[Any, Any]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import io
+import marshal
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,7 @@ class Mailbox:
         return Mailbox, self._first
 
     def put(self, message: Any) -> None:
-        data = b"" if message is None else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data = b"" if message is None else marshal.dumps(message, 2)
         if len(data) > len(self._body):
             body = allocate(Array((), "uint8"), 2 * len(data), shared=True)
             address = dumps(body)
@@ -51,7 +52,7 @@ class Mailbox:
             return None
         if self._header[1] != self._moves:
             self._body, self._moves = pickle.loads(self._address.data).data, self._header[1]
-        return pickle.loads(self._body[:size])
+        return marshal.loads(self._body[:size])
 
 
 class Switchboard:

@@ -264,6 +264,29 @@ def test_infos_of_every_kind(mode, workers):
     assert agree([Informative] * 7, mode, 150, workers=workers)
 
 
+class Steady(Sampled):
+    """The same numbers at nearly every step, but now and then in another order or of another type."""
+
+    def __init__(self):
+        super().__init__(copy.deepcopy(BOX))
+        self.info = {}
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {}
+
+    def step(self, action):
+        x, y, chance = self.np_random.random(3) * 100
+        items = [("x", x), ("y", float(y) if chance < 96 else int(y)), ("z", np.float32(y))]
+        self.info.clear()
+        self.info.update(items if chance > 4 else [("y", x), ("x", float(y)), items[2]])
+        return super().step(action)[0], 0, chance % 1 < 0.05, False, self.info
+
+
+@MODES
+def test_infos_that_seldom_change(mode):
+    assert agree([Steady] * 6, mode, 200)
+
+
 def test_infos_whose_keys_never_repeat():
     class Diarist(Counting):
         def step(self, action):
