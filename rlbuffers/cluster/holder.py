@@ -9,6 +9,7 @@ import math
 import pickle
 import time
 import traceback
+import warnings
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -53,8 +54,6 @@ class _Call:
 
 class Holder:
     def __init__(self, settings: Settings) -> None:
-        import ray
-
         self._settings = settings
         self._checkpoint = Checkpoint(settings.checkpoint) if settings.checkpoint else None
         self._opened, self._changed = asyncio.Event(), asyncio.Event()
@@ -69,7 +68,7 @@ class Holder:
         self._unsaved, self._save_error = False, ""
         self._saver: asyncio.Task[None] | None = None
         adopt_paths(settings.paths)
-        if self._checkpoint and ray.get_runtime_context().was_current_actor_reconstructed:
+        if self._checkpoint and _is_a_restart():
             self._come_back(self._checkpoint)
 
     def _come_back(self, checkpoint: Checkpoint) -> None:
@@ -325,6 +324,13 @@ class Holder:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(deadline - time.monotonic(), _LOOK_AGAIN)):
                 await self._changed.wait()
+
+
+def _is_a_restart() -> bool:
+    import ray
+
+    with warnings.catch_warnings(record=True):  # Ray warns about its own use of something deprecated
+        return ray.get_runtime_context().was_current_actor_reconstructed
 
 
 def _remember(latest: OrderedDict[str, Any], caller: str, value: Any) -> None:

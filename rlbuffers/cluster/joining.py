@@ -89,8 +89,10 @@ def _join(ray: Any, address: str | None) -> None:
         ray.shutdown()
         if isinstance(error, ray.exceptions.AuthenticationError):
             raise ClusterError(f"The Ray cluster at {head} did not accept this process's token. {error}") from None
+        cause = str(error.__cause__ or error).strip()
+        cause = cause.splitlines()[-1] if "Traceback" in cause else cause
         raise ClusterError(
-            f"The Ray cluster at {head} could not be joined: {error.__cause__ or error} Check that this is the head's "
+            f"The Ray cluster at {head} could not be joined: {cause} Check that this is the head's "
             "own port, that this machine is one of its nodes, and that all have the same Ray and Python."
         ) from error
 

@@ -75,10 +75,11 @@ def serve(
         "name": name,
         "namespace": NAMESPACE,
         "num_cpus": 0,
+        "memory": 1,  # Ray puts an actor that asks for nothing on a node at random, whichever it prefers
         "max_concurrency": _CALLERS,
         "max_restarts": 0 if checkpoint is None else -1,
         "lifetime": "detached" if detached else None,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(_node_id(session, node), soft=not in_file),
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(_node_id(session, node), soft=checkpoint is not None),
         "enable_task_events": False,
     }
     try:

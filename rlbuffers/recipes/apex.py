@@ -1,0 +1,143 @@
+"""DQN on a cluster, after Ape-X: several collectors feed one prioritised table, and one learner draws from it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlbuffers.cluster.joining import Session, adopt_paths, import_paths
+from rlbuffers.cluster.placement import Placement
+from rlbuffers.cluster.serving import serve
+from rlbuffers.core.errors import NotEnoughData, WorkerError, whole_number
+from rlbuffers.core.tree import tree_map
+from rlbuffers.recipes.learner import Learner
+from rlbuffers.recipes.mlp import QAgent
+from rlbuffers.recipes.settings import DqnSettings
+from rlbuffers.replay.replay import Replay
+from rlbuffers.replay.selectors import Prioritized
+from rlbuffers.replay.views import Transitions
+from rlbuffers.sampling.factories import MakeEnv
+from rlbuffers.sampling.pickling import dumps
+from rlbuffers.sampling.samplers import SerialSampler
+from rlbuffers.sampling.spec import BatchSpec
+
+_BOLDEST = 0.4  # the first collector's epsilon
+
+
+class Progress(NamedTuple):
+    steps: int  # collected so far, by all
+    updates: int
+    returns: list[float]  # of the episodes that have ended since the last report
+
+
+class Collector:
+    """An actor. `run` goes on in one thread, while the learner calls `exchange` in another."""
+
+    def __init__(self, paths: list[str], parcel: bytes, epsilon: float) -> None:
+        adopt_paths(paths)
+        torch.set_num_threads(1)
+        self.make_env, self.agent = pickle.loads(parcel)
+        self.epsilon, self.steps = epsilon, 0
+        self.weights: dict[str, np.ndarray] = {}
+        self.returns: list[float] = []
+
+    def run(self, replay: Any, spec: BatchSpec, seed: int, rollouts: int) -> None:
+        with SerialSampler(self.make_env, self.agent.train(), spec, seed=seed) as sampler:
+            for _ in range(rollouts):
+                if weights := self.weights:
+                    self.agent.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+                self.agent.epsilon.fill_(self.epsilon)
+                rollout = sampler.collect()
+                replay.extend(rollout)  # which waits while the collectors are too far ahead of the learner
+                self.steps += spec.size
+                self.returns.extend(episode.total_reward for episode in rollout.episodes)
+
+    def exchange(self, weights: dict[str, np.ndarray]) -> tuple[int, list[float]]:
+        self.weights = weights
+        return self.steps, [self.returns.pop(0) for _ in range(len(self.returns))]
+
+
+def train(
+    make_env: MakeEnv, agent: QAgent, spec: BatchSpec, settings: DqnSettings, collectors: int = 2, seed: int = 0
+) -> Iterator[Progress]:
+    """Train `agent` in the caller, and report after each `settings.updates` gradient steps.
+
+    Each collector takes one CPU of the running cluster, and steps `spec.B` environments. The table's rate limit keeps
+    `settings.updates` gradient steps to each rollout, however fast either side is.
+    """
+    collectors, session = whole_number("collectors", collectors), Session()
+    with SerialSampler(make_env, None, BatchSpec(1, spec.B), seed=seed) as trial:
+        learner, schema = Learner(trial, agent, settings), trial.schema
+    table = Replay(
+        {part: schema[part] for part in ("observation", "action")},
+        settings.capacity,
+        view=Transitions(settings.n_step, settings.gamma),
+        selector=Prioritized(settings.alpha, settings.beta),
+        min_size=min(settings.warmup, settings.steps),
+        samples_per_insert=settings.updates * settings.minibatch / spec.size,
+        max_lead=2 * collectors * spec.size,
+        seed=seed,
+    )
+    with contextlib.ExitStack() as stack:
+        placement = stack.enter_context(contextlib.closing(Placement(session, [{"CPU": 1}] * collectors, 0)))
+        replay = serve(table)
+        stack.callback(replay.shutdown)
+        # Each collector explores at a fixed rate of its own.
+        epsilons = np.geomspace(max(settings.epsilon, 1e-4), _BOLDEST, collectors).tolist()
+        kind, parcel = session.ray.remote(Collector), dumps((make_env, copy.deepcopy(agent).cpu()))
+        actors = [
+            kind.options(max_concurrency=2, **placement.options(i)).remote(import_paths(), parcel, epsilon)
+            for i, epsilon in enumerate(epsilons)
+        ]
+        seeds = np.random.SeedSequence(seed).generate_state(collectors).tolist()
+        rollouts = math.ceil(settings.steps / spec.size / collectors)
+        running = [actor.run.remote(replay, spec, own, rollouts) for actor, own in zip(actors, seeds, strict=True)]
+
+        target, steps, updates = copy.deepcopy(agent).requires_grad_(False), 0, 0
+        while True:
+            progress, before = min(steps / settings.steps, 1), updates
+            replay.selector.beta = settings.beta + progress * (1 - settings.beta)
+            learner.optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - progress)
+            with contextlib.suppress(NotEnoughData):  # so that a collector's failure or end is noticed
+                for drawn in replay.batches(
+                    settings.minibatch, device=learner.device, count=settings.updates, timeout=1
+                ):
+                    if updates == before:
+                        agent.adapt(tree_map(lambda leaf: leaf[None], drawn.data.observation))
+                    if updates % settings.target_every == 0:
+                        target.load_state_dict(agent.state_dict())
+                    replay.update_priorities(drawn.keys, _descend(learner, target, drawn))
+                    updates += 1
+
+            ray = session.ray
+            weights = ray.put({name: tensor.cpu().numpy() for name, tensor in agent.state_dict().items()})
+            try:
+                ended, running = ray.wait(running, num_returns=len(running), timeout=0)
+                ray.get(ended)
+                counts, returns = zip(*ray.get([actor.exchange.remote(weights) for actor in actors]), strict=True)
+            except ray.exceptions.RayError as error:
+                raise WorkerError(f"A collector failed: {error}") from None
+            learner.steps = steps = sum(counts)
+            yield Progress(steps, updates, [total for own in returns for total in own])
+            if not running:
+                return
+
+
+def _descend(learner: Learner, target: QAgent, drawn: Any) -> torch.Tensor:
+    """One step of double DQN. The result is each row's new priority."""
+    agent, batch = learner.agent, drawn.data
+    with torch.no_grad():
+        best = agent.q_values(batch.next_observation).argmax(1, keepdim=True)
+        later = target.q_values(batch.next_observation).gather(1, best)[:, 0]
+        goal = batch.reward * learner.settings.reward_scale + batch.discount * later
+    value = agent.q_values(batch.observation).gather(1, batch.action.long()[:, None] - agent.start)[:, 0]
+    errors = torch.nn.functional.huber_loss(value, goal, reduction="none")
+    learner.descend((drawn.weights * errors).sum() / drawn.weights.sum())
+    return (value.detach() - goal).abs()

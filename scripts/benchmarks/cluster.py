@@ -1,0 +1,160 @@
+"""`RaySampler` beside `CpuSampler` on the same cores, the bytes that cross a link, and what a step costs each side."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import rlbuffers as rb
+from benchmarks import cluster_nodes
+from benchmarks.cluster_nodes import Cluster, Node
+from benchmarks.results import Results
+from benchmarks.sampling import SPEED, sampler
+from benchmarks.timing import Timing, progress, repeated
+from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
+from rlbuffers.cluster.wire import weight
+from rlbuffers.core.machine import usable_cores
+
+ROWS = ("halfcheetah", "traffic", "costs", "table")
+FAR = {"far": 1}  # the resource that only the second node has
+
+
+def run(timing: Timing, only: Sequence[str] | None) -> Results:
+    """Run this module again, where Ray has no way out."""
+    if obstacle := cluster_nodes.obstacle():
+        return Results(absent={"the cluster": obstacle})
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        command = [sys.executable, "-m", __name__, folder, str(timing.rounds), str(timing.seconds), *(only or ROWS)]
+        inside = cluster_nodes.isolated(command, cwd=folder, stdout=sys.stderr)
+        try:
+            if status := inside.wait():
+                sys.exit(status)
+        finally:
+            inside.kill()
+        return pickle.loads(Path(folder, "results").read_bytes())
+
+
+def _measure(cluster: Cluster, timing: Timing, rows: Sequence[str]) -> Results:
+    results, node = Results(), None
+    for row in rows:
+        progress(row)
+        if row == "halfcheetah":
+            _race(results, timing)
+        else:
+            node = node or cluster.add_node(usable_cores())
+            {"traffic": _traffic, "costs": _costs, "table": _table}[row](results, node, timing)
+    results.notes.append("Ray's own processes share the cores throughout. The link is a veth pair on this machine.")
+    return results
+
+
+class _Changing(FixedPolicy):
+    """Has 64 KiB of weights, which change before every rollout."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        self.weights = bytearray(1 << 16)
+
+
+def _race(results: Results, timing: Timing) -> None:
+    workload, policy = WORKLOADS["halfcheetah"], _Changing(WORKLOADS["halfcheetah"])
+    with sampler(rb.CpuSampler, workload, policy) as local, sampler(rb.RaySampler, workload, policy) as remote:
+
+        def learning(running: Any) -> None:
+            policy.weights[:8] = os.urandom(8)
+            running.collect()
+
+        if local.collect().samples.observation.tobytes() != remote.collect().samples.observation.tobytes():
+            raise RuntimeError("The two samplers collected different rollouts.")
+        for label, job in (("halfcheetah", rb.Sampler.collect), ("halfcheetah, new weights each rollout", learning)):
+            rates = timing.race({type(each).__name__: repeated(partial(job, each)) for each in (local, remote)})
+            results.show(SPEED, label, {side: rate * T * workload.B / 1000 for side, rate in rates.items()})
+            results.compare(f"{label}: RaySampler / CpuSampler", rates["RaySampler"], rates["CpuSampler"], 0.85)
+
+
+def _traffic(results: Results, node: Node, timing: Timing) -> None:
+    """Both directions, with every header and Ray's own messages, over the real bytes of the rollouts' rows."""
+    crossed, real, padded = [], [], []
+    with sampler(rb.RaySampler, WORKLOADS["graphs"], resources=FAR) as running:
+        running.collect()
+        for _ in range(timing.rounds):
+            before, samples = sum(node.traffic()), running.collect().samples
+            crossed.append(sum(node.traffic()) - before)
+            real.append(weight(rb.unpad(samples)))
+            padded.append(weight(samples))
+    results.compare("graphs: bytes on the link / unpadded rows", crossed, real, most=1.2)
+    results.compare("graphs: padded rows / unpadded rows", padded, real)
+
+
+def _costs(results: Results, node: Node, timing: Timing) -> None:
+    for name in ("halfcheetah", "graphs", "pixels"):
+        with sampler(rb.RaySampler, WORKLOADS[name], resources=FAR) as running:
+            size, near, far, _ = _spent(lambda: running.collect().samples.reward.size, node, timing)
+            times = [running.collect().times for _ in range(timing.rounds)]
+            busy = [1e6 * running.workers * (each.environments + each.policy) / running.spec.size for each in times]
+        figures = {"bytes on the link": size, "us in workers": busy, "us to send": far, "us to receive": near}
+        results.show("for each step", f"{name}, {T} x {running.spec.B}", figures)
+
+
+def _table(results: Results, node: Node, timing: Timing) -> None:
+    workload = WORKLOADS["halfcheetah"]
+    with sampler(rb.SerialSampler, workload) as running:
+        rollout, schema = running.collect(), {name: running.schema[name] for name in ("observation", "action")}
+    replay = rb.serve(rb.Replay(schema, 10**6, selector=rb.Prioritized()), node=node.address)
+
+    def learn() -> int:
+        drawn = replay.sample(256)
+        return replay.update_priorities(drawn.keys, drawn.weights)
+
+    jobs = {f"insert {T} x {workload.B}": lambda: replay.extend(rollout).size, "draw and update 256": learn}
+    for label, job in jobs.items():
+        size, near, far, rate = _spent(job, node, timing)
+        figures = {"bytes on the link": size, "us in the table": far, "us in the client": near, "a second": rate}
+        results.show("for each served halfcheetah row", label, figures)
+    replay.shutdown()
+
+
+def _spent(job: Callable[[], int], node: Node, timing: Timing) -> tuple[float, float, float, float]:
+    """For each row that `job` counts: bytes, and µs of CPU on this node and on the other; then rows a second.
+
+    The CPU time is that of the caller or the actors, and of each node's raylet, which moves the data.
+    """
+    for _ in range(5):
+        job()
+    rows, began, before = 0, time.perf_counter(), (sum(node.traffic()), *_cpu_seconds(node))
+    while (seconds := time.perf_counter() - began) < timing.rounds * timing.seconds:
+        rows += job()
+    size, near, far = ((b - a) / rows for a, b in zip(before, (sum(node.traffic()), *_cpu_seconds(node)), strict=True))
+    return size, 1e6 * near, 1e6 * far, rows / seconds
+
+
+def _cpu_seconds(node: Node) -> tuple[float, float]:
+    theirs = set(psutil.Process(node.pid).children(recursive=True))
+    seconds = {False: sum(resource.getrusage(resource.RUSAGE_SELF)[:2]), True: 0.0}
+    for process in _movers():
+        with contextlib.suppress(psutil.Error):
+            seconds[process in theirs] += sum(process.cpu_times()[:2])
+    return seconds[False], seconds[True]
+
+
+def _movers() -> Iterator[Any]:
+    for process in psutil.process_iter(["name"]):
+        if process.info["name"].startswith(("raylet", "ray::Outpost", "ray::Holder")):
+            yield process
+
+
+if __name__ == "__main__":
+    folder, rounds, seconds, *rows = sys.argv[1:]
+    found = _measure(Cluster(usable_cores(), folder), Timing(int(rounds), float(seconds)), rows)
+    Path(folder, "results").write_bytes(pickle.dumps(found))
