@@ -9,6 +9,8 @@ import operator
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 
 class RLBuffersError(Exception):
     """The base of all the library's errors."""
@@ -114,3 +116,11 @@ def real_number(name: str, value: Any, least: float = 0.0, most: float = math.in
             return float(value)
     bounds = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
     raise ConfigError(f"{name} must be a finite number {bounds}, got {value!r}.")
+
+
+def generator(seed: Any) -> np.random.Generator:
+    """The generator that a `seed` argument stands for, or a `ConfigError`."""
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ConfigError(f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}.") from None

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
+from rlbuffers.core.files import sync
 from rlbuffers.datasets.minari_metadata import MAIN_FILE, METADATA, read_json
 from rlbuffers.replay.manifest import FORMAT, MANIFEST
 
@@ -46,7 +47,7 @@ class DatasetFolder:
             yield draft
             for file in filter(Path.is_file, draft.rglob("*")):
                 with file.open("r+b") as written:
-                    os.fsync(written.fileno())
+                    sync(written)
             self.replaced = self._check()  # again, since collecting takes a while
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self.path.exists():

@@ -12,7 +12,7 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
+from rlbuffers.core.errors import SchemaError, generator, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import assembler, is_tensor, leaves, merge_axes, named_leaves
 
@@ -39,10 +39,7 @@ def minibatches(
     """
     size, epochs = whole_number("size", size), whole_number("epochs", epochs, 0)
     T, B = _leading_shape(tree)
-    try:
-        rng = np.random.default_rng(seed)
-    except (TypeError, ValueError):
-        raise ConfigError(f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}.") from None
+    rng = generator(seed)
     rows, assemble = _Rows(merge_axes(leaves(tree))), assembler(tree)
 
     def batches() -> Iterator[Any]:  # apart, so that bad arguments raise at the call

@@ -1,61 +1,39 @@
-"""What `Table` and `Replay` have in common: memory, the lock, waiting, and drawing."""
+"""What `Table` and `Replay` have in common: a ring of slots behind a lock, and the draw."""
 
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self, TypedDict, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory
+from rlbuffers.buffers.allocate import carve, check_memory
 from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.core.errors import (
     ConfigError,
-    FormatError,
     MissingKey,
     NotEnoughData,
-    RowsTimeout,
     TableClosed,
-    WaitTimeout,
-    real_number,
     whole_number,
 )
 from rlbuffers.core.text import describe, format_bytes
-from rlbuffers.replay import crossing, header, saving, settings
+from rlbuffers.replay import crossing, header, opening, saving, settings
 from rlbuffers.replay.drawn import Drawn, Outputs
 from rlbuffers.replay.feeding import feed
-from rlbuffers.replay.header import CLOSED, DIRTY, END, LOADING, SAMPLED, START
+from rlbuffers.replay.header import CLOSED, DIRTY, END, SAMPLED, START
 from rlbuffers.replay.intake import Columns, as_keys, as_priorities
 from rlbuffers.replay.limits import Limits, NoRoom
 from rlbuffers.replay.lock import Lock, pause
-from rlbuffers.replay.memory import FileMemory, Memory, SharedMemory
+from rlbuffers.replay.memory import FileMemory, Memory
 from rlbuffers.replay.pool import Pool
 from rlbuffers.replay.selectors import Selector, Uniform
 from rlbuffers.replay.store import Store
+from rlbuffers.replay.waiting import Hopeless, reason_to_stop, seconds
 from rlbuffers.schema.field import Field, Schema, Site, Slot
 
 Result = TypeVar("Result")
-
-
-class Options(TypedDict, total=False):
-    """The options of `Table` and `Replay`."""
-
-    selector: Selector | None
-    shared: bool
-    path: str | os.PathLike[str] | None
-    packed_bytes: int | None
-    min_size: int | None
-    samples_per_insert: float | None
-    max_lead: int | None
-    timeout: float | None
-    seed: Any
-
-
-class _Hopeless(NotEnoughData):
-    """More rows than the table could ever have, so that waiting is no use."""
 
 
 class _Released:
@@ -101,7 +79,7 @@ class BaseTable:
         self.schema, self.capacity = schema, whole_number("capacity", capacity)
         self._selector, self._site, self._closed = selector or Uniform(), Site(), False
         self._first_mass = self._selector.first_mass()
-        self.timeout = None if timeout is None else _seconds(timeout)
+        self.timeout = None if timeout is None else seconds(timeout)
         limits = Limits(self.capacity, min_size, samples_per_insert, max_lead)
         self._limits = limits if limits.min_size or limits.rate else None
         self._options: dict[str, Any] = {
@@ -109,14 +87,14 @@ class BaseTable:
             "min_size": limits.min_size,
             "samples_per_insert": limits.rate,
             "max_lead": max_lead and limits.max_lead,
-            "seed": _seed(seed),
+            "seed": settings.generator_key(seed),
         }
         parts, batch, own_slots = self._describe()
         self._store, self._outputs = Store(parts, self.capacity, self._options["packed_bytes"]), Outputs(batch)
         trees = Pool.slots(self.capacity, "links" in own_slots, self._selector.has_masses)
         slots = {"header": header.SLOT, **own_slots, **trees, **self._store.slots}
         if not hasattr(self, "_memory"):
-            self._memory = self._new_memory(slots, shared, path)
+            self._memory = opening.memory_for(self, slots, shared, path)
         arrays = carve(slots, self._memory.block)
         for name in slots.keys() - {"records", "heap"}:  # those two are reserved as they fill
             self._memory.reserve(arrays[name], arrays[name].nbytes)
@@ -128,7 +106,7 @@ class BaseTable:
         self._maker = None if self._joining else os.getpid()
         if isinstance(self._memory, FileMemory) and not self._memory.is_new and not self._joining:
             self._maker = None
-            self._lock.hold(self.timeout, self._reopen, self._memory)
+            self._lock.hold(self.timeout, opening.reopen, self, self._memory)
 
     # What a kind of table defines. All but the first two are called with the lock held.
 
@@ -241,7 +219,7 @@ class BaseTable:
     def _too_few(self, count: int, n: int) -> NotEnoughData:
         needed, rows = self._selector.needs(n), self._rows()
         has = f"has {rows}" if count == rows else f"has {rows} steps, of which its view can draw {count}"
-        return (_Hopeless if needed > self.capacity else NotEnoughData)(
+        return (Hopeless if needed > self.capacity else NotEnoughData)(
             f"{self._selector!r} needs {needed} {'row' if needed == 1 else 'rows'} to draw {n}, but the table {has}."
         )
 
@@ -376,25 +354,6 @@ class BaseTable:
         given = {"schema": self.schema, "capacity": self.capacity, "selector": self._selector, "timeout": self.timeout}
         return {**given, **self._options}
 
-    def _new_memory(self, slots: dict[str, Slot], shared: bool, path: Any) -> Memory:
-        if path is not None:
-            memory = FileMemory(
-                path, nbytes(slots), settings.to_data(self), lambda found: settings.check_alike(self, found, path)
-            )
-            self._options["seed"] = memory.description["seed"]
-            return memory
-        fix = "Lower capacity, store fields that vary with packed_bytes=, or keep the table in a file with path=."
-        check_memory(slots, fix)
-        return SharedMemory(new_memory(nbytes(slots), True)) if shared else Memory(nbytes(slots))
-
-    def _reopen(self, memory: FileMemory) -> None:
-        start, end = self._header[START], self._header[END]
-        if self._header[LOADING]:
-            raise FormatError(f"{memory.path} is incomplete: loading into it never finished. Delete it.")
-        if not (0 <= start < 1 << 61 and end - start <= self.capacity and (start <= end or self._header[DIRTY])):
-            raise FormatError(f"{memory.path} is corrupt: it claims the keys {start} to {end}.")
-        self._header[CLOSED] = 0
-
     # The lock, and waiting.
 
     def _hold(self, work: Callable[..., Result], *args: Any) -> Result:
@@ -411,46 +370,19 @@ class BaseTable:
 
     def _patiently(self, timeout: float | None, work: Callable[..., Result], *args: Any) -> Result:
         """`work` with the lock held, tried again for as long as it lacks rows or room and the caller may wait."""
-        timeout, began = self.timeout if timeout is None else _seconds(timeout), None
+        timeout, began = self.timeout if timeout is None else seconds(timeout), None
         while True:
             try:
                 return self._lock.hold(timeout, self._sound, work, args)
             except (NotEnoughData, NoRoom) as unmet:
                 began = began or time.monotonic()
                 waited = time.monotonic() - began
-                if error := self._reason_to_stop(unmet, waited, timeout):
+                if error := reason_to_stop(self, unmet, waited, timeout):
                     raise error from None
             pause(waited)
-
-    def _reason_to_stop(self, unmet: Exception, waited: float, timeout: float | None) -> Exception | None:
-        reading = isinstance(unmet, NotEnoughData)
-        if reading and ((timeout is None and not self._limits) or isinstance(unmet, _Hopeless)):
-            return NotEnoughData(f"{unmet} Add rows first, or draw fewer.")
-        if self._header[CLOSED]:
-            return TableClosed(f"The table was closed, so the wait has ended. {unmet}")
-        late = RowsTimeout if reading else WaitTimeout
-        if timeout is None and self._memory.open_lock is None and threading.active_count() == 1:
-            return late(f"{unmet} No other thread or process can change that, so waiting would never end.")
-        if timeout is not None and waited >= timeout:
-            return late(f"Timed out after {timeout:g} s. {unmet}")
-        return None
 
 
 def _set_beta(selector: Any, value: float) -> None:
     if not hasattr(selector, "beta"):
         raise ConfigError(f"{selector!r} has no beta. Use rb.Prioritized.")
     selector.beta = value
-
-
-def _seconds(timeout: Any) -> float:
-    return timeout if timeout == float("inf") else real_number("timeout", timeout)
-
-
-def _seed(seed: Any) -> int:
-    """63 bits for the generator. `settings.Seed` is such a number already."""
-    if isinstance(seed, settings.Seed):
-        return int(seed)
-    try:
-        return int(np.random.default_rng(seed).integers(1 << 63))
-    except (TypeError, ValueError):
-        raise ConfigError(f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}.") from None

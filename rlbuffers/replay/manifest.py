@@ -18,6 +18,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
+from rlbuffers.core.files import sync, sync_folder
 from rlbuffers.replay import header
 from rlbuffers.replay.lock import Lock
 
@@ -44,17 +45,16 @@ class ArrayWriter:
         self._rows, self._checksum = self._rows + len(rows), zlib.crc32(data, self._checksum)
 
     def finish(self) -> dict[str, Any]:
-        self._write_header("r+b", sync=True)
+        self._write_header("r+b", durable=True)
         shape = [self._rows, *self._row_shape]
         return {"file": self._path.name, "dtype": self._dtype.name, "shape": shape, "crc32": self._checksum}
 
-    def _write_header(self, mode: str, sync: bool = False) -> None:
+    def _write_header(self, mode: str, durable: bool = False) -> None:
         described = {"descr": self._dtype.str, "fortran_order": False, "shape": (self._rows, *self._row_shape)}
         with open(self._path, mode) as file:
             npy.write_array_header_1_0(file, described)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
+            if durable:
+                sync(file)
 
 
 class Saving:
@@ -94,12 +94,11 @@ class Saving:
             manifest["arrays"] = {name: array.finish() for name, array in self._arrays.items()}
             with open(self._data / MANIFEST, "x", encoding="utf-8") as file:
                 json.dump({**manifest, "crc32": _checksum(manifest)}, file, indent=1, allow_nan=False)
-                file.flush()
-                os.fsync(file.fileno())
-            _sync(self._data)
-            _sync(self._folder)
+                sync(file)
+            sync_folder(self._data)
+            sync_folder(self._folder)
             os.replace(self._data / MANIFEST, self._folder / MANIFEST)
-            _sync(self._folder)
+            sync_folder(self._folder)
         finally:
             self._clear()
 
@@ -220,12 +219,3 @@ def _check_replaceable(folder: Path) -> None:
 
 def _open_for_locking(folder: Path) -> int:
     return os.open(folder / ".lock", os.O_RDWR | os.O_CREAT) if os.name == "nt" else os.open(folder, os.O_RDONLY)
-
-
-def _sync(folder: Path) -> None:
-    if os.name != "nt":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -14,9 +14,10 @@ from rlbuffers.core.text import describe
 from rlbuffers.native.twins import chain as link
 from rlbuffers.replay.appender import Appender
 from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
-from rlbuffers.replay.base import BaseTable, Options
+from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.header import END, START, STEPS
 from rlbuffers.replay.intake import Columns
+from rlbuffers.replay.settings import Options
 from rlbuffers.replay.stacks import Stacks
 from rlbuffers.replay.steps import Steps
 from rlbuffers.replay.streams import Streams, source_id

@@ -1,11 +1,13 @@
-"""A table's arguments as JSON data, for its file, its manifest and its handle."""
+"""A table's arguments, and their form as JSON data for its file, its manifest and its handle."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import os
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.errors import ConfigError, generator
 from rlbuffers.replay.parts import Part, is_alike, part_from_data, part_to_data
+from rlbuffers.replay.selectors import Selector
 from rlbuffers.schema import serialize
 
 if TYPE_CHECKING:
@@ -16,8 +18,27 @@ _PARTS = ("selector", "view")
 _LAYOUT = ("kind", "schema", "capacity", "packed_bytes", "frame_stack", "stack_axis", "stack_field")
 
 
+class Options(TypedDict, total=False):
+    """The options of `Table` and `Replay`."""
+
+    selector: Selector | None
+    shared: bool
+    path: str | os.PathLike[str] | None
+    packed_bytes: int | None
+    min_size: int | None
+    samples_per_insert: float | None
+    max_lead: int | None
+    timeout: float | None
+    seed: Any
+
+
 class Seed(int):
     """The generator's own key, which is not mixed again."""
+
+
+def generator_key(seed: Any) -> int:
+    """63 bits for a table's generator."""
+    return int(seed if isinstance(seed, Seed) else generator(seed).integers(1 << 63))
 
 
 def to_data(table: BaseTable) -> dict[str, Any]:

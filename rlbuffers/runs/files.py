@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlbuffers.core.errors import RLBuffersError
+from rlbuffers.core.files import sync
 
 LOCK = "rlbuffers.lock"
 
@@ -21,8 +22,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with open(draft, "wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            sync(file)
         draft.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -1,0 +1,37 @@
+"""Giving a table its memory, and checking what a file held before."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from rlbuffers.buffers.allocate import check_memory, nbytes, new_memory
+from rlbuffers.core.errors import FormatError
+from rlbuffers.replay import settings
+from rlbuffers.replay.header import CLOSED, DIRTY, END, LOADING, START
+from rlbuffers.replay.memory import FileMemory, Memory, SharedMemory
+from rlbuffers.schema.field import Slot
+
+if TYPE_CHECKING:
+    from rlbuffers.replay.base import BaseTable
+
+
+def memory_for(table: BaseTable, slots: dict[str, Slot], shared: bool, path: Any) -> Memory:
+    if path is not None:
+        memory = FileMemory(
+            path, nbytes(slots), settings.to_data(table), lambda found: settings.check_alike(table, found, path)
+        )
+        table._options["seed"] = memory.description["seed"]
+        return memory
+    fix = "Lower capacity, store fields that vary with packed_bytes=, or keep the table in a file with path=."
+    check_memory(slots, fix)
+    return SharedMemory(new_memory(nbytes(slots), True)) if shared else Memory(nbytes(slots))
+
+
+def reopen(table: BaseTable, memory: FileMemory) -> None:
+    """Call it with the lock held."""
+    start, end = table._header[START], table._header[END]
+    if table._header[LOADING]:
+        raise FormatError(f"{memory.path} is incomplete: loading into it never finished. Delete it.")
+    if not (0 <= start < 1 << 61 and end - start <= table.capacity and (start <= end or table._header[DIRTY])):
+        raise FormatError(f"{memory.path} is corrupt: it claims the keys {start} to {end}.")
+    table._header[CLOSED] = 0

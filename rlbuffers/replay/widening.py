@@ -1,0 +1,136 @@
+"""The one schema that holds the rows of several."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import schema as fields
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import (
+    ConfigError,
+    SchemaError,
+)
+from rlbuffers.core.tree import join, leaves
+from rlbuffers.schema.field import Field, Schema, Site
+from rlbuffers.schema.record import Nothing, Record, as_field
+
+
+def array_paths(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """The names that lead to each array of a layout. They are not joined, since a name may have a dot."""
+    if isinstance(node, NamedArrayTuple):
+        for name, child in node._items():
+            yield from array_paths(child, (*path, name))
+    elif node is not None:
+        yield path
+
+
+def _names(schema: Schema, path: str = "") -> Iterator[str]:
+    """The dotted path of each member, as errors give them."""
+    node = as_field(schema)
+    if isinstance(node, fields.Maybe | fields.Sequence | fields.OneOf):
+        yield from _names(node.items if isinstance(node, fields.OneOf) else node.item, path)
+    elif isinstance(node, Record | fields.Graph):
+        record = node if isinstance(node, Record) else Record({"nodes": node.nodes, "edges": node.edges})
+        for name, member in zip(record.names, record.fields, strict=True):
+            yield join(path, name)
+            yield from _names(member, join(path, name))
+
+
+def common_schema(drawn: list[Field], ignore: set[str]) -> Schema:
+    known = {path for field in drawn for path in _names(field)}
+    if unknown := [path for path in ignore if path not in known]:
+        raise ConfigError(f"ignore has {unknown[0]!r}, but the buffers' fields are {sorted(known)}.")
+    schema = _common(drawn, "", ignore)
+    kept = {path[:1] for path in array_paths(as_field(schema).layout(Site()))}
+    if not kept:
+        raise SchemaError("The buffers have no field in common", "Give the fields that you need the same names.")
+    for name in {"observation", "action"} - ignore:
+        if (name,) not in kept and all(name in getattr(field, "names", ()) for field in drawn):
+            raise SchemaError("has no member that every buffer has", "Give its members the same names.", name)
+    return schema
+
+
+def _common(given: Sequence[Any], path: str, ignore: set[str]) -> Schema:
+    """The narrowest schema that holds, unchanged, whatever all of the given ones have."""
+    nodes: list[Any] = [as_field(schema) for schema in given]
+    first = nodes[0]
+    if path in ignore or any(isinstance(node, Nothing) for node in nodes):
+        return None
+    for source, node in enumerate(nodes):
+        if _outline(node) != _outline(first):
+            problem = f"is {_shown(first)} in buffer 0, but {_shown(node)} in buffer {source}"
+            raise SchemaError(problem, _advice(path), path)
+
+    def each(name: str) -> list[Any]:
+        return [getattr(node, name) for node in nodes]
+
+    def inner(parts: Sequence[Any], name: str | None = None) -> Schema:
+        return _common(parts, path if name is None else join(path, name), ignore)
+
+    kind = type(first)
+    if kind is Record:
+        members = [dict(zip(node.keys, node.fields, strict=True)) for node in nodes]
+        common = {key: inner([own.get(key) for own in members], str(key)) for key in first.keys}
+        return tuple(common.values()) if first.positional else {k: v for k, v in common.items() if v is not None}
+    if kind is fields.Array:
+        return fields.Array(first.shape, _common_dtype(each("dtype"), path))
+    if kind is fields.Ragged:
+        widest = np.max(each("max_shape"), axis=0).tolist()
+        return fields.Ragged(widest, _common_dtype(each("dtype"), path), first.axes, first.pad)
+    if kind is fields.Text:
+        return fields.Text(max(each("max_bytes")))
+    if kind is fields.AnyShape:
+        return fields.AnyShape(max(each("max_size")), max(each("max_rank")), _common_dtype(each("dtype"), path))
+    if kind is fields.Maybe:
+        return fields.Maybe(inner(each("item")))
+    if kind is fields.OneOf:
+        return fields.OneOf(*inner(each("items")))
+    if kind is fields.Sequence:
+        item = _with_arrays(inner(each("item")), path)
+        return fields.Sequence(item, max(each("max_length")), stack=first.stack)
+    if kind is fields.Graph:
+        node, edge = _with_arrays(inner(each("nodes"), "nodes"), join(path, "nodes")), inner(each("edges"), "edges")
+        edge = edge if leaves(edge) else None
+        return fields.Graph(node, edge, max_nodes=max(each("max_nodes")), max_edges=max(each("max_edges")))
+    return first
+
+
+def _outline(node: Any) -> tuple[Any, ...]:
+    """What no widening can reconcile."""
+    kind = type(node)
+    if kind is Record:
+        return kind, len(node.keys) if node.positional else None
+    if kind is fields.Array:
+        return kind, node.shape
+    if kind is fields.Ragged:
+        fixed = [None if axis in node.axes else size for axis, size in enumerate(node.max_shape)]
+        return kind, fixed, node.pad if node.pad == node.pad else "nan"
+    if kind is fields.OneOf:
+        return kind, len(node.items)
+    widens = kind in (fields.Text, fields.AnyShape, fields.Maybe, fields.Sequence, fields.Graph)
+    return kind, None if widens else node
+
+
+def _common_dtype(dtypes: list[np.dtype], path: str) -> np.dtype:
+    common = np.result_type(*dtypes)
+    if common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
+        problem = f"has the dtypes {', '.join(map(str, dtypes))}, and no one dtype holds all their values"
+        raise SchemaError(problem, _advice(path), path)
+    return common
+
+
+def _with_arrays(item: Schema, path: str) -> Schema:
+    if not leaves(item):
+        raise SchemaError("has no member that every buffer has", _advice(path), path)
+    return item
+
+
+def _shown(node: Field) -> str:
+    return repr(node.members if isinstance(node, Record) else node)
+
+
+def _advice(path: str) -> str:
+    return "Declare it alike in each" + (f", or leave it out with ignore=[{path!r}]." if path else ".")
