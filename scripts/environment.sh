@@ -38,20 +38,36 @@ built() {
     compgen -G "$root/rlbuffers/native/_kernels*" >/dev/null && echo with-kernels || echo without-kernels
 }
 
-# `prepare_peers FILE` installs those requirements in .venv/peers, an environment that sees .venv's packages and holds
-# only what they lack, so that every side runs on the same numpy, torch and gymnasium, and .venv stays as it is.
+# `prepare_peers FILE` installs the peers that FILE lists, in environments that see .venv's packages and hold only what
+# those lack. So every side runs on the same numpy, torch and gymnasium, and .venv stays as it is. A peer that does not
+# install leaves pip's words in ENVIRONMENT/failed/NAME, for the results to show.
 prepare_peers() {
-    local peers=$venv/peers common wanted
-    local site='import sysconfig; print(sysconfig.get_path("purelib"))'
+    local site='import sysconfig; print(sysconfig.get_path("purelib"))' stamp=$venv/installed-peers
+    local common wanted lines name peers arguments peer
     common=$("$venv/bin/python" -m pip list --format=freeze 2>/dev/null | grep -iE '^(numpy|torch|gymnasium)==')
     wanted=$({ echo "$root $common"; cat "$1" "$root/setup.cfg"; } | cksum)
-    if [ "$(cat "$peers/installed" 2>/dev/null)" != "$wanted" ]; then
-        echo "Installing the peers into .venv/peers" >&2
-        "$venv/bin/python" -m venv --clear --without-pip "$peers"
-        "$venv/bin/python" -c "$site" >"$("$peers/bin/python" -c "$site")/parent.pth"
-        echo "$common" >"$peers/constraints.txt"
-        "$peers/bin/python" -m pip install --quiet --no-warn-conflicts --constraint "$peers/constraints.txt" \
-            --requirement "$1" >&2
-        echo "$wanted" >"$peers/installed"
+    lines=$(grep -vE '^(#|$)' "$1")
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
+        rm -f "$stamp"
+        for name in $(cut -d ' ' -f 1 <<<"$lines" | sort -u); do
+            peers=$venv/$name
+            "$venv/bin/python" -m venv --clear --without-pip "$peers"
+            "$venv/bin/python" -c "$site" >"$("$peers/bin/python" -c "$site")/parent.pth"
+            echo "$common" >"$peers/constraints.txt" # so that no peer pulls in another build of torch
+            mkdir "$peers/failed" "$peers/installed"
+        done
+        echo "$wanted" >"$stamp"
     fi
+    while read -r name arguments; do
+        peers=$venv/$name peer=${arguments%%==*}
+        [ -e "$peers/installed/$peer" ] && continue
+        echo "Installing $peer into .venv/$name" >&2
+        # shellcheck disable=SC2086
+        if "$peers/bin/python" -m pip install --quiet --prefer-binary --no-warn-conflicts \
+            --constraint "$peers/constraints.txt" $arguments </dev/null >"$peers/failed/$peer" 2>&1; then
+            mv "$peers/failed/$peer" "$peers/installed/$peer"
+        else
+            echo "$peer did not install, and is left out: see .venv/$name/failed/$peer" >&2
+        fi
+    done <<<"$lines"
 }

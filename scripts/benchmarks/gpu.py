@@ -14,12 +14,12 @@ import torch
 import rlbuffers as rb
 from benchmarks import peers
 from benchmarks.networks import Convolutions
-from benchmarks.sampling import collecting
-from benchmarks.timing import VERDICT_HEADER, Timing, repeated, verdict
+from benchmarks.results import Results
+from benchmarks.sampling import SPEED, collecting
+from benchmarks.timing import Timing, progress, repeated
 from benchmarks.workloads import FRAMES, WORKLOADS, T, Workload
 from rlbuffers.buffers.cuda import PageLock, Uploader
 from rlbuffers.buffers.storage import Storage, step_at
-from rlbuffers.core.text import format_table
 from rlbuffers.core.tree import leaves
 
 B = 128
@@ -31,21 +31,22 @@ OURS = {
 }
 
 
-def run(timing: Timing, only: Sequence[str] | None) -> None:
+def run(timing: Timing, only: Sequence[str] | None) -> Results:
     if not torch.cuda.is_available():
-        raise SystemExit("scripts/bench gpu needs a CUDA device, and torch sees none.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, B = {B}.")
-    speeds, verdicts = [("thousand steps a second", *OURS, "Async", "limit")], [VERDICT_HEADER]
+        return Results(absent={"the GPU's rows": "torch sees no CUDA device"})
+    results = Results(notes=[f"{torch.cuda.get_device_name()}, torch {torch.__version__}, B = {B}."])
     if not only or "uploads" in only:
-        verdicts += _uploads(timing)
+        progress("uploads")
+        _uploads(results, timing)
     for name in ("pixels", "pong") if importlib.util.find_spec("ale_py") else ("pixels",):
         if not only or name in only:
-            print(f"Measuring {name}", flush=True)
+            progress(name)
             rates = _race(replace(WORKLOADS[name], B=B), timing)
-            speeds.append((name, *(f"{np.median(turns) * T * B / 1000:.1f}" for turns in rates.values())))
-            verdicts += [verdict(f"{name}: {side} / Async", rates[side], rates["Async"], 3) for side in OURS]
-            verdicts.append(verdict(f"{name}: limit / Async", rates["limit"], rates["Async"]))
-    print("", format_table(speeds), "", format_table(verdicts), sep="\n")
+            results.show(SPEED, name, {side: turns * T * B / 1000 for side, turns in rates.items()})
+            for side in OURS:
+                results.compare(f"{name}: {side} / Async", rates[side], rates["Async"], 3)
+            results.compare(f"{name}: limit / Async", rates["limit"], rates["Async"])
+    return results
 
 
 def _race(workload: Workload, timing: Timing) -> Any:
@@ -64,7 +65,7 @@ def _race(workload: Workload, timing: Timing) -> Any:
         return timing.race({name: stack.enter_context(side) for name, side in sides.items()})
 
 
-def _uploads(timing: Timing) -> list[tuple[str, ...]]:
+def _uploads(results: Results, timing: Timing) -> None:
     """Each step's whole input from a page-locked arena, beside its observations alone from pinned memory."""
     device = torch.device("cuda", torch.cuda.current_device())
     schema = {"observation": rb.Array(FRAMES, "uint8"), "action": rb.Array((), "int64")}
@@ -89,4 +90,4 @@ def _uploads(timing: Timing) -> list[tuple[str, ...]]:
     finally:
         lock.release()
     speed = np.median(rates["bare"]) * T * target.nbytes / 1e9
-    return [verdict(f"uploading a step / a bare pinned copy at {speed:.0f} GB/s", rates["ours"], rates["bare"], 0.8)]
+    results.compare(f"uploading a step / a bare pinned copy at {speed:.0f} GB/s", rates["ours"], rates["bare"], 0.8)

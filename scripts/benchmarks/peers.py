@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from benchmarks.checks import Collected, Collector
 from benchmarks.timing import Side, repeated
 from benchmarks.workloads import T, Workload
 from rlbuffers.core.machine import allowed_cpus, usable_cores
@@ -64,18 +65,20 @@ def _bare_loop(pipe: Any, workload: Workload, columns: range, copy_rows: int, cp
         pipe.send(None)
 
 
-@contextlib.contextmanager
-def vector_env(workload: Workload, asynchronous: bool, act: Callable[[Any], Any] | None = None) -> Iterator[Side]:
+def vector_env(
+    workload: Workload, asynchronous: bool, act: Callable[[Any], Any] | None = None, start_method: str = "forkserver"
+) -> contextlib.AbstractContextManager[Collector]:
     """Gymnasium's own vector environments."""
-    options = {"shared_memory": not workload.maxima, "context": "forkserver"} if asynchronous else {}
-    with filling(
-        gym.vector.AsyncVectorEnv if asynchronous else gym.vector.SyncVectorEnv, workload, act, **options
-    ) as side:
-        yield side
+    if not asynchronous:
+        return filling(gym.vector.SyncVectorEnv, workload, act)
+    multiprocessing.set_forkserver_preload([__name__])  # or each of the B workers imports Gymnasium anew
+    return filling(gym.vector.AsyncVectorEnv, workload, act, shared_memory=not workload.maxima, context=start_method)
 
 
 @contextlib.contextmanager
-def filling(kind: Any, workload: Workload, act: Callable[[Any], Any] | None = None, **options: Any) -> Iterator[Side]:
+def filling(
+    kind: Any, workload: Workload, act: Callable[[Any], Any] | None = None, **options: Any
+) -> Iterator[Collector]:
     """A vector environment in same-step mode, copied into a preallocated rollout. Graphs are kept unpadded."""
     ragged, mode = bool(workload.maxima), gym.vector.AutoresetMode.SAME_STEP
     envs = kind([workload.make_env] * workload.B, copy=ragged, autoreset_mode=mode, **options)
@@ -91,5 +94,9 @@ def filling(kind: Any, workload: Workload, act: Callable[[Any], Any] | None = No
             actions[t] = action = fixed if act is None else act(observation)
             observation, rewards[t], terminated[t], truncated[t], _ = envs.step(action)
 
+    def last() -> Collected:
+        seen = [[(len(g.nodes), len(g.edge_links)) for g in row] for row in observations] if ragged else observations
+        return Collected(np.asarray(seen), actions, rewards, terminated | truncated)
+
     with contextlib.closing(envs):
-        yield repeated(rollout)
+        yield Collector(repeated(rollout), last, observations)

@@ -6,6 +6,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ import torch
 import rlbuffers as rb
 from benchmarks import replay_memory
 from benchmarks import replay_sides as sides
-from benchmarks.replay_data import EPISODE, ROWS, STREAMS, check, checked_rows, priorities, vector_steps
+from benchmarks.checks import check
+from benchmarks.guests import Unavailable
+from benchmarks.replay_data import EPISODE, ROWS, STREAMS, checked_rows, priorities, vector_steps
 from benchmarks.replay_sides import BATCH, WINDOW, WINDOWS
-from benchmarks.timing import VERDICT_HEADER, Rates, Timing, repeated, verdict
-from rlbuffers.core.text import format_table
+from benchmarks.results import Results
+from benchmarks.timing import Rates, Timing, progress, repeated
 
 LIBRARIES = ("cpprb", "Tianshou", "TorchRL")
 COLUMNS = ("Table", "Replay", *LIBRARIES, "NumPy")
@@ -32,9 +35,17 @@ FOOTNOTES = (
 
 class Report:
     def __init__(self, timing: Timing) -> None:
-        self.timing = timing
-        self.times: list[tuple[str, ...]] = [("microseconds", *COLUMNS)]
-        self.verdicts: list[tuple[str, ...]] = [VERDICT_HEADER]
+        self.timing, self.results = timing, Results(notes=list(FOOTNOTES))
+
+    def available(self, makers: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
+        """Each buffer, but for those of libraries that did not install or do not load."""
+        buffers = {}
+        for name, make in makers.items():
+            try:
+                buffers[name] = make()
+            except Unavailable as reason:
+                self.results.absent[name] = str(reason)
+        return buffers
 
     def race(self, jobs: Mapping[str, Callable[[], object]]) -> Rates:
         """Jobs a second. They run in blocks, since a turn is sized from two runs, and two short ones say little."""
@@ -43,41 +54,42 @@ class Report:
         return {name: rates * blocks[name] for name, rates in self.timing.race(runs).items()}
 
     def show(self, label: str, rates: Rates) -> None:
-        self.times.append((label, *(f"{1e6 / np.median(rates[c]):.1f}" if c in rates else "" for c in COLUMNS)))
+        self.results.show("microseconds", label, {side: 1e6 / rates[side] for side in COLUMNS if side in rates})
 
     def against_the_best(self, row: str, rates: Rates, targets: Mapping[str, float | None]) -> None:
-        best = max((name for name in LIBRARIES if name in rates), key=lambda name: np.median(rates[name]))
-        for ours, target in targets.items():
-            self.verdicts.append(verdict(f"{row}: {ours} / {best}, the best library", rates[ours], rates[best], target))
+        present = [name for name in LIBRARIES if name in rates]
+        if best := max(present, key=lambda name: np.median(rates[name]), default=None):
+            for ours, target in targets.items():
+                self.results.compare(f"{row}: {ours} / {best}, the best library", rates[ours], rates[best], target)
 
     def against_numpy(self, row: str, rates: Rates, ours: str, target: float | None = None) -> None:
-        self.verdicts.append(verdict(f"{row}: {ours} / NumPy", rates[ours], rates["NumPy"], target))
+        self.results.compare(f"{row}: {ours} / NumPy", rates[ours], rates["NumPy"], target)
 
     def at_most(self, label: str, cost: Any, base: Any, most: float) -> None:
-        met = np.median(cost / base) <= most
-        self.verdicts.append((*verdict(label, cost, base)[:3], f"at most {most:g}", "met" if met else "MISSED"))
+        self.results.compare(label, cost, base, most=most)
 
 
-def run(timing: Timing, only: Sequence[str] | None) -> None:
+def run(timing: Timing, only: Sequence[str] | None) -> Results:
     torch.set_num_threads(1)  # batches this small only lose by more
     report = Report(timing)
     for row in (uniform, priority, shared, add, windows, distinct, scale, minibatches, memory):
         if not only or row.__name__ in only:
-            print(f"Measuring {row.__name__}", flush=True)
+            progress(row.__name__)
             row(report)
             gc.collect()
-    print("", format_table(report.times), "", format_table(report.verdicts), "", *FOOTNOTES, sep="\n")
+    return report.results
 
 
 def uniform(report: Report) -> None:
-    buffers = {
-        "Table": sides.Table(),
-        "cpprb": sides.Cpprb(),
-        "Replay": sides.Replay(),
-        "NumPy": sides.Take(),
-        "Tianshou": sides.Tianshou(),
-        "TorchRL": sides.TorchRL(),
+    makers = {
+        "Table": sides.Table,
+        "cpprb": sides.Cpprb,
+        "Replay": sides.Replay,
+        "NumPy": sides.Take,
+        "Tianshou": sides.Tianshou,
+        "TorchRL": sides.TorchRL,
     }
+    buffers = report.available(makers)
     rates = _race_draws(report, buffers)
     report.show(f"draw {BATCH}, uniform", rates)
     report.against_the_best("uniform", rates, {"Table": 3.5, "Replay": None})
@@ -86,13 +98,14 @@ def uniform(report: Report) -> None:
 
 
 def priority(report: Report) -> None:
-    buffers = {
-        "Table": sides.Table(prioritized=True),
-        "Tianshou": sides.Tianshou(prioritized=True),
-        "Replay": sides.Replay(prioritized=True),
-        "cpprb": sides.Cpprb(prioritized=True),
-        "NumPy": sides.TakeByPriority(),
+    makers = {
+        "Table": partial(sides.Table, prioritized=True),
+        "Tianshou": partial(sides.Tianshou, prioritized=True),
+        "Replay": partial(sides.Replay, prioritized=True),
+        "cpprb": partial(sides.Cpprb, prioritized=True),
+        "NumPy": sides.TakeByPriority,
     }
+    buffers = report.available(makers)
     rates = _race_updates(report, buffers)
     report.show(f"draw {BATCH} by priority, then update", rates)
     report.against_the_best("priority", rates, {"Table": 3.5, "Replay": None})
@@ -101,19 +114,21 @@ def priority(report: Report) -> None:
 
 def shared(report: Report) -> None:
     kinds = {"Table": sides.Table, "cpprb": sides.Cpprb, "Replay": sides.Replay}
-    rates = _race_updates(report, {name: kind(prioritized=True, shared=True) for name, kind in kinds.items()})
+    makers = {name: partial(kind, prioritized=True, shared=True) for name, kind in kinds.items()}
+    rates = _race_updates(report, report.available(makers))
     report.show("the same, shared between processes", rates)
     report.against_the_best("shared", rates, {"Table": 40, "Replay": None})
 
 
 def add(report: Report) -> None:
-    buffers: dict[str, Any] = {
-        "Table": sides.Table(prioritized=True),
-        "cpprb": sides.Cpprb(prioritized=True),
-        "Replay": sides.Replay(prioritized=True),
-        "Tianshou": sides.Tianshou(prioritized=True, vector=True),
-        "NumPy": sides.TakeByPriority(),
+    makers = {
+        "Table": partial(sides.Table, prioritized=True),
+        "cpprb": partial(sides.Cpprb, prioritized=True),
+        "Replay": partial(sides.Replay, prioritized=True),
+        "Tianshou": partial(sides.Tianshou, prioritized=True, vector=True),
+        "NumPy": sides.TakeByPriority,
     }
+    buffers = report.available(makers)
     steps, values = list(vector_steps(EPISODE)), priorities(STREAMS)  # whole episodes, so that they can repeat
     feeds = {name: itertools.cycle([buffer.prepared(step) for step in steps]) for name, buffer in buffers.items()}
     rates = report.race({name: lambda b=b, f=feeds[name]: b.add(next(f), values) for name, b in buffers.items()})
@@ -128,12 +143,13 @@ def add(report: Report) -> None:
 
 def windows(report: Report) -> None:
     whole = "Replay of whole episodes"
-    buffers: dict[str, Any] = {
-        "Replay": sides.Replay(batch=WINDOWS, view=rb.Windows(WINDOW)),
-        "TorchRL": sides.TorchRL(windows=True),
-        whole: sides.Replay(batch=WINDOWS, by_episode=True, view=rb.Windows(WINDOW)),
-        "NumPy": sides.TakeWindows(),
+    makers = {
+        "Replay": partial(sides.Replay, batch=WINDOWS, view=rb.Windows(WINDOW)),
+        "TorchRL": partial(sides.TorchRL, windows=True),
+        whole: partial(sides.Replay, batch=WINDOWS, by_episode=True, view=rb.Windows(WINDOW)),
+        "NumPy": sides.TakeWindows,
     }
+    buffers = report.available(makers)
     for name, buffer in buffers.items():
         for _ in range(20):
             rows = _drawn_rows(name, buffer, buffer.draw(), (WINDOW, WINDOWS))
@@ -195,9 +211,7 @@ def minibatches(report: Report) -> None:
         check(once and all(map(torch.equal, came, (t[rows] for t in flat))), name, "each row comes once an epoch")
     rates = report.race({name: lambda batches=batches: sum(1 for _ in batches()) for name, batches in passes.items()})
     for other, target in (("indexing", 1.5), ("index_select", None)):
-        report.verdicts.append(
-            verdict(f"minibatches / {other} each tensor", rates["minibatches"], rates[other], target)
-        )
+        report.results.compare(f"minibatches / {other} each tensor", rates["minibatches"], rates[other], target)
 
 
 def memory(report: Report) -> None:

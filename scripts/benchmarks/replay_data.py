@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.checks import check
+
 ROWS, STREAMS, EPISODE = 1_000_000, 16, 500
 Columns = dict[str, np.ndarray]
 
@@ -39,11 +41,6 @@ def vector_steps(count: int = ROWS // STREAMS) -> Iterator[Columns]:
     streams = {name: rows.reshape(STREAMS, -1, *rows.shape[1:])[:, :count] for name, rows in transitions().items()}
     by_time = {name: rows.swapaxes(0, 1).copy() for name, rows in streams.items()}
     return ({name: rows[t] for name, rows in by_time.items()} for t in range(count))
-
-
-def check(holds: Any, side: str, claim: str) -> None:
-    if not holds:
-        raise SystemExit(f"{side} is not doing the job: it is not so that {claim}.")
 
 
 def checked_rows(side: str, batch: Mapping[str, Any], shape: tuple[int, ...]) -> np.ndarray:

@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 
 import rlbuffers as rb
-from benchmarks.replay_data import EPISODE, STREAMS, check
+from benchmarks.checks import check
+from benchmarks.replay_data import EPISODE, STREAMS
 from benchmarks.workloads import FRAMES, Graphs
 from rlbuffers.core.tree import leaves
 

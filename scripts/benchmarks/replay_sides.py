@@ -7,16 +7,14 @@ forms, and the conversions `columns(batch)` and `prepared(step)` stay outside th
 from __future__ import annotations
 
 import importlib
-import sys
-import sysconfig
 import warnings
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import rlbuffers as rb
+from benchmarks.guests import Unavailable, borrow
 from benchmarks.replay_data import EPISODE, ROWS, STREAMS, Columns, priorities, transitions, vector_steps
 
 BATCH, ALPHA, BETA = 256, 0.6, 0.4
@@ -25,14 +23,12 @@ WINDOWS, WINDOW = 32, 64
 
 def peer(module: str) -> Any:
     """Import a library from the environment that scripts/bench makes for the peers."""
-    place = sysconfig.get_path("purelib", vars={"base": str(Path(sys.prefix, "peers"))})
-    if place not in sys.path:
-        sys.path.insert(1, place)  # behind scripts/, since TorchRL installs a `benchmarks` too
+    borrow(module.partition(".")[0])
     try:
         with warnings.catch_warnings(action="ignore"):
             return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise SystemExit(f"{error.name} is not installed. Run scripts/bench replay, which installs it.") from None
+    except Exception as error:
+        raise Unavailable(f"importing it raised {type(error).__name__}: {error}") from error
 
 
 class Table:

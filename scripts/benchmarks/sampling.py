@@ -1,10 +1,10 @@
-"""The samplers and `VectorEnv` beside the bare-loop limit and Gymnasium's vector environments, on the CPU."""
+"""The samplers and `VectorEnv` beside the bare-loop limit and other libraries, on the CPU."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,16 @@ import psutil
 
 import rlbuffers as rb
 from benchmarks import peers
-from benchmarks.timing import VERDICT_HEADER, Rates, Side, Timing, repeated, verdict
+from benchmarks.checks import Collected, Collector, real_share
+from benchmarks.guests import Guest, Unavailable
+from benchmarks.libraries import LIBRARIES
+from benchmarks.results import Results
+from benchmarks.timing import Rates, Side, Timing, progress, repeated
 from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
-from rlbuffers.core.text import format_table
 from rlbuffers.core.tree import leaves
 
-COLUMNS = ("limit", "CpuSampler", "GpuSampler", "VectorEnv", "SerialSampler", "Sync", "Async")
+COLUMNS = ("limit", "CpuSampler", "GpuSampler", "VectorEnv", "SerialSampler", "Sync", "Async", *LIBRARIES)
+SPEED = "thousand steps a second"
 CACHED = "limit, copying into one cached row"
 
 # Our side, the side that it is measured against, and the least ratio that is acceptable.
@@ -43,22 +47,42 @@ TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
 }
 
 
-def run(timing: Timing, only: Sequence[str] | None) -> None:
-    speeds, verdicts = [("thousand steps a second", *COLUMNS)], [VERDICT_HEADER]
-    footnotes = ['GpuSampler runs with device="cpu". The limit for pixels copies each observation into a rollout.']
-    for name, workload in WORKLOADS.items():
-        if not only or name in only:
-            print(f"Measuring {name}", flush=True)
-            rates = _race(name, workload, timing)
-            thousands = (np.median(rates[side]) * T * workload.B / 1000 for side in COLUMNS)
-            speeds.append((f"{name}, B = {workload.B}", *(f"{k:.1f}" for k in thousands)))
-            verdicts += [verdict(f"{name}: {a} / {b}", rates[a], rates[b], least) for a, b, least in TARGETS[name]]
+def run(timing: Timing, only: Sequence[str] | None) -> Results:
+    results, guests = Results(), {}
+    if names := [name for name in WORKLOADS if not only or name in only]:
+        results.notes.append(
+            'GpuSampler has device="cpu". The limit for pixels copies each observation into a rollout.'
+        )
+        results.notes.append("Each side's last rollout was checked. Steps that are spent on a reset do not count.")
+    with contextlib.ExitStack() as stack:
+        for label, library in LIBRARIES.items() if names else ():
+            try:
+                guests[label] = stack.enter_context(Guest(library.package))
+            except Unavailable as reason:
+                results.absent[label] = str(reason)
+        for name in names:
+            progress(name)
+            _report(results, name, _race(results, name, timing, guests))
     if not only or "overlap" in only:
-        print("Measuring overlap", flush=True)
-        verdicts += [_groups(timing), _stream(timing)]
+        progress("overlap")
+        _groups(results, timing)
+        _stream(results, timing)
     if not only or "memory" in only:
-        footnotes += [_footprint(name) for name in ("pixels", "graphs")]
-    print("", format_table(speeds), "", format_table(verdicts), "", *footnotes, sep="\n")
+        progress("memory")
+        _footprint(results, "pixels")
+        _footprint(results, "graphs")
+    return results
+
+
+def _report(results: Results, name: str, rates: Rates) -> None:
+    B = WORKLOADS[name].B
+    results.show(SPEED, f"{name}, B = {B}", {side: rates[side] * T * B / 1000 for side in COLUMNS if side in rates})
+    others = [side for side in ("Sync", "Async", *LIBRARIES) if side in rates]
+    best = max(others, key=lambda side: np.median(rates[side]))
+    for ours, theirs, least in TARGETS[name]:
+        results.compare(f"{name}: {ours} / {theirs}", rates[ours], rates[theirs], least)
+    if all(target[:2] != ("CpuSampler", best) for target in TARGETS[name]):
+        results.compare(f"{name}: CpuSampler / {best}, the best peer", rates["CpuSampler"], rates[best])
 
 
 def sampler(kind: Any, workload: Workload, policy: Any = None, **options: Any) -> Any:
@@ -67,12 +91,20 @@ def sampler(kind: Any, workload: Workload, policy: Any = None, **options: Any) -
 
 
 @contextlib.contextmanager
-def collecting(kind: Any, workload: Workload, policy: Any = None, **options: Any) -> Iterator[Side]:
+def collecting(kind: Any, workload: Workload, policy: Any = None, **options: Any) -> Iterator[Collector]:
+    def last() -> Collected:
+        rows = running.collect().samples
+        seen = rows.observation
+        seen = np.stack([seen.nodes.length, seen.links.length], -1) if workload.maxima else seen
+        return Collected(seen, rows.action, rows.reward, rows.terminated | rows.truncated)
+
     with sampler(kind, workload, policy, **options) as running:
-        yield repeated(running.collect)
+        yield Collector(repeated(running.collect), last)
 
 
-def _race(name: str, workload: Workload, timing: Timing) -> Rates:
+def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Guest]) -> Rates:
+    """Rollouts' worth of real transitions a second."""
+    workload = WORKLOADS[name]
     sides = {
         "GpuSampler": collecting(rb.GpuSampler, workload, device="cpu"),
         "VectorEnv": peers.filling(rb.VectorEnv, workload),
@@ -84,7 +116,44 @@ def _race(name: str, workload: Workload, timing: Timing) -> Rates:
         "Async": peers.vector_env(workload, asynchronous=True),
     }
     with contextlib.ExitStack() as stack:
-        return timing.race({side: stack.enter_context(opened) for side, opened in sides.items()})
+        ready = {side: stack.enter_context(opened) for side, opened in sides.items()}
+        for label, guest in guests.items():
+            try:
+                _open_at_its_best(results, label, guest, name, timing)
+                stack.callback(guest.leave)
+                ready[label] = guest
+            except Unavailable as reason:
+                results.absent[f"{label} on {name}"] = str(reason)
+        rates = timing.race(ready)
+        for label, side in ready.items():
+            if isinstance(side, Collector):
+                rates[label] *= real_share(label, name, side.last())
+            elif isinstance(side, Guest):
+                try:
+                    rates[label] *= side.apply("libraries:checked", label, name)
+                except Unavailable as reason:
+                    results.absent[f"{label} on {name}"] = str(reason)
+                    del rates[label]
+    return rates
+
+
+def _open_at_its_best(results: Results, label: str, guest: Guest, name: str, timing: Timing) -> None:
+    """Try a library's settings, and leave the fastest open. A quick run takes the one that is usually best."""
+    library, speeds, problem = LIBRARIES[label], {}, None
+    if timing.quick or len(library.settings) == 1:
+        return guest.open(library.function, name, library.settings[-1])
+    for setting in library.settings:
+        try:
+            guest.open(library.function, name, setting)
+            speeds[setting] = Timing(2, timing.seconds / 2).race({"": guest})[""].max()
+        except Unavailable as reason:
+            problem = reason
+    if problem and not speeds:
+        raise problem
+    best = max(speeds, key=speeds.__getitem__)
+    if best != library.settings[-1]:
+        guest.open(library.function, name, best)
+    results.settings.setdefault(label, {})[name] = best
 
 
 class _SlowPolicy(FixedPolicy):
@@ -95,7 +164,7 @@ class _SlowPolicy(FixedPolicy):
         return super().__call__(step)
 
 
-def _groups(timing: Timing) -> tuple[str, ...]:
+def _groups(results: Results, timing: Timing) -> None:
     """Serving a group takes as long as stepping it."""
     workload, policy = WORKLOADS["pong"], _SlowPolicy(WORKLOADS["pong"])
     with (
@@ -109,10 +178,10 @@ def _groups(timing: Timing) -> tuple[str, ...]:
             policy.seconds_a_row = (time.perf_counter() - start) / (T * workload.B)
 
         rates = timing.race({"calibrate": calibrate, "one": one, "two": two})
-    return verdict("pong, serving as slow as stepping: groups=2 / groups=1", rates["two"], rates["one"], 1.6)
+    results.compare("pong, serving as slow as stepping: groups=2 / groups=1", rates["two"], rates["one"], 1.6)
 
 
-def _stream(timing: Timing) -> tuple[str, ...]:
+def _stream(results: Results, timing: Timing) -> None:
     """Learning takes as long as collecting."""
     workload = WORKLOADS["halfcheetah"]
     with sampler(rb.CpuSampler, workload) as plain, sampler(rb.CpuSampler, workload) as streaming:
@@ -125,7 +194,7 @@ def _stream(timing: Timing) -> tuple[str, ...]:
         rates = Timing(max(3, timing.rounds // 3), 8 * timing.seconds).race(
             {"collect": turn(plain.collect), "stream": turn(rollouts.__next__)}
         )
-    return verdict(
+    results.compare(
         "halfcheetah, learning as slow as collecting: stream / collect", rates["stream"], rates["collect"], 1.8
     )
 
@@ -134,7 +203,7 @@ def _seconds(side: Side) -> float:
     return 1 / float(np.median(Timing(7, 0.1).race({"side": side})["side"]))
 
 
-def _footprint(name: str) -> str:
+def _footprint(results: Results, name: str) -> None:
     """The memory that a `CpuSampler`'s arenas have really taken, and the CPU time that it uses when idle."""
     others, finals = set(psutil.Process().children()), 0
     with sampler(rb.CpuSampler, WORKLOADS[name]) as running:
@@ -148,5 +217,8 @@ def _footprint(name: str) -> str:
         before = sum(sum(worker.cpu_times()[:2]) for worker in workers)
         time.sleep(1)
         idle = sum(sum(worker.cpu_times()[:2]) for worker in workers) - before
-    memory = f"{touched / payload:.2f}x their payload (target: at most 1.15)" if touched else "not measurable here"
-    return f"{name}: the arenas' touched bytes are {memory}; idle for 1 s, the workers used {idle:.2f} s of CPU."
+    if touched:
+        results.compare(f"{name}: the arenas' touched bytes / their payload", touched, payload, most=1.15)
+    else:
+        results.absent[f"the arenas' touched bytes on {name}"] = "they can be read only from a memfd, on Linux"
+    results.compare(f"{name}: the workers' CPU time / the time spent idle", idle, 1, most=0.01)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,17 +17,27 @@ Rates = dict[str, np.ndarray]  # jobs a second, for each turn
 class Timing:
     rounds: int
     seconds: float
+    quick: bool = False  # a suite may then shorten what is not measured in turns
 
     def race(self, sides: Mapping[str, Side]) -> Rates:
         repeats = {}
         for name, side in sides.items():
-            side(2)
-            repeats[name] = max(1, round(self.seconds * _rate(side, 2)))
+            side(1)
+            repeats[name] = self._turn(side, 1)
+            if repeats[name] > 1:  # a job this short was still cold
+                repeats[name] = self._turn(side, max(2, repeats[name] // 4))
         rates: dict[str, list[float]] = {name: [] for name in sides}
         for turn in range(self.rounds):
             for name in list(sides)[:: -1 if turn % 2 else 1]:
                 rates[name].append(_rate(sides[name], repeats[name]))
         return {name: np.array(turns) for name, turns in rates.items()}
+
+    def _turn(self, side: Side, trial: int) -> int:
+        return max(1, round(self.seconds * _rate(side, trial)))
+
+
+def progress(row: str) -> None:
+    print(f"Measuring {row}", file=sys.stderr, flush=True)
 
 
 def repeated(job: Callable[[], object]) -> Side:
@@ -35,16 +46,6 @@ def repeated(job: Callable[[], object]) -> Side:
             job()
 
     return side
-
-
-def verdict(label: str, ours: np.ndarray, theirs: np.ndarray, target: float | None = None) -> tuple[str, ...]:
-    """A table row for the paired ratio of two sides."""
-    low, median, high = np.percentile(ours / theirs, [25, 50, 75])
-    outcome = ("", "") if target is None else (f"{target:g}", "met" if median >= target else "MISSED")
-    return label, f"{median:.2f}", f"{low:.2f}-{high:.2f}", *outcome
-
-
-VERDICT_HEADER = ("ratio", "median", "quartiles", "target", "")
 
 
 def _rate(side: Side, count: int) -> float:

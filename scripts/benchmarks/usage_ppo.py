@@ -1,0 +1,163 @@
+"""The wall time of one PPO configuration, in the recipe and in Stable-Baselines3, and the returns that each reaches."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.checks import check
+from benchmarks.guests import Guest, Unavailable
+from benchmarks.results import Results
+from benchmarks.timing import Timing
+from benchmarks.workloads import WORKLOADS, T
+from rlbuffers.recipes.settings import PpoSettings
+
+B, ROLLOUTS, QUICK_ROLLOUTS = 32, 40, 4
+SETTINGS = PpoSettings()  # the recipe's defaults, which Stable-Baselines3 is given too
+SIDES = {"rlbuffers": (None, "usage_ppo:ours"), "SB3": ("stable-baselines3", "usage_ppo:sb3")}
+EPISODES = {"cartpole": 16, "halfcheetah": 4}
+
+
+class Trained(NamedTuple):
+    start: float  # seconds to make the environments, the workers and the networks
+    training: float
+    steps: int
+    updates: int
+    weights: int
+    mean_return: float
+
+
+def run(results: Results, timing: Timing) -> None:
+    steps = T * B * (QUICK_ROLLOUTS if timing.quick else ROLLOUTS)
+    with contextlib.ExitStack() as stack:
+        guests = {}
+        for label, (package, function) in SIDES.items():
+            try:
+                guest = stack.enter_context(Guest(package))
+                guest.open(function)
+                guests[label] = guest
+            except Unavailable as reason:
+                if package is None:
+                    raise
+                results.absent[f"{label}'s PPO"] = str(reason)
+        for name in EPISODES:
+            runs = defaultdict(list)
+            for seed in range(max(1, timing.rounds // 2)):
+                for label in list(guests)[:: -1 if seed % 2 else 1]:
+                    runs[label].append(guests[label].apply("usage_ppo:call", name, steps, seed))
+            _report(results, name, steps, {label: Trained(*np.transpose(runs[label])) for label in guests})
+
+
+def _report(results: Results, name: str, steps: int, runs: dict[str, Any]) -> None:
+    for label, side in runs.items():
+        check((side.steps == steps).all(), label, f"it took {steps} steps")
+        check((side.updates == steps * SETTINGS.epochs // SETTINGS.minibatch).all(), label, "it made every update")
+        check((side.weights == runs["rlbuffers"].weights).all(), label, "the networks have one size")
+        figures = {"seconds to start": side.start, "seconds to train": side.training, "return": side.mean_return}
+        for what, turns in figures.items():
+            results.show(f"PPO, {steps:,} steps", f"{name}: {what}", {label: turns})
+    if theirs := runs.get("SB3"):
+        ours = runs["rlbuffers"]
+        results.compare(f"PPO on {name}: time to train / SB3's", ours.training, theirs.training, most=0.5)
+        whole = ours.start + ours.training, theirs.start + theirs.training
+        results.compare(f"PPO on {name}: time to start and train / SB3's", *whole, most=0.5)
+
+
+def call(train: Callable[..., Trained], *args: Any) -> Trained:
+    return train(*args)
+
+
+@contextlib.contextmanager
+def ours() -> Iterator[Callable[..., Trained]]:
+    import torch
+
+    import rlbuffers as rb
+    from rlbuffers.recipes.agent import POLICY_INFO
+    from rlbuffers.recipes.matching import make_agent
+    from rlbuffers.recipes.ppo import Ppo
+
+    def train(name: str, steps: int, seed: int) -> Trained:
+        start, make_env = time.perf_counter(), WORKLOADS[name].make_env
+        torch.manual_seed(seed)
+        env = make_env()
+        spaces = {"observation": env.observation_space, "action": env.action_space}
+        schema = {part: rb.schema_from_space(space) for part, space in spaces.items()} | {"policy_info": POLICY_INFO}
+        agent = make_agent(schema, *spaces.values(), SETTINGS.hidden, SETTINGS.layers)
+        with rb.CpuSampler(make_env, agent, rb.BatchSpec(T, B), seed=seed, schema=schema, clip_actions=True) as sampler:
+            learner, updates = Ppo(sampler, agent, replace(SETTINGS, steps=steps)), 0
+            ready = time.perf_counter()
+            while not learner.finished:
+                updates += len(list(learner.learn(sampler.collect())))
+            end = time.perf_counter()
+            agent.eval()
+            returns = [episode.total_reward for episode in sampler.evaluate(EPISODES[name])]
+        return Trained(ready - start, end - ready, learner.steps, updates, _size(agent), float(np.mean(returns)))
+
+    _warm_up()
+    yield train
+
+
+@contextlib.contextmanager
+def sb3() -> Iterator[Callable[..., Trained]]:
+    """Over a `DummyVecEnv`, which is its faster one on both tasks."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    from benchmarks.libraries import quiet_env
+
+    def train(name: str, steps: int, seed: int) -> Trained:
+        start, make_env = time.perf_counter(), lambda: quiet_env(name)
+        envs = VecNormalize(DummyVecEnv([make_env] * B), norm_reward=False)
+        model = PPO(
+            "MlpPolicy",
+            envs,
+            learning_rate=lambda left: SETTINGS.learning_rate * (left + T * B / steps),  # it counts a rollout sooner
+            n_steps=T,
+            batch_size=SETTINGS.minibatch,
+            n_epochs=SETTINGS.epochs,
+            gamma=SETTINGS.gamma,
+            gae_lambda=SETTINGS.lam,
+            clip_range=SETTINGS.clip,
+            ent_coef=SETTINGS.entropy_weight,
+            vf_coef=SETTINGS.value_weight,
+            max_grad_norm=SETTINGS.max_grad_norm,
+            policy_kwargs={
+                "net_arch": [SETTINGS.hidden] * SETTINGS.layers,
+                "log_std_init": -0.5,
+                "optimizer_kwargs": {"eps": 1e-5, "fused": True},
+            },
+            seed=seed,
+            device="cpu",
+        )
+        ready = time.perf_counter()
+        model.learn(steps)
+        end = time.perf_counter()
+        trial = VecNormalize(DummyVecEnv([make_env] * EPISODES[name]), training=False, norm_reward=False)
+        trial.obs_rms = envs.obs_rms
+        trial.seed(1000 + seed)
+        mean_return, _ = evaluate_policy(model, trial, EPISODES[name], warn=False)
+        updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
+        return Trained(ready - start, end - ready, model.num_timesteps, updates, _size(model.policy), mean_return)
+
+    _warm_up()
+    yield train
+
+
+def _warm_up() -> None:
+    """What both sides import on first use, an optimizer's second or more above all, is left out of the timing."""
+    import torch
+
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
+    for name in EPISODES:
+        WORKLOADS[name].make_env()
+
+
+def _size(network: Any) -> int:
+    return sum(weight.numel() for weight in network.parameters())
