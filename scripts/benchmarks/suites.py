@@ -39,7 +39,6 @@ SUITES = {
     "usage": Suite(["start", "mlp", "graphnet", "ppo"], ["mlp", "graphnet"], 7, 0.2),
     "cluster": Suite(["halfcheetah", "traffic", "costs", "table"], [], 11, 0.4),
     "sources": Suite(["sync", "async", "native", "ale", "envpool"], [], 7, 0.15),
-    "cluster": Suite(["halfcheetah", "traffic", "costs", "table"], [], 7, 0.2),
     "gpu": Suite(["uploads", "pixels", "pong"], ["uploads"], 11, 0.25),
 }
 

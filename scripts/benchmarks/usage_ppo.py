@@ -20,13 +20,17 @@ from rlbuffers.recipes.settings import PpoSettings
 
 B, ROLLOUTS, QUICK_ROLLOUTS = 32, 40, 4
 SETTINGS = PpoSettings()  # the recipe's defaults, which Stable-Baselines3 is given too
-SIDES = {"rlbuffers": (None, "usage_ppo:ours"), "SB3": ("stable-baselines3", "usage_ppo:sb3")}
+SIDES = {
+    "rlbuffers": (None, "usage_ppo:ours", "spawn"),
+    "rlbuffers, fork": (None, "usage_ppo:ours", "fork"),
+    "SB3": ("stable-baselines3", "usage_ppo:sb3"),
+}
 EPISODES = {"cartpole": 16, "halfcheetah": 4}
 
 
 class Trained(NamedTuple):
-    start: float  # seconds to make the environments, the workers and the networks
-    training: float
+    seconds: float  # from making the environments, the workers and the networks, to the last update
+    start: float  # of which, until the first rollout was there
     steps: int
     updates: int
     weights: int
@@ -37,10 +41,10 @@ def run(results: Results, timing: Timing) -> None:
     steps = T * B * (QUICK_ROLLOUTS if timing.quick else ROLLOUTS)
     with contextlib.ExitStack() as stack:
         guests = {}
-        for label, (package, function) in SIDES.items():
+        for label, (package, *side) in SIDES.items():
             try:
                 guest = stack.enter_context(Guest(package))
-                guest.open(function)
+                guest.open(*side)
                 guests[label] = guest
             except Unavailable as reason:
                 if package is None:
@@ -59,14 +63,15 @@ def _report(results: Results, name: str, steps: int, runs: dict[str, Any]) -> No
         check((side.steps == steps).all(), label, f"it took {steps} steps")
         check((side.updates == steps * SETTINGS.epochs // SETTINGS.minibatch).all(), label, "it made every update")
         check((side.weights == runs["rlbuffers"].weights).all(), label, "the networks have one size")
-        figures = {"seconds to start": side.start, "seconds to train": side.training, "return": side.mean_return}
+        figures = {"seconds": side.seconds, "of which to a rollout": side.start, "return": side.mean_return}
         for what, turns in figures.items():
             results.show(f"PPO, {steps:,} steps", f"{name}: {what}", {label: turns})
     if theirs := runs.get("SB3"):
-        ours = runs["rlbuffers"]
-        results.compare(f"PPO on {name}: time to train / SB3's", ours.training, theirs.training, most=0.5)
-        whole = ours.start + ours.training, theirs.start + theirs.training
-        results.compare(f"PPO on {name}: time to start and train / SB3's", *whole, most=0.5)
+        ours, forked = runs["rlbuffers"], runs["rlbuffers, fork"]
+        results.compare(f"PPO on {name}: wall time / SB3's", ours.seconds, theirs.seconds, most=0.5)
+        results.compare(f"PPO on {name}: the same with forked workers", forked.seconds, theirs.seconds, most=0.5)
+        rest = ours.seconds - ours.start, theirs.seconds - theirs.start
+        results.compare(f"PPO on {name}: the same after the first rollout", *rest)
 
 
 def call(train: Callable[..., Trained], *args: Any) -> Trained:
@@ -74,7 +79,7 @@ def call(train: Callable[..., Trained], *args: Any) -> Trained:
 
 
 @contextlib.contextmanager
-def ours() -> Iterator[Callable[..., Trained]]:
+def ours(start_method: str) -> Iterator[Callable[..., Trained]]:
     import torch
 
     import rlbuffers as rb
@@ -89,15 +94,17 @@ def ours() -> Iterator[Callable[..., Trained]]:
         spaces = {"observation": env.observation_space, "action": env.action_space}
         schema = {part: rb.schema_from_space(space) for part, space in spaces.items()} | {"policy_info": POLICY_INFO}
         agent = make_agent(schema, *spaces.values(), SETTINGS.hidden, SETTINGS.layers)
-        with rb.CpuSampler(make_env, agent, rb.BatchSpec(T, B), seed=seed, schema=schema, clip_actions=True) as sampler:
-            learner, updates = Ppo(sampler, agent, replace(SETTINGS, steps=steps)), 0
-            ready = time.perf_counter()
+        options = {"seed": seed, "schema": schema, "clip_actions": True, "start_method": start_method}
+        with rb.CpuSampler(make_env, agent, rb.BatchSpec(T, B), **options) as sampler:
+            learner, updates, arrivals = Ppo(sampler, agent, replace(SETTINGS, steps=steps)), 0, []
             while not learner.finished:
-                updates += len(list(learner.learn(sampler.collect())))
+                rollout = sampler.collect()
+                arrivals.append(time.perf_counter())
+                updates += len(list(learner.learn(rollout)))
             end = time.perf_counter()
             agent.eval()
             returns = [episode.total_reward for episode in sampler.evaluate(EPISODES[name])]
-        return Trained(ready - start, end - ready, learner.steps, updates, _size(agent), float(np.mean(returns)))
+        return Trained(end - start, arrivals[0] - start, learner.steps, updates, _size(agent), float(np.mean(returns)))
 
     _warm_up()
     yield train
@@ -136,7 +143,8 @@ def sb3() -> Iterator[Callable[..., Trained]]:
             seed=seed,
             device="cpu",
         )
-        ready = time.perf_counter()
+        arrivals, update = [], model.train
+        model.train = lambda: (arrivals.append(time.perf_counter()), update())
         model.learn(steps)
         end = time.perf_counter()
         trial = VecNormalize(DummyVecEnv([make_env] * EPISODES[name]), training=False, norm_reward=False)
@@ -144,7 +152,7 @@ def sb3() -> Iterator[Callable[..., Trained]]:
         trial.seed(1000 + seed)
         mean_return, _ = evaluate_policy(model, trial, EPISODES[name], warn=False)
         updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
-        return Trained(ready - start, end - ready, model.num_timesteps, updates, _size(model.policy), mean_return)
+        return Trained(end - start, arrivals[0] - start, model.num_timesteps, updates, _size(model.policy), mean_return)
 
     _warm_up()
     yield train
