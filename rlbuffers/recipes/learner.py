@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -50,14 +51,20 @@ class Learner:
 
     def descend(self, loss: torch.Tensor) -> float:
         """One gradient step. A NaN never reaches the weights, so it never reaches a checkpoint."""
-        self.optimizer.zero_grad()
+        # For a small network, zero_grad and clip_grad_norm_ spend a seventh of the step on their own bookkeeping.
+        weights = self.optimizer.param_groups[0]["params"]
+        for weight in weights:
+            weight.grad = None
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.agent.parameters(), self.settings.max_grad_norm, foreach=True)
-        if not norm.isfinite():
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item()
+        if not math.isfinite(norm):
             raise RLBuffersError(
                 f"The gradient is not finite at step {self.steps:,}, where the loss is {loss.item():g}. "
                 "Look for NaN or huge observations and rewards, or lower learner.learning_rate."
             )
+        if norm > self.settings.max_grad_norm:
+            torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
         self.optimizer.step()
         return loss.item()
 

@@ -31,11 +31,11 @@ class Ppo(Learner):
         )
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
-        rows = (rollout.inputs(), samples.action, samples.policy_info.log_prob, advantage, target)
-        for step, action, old_log_prob, advantage, target in minibatches(
+        rows = (samples.observation, samples.action, samples.policy_info.log_prob, advantage, target)
+        for observation, action, old_log_prob, advantage, target in minibatches(
             rows, settings.minibatch, settings.epochs, seed=self.generator, device=self.device, trim=True
         ):
-            distribution, value = agent.assess(step.observation)
+            distribution, value = agent.assess(observation)
             ratio = (distribution.log_prob(action) - old_log_prob).exp()
             clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
             yield self.descend(
