@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers.buffers.agents import Agents
 from rlbuffers.buffers.step import KEY_STRIDE, Step
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import device_of, to_torch
@@ -85,7 +86,8 @@ class Rollout:
 
     `source` names the sampler, `index` counts its rollouts from 0, and `policy_version` counts the changes to
     its policy. `crops` says how many values were cropped, by field. `restarts` lists the workers that were
-    replaced since the rollout before, and `times` says where the seconds went.
+    replaced since the rollout before, and `times` says where the seconds went. `stale` [B] counts each column's
+    first rows that were taken before this rollout began, which only a vector environment in next-step mode causes.
     """
 
     def __init__(
@@ -99,7 +101,9 @@ class Rollout:
         policy_device: Any = None,
         restarts: Sequence[Restart] = (),
         times: Times = NO_TIME,
+        stale: np.ndarray | None = None,
     ) -> None:
+        self.stale = np.zeros(storage.B, np.int64) if stale is None else stale
         self.restarts, self.times = list(restarts), times
         self.source, self.index, self.policy_version, self.crops = source, index, policy_version, crops
         self._policy_device = policy_device  # None for a policy that takes NumPy arrays
@@ -141,6 +145,11 @@ class Rollout:
     def episodes(self) -> list[Episode]:
         """The episodes that ended in this rollout, in order of time."""
         return [Episode(b, length, total) for _, b, _, length, total, counts in self._contents.ends if counts]
+
+    @property
+    def agents(self) -> Agents:
+        """Each agent's own steps, [T, B, A], where the environment has several."""
+        return Agents(self)
 
     def final_observations(self) -> Any:
         """`t`, `b` and the true last `observation` of each episode that ended, in order of time."""

@@ -21,12 +21,14 @@ def gae(
     truncated: Any,
     gamma: float = 0.99,
     lam: float = 0.95,
+    mask: Any = None,
 ) -> tuple[Any, Any]:
     """Advantages and returns, from arrays or tensors that are all [T, ...].
 
     Row t holds the value before its action, and `next_value` that of the observation which the action really led
     to (`rollout.next_values`). A terminated row ignores `next_value`, and a truncated one bootstraps from it; the
-    trace stops at both. The results are tensors, without gradients, if any input is one.
+    trace stops at both. The results are tensors, without gradients, if any input is one. Rows outside `mask`,
+    such as those of an absent agent, give 0 and reach no other row, whatever they hold.
 
     >>> gae([1.0, 1.0], [0.0, 0.0], [20.0, 20.0], [False, True], [True, False], gamma=0.9)[1]
     array([19.,  1.])
@@ -37,16 +39,21 @@ def gae(
         "next_value": next_value,
         "terminated": terminated,
         "truncated": truncated,
+        **({} if mask is None else {"mask": mask}),
     }
     arrays = {name: to_numbers(array, Site(name)) for name, array in given.items()}
     for name, array in arrays.items():
         if array.shape != arrays["reward"].shape or not array.ndim:
             problem = f"got the shape {array.shape}, and reward has {arrays['reward'].shape}"
-            raise SchemaError(problem, "Give all five the same shape, [T, B]; squeeze a value head's last axis.", name)
+            raise SchemaError(problem, "Give them all the same shape, [T, B]; squeeze a value head's last axis.", name)
     for name, factor in (("gamma", gamma), ("lam", lam)):
         if not (hasattr(factor, "__float__") and np.ndim(factor) == 0 and 0 <= factor <= 1):
             raise ConfigError(f"{name} must be from 0 to 1, got {factor!r}.")
 
+    if mask is not None:
+        real = arrays.pop("mask") != 0
+        arrays = {name: np.where(real, array, array.dtype.type(0)) for name, array in arrays.items()}
+        arrays["truncated"] = np.logical_or(arrays["truncated"], ~real)
     reward, value, next_value, terminated, truncated = arrays.values()
     floats = [array.dtype for array in (reward, value, next_value) if array.dtype.kind == "f"]
     # Selecting, not multiplying by zero: the value of a terminal observation may be anything, NaN included.

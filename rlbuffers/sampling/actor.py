@@ -36,7 +36,7 @@ class Actor:
         for name in ("action", "policy_info", "state"):
             field, node = as_field(storage.schema[name]), storage.rows[:, self._slice][name]
             site = Site(name, crops, lenient=name == "policy_info")
-            self._writers[name] = _batch_writer(field, node, len(columns), site)
+            self._writers[name] = batch_writer(field, node, len(columns), site)
             self._fills[name] = fills(node, field.layout(site))
 
     @property
@@ -132,7 +132,7 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
-def _batch_writer(field: Field, node: Any, count: int, site: Site) -> BatchWriter:
+def batch_writer(field: Field, node: Any, count: int, site: Site) -> BatchWriter:
     """Compile `write(t, batch)` for a node [T, count, ...]."""
 
     def write_any(t: int, batch: Any) -> None:
@@ -151,7 +151,7 @@ def _batch_writer(field: Field, node: Any, count: int, site: Site) -> BatchWrite
         return lambda t, batch: steps[t](0, batch)
     if isinstance(field, Record):
         members = zip(field.names, field.fields, node, strict=True)
-        writers = [_batch_writer(member, child, count, site.child(name)) for name, member, child in members]
+        writers = [batch_writer(member, child, count, site.child(name)) for name, member, child in members]
 
         def write_record(t: int, batch: Any) -> None:
             if field.is_rows(batch):

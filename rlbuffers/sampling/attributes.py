@@ -1,22 +1,34 @@
-"""Reaching an environment's attributes through its wrappers. Each function ends in `(env, column)`."""
+"""Reaching an environment's attributes through its wrappers. Each function ends in `(env, column)`.
+
+For a vector environment they end in `(source, columns)`, and return a result for each column.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlbuffers.sampling.vector_source import VectorSource
 
-def get(name: str, env: Any, column: int) -> Any:
+
+def get(name: str, env: Any, column: Any) -> Any:
+    if isinstance(env, VectorSource):
+        return env.reach("get_attr", name)
     return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
 
 
-def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], env: Any, column: int) -> Any:
+def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], env: Any, column: Any) -> Any:
+    if isinstance(env, VectorSource):
+        return env.reach("call", name, *args, **kwargs)
     found = get(name, env, column)
     return found(*args, **kwargs) if callable(found) else found
 
 
-def put(name: str, values: Sequence[Any], env: Any, column: int) -> None:
+def put(name: str, values: Sequence[Any], env: Any, column: Any) -> Any:
+    if isinstance(env, VectorSource):
+        return env.reach("set_attr", name, [values[b] for b in column])
     if hasattr(env, "set_wrapper_attr"):
         env.set_wrapper_attr(name, values[column])
     else:
         setattr(env, name, values[column])
+    return None

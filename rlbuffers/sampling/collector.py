@@ -2,37 +2,43 @@
 
 from __future__ import annotations
 
+import itertools
 import marshal
 import sys
 import threading
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from rlbuffers.buffers.rollout import End, Times
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import device_of, to_torch
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.tree import is_module, leaves
 from rlbuffers.sampling import attributes
 from rlbuffers.sampling.actor import call_module
+from rlbuffers.sampling.backlog import Backlog
 from rlbuffers.sampling.envs import SavedEnv
-from rlbuffers.sampling.factories import export_registry
-from rlbuffers.sampling.host import ORIGIN, SERVED, Command, EnvPlan
+from rlbuffers.sampling.factories import export_registry, miscounted
+from rlbuffers.sampling.host import ORIGIN, SERVED, Command, EnvPlan, mixed_kinds
 from rlbuffers.sampling.loop import Signals, Stopped
 from rlbuffers.sampling.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.restarts import Meanwhile, Restarter
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.server import Server
 from rlbuffers.sampling.snapshots import Snapshot
-from rlbuffers.sampling.spec import BatchSpec, Lane, lanes_for, split
+from rlbuffers.sampling.spec import BatchSpec, Lane, lanes_for
 from rlbuffers.sampling.state import Ahead, Filled
+from rlbuffers.sampling.vector_source import Traits, cannot_reset_some
 from rlbuffers.schema import Schema
 
 _STOPPING = 2.0  # seconds for a rollout to notice that it should stop
+_LONG, _SHORT = 1, 2  # with a backlog, the keys of the storages of T steps and of a few
 
 _Served = tuple[dict[str, int], float]  # the caller's counts of crops, and its seconds in the policy
 
@@ -67,9 +73,10 @@ class Collector:
         restarter: Restarter | None = None,
     ) -> None:
         self._pool, self._name, self._spec, self._serving, self._restarter = pool, name, spec, serving, restarter
-        self._lanes = lanes_for(spec.B, pool.size, serving.groups if serving else 1)
-        self._workers = sorted({lane.worker for lane in self._lanes})
-        self._signals = Signals(self._lanes, pool.shared, spare_cores=usable_cores() > pool.size)
+        self._lay_out(1)
+        self.vectors: list[Traits] = []  # of each vector environment, if the columns are in any
+        self._backlog: Backlog | None = None
+        self._is_open = False
         self._server: Server | None = None
         self._storages: list[Storage] = []
         self._latest = ORIGIN
@@ -82,18 +89,72 @@ class Collector:
         self._stagger: int | None = None  # None until the first reset
         self._settings: dict[str, Callable[[Any, int], Any]] = {}
 
-    def open(self, plan: EnvPlan, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds) -> None:
-        """Make the environments, and learn what the user did not declare."""
+    def _lay_out(self, width: int) -> None:
+        pool, serving = self._pool, self._serving
+        self._lanes = lanes_for(self._spec.B, pool.size, serving.groups if serving else 1, width)
+        self._workers = sorted({lane.worker for lane in self._lanes})
+        self._signals = Signals(self._lanes, pool.shared, spare_cores=usable_cores() > pool.size)
+
+    @property
+    def B(self) -> int:
+        """An evaluation's is rounded to whole vector environments."""
+        return self._spec.B
+
+    def open(
+        self, plan: EnvPlan, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds, listed: int = 0
+    ) -> None:
+        """Make the environments, and learn what the user did not declare. `listed` counts a list of factories."""
         self._plan, self._seeds, pool = plan, seeds, self._pool
         if isinstance(pool, WorkerPool) and not pool.columns:
             pool.columns = {w: self._columns_of(w) for w in self._workers}
         registry = export_registry() if pool.shared else []
-        self._ask_each({w: (self._name, *self._opening(w, registry)) for w in self._workers}, again=False)
+        found = self._open_all(registry)
+        if any(found):
+            self._open_vectors(found, listed, registry)
+        elif listed and not plan.quotas and listed != self._spec.B:
+            raise miscounted(listed, self._spec.B)
+        self._is_open = True
         self.schema = self._ask_first("describe", given, maxima, seeds)
         self._add_storage(0)
         if serving := self._serving:
-            groups = split(range(self._spec.B), serving.groups)
+            edges = {lane.group: lane.columns.stop for lane in self._lanes}.values()
+            groups = [range(*pair) for pair in itertools.pairwise([0, *edges])]
             self._server = Server(groups, self._signals, serving.device, serving.cuda_graph, bool(plan.quotas))
+
+    def _open_all(self, registry: list[bytes]) -> list[list[Traits]]:
+        commands = {w: (self._name, *self._opening(w, registry)) for w in self._workers}
+        return self._ask_each(commands)
+
+    def _open_vectors(self, found: list[list[Traits]], listed: int, registry: list[bytes]) -> None:
+        """Share the columns out again, in whole vector environments."""
+        if not all(found):
+            raise mixed_kinds()
+        pool, (T, B), first, searchers = self._pool, self._spec, found[0][0], self._workers
+        count = min(listed, B) if listed and self._plan.quotas else -(-B // first.width)
+        if not self._plan.quotas and (count * first.width != B or listed not in (0, count)):
+            made = f"{listed} vector environments" if listed else "a vector environment"
+            raise ConfigError(
+                f"make_env gives {made} of {first.width}, but B is {B}. "
+                f"Set B to {first.width * listed if listed else f'{first.width} or a multiple of it'}."
+            )
+        if first.lags and self._restarter:
+            raise cannot_reset_some('on_failure="restart"')
+        self._spec, self._plan = BatchSpec(T, count * first.width), replace(self._plan, width=first.width)
+        if isinstance(pool, WorkerPool) and not self._plan.quotas:
+            pool.keep(count)
+        self._lay_out(first.width)
+        if isinstance(pool, WorkerPool) and not self._plan.quotas:
+            pool.columns = {w: self._columns_of(w) for w in self._workers}
+        if idle := [w for w in searchers if w not in self._workers and w < pool.size]:
+            self._ask_each(dict.fromkeys(idle, (self._name, "close", ())))
+        self.vectors = [traits for reply in self._open_all(registry) for traits in reply]
+        if any(traits[:3] != first[:3] for traits in self.vectors):
+            raise mixed_kinds()
+        if len(set(seeds := [seed for traits in self.vectors for seed in traits.fixed_seeds])) < len(seeds):
+            raise ConfigError(
+                "These vector environments were made with the same seeds, which a reset cannot change, so their "
+                f"columns would repeat one another. Make one of size B, or give a list with seeds {first.width} apart."
+            )
 
     def _lanes_of(self, *workers: int) -> list[Lane]:
         return [lane for lane in self._lanes if lane.worker in workers]
@@ -108,6 +169,8 @@ class Collector:
         """What brings a replacement to where the others are, but with new episodes."""
         seeds = self._seeds.fresh(self.count, life)
         parts = [self._opening(worker, export_registry())]
+        if not self._is_open:  # whatever it failed in, it will be asked to open
+            return seeds, (self._name, "several", ())
         parts += [("attach", pair) for pair in enumerate(self._storages)]
         parts += [("each", (setting,)) for setting in self._settings.values()]
         if self._stagger is not None:
@@ -122,6 +185,8 @@ class Collector:
     def reset(self, seeds: Seeds, reseed: bool, stagger: int = 0) -> None:
         self._seeds, self._stagger, self._latest = seeds, stagger, ORIGIN
         self._ask("reset", seeds, reseed, stagger, again=False)
+        if self._backlog:
+            self._backlog.clear(self._storages[ORIGIN])
 
     def save(self, copies: bool) -> tuple[list[SavedEnv], list[bytes]]:
         """Each column, and each worker's process-wide generators."""
@@ -148,6 +213,8 @@ class Collector:
             cut = dict.fromkeys(range(self._spec.B), reason) | cut
         if cut:
             self._ask("reset", fresh, True, self._stagger, set(cut), again=False)
+        if self._backlog:  # whose columns are all cut
+            self._backlog.clear(self._storages[ORIGIN])
         self._pool.note_strays()
         if cut or not ahead:
             return dict(sorted(cut.items())), None
@@ -182,26 +249,49 @@ class Collector:
     def prepare(self, snapshot: Snapshot | None, spare_latest: bool = False) -> Callable[[], Filled]:
         """Set a rollout up, into the latest one's storage unless it is to be spared. The result fills it."""
         source = self._latest
-        key = 3 - source if spare_latest and source != ORIGIN else max(source, 1)
-        self.reserve(key)
+        if self.vectors and self.vectors[0].lags and not self._plan.quotas:
+            if self._backlog is None:
+                self.reserve(_LONG)
+                self._add_storage(-(-self._spec.T // 8))
+                self._backlog = Backlog(self.schema, *self._spec)
+                self._backlog.clear(self._storages[ORIGIN])
+            if snapshot and not snapshot.token:  # so that the hosts open it once
+                snapshot = snapshot._replace(token=uuid.uuid4().hex)
+            long, short = (self._filler(source, key, snapshot) for key in (_LONG, _SHORT))
+            fill = self._backlog.filler(long, short, spare_latest)
+        else:
+            self.reserve(key := 3 - source if spare_latest and source != ORIGIN else max(source, 1))
+            fill = self._filler(source, key, snapshot)
+
+        def counted() -> Filled:
+            self.count += 1
+            return fill()
+
+        return counted
+
+    def _filler(self, source: int, key: int, snapshot: Snapshot | None) -> Callable[[], Filled]:
         served: list[_Served] = []
-        target, serve = self._storages[key], None
-        if self._server and snapshot:
-            serve = self._service(self._server, self._storages[source], target, snapshot, served)
-        acting = SERVED if serve else snapshot
+        target, server, serve = self._storages[key], self._server, None
+        acting: Any = snapshot
+        if server and snapshot and self._pool.shared:
+            acting, serve = SERVED, self._service(server, self._storages[source], target, snapshot, served)
+        elif server and snapshot:
+            acting = server.beside(self._storages[source], target, snapshot)
         if self._order is None or self._order[2][0] != key or self._order[2][1] is not acting:
             self._order = (self._name, "collect", (key, acting))  # the pool does not pickle one command twice
         commands = dict.fromkeys(self._workers, self._order)
 
         def fill() -> Filled:
             self._latest = key
-            self.count += 1
+            served.clear()
             began = time.perf_counter()
             ends, crops, stepping, acting = zip(*self._ask_each(commands, meanwhile=serve), strict=True)
             wall, environments, policy = time.perf_counter() - began, sum(stepping) / len(ends), sum(acting) / len(ends)
+            if server and not serve:
+                served.append((server.take_crops(), 0.0))
             for own_crops, seconds in served:
                 crops, policy = (*crops, own_crops), policy + seconds
-            counts = dict(sum(map(Counter, crops), Counter())) if any(crops) else {}
+            counts: dict[str, int] = dict(sum(map(Counter, crops), Counter())) if any(crops) else {}
             times = Times(environments, policy, max(wall - environments - policy, 0.0))
             return Filled(target, PackedEnds(ends), counts, self._restarter.report() if self._restarter else [], times)
 
@@ -229,7 +319,9 @@ class Collector:
             absent.clear()
             if not prepared:
                 prepared.append(server.prepare(source, target, snapshot, look_around, self._lanes_of(*workers)))
-            serve = prepared.pop()
+            # Without restarts every call is for all workers, and a backlog makes several.
+            serve = prepared.pop() if self._restarter else prepared[0]
+            self._signals.rewind()
             return lambda: served.append(serve())
 
         return begin
@@ -276,7 +368,7 @@ class Collector:
             self._job.abandon()
         if self._server:
             self._server.close()
-        self._storages, self._job, self._server, self._order = [], None, None, None
+        self._storages, self._job, self._server, self._order, self._backlog = [], None, None, None, None
         self._signals = Signals(self._lanes, shared=False, spare_cores=False)
 
     def _add_storage(self, T: int) -> None:

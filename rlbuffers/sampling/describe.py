@@ -13,7 +13,7 @@ from rlbuffers.schema import Schema, as_field, schema_from_examples, schema_from
 from rlbuffers.schema.field import Site, blank
 
 PARTS = ("observation", "action", "env_info", "policy_info", "state")
-_MAXIMA = ("max_length", "max_nodes", "max_edges", "max_bytes", "overflow")
+_MAXIMA = ("max_length", "max_nodes", "max_edges", "max_bytes", "max_agents", "overflow")
 
 
 def checked_schema(schema: Any, maxima: Any) -> tuple[dict[str, Schema], dict[str, Any]]:
@@ -33,6 +33,8 @@ def complete_schema(
     given: Mapping[str, Schema], maxima: Mapping[str, Any], env: Any, observed: Callable[[], Any] | None
 ) -> dict[str, Schema]:
     """`observed` gives an example of what `observe` makes, if there is an `observe`."""
+    if "max_agents" in maxima:
+        raise ConfigError("max_agents is for a PettingZoo parallel environment, and this is none. Leave it out.")
 
     def from_space(name: str) -> Schema:
         space = getattr(env, f"{name}_space", None)
@@ -46,11 +48,11 @@ def complete_schema(
     if "observation" not in given and observed is None:
         schema["observation"] = from_space("observation")
     elif "observation" not in given and observed is not None:
-        schema["observation"] = _observed_schema(observed(), lambda: from_space("observation"))
+        schema["observation"] = observed_schema(observed(), lambda: from_space("observation"))
     return {name: schema[name] for name in PARTS}
 
 
-def _observed_schema(example: Any, from_space: Callable[[], Schema]) -> Schema:
+def observed_schema(example: Any, from_space: Callable[[], Schema]) -> Schema:
     """The space's schema if `observe` kept the observation's form, and otherwise that of its first result."""
     with contextlib.suppress(SchemaError):
         field = as_field(schema := from_space())

@@ -21,6 +21,7 @@ from rlbuffers.sampling.env_copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.factories import Factory
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.pulse import Activity, Pulse
+from rlbuffers.sampling.roster import Roster
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.cast import to_numbers
@@ -60,11 +61,11 @@ class EnvGroup:
 
     def open(self, factories: Sequence[Factory]) -> None:
         for column in self.columns:
-            with self._inside(Activity.CONSTRUCTOR, column):
+            with self.inside(Activity.CONSTRUCTOR, column):
                 self.envs.append(factories[column]())
 
     @contextlib.contextmanager
-    def _inside(self, activity: Activity, column: int) -> Iterator[None]:
+    def inside(self, activity: Activity, column: int) -> Iterator[None]:
         self._pulse.mark(activity, column)
         with blame(column):
             yield
@@ -72,7 +73,7 @@ class EnvGroup:
 
     def peek(self, seeds: Seeds) -> Any:
         """The first environment's first observation, ahead of the `reset` that will store it."""
-        with self._inside(Activity.RESET, self.columns[0]):
+        with self.inside(Activity.RESET, self.columns[0]):
             self._peeked = [self._start_episode(0, seed=seeds.environment(self.columns[0]))]
         return self._peeked[0]
 
@@ -86,7 +87,7 @@ class EnvGroup:
             if only is not None and column not in only:
                 continue
             seed = seeds.environment(column) if reseed else None
-            with self._inside(Activity.RESET, column):
+            with self.inside(Activity.RESET, column):
                 write(column, self._peeked.pop() if self._peeked else self._start_episode(i, seed))
             for forget in forgetters:
                 forget(column, 0, 1)
@@ -152,6 +153,8 @@ class EnvGroup:
                 if not (terminated or truncated):
                     self._cut.add(i)
                     truncated = True
+                    if isinstance(self.envs[i], Roster):
+                        Roster.truncate(observation, info)
             return observation, reward, terminated, truncated, info
 
         self._steppers[i] = counting
@@ -248,6 +251,14 @@ class EnvGroup:
         self.ends.clear()
         self._starts[:] = [start - T for start in self._starts]
         return ends
+
+    def each(self, function: Callable[[Any, Any], Any]) -> dict[int, Any]:
+        """`function(env, column)` for every environment, by column."""
+        results = {}
+        for column, env in zip(self.columns, self.envs, strict=True):
+            with blame(column):
+                results[column] = function(env, column)
+        return results
 
     def _writer(self, storage: Storage, name: str, node: Any) -> native.Writer:
         return as_field(storage.schema[name]).writer(node, Site(name, self.crops, lenient=name == "env_info"))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlbuffers.sampling.envs import Observe
+from rlbuffers.sampling.roster import Roster
 
 
 class Quota:
@@ -18,7 +19,7 @@ class Quota:
         self, make_env: Callable[[], Any], episodes: int, max_steps: int | None, observe: Observe | None
     ) -> None:
         self._env, self._left, self._max_steps = make_env(), episodes, max_steps
-        self._observe = observe or (lambda observation, _: observation)
+        self._observe = observe if observe and not isinstance(self._env, Roster) else lambda value, _: value
         self._steps = 0
         self._start: Any = None
 

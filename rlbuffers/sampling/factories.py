@@ -22,7 +22,7 @@ def factories_for(make_env: MakeEnv, count: int) -> list[Factory]:
     """One callable for each environment."""
     entries = list(make_env) if isinstance(make_env, list | tuple) else [make_env] * count
     if len(entries) != count:
-        raise ConfigError(f"make_env has {len(entries)} entries, but B is {count}. Give one for each environment.")
+        raise miscounted(len(entries), count)
     for entry in entries:
         if not isinstance(entry, str) and not callable(entry):
             raise ConfigError(
@@ -31,10 +31,14 @@ def factories_for(make_env: MakeEnv, count: int) -> list[Factory]:
     return [partial(_make_by_id, entry) if isinstance(entry, str) else entry for entry in entries]
 
 
-def make_new(factory: Factory, taken: list[Any]) -> Any:
-    """An environment that is not among those `taken`, which it then joins."""
+def miscounted(entries: int, count: int) -> ConfigError:
+    return ConfigError(f"make_env has {entries} entries, but B is {count}. Give one for each environment.")
+
+
+def make_new(factory: Factory, taken: list[Any], vectors: bool = False) -> Any:
+    """An environment that is not among those `taken`, which it then joins. It may be a vector one if `vectors`."""
     env = factory()
-    if not (hasattr(env, "step") and hasattr(env, "reset")) or hasattr(env, "single_action_space"):
+    if not (hasattr(env, "step") and hasattr(env, "reset")) or (hasattr(env, "single_action_space") and not vectors):
         raise ConfigError(f"make_env must return one environment with reset and step, got {describe(env)}.")
     base = getattr(env, "unwrapped", env)
     if any(base is other for other in taken):

@@ -11,17 +11,21 @@ from functools import partial
 from typing import Any
 
 from rlbuffers.buffers.storage import Storage
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling import loop
 from rlbuffers.sampling.actor import Actor, info_schema
 from rlbuffers.sampling.describe import complete_schema
-from rlbuffers.sampling.envs import EnvGroup, Observe, SavedEnv, blame
+from rlbuffers.sampling.envs import EnvGroup, Observe, SavedEnv
 from rlbuffers.sampling.evaluation import Quota
 from rlbuffers.sampling.factories import Factory, import_registry, make_new
 from rlbuffers.sampling.pulse import Activity, Pulse
 from rlbuffers.sampling.random_policy import random_policy
+from rlbuffers.sampling.roster import Roster, is_multi_agent, roster_of
 from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
 from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.spec import Lane
+from rlbuffers.sampling.vector_group import VectorGroup
+from rlbuffers.sampling.vector_source import Borrowed, Traits, VectorSource, is_vector
 from rlbuffers.schema import Schema, as_field
 
 SERVED = "served"  # in place of a snapshot: the caller runs the policy
@@ -38,6 +42,11 @@ class EnvPlan:
     factories: Sequence[Factory] | None = None
     quotas: Sequence[int] | None = None
     max_steps: int | None = None
+    width: int = 0  # the size of each vector environment, once they are known to be such
+
+
+class _FoundVector(BaseException):
+    """A factory gave a vector environment, so the columns must be laid out anew. It is no failure."""
 
 
 class Station:
@@ -49,6 +58,7 @@ class Station:
         """Only a worker has a `seeder`: the caller's generators are left alone."""
         self._factories, self._observe, self._pulse, self._seeder = factories, observe, pulse, seeder
         self._hosts: dict[str, Host] = {}
+        self._spare: tuple[Factory, VectorSource] | None = None  # the one that was found, until the next "open"
 
     def execute(self, name: str, command: str, arguments: tuple[Any, ...]) -> Any:
         if command == "several":
@@ -56,22 +66,69 @@ class Station:
         if command == "open":
             lanes, signals, plan, registry = arguments
             import_registry(registry)
-            taken = [getattr(env, "unwrapped", env) for host in self._hosts.values() for env in host.envs]
-            self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self._pulse, self._seeder)
-            return host.open([partial(make_new, make, taken) for make in plan.factories or self._factories])
+            return self._open(name, lanes, signals, plan)
         if command == "install":  # a host of the caller's own kind, which needs only a `close`
             make_host, registry = arguments
             import_registry(registry)
             self._hosts[name] = make_host(self._factories, self._pulse, self._seeder)
             return None
         if command == "close":
+            self._drop_spare()
             return self._hosts.pop(name).close() if name in self._hosts else None
         return getattr(self._hosts[name], command)(*arguments)
 
+    def _open(self, name: str, lanes: Sequence[Lane], signals: loop.Signals, plan: EnvPlan) -> list[Traits]:
+        """The result has the traits of each vector environment. Unless the plan has their width, one is found and
+        nothing is opened."""
+        envs = [env.env if isinstance(env, VectorSource) else env for host in self._hosts.values() for env in host.envs]
+        taken = [getattr(env, "unwrapped", env) for env in envs]
+
+        def make(place: int, factory: Factory) -> Any:
+            if self._spare and (self._spare[0] is factory or place == lanes[0].columns.start == 0):
+                (_, source), self._spare = self._spare, None
+                taken.append(getattr(source.env, "unwrapped", source.env))
+                return source
+            env = make_new(factory, taken, vectors=True)
+            with contextlib.ExitStack() as stack:
+                if not isinstance(factory, Borrowed):
+                    stack.callback(getattr(env, "close", lambda: None))
+                if is_vector(env):
+                    env = VectorSource(env, owned=not isinstance(factory, Borrowed))
+                elif is_multi_agent(env):
+                    env = Roster(env)
+                found = isinstance(env, VectorSource) and not plan.width and place == lanes[0].columns.start
+                if not found and (env.width if isinstance(env, VectorSource) else 0) != plan.width:
+                    raise mixed_kinds()
+                stack.pop_all()
+            if found:
+                self._spare = factory, env
+                raise _FoundVector
+            return env
+
+        self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self._pulse, self._seeder)
+        try:
+            host.open([partial(make, *pair) for pair in enumerate(plan.factories or self._factories)])
+        except _FoundVector:
+            assert self._spare
+            del self._hosts[name]
+            return [self._spare[1].traits]
+        self._drop_spare()
+        return [source.traits for source in host.envs[:: plan.width]] if plan.width else []
+
+    def _drop_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare:
+            spare[1].close()
+
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._drop_spare)
             while self._hosts:
                 stack.callback(self._hosts.popitem()[1].close)
+
+
+def mixed_kinds() -> ConfigError:
+    return ConfigError("make_env must give only single environments, or only vector environments of one size and kind.")
 
 
 class Host:
@@ -89,8 +146,14 @@ class Host:
         self._lanes, self._signals, self._plan, self._pulse, self._seeder = lanes, signals, plan, pulse, seeder
         self._after_imports = seeder.catch_up if seeder else lambda: None
         self._crops: Counter[str] = Counter()
-        self._observe, observe = observe, None if plan.quotas else observe  # a Quota applies it itself
-        self._groups = [EnvGroup(lane.columns, observe, plan.clip_actions, self._crops, pulse) for lane in lanes]
+        self._observe, observe = (
+            observe,
+            None if plan.quotas and not plan.width else observe,
+        )  # a Quota applies it itself
+        kind: Any = partial(VectorGroup, width=plan.width, max_steps=plan.max_steps) if plan.width else EnvGroup
+        self._groups: list[EnvGroup] = [
+            kind(lane.columns, observe, plan.clip_actions, self._crops, pulse) for lane in lanes
+        ]
         self._storages: dict[int, Storage] = {}
         self._latest = ORIGIN  # the storage that holds where the next rollout starts
         self._acted = False
@@ -103,20 +166,32 @@ class Host:
         return [env for group in self._groups for env in group.envs]
 
     def open(self, factories: Sequence[Factory]) -> None:
-        if self._plan.quotas:
+        if self._plan.quotas and not self._plan.width:
             pairs = zip(factories, self._plan.quotas, strict=False)
             factories = [partial(Quota, make, quota, self._plan.max_steps, self._observe) for make, quota in pairs]
         self._after_imports()
         for group in self._groups:
             group.open(factories)
+            if any(map(roster_of, group.envs)):
+                group.observe = None  # a Roster applies it to each agent
         self._after_imports()
 
     def describe(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds) -> dict[str, Schema]:
         group = self._groups[0]
+        if roster := roster_of(group.envs[0]):
+            with group.inside(Activity.RESET, 0):
+                schema = roster.describe(given, maxima, self._observe, seeds.environment(0))
+            return {**schema, "env_info": {}} if self._plan.quotas else schema
         return complete_schema(given, maxima, group.envs[0], partial(group.peek, seeds) if group.observe else None)
 
     def attach(self, key: int, storage: Storage) -> None:
         self._storages[key] = storage
+        if key == ORIGIN:
+            self._configure_rosters()
+
+    def _configure_rosters(self) -> None:
+        for roster in filter(None, map(roster_of, self.envs)):
+            roster.configure(self._storages[ORIGIN].schema, self._observe, self._plan.clip_actions)
 
     def reset(self, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None) -> None:
         origin, latest, self._latest = self._storages[ORIGIN], self._storages[self._latest], ORIGIN
@@ -136,6 +211,7 @@ class Host:
         self._compiled.clear()
         self._latest = ORIGIN
         problems = {b: why for group in self._groups for b, why in group.load(self._storages[ORIGIN], saved).items()}
+        self._configure_rosters()
         if self._seeder:
             self._seeder.load(generators) if generators else self._seeder.seed(seed)
         return problems
@@ -145,8 +221,10 @@ class Host:
         actor = Actor(self._storages[ORIGIN], self._groups[0].columns, Counter())
         return info_schema(actor.caller(self._open(snapshot))(0))
 
-    def collect(self, target: int, acting: Snapshot | str | None) -> tuple[bytes, dict[str, int], float, float]:
-        """Fill this host's columns of a storage. The policy is a snapshot, `SERVED`, or None for random.
+    def collect(
+        self, target: int, acting: Snapshot | loop.Phase | str | None
+    ) -> tuple[bytes, dict[str, int], float, float]:
+        """Fill this host's columns of a storage. The policy is a snapshot, a phase, `SERVED`, or None for random.
 
         The result has the episodes' ends, in the form that `PackedEnds` reads, the counts of crops, and the
         seconds spent in the environments and in the policy.
@@ -163,6 +241,9 @@ class Host:
                 wait = self._pulse.marking(signals.waiter(signals.served(lane.group)), Activity.WAITING)
                 phases += [wait, step, signals.poster(ready, ahead=1)]
                 continue
+            if callable(acting):
+                phases += [acting, step]
+                continue
             evaluating = bool(self._plan.quotas)  # where another policy, one without state, may be playing
             actor = self._once(("act", lane, target), Actor, storage, lane.columns, self._crops, evaluating)
             chosen = policy if acting else random_policy(as_field(storage.schema["action"]), group.envs)
@@ -177,12 +258,7 @@ class Host:
         """`function(env, column)` for every environment, by column."""
         if recompile:  # unless it is known not to, it may replace an action space
             self._compiled.clear()
-        results = {}
-        for group in self._groups:
-            for column, env in zip(group.columns, group.envs, strict=True):
-                with blame(column):
-                    results[column] = function(env, column)
-        return results
+        return {column: result for group in self._groups for column, result in group.each(function).items()}
 
     def _timed(self, act: loop.Phase) -> loop.Phase:
         """`timeout` holds for the policy too, but for its first call, which may compile it."""

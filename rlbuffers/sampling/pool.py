@@ -118,6 +118,14 @@ class WorkerPool:
         with self._lock:
             process.end([self._workers[index] for index in indices], _HURRIED, _CLOSING)
 
+    def keep(self, count: int) -> None:
+        """End all workers but the first `count`, for good."""
+        with self._lock:
+            self.retire(spare := range(count, self.size))
+            for index in spare:
+                self._workers.pop(index, None)
+            self.size = min(count, self.size)
+
     def note_strays(self) -> None:
         """Remember the processes that the environments have started, while their workers live to show them."""
         process.note_strays(self._workers.values())

@@ -12,6 +12,7 @@ from rlbuffers.buffers.step import Step
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.schema import AnyShape, Array, Field, Graph, Maybe, OneOf, Ragged, Text
 from rlbuffers.schema import Sequence as SequenceField
+from rlbuffers.schema.per_agent import PerAgent
 from rlbuffers.schema.record import Nothing, Record
 
 
@@ -74,10 +75,15 @@ def _spread(uniforms: np.ndarray, low: np.ndarray, high: np.ndarray, whole: bool
 
 
 def _matched(bound: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The bounds for a value that may be smaller than the space's shape."""
+    """The bounds for a value that may be smaller than the space's shape, or for one agent's among larger ones."""
     if bound.ndim > len(shape):
         return bound.flat[0]
-    return bound if bound.shape == shape else bound[tuple(map(slice, shape[len(shape) - bound.ndim :]))]
+    if not bound.ndim or bound.shape == shape:
+        return bound
+    sizes = shape[len(shape) - bound.ndim :]
+    bound = bound[tuple(map(slice, sizes))]
+    short = [(0, 0 if have == 1 else size - have) for size, have in zip(sizes, bound.shape, strict=True)]
+    return np.pad(bound, short) if any(after for _, after in short) else bound
 
 
 def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
@@ -115,6 +121,9 @@ def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
             return which, _value(field.options.fields[which], space and space.spaces[which], rng)
         case Maybe():
             return _value(field.field, space, rng) if space is not None or count(1) else None
+        case PerAgent():
+            spaces = space if isinstance(space, list) else [space] * field.count
+            return [None if own is None else _value(field.field, own, rng) for own in spaces]
         case Nothing():
             return None
         case _ if space is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import uuid
 import warnings
@@ -19,6 +20,7 @@ from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, whol
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_module
 from rlbuffers.sampling import attributes, limits, state
+from rlbuffers.sampling.agent_schema import one_agent
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import Observe
@@ -30,6 +32,7 @@ from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.snapshots import LocalPolicy, RemotePolicy, Snapshot
 from rlbuffers.sampling.spec import BatchSpec, split
 from rlbuffers.sampling.state import Filled, Resumed
+from rlbuffers.sampling.vector_source import Borrowed, cannot_reset_some, is_vector
 from rlbuffers.schema import Schema
 
 _EVALUATION_STEPS = 32  # between looks at whether every quota is met
@@ -61,7 +64,8 @@ class Sampler:
     """Fills [T, B] rollouts. Construct a `SerialSampler`, a `CpuSampler` or a `GpuSampler`.
 
     Args:
-        make_env: a Gymnasium id, a callable that makes an environment, or a list of B of those.
+        make_env: a Gymnasium id, a callable that makes an environment, or a list of B of those. It may make a
+            PettingZoo parallel environment, and it may make or be a Gymnasium vector environment.
         policy: `policy(step)` returns actions or a `Decision`. A `torch.nn.Module` gets tensors, any other
             callable gets NumPy arrays, and None acts at random.
         spec: the rollout's size.
@@ -106,9 +110,17 @@ class Sampler:
         self.spec, self.seed = checked_spec(spec), _checked_seed(seed)
         self.source = uuid.uuid4().hex
         given, maxima = checked_schema(schema, maxima)
+        self._borrowed = Borrowed(make_env) if is_vector(make_env) else None
+        if self._borrowed:
+            self._stay_in_the_caller(timeout, on_failure)
         self.workers = len(self._crew.cpus) if self._crew else 0
         limits.check_start(self.spec, given, self.workers)
-        factories = factories_for(make_env, self.spec.B)
+        # Whether a short list is one of vector environments shows only when the first is made.
+        listed = len(make_env) if isinstance(make_env, list | tuple) else int(bool(self._borrowed))
+        entries = [self._borrowed] if self._borrowed else make_env
+        if isinstance(entries, list | tuple) and listed and not self.spec.B % listed:
+            entries = list(entries) * (self.spec.B // listed)
+        factories = factories_for(entries, self.spec.B)
         if observe is not None and not callable(observe):
             raise ConfigError(f"observe must be a function of (observation, info), got {describe(observe)}.")
         self._clip_actions, self._sync = clip_actions, sync
@@ -134,7 +146,10 @@ class Sampler:
         with self._guard(fatal=True):
             self._collector = Collector(self._pool, "training", self.spec, self._serving, self._restarter)
             parts.callback(self._collector.stop)
-            self._collector.open(EnvPlan(clip_actions), given, maxima, Seeds(self.seed))
+            self._collector.open(EnvPlan(clip_actions), given, maxima, Seeds(self.seed), listed)
+            self.workers = self._pool.size if self._crew else 0
+            if self._stagger and not all(traits.resets_partially for traits in self._collector.vectors):
+                raise cannot_reset_some("stagger")
             limits.check_rollout(self.spec, self.schema)
             self._collector.reset(Seeds(self.seed), True, self._stagger)
             if self._collector.materialize(policy):
@@ -143,6 +158,17 @@ class Sampler:
                 self._collector.probe(self._tracker.snapshot(trial=True))
             self._collector.reserve(1)
             self._pool.note_strays()
+
+    def _stay_in_the_caller(self, timeout: Any, on_failure: Any) -> None:
+        """A vector environment that exists already has threads or processes of its own, and cannot move."""
+        if type(self)._start_workers is not Sampler._start_workers:  # its whole point is to step somewhere else
+            raise ConfigError(f"A {type(self).__name__} needs a function that makes the vector environment.")
+        if timeout is not None or on_failure == "restart":
+            raise ConfigError(
+                "timeout and restarts need a worker that can be killed, but a vector environment that exists already "
+                "steps in the caller. Give a function that makes it."
+            )
+        self._crew, self._serving = None, self._serving and dataclasses.replace(self._serving, groups=1)
 
     def _start_workers(
         self, factories: Sequence[Factory], observe: Observe | None, crew: Crew, timeout: float | None
@@ -158,6 +184,11 @@ class Sampler:
     def schema(self) -> dict[str, Schema]:
         """The complete schema: `observation`, `action`, `env_info`, `policy_info` and `state`."""
         return dict(self._collector.schema)
+
+    @property
+    def agent_schema(self) -> dict[str, Schema]:
+        """The `observation` and `action` of one agent, where the environment has several."""
+        return one_agent(self._collector.schema)
 
     def collect(self) -> Rollout:
         """The next rollout, made with the policy as it is now. It reuses the last one's memory.
@@ -202,11 +233,11 @@ class Sampler:
     def _finish(self, started: _Started) -> Rollout:
         self._expire()
         with self._guard(fatal=True):
-            storage, ends, crops, restarts, times = started.result()
+            storage, ends, crops, restarts, times, stale = started.result()
         policy = started.tracker.policy
         device = (device_of(policy) or "cpu") if is_module(policy) else None
         self._rollout = Rollout(
-            storage, ends, crops, self.source, started.number, started.version, device, restarts, times
+            storage, ends, crops, self.source, started.number, started.version, device, restarts, times, stale
         )
         return self._rollout
 
@@ -226,6 +257,8 @@ class Sampler:
 
         A rollout that a stream has collected ahead is dropped, which leaves a gap in `index`.
         """
+        if seed is not None and any(traits.fixed_seeds for traits in self._collector.vectors):
+            raise ConfigError("This vector environment's seeds are fixed when it is made. Call reset() without one.")
         self.seed = self.seed if seed is None else _checked_seed(seed)
         with self._guard(fatal=True):
             self._settle()
@@ -256,7 +289,14 @@ class Sampler:
         policies meet the same instances. `max_steps` truncates each episode. `policy`, `make_env` and parts of
         the `schema` default to the sampler's. The training environments are left alone.
         """
-        available = len(make_env) if isinstance(make_env, list | tuple) and make_env else self.spec.B
+        if is_vector(make_env):
+            raise ConfigError("evaluate makes environments of its own. Give a function that makes this one.")
+        if make_env is None and self._borrowed:
+            with self._guard():
+                self._settle()
+                make_env = self._borrowed.for_evaluation()
+        listed = len(make_env) if isinstance(make_env, list | tuple) else 0
+        available = listed or self.spec.B
         quotas = [len(share) for share in split(range(whole_number("episodes", episodes)), available)]
         factories = None if make_env is None else factories_for(make_env, available)
         limit = None if max_steps is None else whole_number("max_steps", max_steps)
@@ -269,7 +309,7 @@ class Sampler:
                 tracker = self._track(_checked_policy(tracker.policy if policy is None else policy), True, 0)
             spec = BatchSpec(min(self.spec.T, _EVALUATION_STEPS), len(quotas))
             plan = EnvPlan(self._clip_actions, factories, quotas, limit)
-            ends = self._insist(partial(self._play, spec, plan, given, seeds, tracker))
+            ends = self._insist(partial(self._play, spec, plan, given, seeds, tracker, listed))
         return [Episode(b, length, total) for _, b, _, length, total, _ in sorted(ends, key=lambda end: end[1])]
 
     def _play(
@@ -279,15 +319,21 @@ class Sampler:
         given: Mapping[str, Schema],
         seeds: Seeds,
         tracker: LocalPolicy | RemotePolicy,
+        listed: int,
     ) -> list[End]:
         collector = Collector(self._pool, "evaluation", spec, self._serving)
         ends: list[End] = []
         try:
-            collector.open(plan, given, {}, seeds)
+            collector.open(plan, given, {}, seeds, listed)
             collector.reset(seeds, True)
             snapshot = _snapshot(tracker, frozen=False)
-            while len(ends) < sum(plan.quotas or ()):
-                ends += collector.prepare(snapshot)().ends
+            episodes = sum(plan.quotas or ())
+            while len(ends) < episodes:
+                if collector.vectors:
+                    ends += _one_each(collector, snapshot, min(episodes - len(ends), collector.B))
+                    collector.reset(seeds, False)
+                else:
+                    ends += collector.prepare(snapshot)().ends
         except Exception as error:
             # Training is unharmed, and can go on if the workers come to rest.
             if self._restarter and isinstance(error, WorkerError):
@@ -423,6 +469,16 @@ class Sampler:
 
     def __reduce__(self) -> Any:
         raise TypeError("a sampler owns live environments, and cannot be pickled")
+
+
+def _one_each(collector: Collector, snapshot: Snapshot | None, count: int) -> list[End]:
+    """The first episode of each of `count` columns. Those of a vector environment cannot stand still after it."""
+    ends: dict[int, End] = {}
+    while len(ends) < count:
+        for end in sorted(collector.prepare(snapshot)().ends):
+            if end[1] < count:
+                ends.setdefault(end[1], end)
+    return list(ends.values())
 
 
 def checked_spec(spec: Any) -> BatchSpec:

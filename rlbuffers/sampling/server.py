@@ -50,26 +50,41 @@ class Server:
         """Set a rollout up, for all columns or `only` some. The result serves it, from any thread, and returns its
         counts of crops and its seconds in the policy."""
         signals, policy, phases = self._signals, snapshot.open(), []
-        cuda, example = self._cuda_for(policy), source if only is None else None
+        example = source if only is None else None
         acting: list[int] = []  # the places of the phases that call the policy
         signals.rewind()
         for group, whole in enumerate(self._groups):
             parts = [(None, whole)] if only is None else [(w, columns) for w, g, columns in only if g == group]
             for worker, columns in parts:
-                if (target, columns) not in self._actors:
-                    self._actors[target, columns] = Actor(target, columns, self._crops, self._state_optional)
-                actor = self._actors[target, columns]
-                call: Call = cuda.caller(policy, snapshot.identity, actor, example) if cuda else actor.caller(policy)
-                phases += [signals.waiter(signals.ready(group, worker), look_around), actor.phase(call)]
+                act = self._phase(policy, snapshot, example, target, columns)
+                phases += [signals.waiter(signals.ready(group, worker), look_around), act]
                 acting.append(len(phases) - 1)
             phases.append(signals.poster(signals.served(group)))
 
         def serve() -> tuple[dict[str, int], float]:
             self._crops.clear()
             spent = loop.run(target.T, phases, signals)
-            return dict(self._crops), sum(spent[place] for place in acting)
+            return self.take_crops(), sum(spent[place] for place in acting)
 
         return serve
+
+    def beside(self, source: Storage, target: Storage, snapshot: Snapshot) -> loop.Phase:
+        """The policy's phase for a host that is in the caller too, and so needs no signals."""
+        return self._phase(snapshot.open(), snapshot, source, target, self._groups[0])
+
+    def take_crops(self) -> dict[str, int]:
+        crops = dict(self._crops)
+        self._crops.clear()
+        return crops
+
+    def _phase(
+        self, policy: Any, snapshot: Snapshot, example: Storage | None, target: Storage, columns: range
+    ) -> loop.Phase:
+        if (target, columns) not in self._actors:
+            self._actors[target, columns] = Actor(target, columns, self._crops, self._state_optional)
+        actor, cuda = self._actors[target, columns], self._cuda_for(policy)
+        call: Call = cuda.caller(policy, snapshot.identity, actor, example) if cuda else actor.caller(policy)
+        return actor.phase(call)
 
     def stand_in(self, lane: Lane, origin: Storage, target: Storage) -> None:
         """Let the rollout go on without a lane's worker, which has ended.

@@ -44,10 +44,13 @@ def split(columns: range, parts: int) -> list[range]:
     return [columns[a:b] for a, b in pairwise(edges) if b > a]
 
 
-def lanes_for(B: int, workers: int, groups: int) -> list[Lane]:
-    """Every worker gets a part of every group, so that all of them step whichever group is not being served."""
+def lanes_for(B: int, workers: int, groups: int, width: int = 1) -> list[Lane]:
+    """Every worker gets a part of every group, so that all of them step whichever group is not being served.
+
+    Columns are shared out `width` at a time, which is the size of a vector environment.
+    """
     lanes, turn = [], 0
-    for group, columns in enumerate(split(range(B), groups)):
+    for group, columns in enumerate(split(range(B // width), groups)):
         lanes += [Lane((turn + i) % workers, group, part) for i, part in enumerate(split(columns, workers))]
         turn += len(columns)  # the next group's longer parts go to the workers that have fewer
-    return lanes
+    return [lane._replace(columns=range(lane.columns.start * width, lane.columns.stop * width)) for lane in lanes]

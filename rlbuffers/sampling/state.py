@@ -38,6 +38,7 @@ class Filled(NamedTuple):
     crops: dict[str, int]
     restarts: list[Restart]
     times: Times = NO_TIME
+    stale: np.ndarray | None = None
 
 
 class Ahead(NamedTuple):

@@ -1,0 +1,259 @@
+"""A Gymnasium vector environment, with the quirks of those in common use made plain."""
+
+from __future__ import annotations
+
+import enum
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers.core.errors import ConfigError, SchemaError, as_int
+from rlbuffers.core.text import describe
+from rlbuffers.sampling.env_copies import NotCopyable, freeze, thaw
+from rlbuffers.sampling.seeds import Seeds
+
+PROMISE = "resets_partially"  # an attribute by which an environment says whether `reset_mask` is safe to use
+
+# By the module of a class's `reset`, so that a subclass which overrides it is a stranger.
+_SEEDED_BY_LIST = ("gymnasium.vector.sync_vector_env", "gymnasium.vector.async_vector_env", "rlbuffers.interop.vector")
+_ALE, _ENVPOOL = "ale_py.vector_env", "envpool.python.gymnasium_envpool"
+_CARTPOLE, _CARTPOLE_PARTS = "gymnasium.envs.classic_control.cartpole", {"state", "steps", "prev_done", "low", "high"}
+# Those that keep nothing from step to step, or clear it by the mask.
+_SAFE_WRAPPERS = {
+    f"gymnasium.wrappers.vector.{name}"
+    for name in ("vectorize_action", "vectorize_observation", "vectorize_reward", "dict_info_to_list", "common")
+}
+
+
+class Mode(enum.Enum):
+    """How a column comes to its next episode."""
+
+    SAME_STEP = enum.auto()  # within the step that ended it
+    ON_REQUEST = enum.auto()  # through a reset of those columns alone
+    NEXT_STEP = enum.auto()  # by spending a step, so that it falls behind the others
+
+
+class Traits(NamedTuple):
+    """What a sampler must know of a vector environment before it can lay its columns out."""
+
+    width: int
+    lags: bool
+    resets_partially: bool
+    fixed_seeds: tuple[int, ...]  # if they were given to its constructor, and a reset cannot change them
+
+
+class Borrowed(NamedTuple):
+    """The factory of a vector environment that the caller made, and so closes."""
+
+    env: Any
+
+    def __call__(self) -> Any:
+        return self.env
+
+    def for_evaluation(self) -> Any:
+        """A `make_env` for others like it."""
+        env, bare = self.env, len(_layers(self.env)) == 1
+        if bare and len(getattr(env, "env_fns", ())) == env.num_envs:
+            return list(env.env_fns)
+        try:
+            return partial(thaw, freeze(env), env)
+        except NotCopyable as error:
+            if bare and "vectorization_mode" in getattr(getattr(env, "spec", None), "kwargs", ()):
+                return partial(sys.modules["gymnasium"].make_vec, env.spec)
+            raise ConfigError(
+                f"evaluate needs new environments, but this sampler was given a vector environment that cannot be "
+                f"copied: {error}. Give evaluate a make_env, or give the sampler a function that makes it."
+            ) from None
+
+
+def cannot_reset_some(option: str) -> ConfigError:
+    return ConfigError(
+        f"{option} needs a vector environment that can reset some of its columns alone, and this one is not known to. "
+        f"Leave it out, or set env.{PROMISE} = True if reset(options={{'reset_mask': mask}}) does that."
+    )
+
+
+def is_vector(env: Any) -> bool:
+    return not isinstance(env, type) and hasattr(env, "single_action_space") and hasattr(env, "step")
+
+
+class VectorSource:
+    def __init__(self, env: Any, owned: bool = True) -> None:
+        self.env, self._owned = env, owned
+        *wrappers, self._base = _layers(env)
+        self._home = getattr(type(self._base).reset, "__module__", "")
+        self.width = self._checked_width()
+        self.action_space = env.single_action_space
+        self.observation_space = getattr(env, "single_observation_space", None)
+        self.pick = _picker(self.observation_space)
+        self._keeps_mask = any(type(wrapper).__name__ == "RecordEpisodeStatistics" for wrapper in wrappers)
+        self._by_hand = self._home == _CARTPOLE and type(env).__module__ == _CARTPOLE
+        declared, promise = _declared_mode(env, self._base), getattr(env, PROMISE, None)
+        self.resets_partially = declared == "Disabled" or bool(
+            self._takes_mask(wrappers) if promise is None else promise
+        )
+        self.mode = Mode.ON_REQUEST if self.resets_partially else Mode.NEXT_STEP
+        self.mode = Mode.SAME_STEP if declared == "SameStep" else self.mode
+
+    def _checked_width(self) -> int:
+        width = as_int(getattr(self.env, "num_envs", None))
+        if not width or width < 0:
+            raise ConfigError(f"A vector environment needs num_envs, but {describe(self.env)} has none above 0.")
+        settings = self._base.config if self._home == _ENVPOOL else vars(self._base) if self._home == _ALE else {}
+        if settings.get("batch_size", 0) not in (0, width) or settings.get("max_num_players", 1) != 1:
+            raise ConfigError(
+                f"This vector environment does not return one row for each of its {width} environments at each step. "
+                "Make it without batch_size, and with one player."
+            )
+        return width
+
+    def _takes_mask(self, wrappers: list[Any]) -> bool:
+        """One that does not know `reset_mask` resets every column without a word, so it is never just tried."""
+        if self._by_hand:
+            return vars(self._base).keys() >= _CARTPOLE_PARTS
+        if self._home == _ENVPOOL:  # which returns only those rows, and would confuse a wrapper
+            return not wrappers
+        recent_ale = self._home == _ALE and np.lib.NumpyVersion(sys.modules["ale_py"].__version__) >= "0.12.1"
+        known = recent_ale or self._home in _SEEDED_BY_LIST
+        return known and all(type(wrapper).__module__ in _SAFE_WRAPPERS for wrapper in wrappers)
+
+    @property
+    def traits(self) -> Traits:
+        fixed: Any = ()
+        if self._home == _ENVPOOL:
+            config = self._base.config
+            fixed = config.get("env_seed") or range(config["seed"], config["seed"] + self.width)
+        return Traits(self.width, self.mode is Mode.NEXT_STEP, self.resets_partially, tuple(fixed))
+
+    @property
+    def loses_final_info(self) -> bool:
+        return self._home == _ALE and self.mode is Mode.SAME_STEP
+
+    def reset(self, seeds: Seeds | None, columns: range) -> tuple[Any, Any]:
+        """Reset every column. Where each can have a seed of its own, it is the one that a lone environment gets."""
+        if seeds is None or self._home == _ENVPOOL:
+            return _pair(self.env.reset())
+        if self._home in (*_SEEDED_BY_LIST, _ALE):
+            each = [seeds.environment(column) for column in columns]
+            return _pair(self.env.reset(seed=np.array(each) if self._home == _ALE else each))
+        return _pair(self.env.reset(seed=seeds.environment(columns[0]) % (2**31 - self.width)))
+
+    def reset_some(self, chosen: np.ndarray) -> tuple[Any, Any, bool]:
+        """Reset some columns. The result has observations, infos, and whether those have only the chosen rows."""
+        if self._by_hand:  # what its own next step would do, since it ignores the mask
+            env = self._base
+            env.state[:, chosen] = fresh = env.np_random.uniform(env.low, env.high, (4, len(chosen)))
+            env.steps[chosen], env.prev_done[chosen] = 0, False
+            return fresh.T.astype(np.float32), {}, True
+        if self._home == _ENVPOOL and self.env is self._base:
+            return *_pair(self.env.reset(chosen.astype(np.int32))), True
+        mask = np.zeros(self.width, bool)
+        mask[chosen] = True
+        return *_pair(self.env.reset(options=(_Lasting if self._keeps_mask else dict)(reset_mask=mask))), False
+
+    def final_observation(self, infos: Any, i: int) -> Any:
+        """Same-step mode has them in an array of objects, or in a dense batch with no mask as ale-py does."""
+        listed = isinstance(infos, list | tuple)
+        finals = (infos[i] if listed else infos).get("final_obs")
+        if finals is not None and not listed:
+            one_by_one = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
+            marked = "_final_obs" not in infos or infos["_final_obs"][i]
+            finals = (finals[i] if one_by_one else self.pick(finals, i)) if marked else None
+        if finals is None:
+            fix = "In same-step mode, put it in info['final_obs']; or correct metadata['autoreset_mode']."
+            raise SchemaError("an episode ended, but its final observation did not come", fix, "step", i)
+        # SyncVectorEnv keeps the very object that the step returned, while the reset writes to it.
+        if isinstance(finals, np.ndarray | dict) and finals is getattr(self._base, "_env_obs", {i: None})[i]:
+            warnings.warn(
+                "An environment returns one object from both step and reset, so in same-step mode its reset "
+                "overwrites the final observation. Return copies, or use next-step mode.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return finals
+
+    def reach(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+        """`call`, `get_attr` or `set_attr` of the outermost layer that has it; wrappers do not pass them on."""
+        for layer in _layers(self.env):
+            if hasattr(layer, method):
+                return list(getattr(layer, method)(*arguments, **keywords) or [None] * self.width)
+        raise ConfigError(
+            f"{type(self._base).__name__} has no {method}, so its environments cannot be reached one by one. "
+            "Give the sampler the vector environment itself, and use that."
+        )
+
+    def close(self) -> None:
+        if self._owned:
+            getattr(self.env, "close", lambda: None)()
+
+
+class _Lasting(dict[str, Any]):
+    """Gymnasium's vector environments pop the mask, and `RecordEpisodeStatistics` would then clear every column."""
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self.get(key, *default)
+
+
+def info_row(infos: Any, i: int, keys: Any = None) -> dict[Any, Any]:
+    """One environment's info, from a dict of arrays with or without their `_key` masks, or from a list."""
+    if isinstance(infos, list | tuple):
+        return dict(infos[i])
+    if keys is None:
+        masks = {f"_{key}" for key in infos}
+        keys = [key for key in infos if key not in masks and key != "final_obs"]
+    row = {}
+    for key in keys:
+        if key in infos and ((mask := infos.get(f"_{key}")) is None or mask[i]):
+            if isinstance(value := infos[key], Mapping):
+                row[key] = info_row(value, i)
+            else:
+                row[key] = value[i] if isinstance(value, list | tuple) or getattr(value, "shape", None) else value
+    return row
+
+
+def _layers(env: Any) -> list[Any]:
+    layers = [env]
+    while is_vector(inner := getattr(layers[-1], "__dict__", {}).get("env")):
+        layers.append(inner)
+    return layers
+
+
+def _declared_mode(env: Any, base: Any) -> str:
+    metadata, own = getattr(env, "metadata", None) or {}, getattr(base, "metadata", None)
+    # ale-py writes its mode into the one dict that every vector environment inherits, so that dict says nothing.
+    inherited = getattr(getattr(sys.modules.get("gymnasium.vector"), "VectorEnv", None), "metadata", None)
+    in_metadata = None if metadata is inherited else metadata.get("autoreset_mode")
+    in_attribute = getattr(base, "autoreset_mode", None)
+    mode = (in_attribute or in_metadata) if metadata is own else (in_metadata or in_attribute)
+    if (name := getattr(mode, "value", mode)) not in ("NextStep", "SameStep", "Disabled"):
+        raise ConfigError(
+            f"{type(base).__name__} does not say when it resets its environments: its autoreset mode is {mode!r}. "
+            "Set env.metadata = {'autoreset_mode': gymnasium.vector.AutoresetMode.NEXT_STEP}, or whichever is true."
+        )
+    return name
+
+
+def _picker(space: Any) -> Callable[[Any, int], Any]:
+    """Compile the taking of one environment's value from a batch of `space`."""
+    parts = getattr(space, "spaces", None)
+    if isinstance(parts, Mapping):
+        named = {key: _picker(part) for key, part in parts.items()}
+        return lambda batch, i: {key: named.get(key, _row)(column, i) for key, column in batch.items()}
+    if parts is not None and isinstance(space, sys.modules["gymnasium"].spaces.Tuple):
+        pickers = [_picker(part) for part in parts]
+        return lambda batch, i: tuple(pick(column, i) for pick, column in zip(pickers, batch, strict=True))
+    return _row
+
+
+def _row(batch: Any, i: int) -> Any:
+    return {key: _row(column, i) for key, column in batch.items()} if isinstance(batch, Mapping) else batch[i]
+
+
+def _pair(result: Any) -> tuple[Any, Any]:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise SchemaError(f"returned {describe(result)}", "Return (observations, infos).", "reset")
+    return result
