@@ -35,25 +35,19 @@ class Session:
         with _joining:
             if not self._ray.is_initialized():
                 _join(self._ray, address)
-            elif address not in (None, "auto") and _resolved(address) != (joined := self._context().gcs_address):
-                raise ConfigError(f"address is {address!r}, but this process has joined {joined}. Leave it out.")
-        self._identity = self._identify()
-
-    def _context(self) -> Any:
-        return self._ray.get_runtime_context()
-
-    def _identify(self) -> tuple[Any, ...]:
-        context = self._context()
-        return context.get_node_id(), context.get_job_id(), os.getpid()
-
-    @property
-    def node(self) -> str:
-        """The id of the node that this process is on."""
-        return self._identity[0]
+                address = None
+        context = self._ray.get_runtime_context()
+        if address not in (None, "auto") and _resolved(address) != context.gcs_address:
+            raise ConfigError(
+                f"address is {address!r}, but this process has joined {context.gcs_address}. Leave it out."
+            )
+        self.node: str = context.get_node_id()  # that this process is on
+        # Each `ray.init` gives the worker a new `node`. Asking the context instead is slow.
+        self._worker, self._joined, self._pid = context.worker, context.worker.node, os.getpid()
 
     @property
     def ray(self) -> Any:
-        if not self._ray.is_initialized() or self._identify() != self._identity:
+        if not self._worker.connected or self._worker.node is not self._joined or self._pid != os.getpid():
             raise ClusterError("This process has left the Ray cluster, by ray.shutdown() or a fork. Join it again.")
         return self._ray
 

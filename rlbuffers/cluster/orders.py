@@ -48,14 +48,17 @@ class SignalsLike(NamedTuple):
 
 
 class SnapshotLike(NamedTuple):
-    weights: Any  # a reference to the pickled policy in Ray's object store, which fetches it once for each node
+    """The policy that the actor was last sent for these environments."""
+
     token: str | None
 
 
 class Orders(NamedTuple):
     retire: list[int]
-    start: dict[int, tuple[Seeds, list[int]]]  # each new worker's seeds and columns
-    commands: list[tuple[list[int], str, str, tuple[Any, ...]]]  # some workers, and the `Command` for them
+    start: dict[int, Seeds]
+    name: str  # of the set of environments
+    columns: dict[int, range]  # each worker's, in that set
+    commands: list[tuple[list[int], str, tuple[Any, ...]]]  # some workers, a method of their host, and its arguments
     fetch: int | None  # the number of the storage whose columns go back
 
 

@@ -6,7 +6,8 @@ import itertools
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -66,6 +67,10 @@ class _Share(WorkerPool):
         if self._ready:  # the constructor would start them all
             super().start(index, seeds)
 
+    def retire(self, indices: Collection[int]) -> None:
+        if own := self._workers.keys() & indices:  # any others ended with the actor before this one
+            super().retire(own)
+
     def send(self, commands: Any) -> None:
         self._told = set()
         super().send(commands)
@@ -87,19 +92,20 @@ class _Memory:
         self.number = number
         self.signals = Signals([Lane(0, 0, range(1))], shared=True, spare_cores=False)  # for its stop flag
         self.freights: dict[int, Freight] = {}
-        self._mailbox = np.zeros(0, np.uint8)
-        self._weights: Any = None
-        self._size = 0
 
-    def snapshot(self, like: SnapshotLike) -> Snapshot:
-        import ray
 
-        if like.weights.binary() != self._weights:
-            data = ray.get(like.weights)
-            if len(self._mailbox) < len(data):
-                self._mailbox = allocate(Array((), "uint8"), len(data) + len(data) // 8, shared=True)
-            self._mailbox[: len(data)], self._size, self._weights = data, len(data), like.weights.binary()
-        return Snapshot(partial(pickle.loads, self._mailbox[: self._size]), like.token)
+class _Mailbox:
+    """A pickled policy, where the workers can read it."""
+
+    def __init__(self) -> None:
+        self._memory = np.zeros(0, np.uint8)
+        self.contents: Any = self._memory
+
+    def put(self, data: np.ndarray) -> None:
+        if len(self._memory) < len(data):
+            self._memory = allocate(Array((), "uint8"), len(data) + len(data) // 8, shared=True)
+        self.contents = self._memory[: len(data)]
+        self.contents[:] = data
 
 
 class Outpost:
@@ -114,31 +120,36 @@ class Outpost:
             del os.environ["OMP_NUM_THREADS"]
         self._charter, self._pool = charter, _Share(charter)
         self._memories: dict[str, _Memory] = {}
+        self._mailboxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
         self._fetched: Freight | None = None
         self._collecting = False
+        self._columns: dict[int, range] = {}
 
     def locate(self) -> str:
         return self._place
 
-    def run(self, orders: Orders) -> Report:
-        pool = self._pool
+    def run(self, orders: Orders, weights: np.ndarray | None) -> Report:
+        """`weights` come only when they are new. Ray fetches them once for all the actors of a node."""
+        pool, name, self._columns = self._pool, orders.name, orders.columns
         if self._charter.version != version():
             raise ConfigError(
                 f"The caller has rlbuffers {self._charter.version}, but the actor ({self._place}) has {version()}. "
                 "Install the same on every node."
             )
-        if retired := pool.columns.keys() & orders.retire:  # the others ended with the actor before this one
-            pool.retire(retired)
-        for index, (seeds, columns) in orders.start.items():
-            pool.columns[index] = columns
+        if name == "training":
+            pool.columns |= {worker: list(columns) for worker, columns in orders.columns.items()}
+        pool.retire(orders.retire)
+        for index, seeds in orders.start.items():
             pool.start(index, seeds)
+        if weights is not None:
+            self._mailboxes[name].put(weights)
         commands: dict[int, Any] = {}
-        for workers, name, command, arguments in orders.commands:
+        for workers, command, arguments in orders.commands:
             commands |= dict.fromkeys(workers, (name, command, self._local(name, command, arguments)))
             self._fetched = None if orders.fetch is None else self._memories[name].freights[orders.fetch]
             if command == "close":
                 self._memories.pop(name, None)
-        self._collecting = orders.commands[0][2] == "collect"
+        self._collecting = orders.commands[0][1] == "collect"
         pool.send(commands)
         report = self.report()
         if not self._collecting:  # environments are made, or loaded, in the other commands
@@ -152,7 +163,7 @@ class Outpost:
         return report
 
     def _parts(self, freight: Freight, replies: dict[int, bytes]) -> Iterator[Part]:
-        columns = self._pool.columns
+        columns = self._columns
         for _, neighbours in itertools.groupby(enumerate(sorted(replies)), lambda pair: pair[1] - pair[0]):
             workers = [worker for _, worker in neighbours]
             ends = PackedEnds([pickle.loads(replies[worker])[0] for worker in workers if self._collecting])
@@ -167,7 +178,7 @@ class Outpost:
         if isinstance(argument, Sealed):
             return Opened(argument.data)
         if isinstance(argument, SnapshotLike):
-            return self._memories[name].snapshot(argument)
+            return Snapshot(partial(pickle.loads, self._mailboxes[name].contents), argument.token)
         if isinstance(argument, SignalsLike):
             if name not in self._memories or self._memories[name].number != argument.number:
                 self._memories[name] = _Memory(argument.number)
@@ -180,7 +191,7 @@ class Outpost:
         return argument
 
     def _storage(self, like: StorageLike) -> Storage:
-        schema, own = pickle.loads(like.schema.data), sum(map(len, self._pool.columns.values()))
+        schema, own = pickle.loads(like.schema.data), sum(map(len, self._columns.values()))
         check_storage(storage_slots(schema, like.T, own)[0])
         memory = [new_memory(nbytes(slots), shared=True) for slots in storage_slots(schema, like.T, like.B)]
         return Storage(schema, like.T, like.B, True, memory)

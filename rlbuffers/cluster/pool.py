@@ -8,6 +8,7 @@ import copy
 import itertools
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,8 +30,10 @@ from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.worker import Failure
 
+_FILLING = ("collect", "reset")  # the commands after which the caller reads a storage
 _QUIET = 1.0  # seconds without word from an actor, after which a sampler with a timeout asks whether it lives
 _ANSWERING = 5.0  # the fewest seconds that it has to say so
+_RETRIES = 2  # of an actor that dies before it has started
 _CLOSING = 8.0  # seconds for an actor to end its workers, before Ray ends it
 
 
@@ -44,8 +47,20 @@ class _Actor:
     call: Any = None  # the `run` or `report` under way
     roll_call: Any = None  # the `locate` under way
     silence: float = 0.0
+    first: Any = None  # its first orders, in case it never starts
+    false_starts: int = 0
+    weights: dict[str, Weights] = field(default_factory=dict)  # what it holds, for each set of environments
     retire: list[int] = field(default_factory=list)
     start: dict[int, Seeds] = field(default_factory=dict)
+
+
+@dataclass
+class _Set:
+    """The training environments, or those of an evaluation."""
+
+    signals: Signals | None = None
+    columns: dict[int, range] = field(default_factory=dict)  # by worker
+    freights: dict[int, Freight] = field(default_factory=dict)  # by key
 
 
 class RayPool(WorkerPool):
@@ -71,8 +86,7 @@ class RayPool(WorkerPool):
         self._actor_of = [actor for actor in self._actors for _ in actor.workers]
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._count = itertools.count()
-        self._freights: dict[int, Freight] = {}  # by key, for the training environments: an evaluation needs no rows
-        self._signals: dict[str, Signals] = {}
+        self._sets: defaultdict[str, _Set] = defaultdict(_Set)
         self._fetched: Freight | None = None
         self._unhalted: Signals | None = None  # those of the command under way, until their stop has been passed on
         self._loss = ""
@@ -93,6 +107,23 @@ class RayPool(WorkerPool):
         for index in indices:
             self._actor_of[index].retire.append(index)
 
+    def keep(self, count: int) -> None:
+        self.retire(range(count, self.size))
+        self.size = min(count, self.size)
+        for actor in self._actors:
+            actor.workers = range(actor.workers.start, min(actor.workers.stop, count))
+        self._end([actor for actor in self._actors if not actor.workers])
+
+    def _end(self, actors: Sequence[_Actor]) -> None:
+        """Let some actors close their environments, and then end them."""
+        ray, handles = self._session.ray, [actor.handle for actor in actors if actor.handle is not None and actor.place]
+        if calls := [handle.close.remote() for handle in handles]:
+            ray.wait(calls, num_returns=len(calls), timeout=_CLOSING)
+        for actor in actors:
+            if actor.handle is not None:
+                ray.kill(actor.handle)
+            actor.handle = None
+
     def note_strays(self) -> None:
         """Each actor does so for its own workers."""
 
@@ -102,18 +133,27 @@ class RayPool(WorkerPool):
         with self._lock:
             if self._closed:
                 raise Stopped
-            orders = self._orders(commands)
+            orders = self._orders(commands) if commands else {}
+            arguments = next((command[2] for command in commands.values()), ())
+            weights = next((part.open for part in arguments if isinstance(part, Snapshot)), None)
             self._replies, self._failures, self._awaited = {}, {}, set(commands)
-            self._session.ray  # noqa: B018
             for actor, own in orders.items():
-                if actor.handle is None:
-                    self._make(actor)
-                actor.call, actor.silence, actor.retire, actor.start = actor.handle.run.remote(own), 0.0, [], {}
+                actor.retire, actor.start, actor.false_starts = [], {}, 0
+                self._dispatch(actor, own, weights)
+
+    def _dispatch(self, actor: _Actor, orders: Orders, weights: Any) -> None:
+        ray, reference = self._session.ray, None
+        if actor.handle is None:
+            self._make(actor)
+        if isinstance(weights, Weights) and actor.weights.get(orders.name) is not weights:
+            actor.weights[orders.name], reference = weights, weights.reference(ray)
+        actor.call, actor.silence = actor.handle.run.remote(orders, reference), 0.0
+        actor.first = None if actor.place else (orders, weights)
 
     def _make(self, actor: _Actor) -> None:
         options = {"max_concurrency": 4, "enable_task_events": False, **self._placement.options(actor.number)}
         actor.handle = self._class.options(**options).remote(self._charter, actor.bundle["CPU"])
-        actor.place, actor.roll_call = "", actor.handle.locate.remote()
+        actor.place, actor.weights, actor.roll_call = "", {}, actor.handle.locate.remote()
 
     def _orders(self, commands: Mapping[int, Command]) -> dict[_Actor, Orders]:
         shares: dict[_Actor, dict[int, tuple[Any, ...]]] = {}
@@ -121,36 +161,40 @@ class RayPool(WorkerPool):
         for worker, command in commands.items():
             share = shares.setdefault(self._actor_of[worker], {})
             if id(command) not in share:
-                share[id(command)] = ([], *command[:2], self._portable(*command, known))
+                share[id(command)] = ([], command[1], self._portable(*command, known))
             share[id(command)][0].append(worker)
-        name, verb, arguments = next(iter(commands.values()), ("", "", ()))
-        key = {"collect": arguments and arguments[0], "reset": ORIGIN}.get(verb) if name == "training" else None
-        self._fetched, self._unhalted = None if key is None else self._freights[key], self._signals.get(name)
-        fetch = self._fetched and self._number(self._fetched.storage)
-        return {
-            actor: Orders(
-                actor.retire, {w: (s, self.columns[w]) for w, s in actor.start.items()}, [*own.values()], fetch
-            )
-            for actor, own in shares.items()
-        }
+            if command[1] == "open":
+                (lane,) = command[2][0]
+                self._sets[command[0]].columns[worker] = lane.columns
+        name, verb, arguments = next(iter(commands.values()))
+        envs = self._sets.pop(name, _Set()) if verb == "close" else self._sets[name]
+        self._fetched = envs.freights[arguments[0] if verb == "collect" else ORIGIN] if verb in _FILLING else None
+        self._unhalted = envs.signals
+        fetch = None if self._fetched is None else self._number(self._fetched.storage)
+        orders = {}
+        for actor, share in shares.items():
+            columns = {worker: envs.columns[worker] for worker in actor.workers if worker in envs.columns}
+            orders[actor] = Orders(actor.retire, actor.start, name, columns, [*share.values()], fetch)
+        return orders
 
     def _portable(self, name: str, verb: str, arguments: tuple[Any, ...], known: dict[int, Any]) -> tuple[Any, ...]:
         if verb == "several":
             return tuple((part, self._portable(name, part, own, known)) for part, own in arguments)
-        if verb == "attach" and name == "training" and arguments[0] not in self._freights:
-            self._freights[arguments[0]] = Freight(arguments[1])
+        if verb == "attach" and arguments[0] not in self._sets[name].freights:
+            self._sets[name].freights[arguments[0]] = Freight(arguments[1])
         for argument in arguments:
             if id(argument) not in known:
                 known[id(argument)] = self._stand_in(name, argument)
         return tuple(known[id(argument)] for argument in arguments)
 
     def _stand_in(self, name: str, argument: Any) -> Any:
-        if isinstance(argument, Snapshot) and isinstance(argument.open, Weights):
-            return SnapshotLike(argument.open.reference(self._session.ray), argument.token)
+        if isinstance(argument, Snapshot):
+            return SnapshotLike(argument.token)
         if isinstance(argument, Storage):
             return StorageLike(self._number(argument), _sealed(argument.schema, "The schema"), argument.T, argument.B)
         if isinstance(argument, Signals):
-            self._signals[name] = argument
+            if self._sets[name].signals is not argument:
+                self._sets[name] = _Set(argument)
             return SignalsLike(self._number(argument))
         return argument if argument is None or type(argument) in (bool, int) else _sealed(argument, "An argument")
 
@@ -183,6 +227,12 @@ class RayPool(WorkerPool):
         try:
             answer = ray.get(call)
         except ray.exceptions.RayError as error:
+            # Until Ray has found a node dead, it sends the replacements there too. That is no new failure.
+            if not actor.place and isinstance(error, ray.exceptions.RayActorError) and actor.false_starts < _RETRIES:
+                ray.kill(actor.handle)
+                actor.handle, actor.false_starts = None, actor.false_starts + 1
+                self._dispatch(actor, *actor.first)
+                return
             cause = getattr(error, "cause", None)
             self._lose(actor, f"was lost. Ray says: {error}", cause if isinstance(cause, RLBuffersError) else None)
             return
@@ -240,16 +290,12 @@ class RayPool(WorkerPool):
     def close(self) -> None:
         self._closed = True
         with self._lock:
-            handles = [actor.handle for actor in self._actors if actor.handle is not None and actor.place]
             try:
                 with contextlib.suppress(ClusterError):
-                    ray = self._session.ray
-                    calls = [handle.close.remote() for handle in handles]
-                    if calls:
-                        ray.wait(calls, num_returns=len(calls), timeout=_CLOSING)
+                    self._end(self._actors)
             finally:
                 self._placement.close()
-                self._actors, self._actor_of, self._freights, self._signals = [], [], {}, {}
+                self._actors, self._actor_of, self._sets = [], [], defaultdict(_Set)
                 self._fetched = self._unhalted = self._pulses = None
 
 

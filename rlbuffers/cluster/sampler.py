@@ -67,8 +67,10 @@ class RaySampler(Sampler):
         actors, workers = _sizes(actors and min(actors, most), workers, extra, self._session.nodes(), most)
         self._teams = split(range(min(actors * workers, most)), actors)
         self._bundles = [{"CPU": len(team), **extra} for team in self._teams]
-        self.actors, self._crew = len(self._teams), Crew([None] * len(self._teams[0]), start_method)
+        self._crew = Crew([None] * len(self._teams[0]), start_method)
         super().__init__(make_env, policy, spec, **options)
+        self.actors = sum(team.start < self._pool.size for team in self._teams)  # vector environments may need fewer
+        self.workers = min(len(self._teams[0]), self._pool.size)
         _open_samplers().add(self)
 
     def _start_workers(
@@ -109,5 +111,10 @@ def _sizes(
 def _open_samplers() -> weakref.WeakSet[RaySampler]:
     """They close at exit while Ray is still there: its own hook was registered earlier, so it runs later."""
     samplers: weakref.WeakSet[RaySampler] = weakref.WeakSet()
-    atexit.register(lambda: [sampler.close() for sampler in list(samplers)])
+
+    @atexit.register
+    def close_all() -> None:
+        for sampler in list(samplers):
+            sampler.close()
+
     return samplers

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -100,9 +99,7 @@ def _traffic(results: Results, node: Node, timing: Timing) -> None:
 def _costs(results: Results, node: Node, timing: Timing) -> None:
     for name in ("halfcheetah", "graphs", "pixels"):
         with sampler(rb.RaySampler, WORKLOADS[name], resources=FAR) as running:
-            size, near, far, _ = _spent(lambda: running.collect().samples.reward.size, node, timing)
-            times = [running.collect().times for _ in range(timing.rounds)]
-            busy = [1e6 * running.workers * (each.environments + each.policy) / running.spec.size for each in times]
+            size, near, far, busy, _ = _spent(lambda: running.collect().samples.reward.size, node, timing)
         figures = {"bytes on the link": size, "us in workers": busy, "us to send": far, "us to receive": near}
         results.show("for each step", f"{name}, {T} x {running.spec.B}", figures)
 
@@ -119,39 +116,37 @@ def _table(results: Results, node: Node, timing: Timing) -> None:
 
     jobs = {f"insert {T} x {workload.B}": lambda: replay.extend(rollout).size, "draw and update 256": learn}
     for label, job in jobs.items():
-        size, near, far, rate = _spent(job, node, timing)
+        size, near, far, _, rate = _spent(job, node, timing)
         figures = {"bytes on the link": size, "us in the table": far, "us in the client": near, "a second": rate}
         results.show("for each served halfcheetah row", label, figures)
     replay.shutdown()
 
 
-def _spent(job: Callable[[], int], node: Node, timing: Timing) -> tuple[float, float, float, float]:
-    """For each row that `job` counts: bytes, and µs of CPU on this node and on the other; then rows a second.
-
-    The CPU time is that of the caller or the actors, and of each node's raylet, which moves the data.
-    """
+def _spent(job: Callable[[], int], node: Node, timing: Timing) -> tuple[float, ...]:
+    """For each row that `job` counts, the bytes and then the microseconds of `_cpu_times`; and rows a second."""
     for _ in range(5):
         job()
-    rows, began, before = 0, time.perf_counter(), (sum(node.traffic()), *_cpu_seconds(node))
+    rows, began, before = 0, time.perf_counter(), (sum(node.traffic()), *_cpu_times(node))
     while (seconds := time.perf_counter() - began) < timing.rounds * timing.seconds:
         rows += job()
-    size, near, far = ((b - a) / rows for a, b in zip(before, (sum(node.traffic()), *_cpu_seconds(node)), strict=True))
-    return size, 1e6 * near, 1e6 * far, rows / seconds
+    after = (sum(node.traffic()), *_cpu_times(node))
+    return *((b - a) / rows for a, b in zip(before, after, strict=True)), rows / seconds
 
 
-def _cpu_seconds(node: Node) -> tuple[float, float]:
-    theirs = set(psutil.Process(node.pid).children(recursive=True))
-    seconds = {False: sum(resource.getrusage(resource.RUSAGE_SELF)[:2]), True: 0.0}
-    for process in _movers():
-        with contextlib.suppress(psutil.Error):
-            seconds[process in theirs] += sum(process.cpu_times()[:2])
-    return seconds[False], seconds[True]
+def _cpu_times(node: Node) -> list[float]:
+    """Of the caller and its raylet, which moves the data; of the other node's actors and raylet; of their workers."""
+    theirs, near = psutil.Process(node.pid).children(recursive=True), [psutil.Process()]
+    near += [each for each in psutil.process_iter() if _name(each) == "raylet" and each not in theirs]
+    actors = [each for each in theirs if _name(each).startswith(("ray::Outpost", "ray::Holder"))]
+    far = actors + [each for each in theirs if _name(each) == "raylet"]
+    workers = [worker for actor in actors for worker in actor.children()]
+    return [1e6 * sum(sum(each.cpu_times()[:2]) for each in group) for group in (near, far, workers)]
 
 
-def _movers() -> Iterator[Any]:
-    for process in psutil.process_iter(["name"]):
-        if process.info["name"].startswith(("raylet", "ray::Outpost", "ray::Holder")):
-            yield process
+def _name(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):  # the last sampler's processes may be ending
+        return process.name()
+    return ""
 
 
 if __name__ == "__main__":
