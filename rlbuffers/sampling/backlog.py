@@ -14,7 +14,7 @@ from rlbuffers.buffers.allocate import check_memory, repeat
 from rlbuffers.buffers.rollout import End, Times
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.core.tree import leaves, merge_axes
+from rlbuffers.core.tree import leaves
 from rlbuffers.sampling.state import Filled
 from rlbuffers.schema import Schema
 from rlbuffers.schema.field import Slot
@@ -98,12 +98,12 @@ class Backlog:
 
     def _take(self, target: Storage, began: int) -> tuple[list[End], np.ndarray]:
         """Fill `target`. The result has its ends, and how many rows of each column are from before `began`."""
-        T, B, size, flat = self._T, self._B, self._size, merge_axes(self._ring)
+        T, B, size, flat = self._T, self._B, self._size, _flat(self._ring)
         window = self._places + np.arange(2 * T + 1)[:, None]  # every other row is real, at the least
         real = self._places + flat[-3][window % size * B + self._columns].argsort(axis=0, kind="stable")[: T + 1]
         index, rows = real % size * B + self._columns, target.rows
-        native.gather(merge_axes(_leaves(rows, _INPUTS)), flat[self._inputs], index.reshape(-1))
-        native.gather(merge_axes(_leaves(rows, _OUTCOMES)), flat[self._outcomes], index[:-1].reshape(-1))
+        native.gather(_flat(_leaves(rows, _INPUTS)), flat[self._inputs], index.reshape(-1))
+        native.gather(_flat(_leaves(rows, _OUTCOMES)), flat[self._outcomes], index[:-1].reshape(-1))
         t, b = rows.first[1:].nonzero()
         finals = [leaf[: len(t)] for leaf in leaves(target.finals)]
         native.gather(finals, [flat[place] for place in self._finals], (real[t, b] + 1) % size * B + b)
@@ -148,3 +148,7 @@ class Backlog:
 
 def _leaves(rows: Any, names: tuple[str, ...]) -> list[np.ndarray]:
     return leaves([rows[name] for name in names])
+
+
+def _flat(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    return [array.reshape(len(array) * array.shape[1], *array.shape[2:]) for array in arrays]

@@ -82,7 +82,7 @@ class EnvGroup:
     ) -> None:
         """Start new episodes in a storage of no steps, from which the next rollout takes over."""
         write = self._writer(origin, "observation", merge_axes(origin.rows.observation))
-        forgetters = self._forgetters(origin)
+        forgetters = self.forgetters(origin)
         for i, column in enumerate(self.columns):
             if only is not None and column not in only:
                 continue
@@ -191,7 +191,7 @@ class EnvGroup:
             leaves([carry.prev_action, carry.prev_reward]), leaves(merge_axes([rows.action, rows.reward]))
         )
         keep_state = native.row_copier(leaves(storage.finals["state"]), leaves(merge_axes(rows.state)))
-        forget_step, forget_state = self._forgetters(storage)
+        forget_step, forget_state = self.forgetters(storage)
         write_terminated = native.array_writer(rows.terminated.reshape(-1), partial(_fit_flag, "terminated"))
         write_truncated = native.array_writer(rows.truncated.reshape(-1), partial(_fit_flag, "truncated"))
         first_at = rows.first.reshape(-1).data
@@ -264,7 +264,7 @@ class EnvGroup:
         return as_field(storage.schema[name]).writer(node, Site(name, self.crops, lenient=name == "env_info"))
 
     @staticmethod
-    def _forgetters(storage: Storage) -> tuple[native.Copier, native.Copier]:
+    def forgetters(storage: Storage) -> tuple[native.Copier, native.Copier]:
         """Copiers from an empty row: over a column's previous action and reward, and over a row's state."""
         previous = [storage.carry.prev_action, storage.carry.prev_reward]
         return (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -73,7 +72,7 @@ class VectorGroup(EnvGroup):
     def reset(
         self, origin: Storage, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None
     ) -> None:
-        forgetters = self._forgetters(origin)
+        forgetters = self.forgetters(origin)
         for block in self.blocks:
             if only is not None and block.columns.start not in only:
                 continue
@@ -86,8 +85,7 @@ class VectorGroup(EnvGroup):
                 if reseed:
                     origin.carry.key[column] = seeds.random_key(column)
             origin.rows.first[0, block.columns] = True
-            block.totals[:] = block.starts[:] = block.age = 0
-            block.resetting = block.resetting[:0]
+            block.totals[:], block.starts[:], block.age, block.resetting = 0, [0] * len(block.columns), 0, ()
             block.staggers = np.array([seeds.stagger(b, stagger) for b in block.columns]) if stagger else None
 
     def save(self, latest: Storage, copies: bool) -> dict[int, SavedEnv]:
@@ -102,7 +100,7 @@ class VectorGroup(EnvGroup):
                 data, problem = None, str(error)
             for i, column in enumerate(block.columns):
                 own = [np.array(leaf[column]) for leaf in inputs]
-                length, total = -int(block.starts[i]), float(block.totals[i])
+                length, total = -block.starts[i], float(block.totals[i])
                 stagger = 0 if block.staggers is None else int(block.staggers[i])
                 saved[column] = SavedEnv(
                     data and (_WITH_THE_FIRST if i else data), problem, own, length, total, stagger
@@ -160,19 +158,11 @@ class VectorGroup(EnvGroup):
     def finish(self, T: int) -> list[End]:
         ends: list[End] = []
         for block in self.blocks:
-            if block.ends:
-                steps, places, starts, totals, cuts = zip(*block.ends, strict=True)
-                t, i = np.repeat(steps, list(map(len, places))), np.concatenate(places)
-                counts: Any = itertools.repeat(True)
-                if any(map(len, cuts)):
-                    counts = [place not in cut for some, cut in zip(places, cuts, strict=True) for place in some]
-                start = block.columns.start
-                columns, lengths = (i + start).tolist(), (t + 1 - np.concatenate(starts)).tolist()
-                slots, sums = itertools.count(start * T), np.concatenate(totals).tolist()
-                ends += zip(t.tolist(), columns, slots, lengths, sums, counts, strict=False)
-                block.ends.clear()
-            block.starts -= T
-            block.age, block.used = block.age + T, 0
+            ends += block.ends + block.limited
+            block.ends.clear()
+            block.limited.clear()
+            block.starts[:] = [start - T for start in block.starts]
+            block.age += T
         return ends
 
     def each(self, function: Callable[[Any, Any], Any]) -> dict[int, Any]:

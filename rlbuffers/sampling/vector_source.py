@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,9 +89,10 @@ class VectorSource:
         self.width = self._checked_width()
         self.action_space = env.single_action_space
         self.observation_space = getattr(env, "single_observation_space", None)
-        self.pick = _picker(self.observation_space)
+        self._pick = _picker(self.observation_space)
         self._keeps_mask = any(type(wrapper).__name__ == "RecordEpisodeStatistics" for wrapper in wrappers)
         self._by_hand = self._home == _CARTPOLE and type(env).__module__ == _CARTPOLE
+        self._is_bare_sync = type(env).__module__ == _SEEDED_BY_LIST[0] and hasattr(env, "_autoreset_envs")
         declared, promise = _declared_mode(env, self._base), getattr(env, PROMISE, None)
         self.resets_partially = declared == "Disabled" or bool(
             self._takes_mask(wrappers) if promise is None else promise
@@ -142,27 +143,36 @@ class VectorSource:
             return _pair(self.env.reset(seed=np.array(each) if self._home == _ALE else each))
         return _pair(self.env.reset(seed=seeds.environment(columns[0]) % (2**31 - self.width)))
 
-    def reset_some(self, chosen: np.ndarray) -> tuple[Any, Any, bool]:
+    def reset_some(self, chosen: Sequence[int]) -> tuple[Any, Any, bool]:
         """Reset some columns. The result has observations, infos, and whether those have only the chosen rows."""
         if self._by_hand:  # what its own next step would do, since it ignores the mask
             env = self._base
-            env.state[:, chosen] = fresh = env.np_random.uniform(env.low, env.high, (4, len(chosen)))
-            env.steps[chosen], env.prev_done[chosen] = 0, False
-            return fresh.T.astype(np.float32), {}, True
+            fresh, states = env.np_random.uniform(env.low, env.high, (len(chosen), 4)), env.state.T
+            for place, i in enumerate(chosen):
+                states[i], env.steps[i], env.prev_done[i] = fresh[place], 0, False
+            return fresh.astype(np.float32), {}, True
         if self._home == _ENVPOOL and self.env is self._base:
-            return *_pair(self.env.reset(chosen.astype(np.int32))), True
+            return *_pair(self.env.reset(np.array(chosen, np.int32))), True
+        if self._is_bare_sync:  # its own partial reset batches every column's observation again
+            pairs = [_pair(self.env.envs[i].reset()) for i in chosen]
+            for i in chosen:
+                self.env._autoreset_envs[i] = False
+            return [observation for observation, _ in pairs], [info for _, info in pairs], True
         mask = np.zeros(self.width, bool)
-        mask[chosen] = True
+        mask[list(chosen)] = True
         return *_pair(self.env.reset(options=(_Lasting if self._keeps_mask else dict)(reset_mask=mask))), False
+
+    def pick(self, batch: Any, i: int) -> Any:
+        """One environment's observation, from a batch or a list."""
+        return batch[i] if type(batch) in (np.ndarray, list) else self._pick(batch, i)
 
     def final_observation(self, infos: Any, i: int) -> Any:
         """Same-step mode has them in an array of objects, or in a dense batch with no mask as ale-py does."""
         listed = isinstance(infos, list | tuple)
         finals = (infos[i] if listed else infos).get("final_obs")
         if finals is not None and not listed:
-            one_by_one = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
             marked = "_final_obs" not in infos or infos["_final_obs"][i]
-            finals = (finals[i] if one_by_one else self.pick(finals, i)) if marked else None
+            finals = self.pick(finals, i) if marked else None
         if finals is None:
             fix = "In same-step mode, put it in info['final_obs']; or correct metadata['autoreset_mode']."
             raise SchemaError("an episode ended, but its final observation did not come", fix, "step", i)

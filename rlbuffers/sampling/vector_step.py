@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
+from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
 from rlbuffers.sampling.actor import batch_writer
-from rlbuffers.sampling.envs import Observe
+from rlbuffers.sampling.envs import EnvGroup, Observe
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.pulse import Activity, Pulse
 from rlbuffers.sampling.vector_source import Mode, VectorSource, info_row
@@ -28,7 +29,7 @@ from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.spaces import array_form, space_form
 
-_NONE = np.zeros(0, np.int64)
+_STRIDE = int(KEY_STRIDE)
 _FLAG, _REWARD, _STORED_REWARD = Array((), "bool"), Array((), "float64"), Array((), "float32")
 
 
@@ -39,17 +40,15 @@ class Block:
     source: VectorSource
     columns: range
     totals: np.ndarray = field(init=False)
-    starts: np.ndarray = field(init=False)  # the step of the current rollout at which each episode began
+    starts: list[int] = field(init=False)  # the step of the current rollout at which each episode began
     staggers: np.ndarray | None = None  # steps until each column's staggering cut, while any is to come
-    resetting: np.ndarray = field(init=False)  # the columns whose next step is only a reset
+    resetting: Sequence[int] = ()  # the columns whose next step is only a reset
     age: int = 0  # steps since all columns were reset, up to the start of this rollout
-    used: int = 0  # rows of final observations
-    # For each step that ended episodes: the step, and their columns, first steps, totals and staggering cuts.
-    ends: list[tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]] = field(default_factory=list)
+    ends: list[End] = field(default_factory=list)
+    limited: list[End] = field(default_factory=list)  # apart, since they take no row of final observations
 
     def __post_init__(self) -> None:
-        self.totals, self.starts = np.zeros(len(self.columns)), np.zeros(len(self.columns), np.int64)
-        self.resetting = _NONE
+        self.totals, self.starts = np.zeros(len(self.columns)), [0] * len(self.columns)
 
 
 class Observations:
@@ -62,8 +61,7 @@ class Observations:
         self._write_batch = batch_writer(kind, node, len(block.columns), site)
         self._write_row = kind.writer(merge_axes(storage.rows.observation), site)
         self._write_final = kind.writer(storage.finals["observation"], site)
-        self._plain = list(node) if type(kind) is Array and observe is None else None
-        self._places = np.arange(len(block.columns))
+        self._places = range(len(block.columns))
 
     def writer(self) -> Callable[[int, Any, Any], None]:
         """`write(t, observations, infos)` for all columns."""
@@ -72,15 +70,10 @@ class Observations:
             return lambda t, observations, _: write(t, observations)
         return lambda t, observations, infos: self.write_some(t, self._places, observations, infos, False)
 
-    def write_some(self, t: int, chosen: np.ndarray, observations: Any, infos: Any, compact: bool) -> None:
+    def write_some(self, t: int, chosen: Sequence[int], observations: Any, infos: Any, compact: bool) -> None:
         """A `compact` batch has only the chosen rows."""
-        if self._plain is not None and type(observations) is np.ndarray:
-            rows, target = observations if compact else observations[chosen], self._plain[t]
-            if rows.dtype == target.dtype and rows.shape[1:] == target.shape[1:] and len(rows) == len(chosen):
-                target[chosen] = rows
-                return
         pick, observe, first = self._source.pick, self._observe, t * self._B + self._start
-        for place, i in enumerate(chosen.tolist()):
+        for place, i in enumerate(chosen):
             try:
                 observation = pick(observations, place if compact else i)
                 if observe is not None:
@@ -124,27 +117,23 @@ def compile_step(
     write_observations, write_infos = observations.writer(), _info_writer(block, storage, crops)
     rewards, keys = np.zeros(count), carry.key[columns]
     write_rewards = native.array_writer(rewards[None], partial(_fit_rewards, count))
-    tally = native.step_tally(rewards, totals, storage.rows.reward.reshape(-1), keys, int(KEY_STRIDE))
+    tally = native.step_tally(rewards, totals, storage.rows.reward.reshape(-1), keys, _STRIDE)
     write_terminated = batch_writer(_FLAG, rows.terminated, count, Site("terminated"))
     write_truncated = batch_writer(_FLAG, rows.truncated, count, Site("truncated"))
     terminated_at, truncated_at, first_at = list(rows.terminated), list(rows.truncated), list(rows.first)
     previous = leaves([carry.prev_action, carry.prev_reward])
     remember = native.row_copier(previous, leaves(merge_axes([storage.rows.action, storage.rows.reward])))
-    blanks = leaves([storage.blanks["action"], np.zeros(1, np.float32)])
-    remembered = [(leaf[columns], blank[0]) for leaf, blank in zip(previous, blanks, strict=True)]
-    states = list(zip(leaves(rows.state), leaves(storage.blanks["state"]), strict=True))
+    forget_step, forget_state = EnvGroup.forgetters(storage)
     kept = ("state",) if same_step and not source.resets_partially else ("observation", "state")
-    finals = leaves([storage.finals[name] for name in kept])
-    latest = leaves([merge_axes(storage.rows[name]) for name in kept])
-    first_slot, either = start * storage.T, np.logical_or
+    keep = native.row_copier(
+        leaves([storage.finals[name] for name in kept]), leaves([merge_axes(storage.rows[name]) for name in kept])
+    )
+    first_slot, either, stateful = start * storage.T, np.logical_or, bool(leaves(rows.state))
+    total_at: Any = totals.data
+    key_at: Any = keys.data
+    is_first: Any = storage.rows.first.reshape(-1).data
 
-    def begin_anew(chosen: np.ndarray, t: int) -> None:
-        for leaf, blank in remembered:
-            leaf[chosen] = blank
-        for leaf, blank in states:
-            leaf[t, chosen] = blank
-        totals[chosen], starts[chosen] = 0.0, t
-
+    # Ends are few, and a loop over them costs less than indexing with an array.
     def step(t: int) -> None:
         try:
             result = env_step(read_actions(t))
@@ -160,62 +149,70 @@ def compile_step(
             if (i := tally(base)) >= 0:
                 _STORED_REWARD.assign(np.empty(count, np.float32), count, rewards, Site("reward"))  # which raises
             remember(start, base, count)
-            ended = either(terminated_at[t], truncated_at[t], first_at[after]).nonzero()[0]
+            ended = either(terminated_at[t], truncated_at[t], first_at[after]).nonzero()[0].tolist()
             if write_infos is not None:
-                write_infos(t, infos, ended if same_step else _NONE)
-            if block.age + after == max_steps:
-                ends.append((t, np.arange(count), starts.copy(), totals.copy(), _NONE))
+                write_infos(t, infos, ended if same_step else ())
+            if block.age + after == max_steps:  # only an evaluation has any, and it reads no final observation
+                block.limited.extend((t, start + i, first_slot, max_steps, total_at[i], True) for i in range(count))
             if lagging:
                 spend(t, ended, infos)
                 return
-            cut = _NONE if block.staggers is None else _count_down(block, first_at[after])
-            if len(cut):
+            cut: Sequence[int] = ()
+            if block.staggers is not None and (cut := _count_down(block, first_at[after])):
                 truncated_at[t][cut] = first_at[after][cut] = True
-                ended = first_at[after].nonzero()[0]
-            if not len(ended):
+                ended = sorted([*ended, *cut])
+            if not ended:
                 return
-            slot = first_slot + block.used
-            block.used += len(ended)
-            if finals:
-                native.gather([leaf[slot : slot + len(ended)] for leaf in finals], latest, ended + (base + B))
-            ends.append((t, ended, starts[ended], totals[ended], cut))
-            begin_anew(ended, after)
-            if same_step:
-                for place, i in enumerate(ended.tolist(), slot):
-                    if not (len(cut) and i in cut):
-                        observations.write_final(place, infos, i)
-                ended = cut
-            if len(ended):
-                observations.write_some(after, ended, *reset_some(ended))
+            slot, following = first_slot + len(ends), base + B
+            for i in ended:
+                keep(slot, following + i, 1)
+                if same_step and i not in cut:
+                    observations.write_final(slot, infos, i)
+                ends.append((t, start + i, slot, after - starts[i], total_at[i], i not in cut))
+                total_at[i], starts[i] = 0.0, after
+                forget_step(start + i, 0, 1)
+                if stateful:
+                    forget_state(following + i, 0, 1)
+                slot += 1
+            if chosen := cut if same_step else ended:
+                observations.write_some(after, chosen, *reset_some(chosen))
         except (Exception, SystemExit):
             with blame_block(block.columns):
                 raise
 
-    def spend(t: int, ended: np.ndarray, infos: Any) -> None:
-        first, reset = first_at[t + 1], block.resetting
-        if len(ended):
-            if (len(reset) and first[reset].any()) or (type(infos) is dict and "final_obs" in infos):
-                raise ConfigError(
-                    "This vector environment says that it resets in the step after an end, but it does not. "
-                    "Correct its metadata['autoreset_mode']."
-                )
-            ends.append((t, ended, starts[ended], totals[ended], _NONE))
-            first.fill(False)
-        if len(reset):
-            begin_anew(reset, t + 1)
-            first[reset] = True
-            keys[reset] -= KEY_STRIDE  # a key counts real steps
+    def spend(t: int, ended: list[int], infos: Any) -> None:
+        after, following = t + 1, (t + 1) * B + start
+        if ended and type(infos) is dict and "final_obs" in infos:
+            raise _not_next_step()
+        for i in block.resetting:
+            if is_first[following + i]:
+                raise _not_next_step()
+            total_at[i], starts[i], is_first[following + i] = 0.0, after, True
+            key_at[i] = (key_at[i] - _STRIDE + 2**63) % 2**64 - 2**63  # a key counts real steps
+            forget_step(start + i, 0, 1)
+            if stateful:
+                forget_state(following + i, 0, 1)
+        for i in ended:
+            ends.append((t, start + i, first_slot, after - starts[i], total_at[i], True))
+            is_first[following + i] = False
         block.resetting = ended
 
     return step
 
 
-def _count_down(block: Block, ended: np.ndarray) -> np.ndarray:
+def _not_next_step() -> ConfigError:
+    return ConfigError(
+        "This vector environment says that it resets in the step after an end, but it does not. "
+        "Correct its metadata['autoreset_mode']."
+    )
+
+
+def _count_down(block: Block, ended: np.ndarray) -> list[int]:
     """The columns whose stagger runs out in mid-episode."""
     assert block.staggers is not None
     due = (block.staggers == 1) & ~ended
     block.staggers = np.maximum(block.staggers - 1, 0) if block.staggers.max() > 1 else None
-    return due.nonzero()[0]
+    return due.nonzero()[0].tolist()
 
 
 def _fit_rewards(count: int, rewards: Any) -> np.ndarray:
@@ -229,7 +226,9 @@ def _final_info(infos: Any, i: int) -> dict[Any, Any]:
     return info_row(infos, i, ("final_info",)).get("final_info") or {}
 
 
-def _info_writer(block: Block, storage: Storage, crops: Counter[str]) -> Callable[[int, Any, np.ndarray], None] | None:
+def _info_writer(
+    block: Block, storage: Storage, crops: Counter[str]
+) -> Callable[[int, Any, Sequence[int]], None] | None:
     """Compile `write(t, infos, columns whose own is in final_info)`."""
     if not leaves(storage.rows.env_info):
         return None
@@ -250,11 +249,11 @@ def _info_writer(block: Block, storage: Storage, crops: Counter[str]) -> Callabl
             np.ndim(infos.get(key, 0)) and infos.get(f"_{key}", np.True_).all() for key in keys or ()
         )
 
-    def write(t: int, infos: Any, final: np.ndarray) -> None:
-        if plain and not len(final) and is_whole(infos):
+    def write(t: int, infos: Any, final: Sequence[int]) -> None:
+        if plain and not final and is_whole(infos):
             write_batch(t, infos)
             return
-        in_final, skipped = set(final.tolist()), set(block.resetting.tolist())
+        in_final, skipped = set(final), set(block.resetting)
         for i in range(count):
             try:
                 if i not in skipped:

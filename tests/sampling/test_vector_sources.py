@@ -93,6 +93,13 @@ def test_an_instance_steps_in_the_caller_and_stays_open(mode, kind):
     assert not env.closed
 
 
+@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
+def test_stateless_wrappers_are_reset_through_the_mask(mode):
+    env = wrappers.DictInfoToList(wrappers.TransformReward(walks(mode)(), np.copy))
+    with build("serial", GymWalk, observe=tagged) as single, build("serial", env, observe=tagged) as sampler:
+        assert story(sampler) == story(single) and not sampler.collect().stale.any()
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_async_in_a_worker(mode, nothing_is_left):
     with build("serial", GymWalk) as single, build("cpu1", walks(mode, kind=AsyncVectorEnv, context="fork")) as sampler:
