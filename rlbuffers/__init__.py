@@ -1,5 +1,6 @@
 """The data path of reinforcement learning. Importing it loads neither torch nor gymnasium."""
 
+import importlib as _importlib
 import typing as _typing
 
 from rlbuffers import native
@@ -10,9 +11,6 @@ from rlbuffers.buffers.rollout import Episode, Restart, Rollout
 from rlbuffers.buffers.sharing import attach, handle
 from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.buffers.tensors import to_numpy, to_torch
-from rlbuffers.cluster.joining import ClusterError
-from rlbuffers.cluster.sampler import RaySampler
-from rlbuffers.cluster.serving import connect, serve
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import (
     ConfigError,
@@ -29,8 +27,6 @@ from rlbuffers.core.errors import (
     WorkerError,
 )
 from rlbuffers.core.padded import Padded
-from rlbuffers.datasets.load import load_dataset
-from rlbuffers.interop.tensordict import from_tensordict, to_tensordict
 from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
@@ -42,11 +38,6 @@ from rlbuffers.replay.selectors import Epochs, Fifo, Prioritized, Selector, Stra
 from rlbuffers.replay.sequences import SequenceReplayBuffer
 from rlbuffers.replay.table import Table
 from rlbuffers.replay.views import Episodes, Reach, Transitions, View, Windows
-from rlbuffers.runs.log import RunLog
-from rlbuffers.sampling.sampler import Sampler
-from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
-from rlbuffers.sampling.spec import BatchSpec
-from rlbuffers.sampling.state import Resumed
 from rlbuffers.schema import (
     AnyShape,
     Array,
@@ -55,6 +46,7 @@ from rlbuffers.schema import (
     Graph,
     Maybe,
     OneOf,
+    PerAgent,
     Ragged,
     Sequence,
     Text,
@@ -66,7 +58,17 @@ from rlbuffers.schema import (
 from rlbuffers.schema.binding import unpad
 
 if _typing.TYPE_CHECKING:
+    from rlbuffers.cluster.joining import ClusterError
+    from rlbuffers.cluster.sampler import RaySampler
+    from rlbuffers.cluster.serving import connect, serve
+    from rlbuffers.datasets.load import load_dataset
+    from rlbuffers.interop.tensordict import from_tensordict, to_tensordict
     from rlbuffers.interop.vector import VectorEnv
+    from rlbuffers.runs.log import RunLog
+    from rlbuffers.sampling.sampler import Sampler
+    from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
+    from rlbuffers.sampling.spec import BatchSpec
+    from rlbuffers.sampling.state import Resumed
 
 __version__ = "0.1.0"
 
@@ -98,6 +100,7 @@ __all__ = [
     "OneOf",
     "Packed",
     "Padded",
+    "PerAgent",
     "Prioritized",
     "RLBuffersError",
     "Ragged",
@@ -157,10 +160,35 @@ __all__ = [
     "unpad",
 ]
 
+# Every worker imports this file, and needs none of these, so they load on first use. Fields and replay cannot: a
+# saved schema or a table's handle names classes that must be known by then.
+_LAZY = {
+    "ClusterError": "cluster.joining",
+    "RaySampler": "cluster.sampler",
+    "connect": "cluster.serving",
+    "serve": "cluster.serving",
+    "load_dataset": "datasets.load",
+    "from_tensordict": "interop.tensordict",
+    "to_tensordict": "interop.tensordict",
+    "VectorEnv": "interop.vector",
+    "RunLog": "runs.log",
+    "Sampler": "sampling.sampler",
+    "CpuSampler": "sampling.samplers",
+    "GpuSampler": "sampling.samplers",
+    "SerialSampler": "sampling.samplers",
+    "BatchSpec": "sampling.spec",
+    "Resumed": "sampling.state",
+}
 
-def __getattr__(name: str) -> _typing.Any:
-    if name == "VectorEnv":  # a subclass of Gymnasium's, which is loaded only now
-        from rlbuffers.interop.vector import VectorEnv
 
-        return VectorEnv
-    raise AttributeError(f"module 'rlbuffers' has no attribute {name!r}")
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
+if not _typing.TYPE_CHECKING:  # a type checker would take any misspelt name for one that this supplies
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'rlbuffers' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(f"rlbuffers.{_LAZY[name]}"), name)
+        return value

@@ -6,6 +6,7 @@ from rlbuffers.schema.encoded import AnyShape, CustomField, Text
 from rlbuffers.schema.examples import schema_from_examples
 from rlbuffers.schema.field import Field, Schema
 from rlbuffers.schema.graph import Graph
+from rlbuffers.schema.per_agent import PerAgent
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.sequence import Sequence
 from rlbuffers.schema.serialize import schema_from_json, schema_to_json
@@ -19,6 +20,7 @@ __all__ = [
     "Graph",
     "Maybe",
     "OneOf",
+    "PerAgent",
     "Ragged",
     "Schema",
     "Sequence",
