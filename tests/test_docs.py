@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -25,7 +25,27 @@ def test_a_pages_examples_run_as_one_script(page, tmp_path):
         assert result.stdout == blocks(page, "text")[0]
 
 
-def test_links_lead_to_files_and_the_readme_lists_every_page():
-    links = {page: re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")) for page in PAGES}
-    assert [link for page in PAGES for link in links[page] if not (page.parent / link).exists()] == []
-    assert {ROOT / link for link in links[PAGES[0]]} >= set(PAGES[1:])
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    """Each link within the project, as its file and its anchor."""
+    targets = (target.partition("#") for target in re.findall(r"\]\(([^)]+)\)", prose(page)) if "://" not in target)
+    return [((page.parent / file).resolve() if file else page, anchor) for file, _, anchor in targets]
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    broken = [(file, to) for file, to in links(page) if not file.exists() or (to and to not in anchors(file))]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES[1:]) - {file for file, _ in links(PAGES[0])} == set()

@@ -1,0 +1,116 @@
+"""The reference, `__all__` and what can be imported agree, and importing the package stays cheap."""
+
+import configparser
+import json
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import rlbuffers as rb
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = Path(rb.__file__).parent
+REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+LISTED = re.findall(r"^\| \[`([^`]+)`\]\(", REFERENCE, re.MULTILINE)
+DEEPER = [name for name in LISTED if name.startswith("rlbuffers.")]
+SOURCE = "\n".join(path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
+
+
+def python(*arguments):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_reference_lists_exactly_all():
+    assert sorted(name.removeprefix("rb.") for name in LISTED if name.startswith("rb.")) == sorted(rb.__all__)
+
+
+def test_the_package_offers_exactly_all():
+    offered = {name: getattr(rb, name) for name in dir(rb) if not name.startswith("_")}
+    folders = {name for name, value in offered.items() if isinstance(value, ModuleType) and (PACKAGE / name).is_dir()}
+    assert offered.keys() - folders == set(rb.__all__) - {"native"}
+    assert "native" in folders and not hasattr(rb, "CPUSampler")
+
+
+@pytest.mark.parametrize("name", DEEPER)
+def test_a_listed_name_imports(name):
+    try:
+        assert pkgutil.resolve_name(name).__name__.endswith(name.rpartition(".")[2])
+    except rb.MissingExtraError as error:
+        pytest.skip(str(error))
+
+
+def test_the_manual_and_the_configs_use_only_listed_names():
+    used = set()
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("configs/*.toml")]:
+        text = path.read_text(encoding="utf-8")
+        used |= {*re.findall(r"\brb\.[A-Za-z]\w*", text)}
+        used |= {name.replace(":", ".") for name in re.findall(r"\brlbuffers\.[\w.]+:\w+", text)}
+        for module, names in re.findall(r"^from (rlbuffers[\w.]+) import ([\w, ]+)", text, re.MULTILINE):
+            used |= {module} if module in LISTED else {f"{module}.{name.strip()}" for name in names.split(",")}
+    assert used - set(LISTED) == set()
+
+
+def test_the_rlpyt_page_lists_exactly_its_names():
+    from rlbuffers.interop import rlpyt
+
+    page = (ROOT / "docs" / "rlpyt.md").read_text(encoding="utf-8")
+    rows = page.partition("```")[0].partition("|---|---|\n")[2].split("\n")
+    listed = {name for row in rows if row for name in re.findall(r"`(\w+)`", row.split("|")[2])}
+    assert listed == set(rlpyt.__all__) and all(hasattr(rlpyt, name) for name in listed)
+
+
+def test_the_reference_has_each_errors_bases():
+    errors = {
+        name for name in rb.__all__ if isinstance(kind := getattr(rb, name), type) and issubclass(kind, Exception)
+    }
+    rows = dict(re.findall(r"^\| \[`rb\.(\w+)`\]\S+ \| (?:`(\w+)` )?\| .+ \|$", REFERENCE, re.MULTILINE))
+    assert rows.keys() == errors
+    for name, also in rows.items():
+        kind = getattr(rb, name)
+        assert issubclass(kind, rb.RLBuffersError)
+        assert {base.__name__ for base in kind.__bases__} - {"RLBuffersError", "Exception"} == ({also} - {""})
+
+
+def test_the_reference_lists_the_commands_variables_and_extras():
+    commands = re.findall(r"^    (\w+)  ", python("-m", "rlbuffers", "--help"), re.MULTILINE)
+    assert {name for name in LISTED if " " in name} == {f"rlbuffers {command}" for command in commands}
+    assert {name for name in LISTED if name.startswith("RLBUFFERS_")} == {*re.findall(r"RLBUFFERS_\w+", SOURCE)}
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = re.findall(r"^\| `(\w+)` \|", REFERENCE.partition("## Extras")[2], re.MULTILINE)
+    assert set(extras) == set(setup["options.extras_require"]) - {"test", "bench"}
+
+
+@pytest.mark.parametrize(
+    ("module", "packages", "folders"),
+    [("rlbuffers", set(), set()), ("rlbuffers.sampling.worker", {"cloudpickle"}, {"sampling"})],
+)
+def test_an_import_loads_only_what_it_needs(module, packages, folders):
+    code = f"import sys, numpy.random; old = set(sys.modules); import {module}; print(*sys.modules.keys() - old)"
+    loaded = [name.split(".") for name in python("-c", code).split()]
+    assert {name[0] for name in loaded} - sys.stdlib_module_names - {"rlbuffers", "numpy", "__mp_main__"} <= packages
+    ours = {name[1] for name in loaded if name[0] == "rlbuffers" and name[1:]}
+    assert ours == {"core", "native", "schema", "buffers", "learning", "replay"} | folders
+
+
+def test_no_name_but_the_vector_environment_loads_an_optional_package():
+    code = (
+        "import sys, numpy.random; old = set(sys.modules); import rlbuffers as rb;"
+        "[getattr(rb, name) for name in rb.__all__ if name != 'VectorEnv']; print(*sys.modules.keys() - old)"
+    )
+    loaded = {name.partition(".")[0] for name in python("-c", code).split()} - sys.stdlib_module_names
+    assert loaded <= {"rlbuffers", "numpy", "cloudpickle", "psutil", "__mp_main__"}
+
+
+def test_what_a_file_may_name_is_known_without_the_lazy_layers():
+    known = "print(json.dumps([sorted(rb.Field.types), sorted(rb.View._types)]));"
+    code = f"import json, rlbuffers as rb; {known} [getattr(rb, name) for name in rb.__all__]; {known}"
+    at_first, at_last = map(json.loads, python("-c", code).splitlines())
+    assert at_first == at_last
