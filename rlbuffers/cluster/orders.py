@@ -54,12 +54,14 @@ class SnapshotLike(NamedTuple):
 
 
 class Orders(NamedTuple):
+    number: int
     retire: list[int]
     start: dict[int, Seeds]
     name: str  # of the set of environments
     columns: dict[int, range]  # each worker's, in that set
     commands: list[tuple[list[int], str, tuple[Any, ...]]]  # some workers, a method of their host, and its arguments
     fetch: int | None  # the number of the storage whose columns go back
+    after: int | None = None  # the number of the orders that must succeed first, if these are sent ahead
 
 
 class Part(NamedTuple):

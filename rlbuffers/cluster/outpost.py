@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import pickle
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +22,6 @@ from rlbuffers.cluster.orders import (
     Freight,
     Opened,
     Orders,
-    Part,
     Report,
     Sealed,
     SignalsLike,
@@ -109,7 +110,7 @@ class _Mailbox:
 
 
 class Outpost:
-    """`run` and `report` come one at a time. The other methods come while those wait, on other threads."""
+    """One `run` or `report` at a time has the workers. The other methods come meanwhile, on other threads."""
 
     def __init__(self, charter: Charter, cores: float) -> None:
         import ray
@@ -121,16 +122,43 @@ class Outpost:
         self._charter, self._pool = charter, _Share(charter)
         self._memories: dict[str, _Memory] = {}
         self._mailboxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
-        self._fetched: Freight | None = None
-        self._collecting = False
-        self._columns: dict[int, range] = {}
+        self._orders: Any = None
+        self._turn = threading.Condition()
+        self._ended: float = -1  # the number of the last orders that have either succeeded or met a failure
+        self._succeeded = -1
 
     def locate(self) -> str:
         return self._place
 
-    def run(self, orders: Orders, weights: np.ndarray | None) -> Report:
+    def run(self, orders: Orders, weights: np.ndarray | None) -> Report | None:
         """`weights` come only when they are new. Ray fetches them once for all the actors of a node."""
-        pool, name, self._columns = self._pool, orders.name, orders.columns
+        if (after := orders.after) is not None:
+            with self._turn:
+                self._turn.wait_for(lambda: self._ended >= after)
+                if self._succeeded != after:
+                    return None
+        succeeded = False
+        try:
+            self._begin(orders, weights)
+            report = self._pool.news(self._place)
+            succeeded = not report.failures
+            if orders.commands[0][1] != "collect":  # environments are made, or loaded, in the other commands
+                self._pool.note_strays()
+        finally:  # before packing, so that the workers go on to orders that were sent ahead
+            self._end(orders.number, succeeded)
+        return self._loaded(report, orders)
+
+    def report(self) -> Report:
+        """The rest of a `run` that a failure has cut short."""
+        return self._loaded(self._pool.news(self._place), self._orders)
+
+    def _end(self, number: float, succeeded: bool) -> None:
+        with self._turn:
+            self._ended, self._succeeded = max(self._ended, number), int(number) if succeeded else -1
+            self._turn.notify_all()
+
+    def _begin(self, orders: Orders, weights: np.ndarray | None) -> None:
+        pool, name, self._orders = self._pool, orders.name, orders
         if self._charter.version != version():
             raise ConfigError(
                 f"The caller has rlbuffers {self._charter.version}, but the actor ({self._place}) has {version()}. "
@@ -146,28 +174,21 @@ class Outpost:
         commands: dict[int, Any] = {}
         for workers, command, arguments in orders.commands:
             commands |= dict.fromkeys(workers, (name, command, self._local(name, command, arguments)))
-            self._fetched = None if orders.fetch is None else self._memories[name].freights[orders.fetch]
             if command == "close":
                 self._memories.pop(name, None)
-        self._collecting = orders.commands[0][1] == "collect"
         pool.send(commands)
-        report = self.report()
-        if not self._collecting:  # environments are made, or loaded, in the other commands
-            pool.note_strays()
-        return report
 
-    def report(self) -> Report:
-        report = self._pool.news(self._place)
-        if self._fetched:
-            report.parts.extend(self._parts(self._fetched, report.replies))
-        return report
-
-    def _parts(self, freight: Freight, replies: dict[int, bytes]) -> Iterator[Part]:
-        columns = self._columns
+    def _loaded(self, report: Report, orders: Orders) -> Report:
+        """The report, with the columns of the workers that have answered."""
+        if orders.fetch is None:
+            return report
+        freight, replies = self._memories[orders.name].freights[orders.fetch], report.replies
         for _, neighbours in itertools.groupby(enumerate(sorted(replies)), lambda pair: pair[1] - pair[0]):
             workers = [worker for _, worker in neighbours]
-            ends = PackedEnds([pickle.loads(replies[worker])[0] for worker in workers if self._collecting])
-            yield freight.pack(range(columns[workers[0]][0], columns[workers[-1]][-1] + 1), [end[2] for end in ends])
+            ends = PackedEnds([pickle.loads(replies[w])[0] for w in workers if orders.commands[0][1] == "collect"])
+            columns = range(orders.columns[workers[0]].start, orders.columns[workers[-1]].stop)
+            report.parts.append(freight.pack(columns, [end[2] for end in ends]))
+        return report
 
     def _local(self, name: str, command: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
         if command == "several":
@@ -191,7 +212,7 @@ class Outpost:
         return argument
 
     def _storage(self, like: StorageLike) -> Storage:
-        schema, own = pickle.loads(like.schema.data), sum(map(len, self._columns.values()))
+        schema, own = pickle.loads(like.schema.data), sum(map(len, self._orders.columns.values()))
         check_storage(storage_slots(schema, like.T, own)[0])
         memory = [new_memory(nbytes(slots), shared=True) for slots in storage_slots(schema, like.T, like.B)]
         return Storage(schema, like.T, like.B, True, memory)
@@ -203,6 +224,7 @@ class Outpost:
                 memory.signals.halt()
 
     def close(self) -> None:
+        self._end(math.inf, False)
         for memory in list(self._memories.values()):
             memory.signals.halt()
         self._pool.close()

@@ -9,9 +9,9 @@ import itertools
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.cluster.joining import ClusterError, Session, import_paths
@@ -37,6 +37,14 @@ _RETRIES = 2  # of an actor that dies before it has started
 _CLOSING = 8.0  # seconds for an actor to end its workers, before Ray ends it
 
 
+class _Early(NamedTuple):
+    """A rollout that an actor was given before the sampler asked for it."""
+
+    orders: Orders
+    weights: Any
+    call: Any
+
+
 @dataclass(eq=False)
 class _Actor:
     number: int
@@ -49,6 +57,8 @@ class _Actor:
     silence: float = 0.0
     first: Any = None  # its first orders, in case it never starts
     false_starts: int = 0
+    leading: Orders | None = None  # the rollout that all its workers were last given, unless one has failed in it
+    early: _Early | None = None
     weights: dict[str, Weights] = field(default_factory=dict)  # what it holds, for each set of environments
     retire: list[int] = field(default_factory=list)
     start: dict[int, Seeds] = field(default_factory=dict)
@@ -90,6 +100,8 @@ class RayPool(WorkerPool):
         self._fetched: Freight | None = None
         self._unhalted: Signals | None = None  # those of the command under way, until their stop has been passed on
         self._loss = ""
+        self._coming: list[Snapshot | None] = []  # the policy of a stream's next rollout, while that is known
+        self._spare = 0  # the key of the storage that the rollout under way leaves alone
         self._placement = Placement(session, bundles, wait)
         try:
             super().__init__(factories, observe, seeds, crew, None)
@@ -137,21 +149,57 @@ class RayPool(WorkerPool):
             arguments = next((command[2] for command in commands.values()), ())
             weights = next((part.open for part in arguments if isinstance(part, Snapshot)), None)
             self._replies, self._failures, self._awaited = {}, {}, set(commands)
+            for actor in self._actors:
+                actor.leading = None
             for actor, own in orders.items():
-                actor.retire, actor.start, actor.false_starts = [], {}, 0
-                self._dispatch(actor, own, weights)
+                actor.retire, actor.start, actor.false_starts, actor.silence = [], {}, 0, 0.0
+                if early := actor.early:
+                    if (early.orders.commands, early.weights) != (own.commands, weights):
+                        raise WorkerError("An actor is in a stream's rollout that was interrupted. Make a new sampler.")
+                    own, actor.call, actor.early = early.orders, early.call, None
+                else:
+                    self._dispatch(actor, own, weights)
+                workers, verb, given = own.commands[0]
+                if verb == "collect" and len(workers) == len(actor.workers) and actor.place:
+                    actor.leading, self._spare = own, 3 - given[0]
+            self._send_ahead()
+
+    @contextlib.contextmanager
+    def expecting(self, snapshot: Snapshot | None) -> Iterator[None]:
+        """While a stream waits for one rollout, and is sure to ask for the next with this policy. Each actor then goes
+        on as soon as its own workers are done, while their rows travel and while other actors finish."""
+        try:
+            with self._lock:
+                self._coming = [snapshot]
+                if self._awaited:
+                    self._send_ahead()
+            yield
+        finally:
+            self._coming = []
+
+    def _send_ahead(self) -> None:
+        for snapshot in self._coming:
+            arguments, weights = (self._spare, self._stand_in("training", snapshot)), snapshot and snapshot.open
+            for actor in self._actors:
+                if (last := actor.leading) and not actor.early:
+                    fetch = self._number(self._sets[last.name].freights[self._spare].storage)
+                    commands = [(list(actor.workers), "collect", arguments)]
+                    orders = Orders(next(self._count), [], {}, last.name, last.columns, commands, fetch, last.number)
+                    actor.early = _Early(orders, weights, self._run(actor, orders, weights))
 
     def _dispatch(self, actor: _Actor, orders: Orders, weights: Any) -> None:
-        ray, reference = self._session.ray, None
         if actor.handle is None:
             self._make(actor)
+        actor.call, actor.first = self._run(actor, orders, weights), None if actor.place else (orders, weights)
+
+    def _run(self, actor: _Actor, orders: Orders, weights: Any) -> Any:
+        ray, reference = self._session.ray, None
         if isinstance(weights, Weights) and actor.weights.get(orders.name) is not weights:
             actor.weights[orders.name], reference = weights, weights.reference(ray)
-        actor.call, actor.silence = actor.handle.run.remote(orders, reference), 0.0
-        actor.first = None if actor.place else (orders, weights)
+        return actor.handle.run.remote(orders, reference)
 
     def _make(self, actor: _Actor) -> None:
-        options = {"max_concurrency": 4, "enable_task_events": False, **self._placement.options(actor.number)}
+        options = {"max_concurrency": 8, "enable_task_events": False, **self._placement.options(actor.number)}
         actor.handle = self._class.options(**options).remote(self._charter, actor.bundle["CPU"])
         actor.place, actor.weights, actor.roll_call = "", {}, actor.handle.locate.remote()
 
@@ -174,7 +222,9 @@ class RayPool(WorkerPool):
         orders = {}
         for actor, share in shares.items():
             columns = {worker: envs.columns[worker] for worker in actor.workers if worker in envs.columns}
-            orders[actor] = Orders(actor.retire, actor.start, name, columns, [*share.values()], fetch)
+            orders[actor] = Orders(
+                next(self._count), actor.retire, actor.start, name, columns, [*share.values()], fetch
+            )
         return orders
 
     def _portable(self, name: str, verb: str, arguments: tuple[Any, ...], known: dict[int, Any]) -> tuple[Any, ...]:
@@ -249,6 +299,8 @@ class RayPool(WorkerPool):
             assert self._fetched is not None
             self._fetched.unpack(part)
         self._replies |= report.replies
+        if report.failures:  # so it has declined what was sent ahead, and any weights that came with that
+            actor.leading, actor.early, actor.weights = None, None, {}
         for worker, failure in report.failures.items():
             failure.error.add_note(f"Worker {worker} belongs to {_named(actor)}.")
             self._failures[worker] = failure
@@ -272,6 +324,7 @@ class RayPool(WorkerPool):
         """Every worker of the actor is dead from now on. Whatever it may yet send is never read."""
         self._session.ray.kill(actor.handle)
         actor.handle, actor.call, actor.roll_call, actor.retire, actor.start = None, None, None, [], {}
+        actor.leading = actor.early = None
         self._loss = f"{_named(actor).capitalize()} {cause}"
         for worker in actor.workers:
             self.dead[worker] = WorkerError(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import atexit
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Unpack, cast
 
+from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.placement import Bundle, checked_resources, room_for
 from rlbuffers.cluster.pool import RayPool
@@ -72,6 +73,23 @@ class RaySampler(Sampler):
         self.actors = sum(team.start < self._pool.size for team in self._teams)  # vector environments may need fewer
         self.workers = min(len(self._teams[0]), self._pool.size)
         _open_samplers().add(self)
+
+    def stream(self) -> Iterator[Rollout]:
+        """As `Sampler.stream`. While the caller waits for a rollout's rows, the actors collect the next."""
+        if any(traits.lags for traits in self._collector.vectors):  # one rollout takes several commands
+            yield from super().stream()
+        while True:
+            with self._guard():
+                self._tracker.refresh()
+                self._collector.reserve(2)  # before the first rollout, so that the second can be sent ahead
+                self._ahead = self._ahead or self._start(background=True)
+                snapshot = None if self._tracker.policy is None else self._tracker.snapshot()
+                with self._guard(fatal=True):
+                    with cast(RayPool, self._pool).expecting(snapshot):
+                        self._settle()
+                    started, self._ahead = self._ahead, self._start(background=True)
+                rollout = self._finish(started)
+            yield rollout
 
     def _start_workers(
         self, factories: Sequence[Factory], observe: Observe | None, crew: Crew, timeout: float | None

@@ -64,6 +64,9 @@ def test_a_config_selects_ray(cluster, tmp_path):
     result = run("train", CONFIGS / "cartpole.toml", *small, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "RaySampler" in result.stdout and "actors=1, workers=1" in result.stdout
+    result = run("collect", CONFIGS / "cartpole.toml", *small[:4], "--steps", 100, "--out", "steps", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert len(rb.load_dataset(tmp_path / "steps")) == 100
 
 
 def test_the_recipe_learns_from_two_collectors_at_the_set_rate(cluster):

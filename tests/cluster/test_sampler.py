@@ -12,7 +12,7 @@ import pytest
 
 import rlbuffers as rb
 from tests.cluster.kit import GRAPHS, Growing, PerNode, job, nothing_reserved, until
-from tests.sampling.kit import NUMBER, SCHEMA, Counting, Faulty, Walk, remembering, uniform, whole
+from tests.sampling.kit import NUMBER, SCHEMA, Constant, Counting, Faulty, Walk, remembering, uniform, whole
 
 WALKS = {"schema": {**SCHEMA, "state": NUMBER}, "seed": 3}
 
@@ -136,7 +136,7 @@ def test_vector_environments_are_shared_out_whole(cluster):
 
     def make_env():
         env = gym.vector.SyncVectorEnv([partial(gym.make, "CartPole-v1", max_episode_steps=11)] * 2)
-        env.resets_partially = False  # so that the caller must read the rows even in an evaluation
+        env.resets_partially = False  # so that a rollout takes several commands
         return env
 
     arguments = make_env, lambda step: (step.random()[:, 0] < 0.5).astype(int), rb.BatchSpec(9, 6)
@@ -146,6 +146,7 @@ def test_vector_environments_are_shared_out_whole(cluster):
     ):
         assert sampler.actors == 2
         assert [whole(sampler.collect()) for _ in range(4)] == [whole(serial.collect()) for _ in range(4)]
+        assert whole(next(sampler.stream())) == whole(next(serial.stream()))
         assert sampler.evaluate(7) == serial.evaluate(7)
 
 
@@ -175,6 +176,41 @@ def test_workers_and_actors_that_die_or_stop_are_replaced_with_fresh_seeds(clust
             tags += rollout.samples.observation[0, envs, 0].tolist()
             until(lambda worker=worker: not worker.is_running())
         assert len(set(tags)) == len(tags) and sampler.get_attr("mark") == list("abcdef")
+
+
+def test_in_a_stream_an_actor_goes_on_before_the_last_rollout_is_in_and_failures_leave_no_hole(cluster, tmp_path):
+    T = 3
+
+    class Relay(Counting):
+        """Env 1 cannot end a rollout before env 0 has begun the next. Then it has an accident, if one is due."""
+
+        def __init__(self, column):
+            super().__init__(10**6)
+            self.column = column
+
+        def step(self, action):
+            if self.column == 0:
+                (tmp_path / f"reached {self.steps // T}").touch()
+            elif self.column == 1 and self.steps % T == T - 1:
+                index = int(action) + 1 if action or self.steps > T else 0  # the policy is one version behind
+                until((tmp_path / f"reached {index + 1}").exists)
+                for accident in tmp_path.glob(f"{index} *"):
+                    accident.unlink()
+                    os.kill(os.getppid() if "actor" in accident.name else os.getpid(), signal.SIGKILL)
+            return super().step(action)
+
+    for accident in ("2 worker", "4 actor"):
+        (tmp_path / accident).touch()
+    policy, envs = Constant(0), [partial(Relay, column) for column in range(2)]
+    with rb.RaySampler(envs, policy, rb.BatchSpec(T, 2), actors=2, schema=SCHEMA, on_failure="restart") as sampler:
+        stream = sampler.stream()
+        for index, since in enumerate([0, 1, 0, 1, 0, 1]):
+            policy.value = index
+            rollout = next(stream)
+            assert (rollout.index, len(rollout.restarts)) == (index, index in (2, 4))
+            assert (rollout.samples.action == max(index - 1, 0)).all()
+            assert rollout.samples.observation[0, :, 1].tolist() == [index * T, since * T]
+        (tmp_path / "reached 7").touch()
 
 
 def test_a_failure_is_raised_while_another_worker_hangs(cluster):
