@@ -1,4 +1,4 @@
-/* The arithmetic that ends a step of some environments. twins.py documents the arguments.
+/* The arithmetic that ends a step of some environments. The twins document the arguments.
  * It is little, but NumPy's code for it has left the cache by the time that the environments have stepped. */
 #include "kernels.h"
 
