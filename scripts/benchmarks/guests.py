@@ -81,7 +81,8 @@ class Guest:
         return self._ask("apply", function, args)
 
     def leave(self) -> None:
-        self._ask("leave")
+        with contextlib.suppress(Unavailable):  # its figures stand, however it ends
+            self._ask("leave")
 
     def _ask(self, *order: Any) -> Any:
         self._signal(signal.SIGCONT)
@@ -110,8 +111,7 @@ class Guest:
     def __exit__(self, kind: object, *_: object) -> None:
         try:
             if kind is None:
-                with contextlib.suppress(Unavailable):
-                    self.leave()
+                self.leave()
         finally:
             self._signal(signal.SIGKILL)
             self._process.wait()

@@ -88,7 +88,7 @@ class _Quiet(gym.Wrapper[Any, Any, Any, Any]):
 
 @contextlib.contextmanager
 def torchrl(name: str, setting: str) -> Iterator[Collector]:
-    """Each collector wraps a `SyncVectorEnv`, which is several times faster than a `SerialEnv` or a `ParallelEnv`."""
+    """Each collector wraps a `SyncVectorEnv`, which spares it a `SerialEnv`'s TensorDict for each environment."""
     import torch
     from torchrl import collectors
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ def collecting(kind: Any, workload: Workload, policy: Any = None, **options: Any
 
 def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Guest]) -> Rates:
     """Rollouts' worth of real transitions a second."""
-    workload = WORKLOADS[name]
+    workload, failures = WORKLOADS[name], {}
     sides = {
         "GpuSampler": collecting(rb.GpuSampler, workload, device="cpu"),
         "VectorEnv": peers.filling(rb.VectorEnv, workload),
@@ -117,24 +118,24 @@ def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Gues
     }
     with contextlib.ExitStack() as stack:
         ready = {side: stack.enter_context(opened) for side, opened in sides.items()}
-        for label, guest in guests.items():
+
+        def attempt(label: str, job: Any, *args: Any) -> Any:
+            """A peer that fails, at whatever point, is left out from then on."""
             try:
-                _open_at_its_best(results, label, guest, name, timing)
-                stack.callback(guest.leave)
-                ready[label] = guest
+                return None if label in failures else job(*args)
             except Unavailable as reason:
-                results.absent[f"{label} on {name}"] = str(reason)
-        rates = timing.race(ready)
+                failures[label] = results.absent[f"{label} on {name}"] = str(reason)
+
+        for label, guest in guests.items():
+            stack.callback(guest.leave)
+            attempt(label, _open_at_its_best, results, label, guest, name, timing)
+        rates = timing.race(ready | {label: partial(attempt, label, guest) for label, guest in guests.items()})
         for label, side in ready.items():
             if isinstance(side, Collector):
                 rates[label] *= real_share(label, name, side.last())
-            elif isinstance(side, Guest):
-                try:
-                    rates[label] *= side.apply("libraries:checked", label, name)
-                except Unavailable as reason:
-                    results.absent[f"{label} on {name}"] = str(reason)
-                    del rates[label]
-    return rates
+        for label, guest in guests.items():
+            rates[label] *= attempt(label, guest.apply, "libraries:checked", label, name) or 0
+    return {label: turns for label, turns in rates.items() if label not in failures}
 
 
 def _open_at_its_best(results: Results, label: str, guest: Guest, name: str, timing: Timing) -> None:
@@ -145,7 +146,7 @@ def _open_at_its_best(results: Results, label: str, guest: Guest, name: str, tim
     for setting in library.settings:
         try:
             guest.open(library.function, name, setting)
-            speeds[setting] = Timing(2, timing.seconds / 2).race({"": guest})[""].max()
+            speeds[setting] = Timing(1, timing.seconds).race({setting: guest})[setting][0]
         except Unavailable as reason:
             problem = reason
     if problem and not speeds:
