@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlbuffers.buffers.storage import check_storage, storage_slots
 from rlbuffers.cli.config import Config
 from rlbuffers.cli.display import say
+from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.stopping import Stop
 from rlbuffers.cli.task import Task, _callable, load_task
 from rlbuffers.cli.terminal import printable
-from rlbuffers.cluster.sampler import RaySampler
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import format_bytes
 from rlbuffers.datasets.minari_writer import MinariWriter
@@ -23,7 +23,6 @@ from rlbuffers.datasets.recording import Recording
 from rlbuffers.datasets.summary import disk_bytes
 from rlbuffers.replay.replay import Replay
 from rlbuffers.sampling.sampler import Sampler
-from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import Array
 
@@ -73,22 +72,10 @@ def _policy(task: Task, name: str | None) -> Any:
 
 def _open_sampler(config: Config, task: Task, policy: Any, steps: int) -> Sampler:
     """Never staggered or restarted, since either would cut episodes short."""
-    chosen, width = config.sampler, min(config.batch.B, steps)
+    chosen, width = replace(config.sampler, stagger=0, on_failure="raise"), min(config.batch.B, steps)
     spec = BatchSpec(min(config.batch.T, -(-steps // width)), width)
-    check_storage(storage_slots(task.schema, *spec)[0])
     schema = {name: task.schema[name] for name in ("observation", "action", "env_info")}
-    options: dict[str, Any] = {"seed": chosen.seed, "schema": schema, "observe": task.observe, "clip_actions": True}
-    if chosen.kind == "serial":
-        return SerialSampler(task.make_env, policy, spec, **options)
-    options.update(workers=chosen.workers, timeout=chosen.timeout)
-    if chosen.kind == "ray":
-        options.update(actors=chosen.actors, address=chosen.address, wait=chosen.wait)
-        return RaySampler(task.make_env, policy, spec, **options)
-    options.update(start_method=chosen.start_method, pin=chosen.pin)
-    if chosen.kind == "cpu":
-        return CpuSampler(task.make_env, policy, spec, **options)
-    options.update(device=chosen.device, groups=chosen.groups, cuda_graph=chosen.cuda_graph)
-    return GpuSampler(task.make_env, policy, spec, **options)
+    return open_sampler(chosen, task, policy, spec, schema)
 
 
 def _env_spec(task: Task) -> str | None:

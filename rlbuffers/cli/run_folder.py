@@ -7,13 +7,13 @@ import itertools
 import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.files import sync_folder
 from rlbuffers.runs.files import LOCK, locked
 from rlbuffers.runs.log import has_rows
 from rlbuffers.runs.names import LOG
@@ -88,9 +88,9 @@ class RunFolder:
         try:
             draft.mkdir()
             yield draft
-            _sync_folder(draft)
+            sync_folder(draft)
             draft.rename(self.path / f"checkpoint-{steps:012d}")
-            _sync_folder(self.path)
+            sync_folder(self.path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -114,15 +114,6 @@ def write_file(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync_folder(path: Path) -> None:
-    if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _checkpoints(folder: Path) -> list[tuple[int, Path]]:

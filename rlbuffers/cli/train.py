@@ -8,27 +8,24 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from rlbuffers.buffers.storage import check_storage, storage_slots
 from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
 from rlbuffers.cli.display import kernels, say, warn
 from rlbuffers.cli.learners import choose_recipe, policy_info
 from rlbuffers.cli.run_folder import RunFolder
+from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.stopping import Stop, outlasting_sigterm
 from rlbuffers.cli.task import Task, load_task
 from rlbuffers.cli.training import Training
-from rlbuffers.cluster.sampler import RaySampler
 from rlbuffers.core.text import format_table
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.settings import CloningSettings
 from rlbuffers.runs.names import RESTARTS
 from rlbuffers.sampling.sampler import Sampler
-from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 
 _LONGEST_EPISODE = 10_000  # steps; a policy may never end an episode that has no time limit
@@ -96,25 +93,12 @@ def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str
 
 
 def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
-    chosen, spec = config.sampler, BatchSpec(config.batch.T, config.batch.B)
-    schema = {**task.schema, "policy_info": policy_info(config)}
-    check_storage(storage_slots(schema, *spec)[0])  # the sampler would check too, but after making B environments
-    options: dict[str, Any] = {"schema": schema, "observe": task.observe, "clip_actions": True}
-    options.update(seed=chosen.seed, stagger=chosen.stagger)
-    if chosen.kind == "serial":
-        if chosen.timeout is not None or chosen.on_failure != "raise":
-            warn("sampler.timeout and sampler.on_failure have no effect without workers. Set sampler.kind to cpu.")
-        return SerialSampler(task.make_env, agent, spec, **options)
-    make_env = partial(outlasting_sigterm, task.make_env, os.getpid())
-    options.update(workers=chosen.workers, timeout=chosen.timeout, on_failure=chosen.on_failure)
-    if chosen.kind == "ray":
-        options.update(actors=chosen.actors, address=chosen.address, wait=chosen.wait)
-        return RaySampler(make_env, agent, spec, **options)
-    options.update(start_method=chosen.start_method, pin=chosen.pin)
-    if chosen.kind == "cpu":
-        return CpuSampler(make_env, agent, spec, **options)
-    options.update(device=chosen.device, groups=chosen.groups, cuda_graph=chosen.cuda_graph)
-    return GpuSampler(make_env, agent, spec, **options)
+    chosen, schema = config.sampler, {**task.schema, "policy_info": policy_info(config)}
+    if chosen.kind != "serial":
+        task = replace(task, make_env=partial(outlasting_sigterm, task.make_env, os.getpid()))
+    elif chosen.timeout is not None or chosen.on_failure != "raise":
+        warn("sampler.timeout and sampler.on_failure have no effect without workers. Set sampler.kind to cpu.")
+    return open_sampler(chosen, task, agent, BatchSpec(config.batch.T, config.batch.B), schema)
 
 
 def _describe(sampler: Sampler) -> str:
