@@ -15,6 +15,7 @@ from rlbuffers.core.errors import ConfigError, SchemaError, as_int
 from rlbuffers.core.text import describe
 from rlbuffers.sampling.env_copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.vector_merge import merging_exactly
 
 PROMISE = "resets_partially"  # an attribute by which an environment says whether `reset_mask` is safe to use
 
@@ -90,6 +91,9 @@ class VectorSource:
         self.action_space = env.single_action_space
         self.observation_space = getattr(env, "single_observation_space", None)
         self._pick = _picker(self.observation_space)
+        self.exact_step = partial(merging_exactly, self._base, env.step)
+        self._reset = partial(merging_exactly, self._base, env.reset)
+        self.has_exact_infos = any(kind.__module__ in _SEEDED_BY_LIST for kind in type(self._base).__mro__)
         self._keeps_mask = any(type(wrapper).__name__ == "RecordEpisodeStatistics" for wrapper in wrappers)
         self._by_hand = self._home == _CARTPOLE and type(env).__module__ == _CARTPOLE
         self._is_bare_sync = type(env).__module__ == _SEEDED_BY_LIST[0] and hasattr(env, "_autoreset_envs")
@@ -137,11 +141,11 @@ class VectorSource:
     def reset(self, seeds: Seeds | None, columns: range) -> tuple[Any, Any]:
         """Reset every column. Where each can have a seed of its own, it is the one that a lone environment gets."""
         if seeds is None or self._home == _ENVPOOL:
-            return _pair(self.env.reset())
+            return _pair(self._reset())
         if self._home in (*_SEEDED_BY_LIST, _ALE):
             each = [seeds.environment(column) for column in columns]
-            return _pair(self.env.reset(seed=np.array(each) if self._home == _ALE else each))
-        return _pair(self.env.reset(seed=seeds.environment(columns[0]) % (2**31 - self.width)))
+            return _pair(self._reset(seed=np.array(each) if self._home == _ALE else each))
+        return _pair(self._reset(seed=seeds.environment(columns[0]) % (2**31 - self.width)))
 
     def reset_some(self, chosen: Sequence[int]) -> tuple[Any, Any, bool]:
         """Reset some columns. The result has observations, infos, and whether those have only the chosen rows."""
@@ -152,7 +156,7 @@ class VectorSource:
                 states[i], env.steps[i], env.prev_done[i] = fresh[place], 0, False
             return fresh.astype(np.float32), {}, True
         if self._home == _ENVPOOL and self.env is self._base:
-            return *_pair(self.env.reset(np.array(chosen, np.int32))), True
+            return *_pair(self._reset(np.array(chosen, np.int32))), True
         if self._is_bare_sync:  # its own partial reset batches every column's observation again
             pairs = [_pair(self.env.envs[i].reset()) for i in chosen]
             for i in chosen:
@@ -160,7 +164,7 @@ class VectorSource:
             return [observation for observation, _ in pairs], [info for _, info in pairs], True
         mask = np.zeros(self.width, bool)
         mask[list(chosen)] = True
-        return *_pair(self.env.reset(options=(_Lasting if self._keeps_mask else dict)(reset_mask=mask))), False
+        return *_pair(self._reset(options=(_Lasting if self._keeps_mask else dict)(reset_mask=mask))), False
 
     def pick(self, batch: Any, i: int) -> Any:
         """One environment's observation, from a batch or a list."""

@@ -23,13 +23,14 @@ from rlbuffers.sampling.actor import batch_writer
 from rlbuffers.sampling.envs import EnvGroup, Observe
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.pulse import Activity, Pulse
+from rlbuffers.sampling.vector_merge import truncation_watch
 from rlbuffers.sampling.vector_source import Mode, VectorSource, info_row
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.spaces import array_form, space_form
 
-_STRIDE = int(KEY_STRIDE)
+_STRIDE, _OBJECT = int(KEY_STRIDE), np.dtype(object)
 _FLAG, _REWARD, _STORED_REWARD = Array((), "bool"), Array((), "float64"), Array((), "float32")
 
 
@@ -110,7 +111,8 @@ def compile_step(
     columns = slice(start, start + count)
     rows, carry, totals, starts, ends = storage.rows[:, columns], storage.carry, block.totals, block.starts, block.ends
     same_step, lagging = source.mode is Mode.SAME_STEP, source.mode is Mode.NEXT_STEP
-    env_step = pulse.marking(source.env.step, Activity.STEP, start)
+    reads_infos = observe is not None or leaves(rows.env_info)
+    env_step = pulse.marking(source.exact_step if reads_infos else source.env.step, Activity.STEP, start)
     reset_some = pulse.marking(source.reset_some, Activity.RESET, start)
     read_actions = _action_reader(source.action_space, as_field(storage.schema["action"]), rows.action, clip_actions)
     observations = Observations(block, storage, observe, crops)
@@ -243,13 +245,19 @@ def _info_writer(
     write_batch = batch_writer(kind, storage.rows.env_info[:, start : start + count], count, site)
     keys = kind.keys if isinstance(kind, Record) else None
     plain = isinstance(kind, Record) and all(type(member) is Array for member in kind.fields)
+    watch = None if block.source.has_exact_infos else truncation_watch(kind, storage.rows.env_info)
 
     def is_whole(infos: Any) -> bool:
         return type(infos) is dict and all(
-            np.ndim(infos.get(key, 0)) and infos.get(f"_{key}", np.True_).all() for key in keys or ()
+            np.ndim(column := infos.get(key, 0))
+            and getattr(column, "dtype", None) is not _OBJECT
+            and infos.get(f"_{key}", np.True_).all()
+            for key in keys or ()
         )
 
     def write(t: int, infos: Any, final: Sequence[int]) -> None:
+        if watch is not None:
+            watch(infos)
         if plain and not final and is_whole(infos):
             write_batch(t, infos)
             return

@@ -417,3 +417,62 @@ def test_a_module_on_cuda(mode, cuda_graph, instance):
         assert all(whole(sampler.collect()) == whole(single.collect()) for _ in range(5))
         pairs = zip(range(5), sampler.stream(), single.stream(), strict=False)
         assert all(whole(ours) == whole(theirs) for _, ours, theirs in pairs)
+
+
+class Mixed(gym.Env):
+    """The types in its infos differ from step to step, and between environments."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        return 0, {"cost": 0 if self.length == 1 else 0.25, "big": 0.5}
+
+    def step(self, action):
+        self.t += 1
+        cost = (False, 0, 0.5, np.float32(0.25), 0.1)[(self.t + self.length) % 5]
+        more = {"in": {"pair": np.array([cost, cost])}, "some": cost or None} if self.length > 1 else {}
+        return 0, 0.0, self.t == self.length, False, {"cost": cost, "big": 2**60 + 1, **more}
+
+
+MIXED, DOUBLE = [partial(Mixed, length) for length in (1, 2, 3, 9)], rb.Array((), "float64")
+
+
+@pytest.mark.filterwarnings("error:env_info", "ignore:.*fork.*")
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", ["sync", "async", "ours"])
+def test_an_info_keeps_its_value_whatever_the_first_environment_returned(mode, kind):
+    def told(make_env, fields):
+        options = {"schema": {"env_info": fields}, "observe": lambda _, info: np.float64(info["cost"])}
+        with build("serial", make_env, None, T=12, **options) as sampler:
+            return whole(rollout := sampler.collect()), as_bytes(rollout.final_observations())
+
+    ours = partial(rb.VectorEnv, workers=2, start_method="fork")
+    env = vector(mode, MIXED, {"sync": SyncVectorEnv, "async": partial(AsyncVectorEnv, context="fork")}.get(kind, ours))
+    plain = {"cost": DOUBLE, "big": rb.Array((), "int64")}
+    try:
+        for fields in (plain, {**plain, "in": rb.Maybe({"pair": rb.Array(2, "float64")}), "some": rb.Maybe(DOUBLE)}):
+            assert told(env, fields) == told(MIXED, fields)
+        assert env.reset()[1]["cost"].tolist() == [0, 0, 0, 0]  # for its other users, it is as Gymnasium made it
+    finally:
+        env.close()
+
+
+def test_whole_numbers_for_a_float_field_from_a_stranger_give_one_warning():
+    class Stranger:
+        def __init__(self):
+            inner = vector("SameStep", MIXED)
+            self.num_envs, self.metadata, self.step = 4, inner.metadata, inner.step
+            self.single_action_space = self.single_observation_space = spaces.Discrete(2)
+            self._inner = inner
+
+        def reset(self, seed=None):
+            return self._inner.reset(seed=seed)
+
+    schema = {"env_info": {"cost": DOUBLE}}
+    with build("serial", Stranger(), None, schema=schema) as sampler, pytest.warns(match="env_info.cost") as caught:
+        sampler.collect(), sampler.collect()
+    assert len(caught) == 1
