@@ -81,10 +81,22 @@ def _parameters(runs: Sequence[Run], labels: Sequence[str]) -> list[dict[str, An
         values = [run.params.get(name, ...) for run in runs]
         unseeded = {re.sub(r"(?i)seed[\W_]?\d+", "", repr(value)) for value in values}  # names such as ppo_seed3
         stated.append(_parameter(name, values, not _REPEAT.search(name) and len(unseeded) > 1))
+    experiments = list(map(_experiment, labels))
     # Runs whose parameters are unknown must not pass for repeats of one experiment.
-    folder = _parameter("(folder)", list(map(_experiment, labels)), not all(run.params for run in runs))
+    unknown = not all(run.params for run in runs) or _only_folders_differ(runs, experiments)
+    folder = _parameter("(folder)", experiments, unknown)
     twin = any((other["values"], other["of"]) == (folder["values"], folder["of"]) for other in stated)
     return stated if twin and not folder["groups"] else [*stated, {**folder, "derived": True}]
+
+
+def _only_folders_differ(runs: Sequence[Run], experiments: Sequence[str]) -> bool:
+    """Whether two folders have a run with the same settings and seeds. What sets them apart was then not logged."""
+    homes: dict[str, str] = {}
+    for run, experiment in zip(runs, experiments, strict=True):
+        settings = {n: _whole(v) for n, v in run.params.items() if n.lower().endswith("seed") or not _REPEAT.search(n)}
+        if homes.setdefault(json.dumps(settings, sort_keys=True), experiment) != experiment:
+            return True
+    return False
 
 
 def _experiment(label: str) -> str:

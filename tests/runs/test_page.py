@@ -168,6 +168,14 @@ def test_runs_are_not_merged_by_mistake(show, tmp_path):
     assert list(traces(show())[0]) == ["(folder) = a", "(folder) = b"]
 
 
+def test_the_same_parameters_and_seed_in_two_folders_are_two_experiments(show, tmp_path):
+    write(tmp_path / "ppo/cartpole", {"seed": 0}, [1], [100])
+    write(tmp_path / "sac/cartpole", {"seed": 1}, [1], [0])
+    assert show().inner_text("#count") == "2 runs in 1 group"
+    write(tmp_path / "sac/cartpole", {"seed": 0}, [1], [2])
+    assert [y for _, y in traces(show())[0].values()] == [[100], [1]]
+
+
 def test_names_and_values_stay_text(show, tmp_path):
     texts = [
         "</script><script>ran=1</script>",
