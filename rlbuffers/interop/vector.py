@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
@@ -53,6 +54,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             spaces lack. Without it they are optional, and enforced if given.
         workers: by default the cores that this process may use, less one from four up. Never more than `num_envs`.
         start_method, pin, timeout: as for a `CpuSampler`.
+        context, shared_memory, daemon: `AsyncVectorEnv`'s. `context` is `start_method`; the others have no effect.
 
     A failure in a reset or a step closes it, since the other environments are then in mid-step.
     """
@@ -68,15 +70,21 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         maxima: Mapping[str, Any] | None = None,
         observation_mode: Any = "same",
         start_method: str | None = None,
+        context: str | None = None,
+        shared_memory: bool = True,
+        daemon: bool = True,
         **options: Unpack[TeamOptions],
     ) -> None:
+        _check_names(options)
+        if None not in (context, start_method) and context != start_method:
+            raise ConfigError(f"context is {context!r}, but start_method is {start_method!r}. Give only one of them.")
         self.autoreset_mode, self.observation_mode = _checked_mode(autoreset_mode), observation_mode
         self.copy, self.padded = copy, padded
         check_observation_mode(observation_mode)
         given, self._maxima = checked_schema(schema, maxima)
         if unknown := [name for name in given if name not in ("observation", "action")]:
             raise ConfigError(f"A vector environment's schema has only observation and action, got {unknown[0]!r}.")
-        self._team = team = Team(env_fns, start_method=start_method, **options)
+        self._team = team = Team(env_fns, start_method=start_method or context, **options)
         self.num_envs, self.groups, self.workers = team.count, tuple(team.groups), len(team.groups)
         with team.closing_on_failure():
             first, found = team.descriptions[0], [each.observation_space for each in team.descriptions]
@@ -241,6 +249,12 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             last = batch_infos({}, results.final_infos, self.num_envs, self._add_info) if results.final_infos else {}
             infos = {"final_obs": finals, "_final_obs": ended, "final_info": last, "_final_info": ended.copy()}
         return batch_infos(infos, results.infos, self.num_envs, self._add_info) if results.infos else infos
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    if unknown := [name for name in options if name not in TeamOptions.__annotations__]:
+        known = [*inspect.signature(VectorEnv).parameters][:-1] + [*TeamOptions.__annotations__]
+        raise ConfigError(f"VectorEnv has no argument {' or '.join(map(repr, unknown))}. It takes {', '.join(known)}.")
 
 
 def _checked_mode(mode: Any) -> AutoresetMode:

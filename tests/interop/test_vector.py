@@ -553,3 +553,16 @@ def test_a_script_needs_no_guard_no_kernels_and_no_memfd_and_its_own_classes_tra
     (script := tmp_path / "script.py").write_text(SCRIPT)
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_it_takes_the_arguments_of_async_vector_env_and_names_others():
+    make = partial(rb.VectorEnv, "CartPole-v1", num_envs=1)
+    with make(context="fork", shared_memory=False, daemon=False) as envs:
+        assert_same(envs.reset(seed=0), SyncVectorEnv([partial(gym.make, "CartPole-v1")]).reset(seed=0))
+    for options, message in [
+        ({"worker": print}, "no argument 'worker'.* workers"),
+        ({"context": "fork", "start_method": "spawn"}, "only one"),
+        ({"context": "thread"}, "got 'thread'"),
+    ]:
+        with pytest.raises(rb.ConfigError, match=message):
+            make(**options)
