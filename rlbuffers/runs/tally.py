@@ -25,7 +25,11 @@ class _Fill:
         lengths, widths = padded.length.reshape(-1, len(padded.axes)), padded.widths
         self.real += float(lengths.prod(1, dtype=float).sum())
         self.room += len(lengths) * math.prod(widths)
-        for longest, limit in zip(lengths.max(0, initial=0).tolist(), widths, strict=True):
+        self.note_longest(padded)
+
+    def note_longest(self, padded: Padded) -> None:
+        lengths = padded.length.reshape(-1, len(padded.axes))
+        for longest, limit in zip(lengths.max(0, initial=0).tolist(), padded.widths, strict=True):
             if not self.limit or longest * self.limit > self.longest * limit:
                 self.longest, self.limit = longest, limit
 
@@ -50,6 +54,10 @@ class Tally:
             self.seconds[part] += seconds
         for path, padded in _varying(samples):
             self._fills[path].add(padded)
+        if any(_varying(samples.observation)):  # those that are in no row must fit the maxima too
+            for observations in (rollout.final_observations().observation, rollout.bootstrap_observation):
+                for path, padded in _varying(observations, "observation"):
+                    self._fills[path].note_longest(padded)
         self._crops.update(rollout.crops)
 
     def times(self, elapsed: float) -> dict[str, float]:

@@ -261,7 +261,7 @@ def test_rollouts_give_returns_times_and_fills(tmp_path):
     def fill(field):
         return [row[f"Fill/observation.{field}/{part}"] for part in ("Share", "Longest", "Limit")]
 
-    assert [fill("list"), fill("grid"), fill("nested")] == [[2 / 8, 3, 8], [1 / 20, 2, 4], [1 / 4, 2, 4]]
+    assert [fill("list"), fill("grid"), fill("nested")] == [[2 / 8, 4, 8], [1 / 20, 3, 4], [1 / 4, 3, 4]]
     assert fill("nested.values") == [2 / 20, 2, 5] and row["Crops/observation.cut"] >= 4
 
 
@@ -291,3 +291,23 @@ def test_without_tensorboard_only_asking_for_it_fails(tmp_path, monkeypatch):
     assert not list(log.path.glob("events*"))
     with pytest.raises(rb.MissingExtraError, match=r"rlbuffers\[tensorboard\]"):
         rb.RunLog(tmp_path, tensorboard=True)
+
+
+@pytest.mark.parametrize(("T", "longest"), [(2, 2), (4, 3)], ids=["bootstrap", "final"])
+def test_the_longest_value_may_be_in_no_row(tmp_path, T, longest):
+    class Lengthening(gym.Env):
+        observation_space = gym.spaces.Sequence(gym.spaces.Discrete(9), stack=True)
+        action_space = gym.spaces.Discrete(2)
+
+        def reset(self, seed=None, options=None):
+            self.t = 0
+            return np.arange(0), {}
+
+        def step(self, action):
+            self.t += 1
+            return np.arange(self.t), 1.0, self.t == 3, False, {}
+
+    sampler = rb.SerialSampler(Lengthening, None, rb.BatchSpec(T, 2), maxima={"max_length": 8})
+    with sampler, RunLog(tmp_path) as log:
+        log.add(sampler.collect())
+        assert log.write()["Fill/observation/Longest"] == longest
