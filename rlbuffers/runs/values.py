@@ -51,10 +51,18 @@ def _cells(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float |
 
 def _numbers(name: str, value: Any) -> np.ndarray:
     try:
-        listed = isinstance(value, list | tuple) and any(map(is_tensor, value))
-        array = np.array([as_numpy(member) for member in value]) if listed else as_numpy(value)
-        if array.dtype.kind in "biuf":
-            return array
+        if (array := _array(value)).dtype.kind in "biuf":
+            if not np.ma.is_masked(array):
+                return np.asarray(array)
+            return np.ma.compressed(array) if array.ndim else np.array(math.nan)
     except (ValueError, TypeError, RuntimeError):
         pass
     raise ConfigError(f"{name}: got {describe(value)}. Log a number, a text, or a list or array of numbers.")
+
+
+def _array(value: Any) -> np.ndarray:
+    """NumPy's own conversion of a list would drop its members' masks, and refuse tensors that have gradients."""
+    if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
+        members = list(map(_array, value))
+        return np.ma.stack(members) if any(map(np.ma.is_masked, members)) else np.array(members)
+    return value if np.ma.isMaskedArray(value) else as_numpy(value)

@@ -311,3 +311,11 @@ def test_the_longest_value_may_be_in_no_row(tmp_path, T, longest):
     with sampler, RunLog(tmp_path) as log:
         log.add(sampler.collect())
         assert log.write()["Fill/observation/Longest"] == longest
+
+
+def test_masked_entries_are_left_out(tmp_path):
+    some, none = np.ma.array([1, 99, 3], mask=[0, 1, 0]), np.ma.array([7.0], mask=True)
+    with RunLog(tmp_path) as log:
+        row = log.write(a=some, b=[[some], [some]], c=list(some), d=none, e=none.mean(), f=np.ma.array(5))
+    assert [(row[f"{name}Average"], row[f"{name}Max"]) for name in "abc"] == [(2, 3)] * 3
+    assert math.isnan(row["dAverage"]) and math.isnan(row["e"]) and row["f"] == 5
