@@ -129,10 +129,25 @@ def test_runs_of_other_lengths_and_steps_share_a_band_and_a_gap_is_not_zero(show
     saved = path.read_text().replace("nan", "").replace(",", ";").replace(".", ",").replace("\n", "\r\n\r\n")
     path.write_bytes(f"\ufeff{saved}5;0,".encode())
     page = show()
-    x = [0, 5, 10, 25, 30, 40]
-    assert traces(page) == [{"all runs": (x, [0, 55, 60, 75, 30, 40])}]
-    assert traces(page, "whole") == [{"all runs": (x, [None, 55, 60, 75, None, None])}]
+    x = [0, 5, 10, 20, 25, 30, 40]
+    assert traces(page) == [{"all runs": (x, [0, 55, 60, 120, 125, 30, 40])}]
+    assert traces(page, "whole") == [{"all runs": (x, [None, 55, 60, None, None, None, None])}]
     assert "half written" in page.inner_text("#notes") and "dotted" in page.inner_text("#curves")
+
+
+def test_an_empty_cell_breaks_the_line_unless_the_column_is_logged_now_and_then(show, tmp_path):
+    for seed in (0, 2):
+        write(tmp_path, {"kind": "dense", "seed": seed}, range(7), [seed, 1, None, None, 4, 5, 6])
+    write(tmp_path, {"kind": "sparse"}, range(7), [0, None, None, 3, None, None, 6])
+    page = show()
+    dense, sparse = ([0, 1, 3, 4, 5, 6], [1, 1, None, 4, 5, 6]), ([0, 3, 6], [0, 3, 6])
+    assert traces(page) == traces(page, "whole") == [{"kind = dense": dense, "kind = sparse": sparse}]
+    assert traces(page, "band")[0]["kind = dense"][0] == [0, 1, 1, 0, None, 4, 5, 6, 6, 5, 4]
+    assert "dotted" not in page.inner_text("#curves")
+    page.get_by_label("Smooth").fill("25")
+    page.select_option("#band", "runs")
+    assert traces(page)[0]["kind = dense"] == dense
+    assert traces(page, "run")[0]["kind = dense"][1] == [2, 1, None, 4, 5, 6]
 
 
 def test_it_shows_times_and_fills_beside_an_old_rlpyt_log(show, tmp_path):

@@ -48,21 +48,35 @@ function curveTraces({ label, colour, curves }, band, logarithmic) {
   const traces = [];
   if (curves.length > 1 && band in BANDS) {
     const floor = logarithmic ? least(curves.flatMap((curve) => curve.y).filter((y) => y > 0)) : -Infinity;
-    const low = column("low").map((y) => (logarithmic && y <= 0 ? floor : y));
-    const outline = { x: [...x, ...[...x].reverse()], y: [...column("high"), ...low.reverse()] };
+    const low = (point) => [point.x, logarithmic && point.low <= 0 ? floor : point.low];
+    const pieces = [[]];
+    for (const point of points) {
+      if (point.count) pieces.at(-1).push(point);
+      else pieces.push([]);
+    }
+    // Plotly closes a shape at each null.
+    const around = (piece) => [[null, null], ...piece.map((point) => [point.x, point.high]), ...piece.map(low).reverse()];
+    const corners = pieces.flatMap(around).slice(1);
+    const outline = { x: corners.map(([at]) => at), y: corners.map(([, y]) => y) };
     const line = { width: 0, simplify: false };
     traces.push({ ...quiet, ...outline, meta: "band", line, fill: "toself", fillcolor: colour, opacity: 0.15 });
   }
   if (curves.length > 1 && band === "runs") {
     const line = { color: colour, width: 1 };
-    traces.push(...curves.map((curve) => ({ ...quiet, ...curve, meta: "run", line, opacity: 0.4 })));
+    const broken = (values, gaps) => values.flatMap((value, place) => (gaps.has(place) ? [null, value] : [value]));
+    const own = curves.map(({ x, y, gaps }) => ({ x: broken(x, gaps), y: broken(y, gaps) }));
+    traces.push(...own.map((curve) => ({ ...quiet, ...curve, meta: "run", line, opacity: 0.4 })));
   }
   const solid = points.map((point) => (whole(point) ? point.y : null));
-  const mode = solid.filter((y) => y !== null).length < 25 ? "lines+markers" : "lines";
+  const few = solid.filter((y) => y !== null).length < 25;
+  const alone = points.map((point, place) => point.count > 0 && !points[place - 1]?.count && !points[place + 1]?.count);
+  const mode = few ? "lines+markers" : "lines";
   traces.push({
     ...quiet, x, y: column("y"), meta: "mean", line: { color: colour, width: 1.5, dash: "dot" },
+    // A point between two gaps has no line to show it.
+    ...(alone.includes(true) && { mode: "lines+markers", marker: { size: alone.map((is) => (is ? 5 : 0)), line: { width: 0 } } }),
     hoverinfo: "all",
-    text: points.map(({ y, count }) => `${number(y)}${curves.length > 1 ? ` (${count} of ${curves.length} runs)` : ""}`),
+    text: points.map(({ y, count }) => `${count ? number(y) : ""}${curves.length > 1 ? ` (${count} of ${curves.length} runs)` : ""}`),
     hovertemplate: "%{text}",
   });
   traces.push({ ...quiet, x, y: solid, meta: "whole", mode, showlegend: true, line: { color: colour, width: 2 }, marker: { size: 5 } });

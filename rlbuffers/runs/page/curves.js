@@ -1,5 +1,6 @@
 "use strict";
-// The arithmetic of curves. A curve is {x, y}: x rises strictly, and every number is finite.
+// The arithmetic of curves. A curve is {x, y, gaps}: x rises strictly, and every number is finite.
+// `gaps` maps the index of a point that no line leads to, to a place between it and the point before.
 
 const GRID = 1200; // the most points in a band
 
@@ -25,32 +26,44 @@ function gather(items, keyOf) {
   return found;
 }
 
-/** A row with a gap gives no point, and rows with the same x give their mean. */
+/** An empty row gives no point, and rows with the same x give their mean. */
 function curveOf(xs, ys) {
   const rows = [...xs.keys()].filter((row) => Number.isFinite(xs[row]) && Number.isFinite(ys[row]));
   const byX = gather(rows, (row) => xs[row]);
   const x = [...byX.keys()].sort(ascending);
-  return { x, y: x.map((at) => mean(byX.get(at).map((row) => ys[row]))) };
+  return { x, y: x.map((at) => mean(byX.get(at).map((row) => ys[row]))), gaps: gapsIn(x, xs) };
+}
+
+/** Where rows at `xs` are missing between the points `x`. A column that is logged only now and then has no gaps. */
+function gapsIn(x, xs) {
+  const gaps = new Map();
+  let next = 0;
+  for (const at of [...xs].filter(Number.isFinite).sort(ascending)) {
+    while (x[next] < at) next++;
+    if (next > 0 && next < x.length && at < x[next]) gaps.set(next, at);
+  }
+  const steps = x.length - 1;
+  return gaps.size <= Math.min(steps / 2, Math.max(3, steps / 10)) ? gaps : new Map();
 }
 
 /** The mean over a centred window. Its width is in units of x, so runs that log at different rates smooth alike. */
-function smoothed({ x, y }, width) {
+function smoothed({ x, y, gaps }, width) {
   let [from, to] = [0, 0];
   const window = (at) => {
     while (x[from] < at - width / 2) from++;
     while (to < x.length && x[to] <= at + width / 2) to++;
     return y.slice(from, to);
   };
-  return { x, y: width > 0 ? x.map((at) => mean(window(at))) : y };
+  return { x, y: width > 0 ? x.map((at) => mean(window(at))) : y, gaps };
 }
 
-/** A curve's values at rising places: on the line between its points, and NaN beyond its ends. */
-function valuesAt({ x, y }, places) {
+/** A curve's values at rising places: on the line between its points, and NaN in its gaps and beyond its ends. */
+function valuesAt({ x, y, gaps }, places) {
   let next = 0;
   return places.map((at) => {
     while (x[next] < at) next++;
     if (x[next] === at) return y[next];
-    if (next === 0 || next === x.length) return NaN;
+    if (next === 0 || next === x.length || gaps.has(next)) return NaN;
     return y[next - 1] + ((y[next] - y[next - 1]) * (at - x[next - 1])) / (x[next] - x[next - 1]);
   });
 }
@@ -61,15 +74,18 @@ const BANDS = {
   range: (values) => [least(values), most(values)],
 };
 
-/** Points {x, y, low, high, count} across curves, each from the `count` of them that reach its x. */
+/** Points {x, y, low, high, count} across curves, each from the `count` of them that have a value at its x.
+ *  Where none has, the values are null. */
 function across(curves, band) {
-  const every = [...new Set(curves.flatMap((curve) => curve.x))].sort(ascending);
-  const ends = new Set(curves.flatMap((curve) => [curve.x[0], curve.x.at(-1)]));
+  const edges = ({ x, gaps }) => [x[0], x.at(-1), ...[...gaps].flatMap(([next, at]) => [x[next - 1], at, x[next]])];
+  const ends = new Set(curves.flatMap(edges));
+  const every = [...new Set([...curves.flatMap((curve) => curve.x), ...ends])].sort(ascending);
   const stride = Math.ceil(every.length / Math.max(GRID, most(curves.map((curve) => curve.x.length))));
   const grid = every.filter((at, place) => place % stride === 0 || ends.has(at));
   const rows = curves.map((curve) => valuesAt(curve, grid));
   return grid.map((x, place) => {
     const values = rows.map((row) => row[place]).filter(Number.isFinite);
+    if (!values.length) return { x, y: null, low: null, high: null, count: 0 };
     const y = mean(values);
     const [low, high] = BANDS[band]?.(values, y) ?? [y, y];
     return { x, y, low, high, count: values.length };

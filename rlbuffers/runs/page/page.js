@@ -118,7 +118,9 @@ function addCard(column, groups, split, first) {
     hints.push(`${counted(runs.length - raw.size, "run")} of ${runs.length} with no values against ${against}.`);
   }
   if (drawn.length < values.length) hints.push("Values of 0 or less are off the logarithmic scale.");
-  if (first && panels.some((panel) => panel.traces.some((trace) => trace.meta === "whole" && trace.y.includes(null)))) {
+  const drawnPoints = (meta) =>
+    panels.flatMap((panel) => panel.traces).flatMap((trace) => (trace.meta === meta ? trace.y : [])).filter(Number.isFinite).length;
+  if (first && drawnPoints("whole") < drawnPoints("mean")) {
     hints.push("A line is dotted where only some of its runs reach.");
   }
   const cells = panels.map(({ heading, plot }) => element("div", {}, heading && element("h3", {}, heading), plot));
