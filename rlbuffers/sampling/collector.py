@@ -34,7 +34,7 @@ from rlbuffers.sampling.server import Server
 from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.spec import BatchSpec, Lane, lanes_for
 from rlbuffers.sampling.state import Ahead, Filled
-from rlbuffers.sampling.vector_source import Traits, cannot_reset_some
+from rlbuffers.sampling.vector_source import Traits, cannot_reset_some, misfit
 from rlbuffers.schema import Schema
 
 _STOPPING = 2.0  # seconds for a rollout to notice that it should stop
@@ -132,11 +132,7 @@ class Collector:
         pool, (T, B), first, searchers = self._pool, self._spec, found[0][0], self._workers
         count = min(listed, B) if listed and self._plan.quotas else -(-B // first.width)
         if not self._plan.quotas and (count * first.width != B or listed not in (0, count)):
-            made = f"{listed} vector environments" if listed else "a vector environment"
-            raise ConfigError(
-                f"make_env gives {made} of {first.width}, but B is {B}. "
-                f"Set B to {first.width * listed if listed else f'{first.width} or a multiple of it'}."
-            )
+            raise misfit(first.width, listed, B)
         if first.lags and self._restarter:
             raise cannot_reset_some('on_failure="restart"')
         self._spec, self._plan = BatchSpec(T, count * first.width), replace(self._plan, width=first.width)

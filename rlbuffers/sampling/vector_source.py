@@ -78,6 +78,17 @@ def cannot_reset_some(option: str) -> ConfigError:
     )
 
 
+def misfit(width: int, listed: int, B: int) -> ConfigError:
+    """Of `listed` vector environments, only the first one's `width` is known yet."""
+    if listed > 1:
+        return ConfigError(
+            f"make_env lists {listed} vector environments, the first of {width}, but B is {B}. "
+            "Make them all of one size, and set B to their total."
+        )
+    fix = f"Set B to {width}." if listed else f"Set B to {width} or a multiple of it."
+    return ConfigError(f"make_env gives a vector environment of {width}, but B is {B}. {fix}")
+
+
 def is_vector(env: Any) -> bool:
     return not isinstance(env, type) and hasattr(env, "single_action_space") and hasattr(env, "step")
 

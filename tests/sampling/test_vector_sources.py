@@ -369,7 +369,8 @@ def claiming(claim, mode):
     ("make_env", "options", "message"),
     [
         (walks("SameStep", 3), {}, "of 3, but B is 4"),
-        ([walks("SameStep", 4)] * 2, {}, "Set B to 8"),
+        ([walks("SameStep", 4)] * 2, {}, "the first of 4, but B is 4.* B to their total"),
+        ([walks("SameStep", 1), walks("SameStep", 3)], {}, "all of one size"),
         ([walks("SameStep", 2), walks("lagging", 2)], {}, "of one size and kind"),
         ([GymWalk, walks("SameStep", 1)] * 2, {}, "of one size and kind"),
         (walks("lagging"), {"stagger": 3}, "stagger needs"),
