@@ -87,7 +87,7 @@ class Collector:
         # What a replacement must be told.
         self._plan, self._seeds = EnvPlan(), Seeds(0)
         self._stagger: int | None = None  # None until the first reset
-        self._settings: dict[str, Callable[[Any, int], Any]] = {}
+        self.settings: dict[str, Callable[[Any, int], Any]] = {}
 
     def _lay_out(self, width: int) -> None:
         pool, serving = self._pool, self._serving
@@ -168,7 +168,7 @@ class Collector:
         if not self._is_open:  # whatever it failed in, it will be asked to open
             return seeds, (self._name, "several", ())
         parts += [("attach", pair) for pair in enumerate(self._storages)]
-        parts += [("each", (setting,)) for setting in self._settings.values()]
+        parts += [("each", (setting,)) for setting in self.settings.values()]
         if self._stagger is not None:
             parts.append(("reset", (seeds, True, self._stagger)))
         return seeds, (self._name, "several", tuple(parts))
@@ -340,9 +340,8 @@ class Collector:
     def put(self, name: str, values: Any) -> None:
         """Set an attribute of every environment, and of those that replace them."""
         self.each(setting := partial(attributes.put, name, values))
-        if self._restarter:
-            self._settings.pop(name, None)  # so that they are repeated in their order
-            self._settings[name] = setting
+        self.settings.pop(name, None)  # so that they are repeated in their order
+        self.settings[name] = setting
 
     def dismiss(self) -> None:
         """Close the environments, and leave the pool to others."""

@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, Literal, NamedTuple, Self, TypedDict
 
+import cloudpickle
 import numpy as np
 
 from rlbuffers.buffers.rollout import End, Episode, Rollout
@@ -378,7 +379,12 @@ class Sampler:
                 reason = "in a stream, every environment must be copied for any to go on"
                 envs = [env._replace(data=None, problem=reason) if env.data else env for env in envs]
             index = started.number if started else self._collector.count
-            saved = state.State(self.source, self.seed, index, tracker.version, tracker.used, envs, generators, ahead)
+            settings = None
+            if self._collector.settings and any(env.data for env in envs):
+                with contextlib.suppress(Exception):  # a SerialSampler takes values that no worker could
+                    settings = cloudpickle.dumps(self._collector.settings)
+            progress = self.source, self.seed, index, tracker.version, tracker.used
+            saved = state.State(*progress, envs, generators, ahead, settings)
             return state.to_dict(saved, self.schema, self.spec.T)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Resumed:
@@ -399,6 +405,8 @@ class Sampler:
             self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
             index, seeds = saved.next_index, Seeds(self.seed)
             cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
+            if len(cut) < self.spec.B:
+                self._collector.settings = cloudpickle.loads(saved.settings) if saved.settings else {}
             if filled and saved.ahead:
                 self._ahead = _Started(lambda: filled, index, self._tracker, saved.ahead.policy_version)
         if cut:

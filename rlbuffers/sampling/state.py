@@ -65,6 +65,7 @@ class State(NamedTuple):
     envs: list[SavedEnv]
     generators: list[bytes]  # each worker's process-wide ones
     ahead: Ahead | None
+    settings: bytes | None  # what `set_attr` gave, for environments that replace these
 
 
 def ahead_of(filled: Filled, policy_version: int) -> Ahead:
@@ -100,7 +101,7 @@ def to_dict(state: State, schema: Mapping[str, Schema], T: int) -> dict[str, Any
             "restarts": [[worker, list(columns), cause] for worker, columns, cause in ahead.restarts],
             "policy_version": ahead.policy_version,
         },
-        PICKLED: {"envs": [env.data for env in envs], "generators": state.generators},
+        PICKLED: {"envs": [env.data for env in envs], "generators": state.generators, "settings": state.settings},
     }
 
 
@@ -144,7 +145,8 @@ def from_dict(data: Any, storage: Storage) -> State:
         seed, index, version = (_count(data[name]) for name in ("seed", "index", "policy_version"))
         generators = [_of_type(each, bytes) for each in pickled["generators"]]
         source, used = _of_type(data["source"], str), _of_type(data["policy_used"], bool)
-        return State(source, seed, index, version, used, envs, generators, ahead)
+        settings = _of_type(pickled.get("settings"), bytes | None)
+        return State(source, seed, index, version, used, envs, generators, ahead, settings)
 
 
 def _check_fit(data: Mapping[str, Any], storage: Storage) -> None:

@@ -3,7 +3,9 @@
 import copy
 import json
 import multiprocessing
+import os
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -295,3 +297,17 @@ with getattr(rb, sys.argv[2])(Env, None, rb.BatchSpec(4, 1), schema=schema) as s
 def test_a_scripts_own_classes_resume_in_a_new_process(tmp_path):
     runs = [("save", "CpuSampler"), ("load", "SerialSampler"), ("load", "CpuSampler")]
     assert len({subprocess.check_output([sys.executable, "-c", SCRIPT, *run], cwd=tmp_path) for run in runs}) == 1
+
+
+@pytest.mark.parametrize("set_before_saving", [True, False])
+def test_a_replacement_gets_the_attributes_of_the_loaded_state(set_before_saving):
+    options = {"workers": 2, "start_method": "fork", "on_failure": "restart"}
+    with (
+        rb.SerialSampler("CartPole-v1", None, rb.BatchSpec(2, 2)) as saver,
+        rb.CpuSampler("CartPole-v1", None, rb.BatchSpec(2, 2), **options) as loader,
+    ):
+        (saver if set_before_saving else loader).set_attr("gravity", 3.0)
+        assert loader.load_state_dict(saver.state_dict()).exact
+        os.kill(loader._each(lambda env, column: os.getpid())[1], signal.SIGKILL)
+        assert loader.collect().restarts
+        assert loader.get_attr("gravity") == [3.0 if set_before_saving else 9.8] * 2
