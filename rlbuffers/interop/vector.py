@@ -253,7 +253,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
 def _check_names(options: Mapping[str, Any]) -> None:
     if unknown := [name for name in options if name not in TeamOptions.__annotations__]:
-        known = [*inspect.signature(VectorEnv).parameters][:-1] + [*TeamOptions.__annotations__]
+        known = [*list(inspect.signature(VectorEnv).parameters)[:-1], *TeamOptions.__annotations__]
         raise ConfigError(f"VectorEnv has no argument {' or '.join(map(repr, unknown))}. It takes {', '.join(known)}.")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor
+from rlbuffers.core.tree import as_numpy
 
 _SUMMARIES: dict[str, Any] = {"Average": np.mean, "Std": np.std, "Median": np.median, "Min": np.min, "Max": np.max}
 _LONGEST_TEXT = 10_000  # characters; with its apostrophes, it still fits a spreadsheet's cell
