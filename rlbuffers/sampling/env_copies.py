@@ -12,6 +12,7 @@ import functools
 import io
 import logging
 import pickle
+import random
 import sys
 import threading
 from collections.abc import Iterator
@@ -45,10 +46,13 @@ class NotCopyable(RLBuffersError):
     """The reason why an environment cannot be saved or loaded."""
 
 
-def freeze(env: Any) -> bytes:
+def freeze(env: Any, generators: list[Any] | None = None) -> bytes:
+    """`generators` receives the random generators that the environment holds."""
     file = io.BytesIO()
+    freezer = _Freezer(file, pickle.HIGHEST_PROTOCOL)
+    freezer.generators = [] if generators is None else generators
     try:
-        _Freezer(file, pickle.HIGHEST_PROTOCOL).dump((_identity(env), env))
+        freezer.dump((_identity(env), env))
     except NotCopyable:
         raise
     except Exception as error:
@@ -68,7 +72,11 @@ def thaw(data: bytes, like: Any) -> Any:
 
 
 class _Freezer(Pickler):
+    generators: list[Any]
+
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, np.random.Generator | np.random.RandomState | random.Random):
+            self.generators.append(obj)
         if isinstance(obj, np.ndarray):
             return _reduce_view(obj)
         if isinstance(obj, type):

@@ -98,14 +98,20 @@ class EnvGroup:
 
     def save(self, latest: Storage, copies: bool) -> dict[int, SavedEnv]:
         saved, inputs = {}, leaves(latest.following)
+        generators: dict[int, list[Any]] = {column: [] for column in self.columns}
         for i, column in enumerate(self.columns):
             self._pulse.mark(Activity.CHORE)
             try:
-                data, problem = freeze(self.envs[i]) if copies else None, ""
+                data, problem = freeze(self.envs[i], generators[column]) if copies else None, ""
             except NotCopyable as error:
                 data, problem = None, str(error)
             own = [np.array(leaf[column]) for leaf in inputs]
             saved[column] = SavedEnv(data, problem, own, -self._starts[i], float(self._totals[i]), self._staggers[i])
+        # Each copy would get a generator of its own, and all would then draw the same numbers.
+        users = Counter(id(generator) for held in generators.values() for generator in held)
+        for column, held in generators.items():
+            if any(users[id(generator)] > 1 for generator in held):
+                saved[column] = saved[column]._replace(data=None, problem="it shares a random generator with another")
         return saved
 
     def load(self, origin: Storage, saved: Mapping[int, SavedEnv]) -> dict[int, str]:

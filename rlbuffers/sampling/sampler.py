@@ -457,6 +457,8 @@ class Sampler:
         try:
             yield
         except BaseException as error:
+            if self._closed_by == "close()" and isinstance(error, Exception):  # by a signal handler or another thread
+                raise RLBuffersError("This sampler was closed by close() while it was at work.") from None
             if fatal or (not self._collector.streaming and self._broken):
                 self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
                 self.close()

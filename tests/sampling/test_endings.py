@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -190,3 +192,16 @@ except rb.RLBuffersError as error:
 def test_the_systems_limits_give_the_fix(limit, size, fix):
     printed = subprocess.check_output([sys.executable, "-c", LIMITED, limit, str(size)], cwd=ROOT, text=True)
     assert fix in printed and printed.endswith(" []\n")
+
+
+@pytest.mark.parametrize("kind", [rb.CpuSampler, partial(rb.GpuSampler, device="cpu")], ids=["cpu", "gpu"])
+def test_closing_from_a_signal_handler_gives_the_librarys_error(kind):
+    sampler = kind("CartPole-v1", None, rb.BatchSpec(2000, 2), workers=2, start_method="fork")
+    before = signal.signal(signal.SIGUSR1, lambda *_: sampler.close())
+    try:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        with pytest.raises(rb.RLBuffersError, match=r"closed by close\(\)"):
+            while True:
+                sampler.collect()
+    finally:
+        signal.signal(signal.SIGUSR1, before)

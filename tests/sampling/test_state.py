@@ -311,3 +311,16 @@ def test_a_replacement_gets_the_attributes_of_the_loaded_state(set_before_saving
         os.kill(loader._each(lambda env, column: os.getpid())[1], signal.SIGKILL)
         assert loader.collect().restarts
         assert loader.get_attr("gravity") == [3.0 if set_before_saving else 9.8] * 2
+
+
+def test_environments_that_share_a_generator_are_cut():
+    shared = np.random.default_rng(0)
+
+    def make_env():
+        env = gym.make("CartPole-v1")
+        env.unwrapped.noise = shared
+        return env
+
+    warned = pytest.warns(RuntimeWarning, match="shares a random generator")
+    with rb.SerialSampler(make_env, None, rb.BatchSpec(2, 2)) as sampler, warned:
+        assert list(sampler.load_state_dict(sampler.state_dict()).cut) == [0, 1]
