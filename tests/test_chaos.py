@@ -60,6 +60,7 @@ def test_a_broken_library_is_caught(scenario, sabotage, finding):
     assert status == 1 and finding in printed, printed
 
 
+@pytest.mark.slow
 def test_a_soak_tells_flat_from_growing():
     status, printed = chaos("--soak 100")
     assert (status, printed.count("flat")) == (0, 2), printed

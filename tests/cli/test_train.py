@@ -94,6 +94,7 @@ def test_each_run_gets_a_folder_of_its_own(command):
         assert {"ReturnAverage", "lossAverage", "Diagnostics/StepsPerSecond", "Time/waiting"} <= set(logged)
 
 
+@pytest.mark.slow
 def test_job_shop_beats_random_dispatch_through_workers(command):
     pytest.importorskip("job_shop_lib")
     small = sets("env.kwargs={jobs = [5, 6], machines = [3, 4]}", "batch.T=32", "batch.B=16")

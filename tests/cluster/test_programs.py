@@ -59,6 +59,7 @@ def test_a_missing_cluster_or_a_wrong_token_is_an_error_and_starts_no_head(clust
         rb.connect("any", address="10.77.0.1:1")
 
 
+@pytest.mark.slow
 def test_a_config_selects_ray(cluster, tmp_path):
     small = sets("sampler.kind=ray", "sampler.workers=1", "learner.steps=2000", "learner.eval_episodes=2")
     result = run("train", CONFIGS / "cartpole.toml", *small, cwd=tmp_path)
@@ -69,6 +70,7 @@ def test_a_config_selects_ray(cluster, tmp_path):
     assert len(rb.load_dataset(tmp_path / "steps")) == 100
 
 
+@pytest.mark.slow
 def test_the_recipe_learns_from_two_collectors_at_the_set_rate(cluster):
     import gymnasium as gym
     import torch
@@ -104,6 +106,7 @@ def test_the_recipe_learns_from_two_collectors_at_the_set_rate(cluster):
     until(nothing_reserved)
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run(cluster, tmp_path):
     script = tmp_path / "examples.py"
     script.write_text("\n".join(blocks(ROOT / "docs" / "clusters.md", "py")), encoding="utf-8")

@@ -61,6 +61,7 @@ def test_two_nodes_match_a_serial_sampler_and_the_loss_of_one_is_outlived(cluste
     until(nothing_reserved)
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_raised_unless_there_is_room_to_restart(cluster):
     node = cluster.add_node(cpus=2)
     far = partial(rb.RaySampler, Walk, remembering, rb.BatchSpec(4, 2), workers=1, resources={"far": 1}, **WALKS)
@@ -131,6 +132,7 @@ def test_every_method_agrees_with_a_serial_sampler(cluster):
 
 
 @pytest.mark.filterwarnings("ignore:Env .* steps ahead")
+@pytest.mark.slow
 def test_vector_environments_are_shared_out_whole(cluster):
     import gymnasium as gym
 
@@ -150,6 +152,7 @@ def test_vector_environments_are_shared_out_whole(cluster):
         assert sampler.evaluate(7) == serial.evaluate(7)
 
 
+@pytest.mark.slow
 def test_workers_and_actors_that_die_or_stop_are_replaced_with_fresh_seeds(cluster):
     spec = rb.BatchSpec(5, 6)
     with (
@@ -178,6 +181,7 @@ def test_workers_and_actors_that_die_or_stop_are_replaced_with_fresh_seeds(clust
         assert len(set(tags)) == len(tags) and sampler.get_attr("mark") == list("abcdef")
 
 
+@pytest.mark.slow
 def test_in_a_stream_an_actor_goes_on_before_the_last_rollout_is_in_and_failures_leave_no_hole(cluster, tmp_path):
     T = 3
 
@@ -213,6 +217,7 @@ def test_in_a_stream_an_actor_goes_on_before_the_last_rollout_is_in_and_failures
         (tmp_path / "reached 7").touch()
 
 
+@pytest.mark.slow
 def test_a_failure_is_raised_while_another_worker_hangs(cluster):
     envs = [partial(Faulty, "step", "hang"), partial(Faulty, "step", "raise")]
     sampler = rb.RaySampler(envs, uniform, rb.BatchSpec(4, 2), actors=1, schema=SCHEMA)
@@ -248,6 +253,7 @@ def test_resources_that_cannot_be_met_are_an_error_and_not_a_wait(cluster, monke
 
 
 @pytest.mark.parametrize("ending", ["exit", "interrupt", "kill", "shutdown"])
+@pytest.mark.slow
 def test_a_script_that_ends_in_a_stream_leaves_nothing(cluster, ending):
     script = job(f"""
         import os, sys, time

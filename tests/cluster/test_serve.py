@@ -104,6 +104,7 @@ def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
     ],
     ids=["transitions", "windows"],
 )
+@pytest.mark.slow
 def test_a_served_replay_does_what_a_local_one_does(cluster, options):
     with rb.SerialSampler(Growing, PerNode(), rb.BatchSpec(24, 6), schema=GRAPHS, seed=0) as sampler:
         rollouts = [sampler.collect().copy() for _ in range(4)]
@@ -263,6 +264,7 @@ def test_a_table_comes_back_from_its_checkpoint_and_applies_a_retried_insert_onc
             len(served)
 
 
+@pytest.mark.slow
 def test_a_writer_goes_on_through_the_loss_of_the_tables_node(cluster, tmp_path):
     node = cluster.add_node(cpus=0)
     table = rb.Table(NUMBER, 10**6)
@@ -293,6 +295,7 @@ def test_a_writer_goes_on_through_the_loss_of_the_tables_node(cluster, tmp_path)
             rb.serve(table, node=node.address)
 
 
+@pytest.mark.slow
 def test_only_a_detached_table_outlives_its_job(cluster):
     server = job("""
         for name in ("attached", "detached"):
