@@ -28,6 +28,7 @@ from rlbuffers.sampling.pickling import Pickler
 PROMISE = "pickles_exactly"  # an attribute by which a class overrules the checks, either way
 
 _STATELESS = (type(None), type(threading.Lock()), type(threading.RLock()), logging.Logger, FunctionType)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _HANDLES = ("multiprocessing", "subprocess", "socket")  # what these define stands for something outside the process
 # Their containers and numbers know how they pickle. Their environments are checked like any others.
 _TRUSTED = sys.stdlib_module_names | {
@@ -73,9 +74,12 @@ def thaw(data: bytes, like: Any) -> Any:
 
 class _Freezer(Pickler):
     generators: list[Any]
+    _of_spaces: frozenset[int] = frozenset()
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, np.random.Generator | np.random.RandomState | random.Random):
+        if _is_instance(obj, "gymnasium.spaces.space", "Space"):  # often shared, and seldom drawn from
+            self._of_spaces |= {id(getattr(obj, "_np_random", None))}
+        if isinstance(obj, _GENERATORS) and id(obj) not in self._of_spaces:
             self.generators.append(obj)
         if isinstance(obj, np.ndarray):
             return _reduce_view(obj)
