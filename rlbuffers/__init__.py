@@ -63,7 +63,7 @@ if _typing.TYPE_CHECKING:
     from rlbuffers.cluster.serving import connect, serve
     from rlbuffers.datasets.load import load_dataset
     from rlbuffers.interop.tensordict import from_tensordict, to_tensordict
-    from rlbuffers.interop.vector import VectorEnv
+    from rlbuffers.interop.vector.env import VectorEnv
     from rlbuffers.runs.log import RunLog
     from rlbuffers.sampling.sampler import Sampler
     from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
@@ -170,7 +170,7 @@ _LAZY = {
     "load_dataset": "datasets.load",
     "from_tensordict": "interop.tensordict",
     "to_tensordict": "interop.tensordict",
-    "VectorEnv": "interop.vector",
+    "VectorEnv": "interop.vector.env",
     "RunLog": "runs.log",
     "Sampler": "sampling.sampler",
     "CpuSampler": "sampling.samplers",

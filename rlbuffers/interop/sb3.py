@@ -12,11 +12,11 @@ import numpy as np
 
 from rlbuffers.core.errors import ConfigError, SchemaError, as_int, require, whole_number
 from rlbuffers.core.text import describe
-from rlbuffers.interop import vector_attributes
-from rlbuffers.interop.vector_infos import each_info
-from rlbuffers.interop.vector_mail import thaw
-from rlbuffers.interop.vector_observations import Observations
-from rlbuffers.interop.vector_team import Team, TeamOptions
+from rlbuffers.interop.vector import sb3_calls
+from rlbuffers.interop.vector.infos import each_info
+from rlbuffers.interop.vector.mail import thaw
+from rlbuffers.interop.vector.observations import Observations
+from rlbuffers.interop.vector.team import Team, TeamOptions
 from rlbuffers.sampling import attributes
 
 if TYPE_CHECKING:
@@ -88,21 +88,21 @@ class VecEnv(vec_env.VecEnv):
 
     def has_attr(self, attr_name: str) -> bool:
         """Unlike `get_attr`, this works for an attribute that cannot be pickled."""
-        return all(self._each(partial(vector_attributes.has_attribute, attr_name), None))
+        return all(self._each(partial(sb3_calls.has_attribute, attr_name), None))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         return self._each(partial(attributes.get, attr_name), indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         """As in Stable-Baselines3, this sets the outermost wrapper's attribute."""
-        self._each(partial(vector_attributes.set_outermost, attr_name, value), indices)
+        self._each(partial(sb3_calls.set_outermost, attr_name, value), indices)
 
     def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
-        return self._each(partial(vector_attributes.call_method, method_name, method_args, method_kwargs), indices)
+        return self._each(partial(sb3_calls.call_method, method_name, method_args, method_kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         name = wrapper_class.__module__, wrapper_class.__qualname__
-        return self._each(partial(vector_attributes.is_wrapped, *name), indices)
+        return self._each(partial(sb3_calls.is_wrapped, *name), indices)
 
     def close(self) -> None:
         self._team.close()

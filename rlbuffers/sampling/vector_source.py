@@ -20,7 +20,11 @@ from rlbuffers.sampling.vector_merge import merging_exactly
 PROMISE = "resets_partially"  # an attribute by which an environment says whether `reset_mask` is safe to use
 
 # By the module of a class's `reset`, so that a subclass which overrides it is a stranger.
-_SEEDED_BY_LIST = ("gymnasium.vector.sync_vector_env", "gymnasium.vector.async_vector_env", "rlbuffers.interop.vector")
+_SEEDED_BY_LIST = (
+    "gymnasium.vector.sync_vector_env",
+    "gymnasium.vector.async_vector_env",
+    "rlbuffers.interop.vector.env",
+)
 _ALE, _ENVPOOL = "ale_py.vector_env", "envpool.python.gymnasium_envpool"
 _CARTPOLE, _CARTPOLE_PARTS = "gymnasium.envs.classic_control.cartpole", {"state", "steps", "prev_done", "low", "high"}
 # Those that keep nothing from step to step, or clear it by the mask.

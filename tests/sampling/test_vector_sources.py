@@ -108,7 +108,7 @@ def test_async_in_a_worker(mode, nothing_is_left):
 
 @pytest.mark.parametrize("mode", MODES[:3])
 def test_our_own_vector_env(mode):
-    from rlbuffers.interop.vector import VectorEnv
+    from rlbuffers.interop.vector.env import VectorEnv
 
     make_env = walks(mode, kind=VectorEnv, workers=2, start_method="fork")
     with build("serial", GymWalk, stagger=3) as single, build("serial", make_env, stagger=3) as sampler:

@@ -20,11 +20,11 @@ from rlbuffers.buffers.allocate import allocate
 from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, real_number, whole_number
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.text import describe
-from rlbuffers.interop.vector_errors import AlreadyStepping, Closed, NotStepping, ResetNeeded, StepTimeout
-from rlbuffers.interop.vector_host import Description, Desk, Report, VectorHost
-from rlbuffers.interop.vector_infos import Block
-from rlbuffers.interop.vector_mail import READ_MAIL, STEP, Switchboard, freeze_order, thaw
-from rlbuffers.interop.vector_observations import Observations
+from rlbuffers.interop.vector.errors import AlreadyStepping, Closed, NotStepping, ResetNeeded, StepTimeout
+from rlbuffers.interop.vector.host import Description, Desk, Report, VectorHost
+from rlbuffers.interop.vector.infos import Block
+from rlbuffers.interop.vector.mail import READ_MAIL, STEP, Switchboard, freeze_order, thaw
+from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.sampling import limits
 from rlbuffers.sampling.factories import export_registry, factories_for
 from rlbuffers.sampling.pool import Crew, WorkerPool

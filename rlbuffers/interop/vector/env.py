@@ -17,11 +17,11 @@ from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import ConfigError, SchemaError, as_int, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, named_leaves
-from rlbuffers.interop.vector_infos import batch_infos
-from rlbuffers.interop.vector_mail import thaw
-from rlbuffers.interop.vector_observations import Observations
-from rlbuffers.interop.vector_spaces import check_observation_mode, common_space, observation_spaces
-from rlbuffers.interop.vector_team import CLOSING, Results, Team, TeamOptions
+from rlbuffers.interop.vector.infos import batch_infos
+from rlbuffers.interop.vector.mail import thaw
+from rlbuffers.interop.vector.observations import Observations
+from rlbuffers.interop.vector.spaces import check_observation_mode, common_space, observation_spaces
+from rlbuffers.interop.vector.team import CLOSING, Results, Team, TeamOptions
 from rlbuffers.sampling import attributes
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.schema import Schema, as_field, schema_from_space

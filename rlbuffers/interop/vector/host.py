@@ -16,9 +16,9 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.core.errors import ConfigError, SchemaError, WorkerError
 from rlbuffers.core.text import describe
-from rlbuffers.interop.vector_infos import InfoPacker, freeze_part
-from rlbuffers.interop.vector_mail import STEP, Switchboard, freeze, thaw
-from rlbuffers.interop.vector_observations import Observations
+from rlbuffers.interop.vector.infos import InfoPacker, freeze_part
+from rlbuffers.interop.vector.mail import STEP, Switchboard, freeze, thaw
+from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.sampling.envs import blame
 from rlbuffers.sampling.factories import Factory, make_new
 from rlbuffers.sampling.pulse import Activity, Pulse

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.interop.vector_mail import freeze, thaw
+from rlbuffers.interop.vector.mail import freeze, thaw
 
 Layout: TypeAlias = tuple[tuple[str, ...], str]  # the keys, and a letter for the type of each value
 Block: TypeAlias = tuple[Layout | None, list[int], Any]  # with its environments' records, or one frozen info
