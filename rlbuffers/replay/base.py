@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -21,7 +21,7 @@ from rlbuffers.core.errors import (
 from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.replay import crossing, header, opening, saving, settings
 from rlbuffers.replay.drawn import Drawn, Outputs
-from rlbuffers.replay.feeding import feed
+from rlbuffers.replay.feeding import Source
 from rlbuffers.replay.header import CLOSED, DIRTY, END, SAMPLED, START
 from rlbuffers.replay.intake import Columns, as_keys, as_priorities
 from rlbuffers.replay.limits import Limits, NoRoom
@@ -43,7 +43,7 @@ class _Released:
         raise TableClosed("The table is closed.")
 
 
-class BaseTable:
+class BaseTable(Source[Drawn]):
     """A ring of slots behind a lock. A key counts the slots ever filled, and its slot is `key % capacity`.
 
     A write validates, evicts, stores, and then publishes, with DIRTY set throughout. So whoever finds it set can
@@ -222,22 +222,6 @@ class BaseTable:
         return (Hopeless if needed > self.capacity else NotEnoughData)(
             f"{self._selector!r} needs {needed} {'row' if needed == 1 else 'rows'} to draw {n}, but the table {has}."
         )
-
-    def batches(
-        self,
-        n: int,
-        *,
-        device: Any = None,
-        prefetch: int = 2,
-        trim: bool = False,
-        count: int | None = None,
-        timeout: float | None = None,
-    ) -> Iterator[Drawn]:
-        """Draws of `n` without end, or `count` of them, as tensors on `device`. The keys stay NumPy.
-
-        A thread draws up to `prefetch` batches ahead, so those miss the latest rows and priorities.
-        """
-        return feed(self, n, device, prefetch, trim, count, timeout)
 
     def _may_draw_ahead(self) -> bool:
         return self._hold(self._selector.may_draw_ahead, self._pool)

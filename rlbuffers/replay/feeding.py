@@ -7,24 +7,49 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, Generic, TypeVar
 
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, WaitTimeout, whole_number
 from rlbuffers.core.tree import leaves, tree_map
 
+Batch = TypeVar("Batch")
 
-class Source(Protocol):
-    def sample(self, n: int, *, trim: bool, timeout: float | None) -> Any:
-        """A named tuple with `data`, `weights` and `probabilities`."""
 
-    def _may_draw_ahead(self) -> bool: ...
+class Source(Generic[Batch]):
+    """Gives `batches` to whatever can draw: a table, a mixture, or the client of a served table."""
 
-    def _put_back(self, keys: Any) -> None: ...
+    def sample(self, n: int, *, trim: bool = False, timeout: float | None = None) -> Batch:
+        """A named tuple with `data`, `keys`, `weights` and `probabilities`."""
+        raise NotImplementedError
+
+    def _may_draw_ahead(self) -> bool:
+        """Whether a draw made now could be put back."""
+        raise NotImplementedError
+
+    def _put_back(self, keys: Any) -> None:
+        """Undo a draw that nobody used."""
+        raise NotImplementedError
+
+    def batches(
+        self,
+        n: int,
+        *,
+        device: Any = None,
+        prefetch: int = 2,
+        trim: bool = False,
+        count: int | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Batch]:
+        """Draws of `n` without end, or `count` of them, as tensors on `device`. `keys` and `source` stay NumPy.
+
+        A thread draws up to `prefetch` batches ahead, so those miss the latest rows, priorities and weights.
+        """
+        return feed(self, n, device, prefetch, trim, count, timeout)
 
 
 def feed(
-    source: Source, n: int, device: Any, prefetch: int, trim: bool, count: int | None, timeout: float | None = None
+    source: Any, n: int, device: Any, prefetch: int, trim: bool, count: int | None, timeout: float | None = None
 ) -> Iterator[Any]:
     """`count` draws as tensors, up to `prefetch` of them made ahead by a thread.
 

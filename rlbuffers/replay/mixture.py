@@ -22,7 +22,7 @@ from rlbuffers.core.errors import (
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.drawn import Drawn, Outputs
-from rlbuffers.replay.feeding import feed
+from rlbuffers.replay.feeding import Source
 from rlbuffers.replay.intake import as_keys, as_priorities
 from rlbuffers.replay.widening import array_paths, common_schema
 from rlbuffers.schema.binding import binding_of
@@ -44,7 +44,7 @@ class Mixed(NamedTuple):
     source: Any
 
 
-class Mixture:
+class Mixture(Source[Mixed]):
     """Draws from `(buffer, weight)` pairs in proportion to the weights, such as from expert and agent data.
 
     Each buffer gives its exact share of every batch, rounded up or down at random so that the mean is exact too. A
@@ -148,22 +148,6 @@ class Mixture:
                     room = room[tuple(map(slice, values.shape))]
                 room[...] = values
         return self._outputs.assemble(targets)
-
-    def batches(
-        self,
-        n: int,
-        *,
-        device: Any = None,
-        prefetch: int = 2,
-        trim: bool = False,
-        count: int | None = None,
-        timeout: float | None = None,
-    ) -> Iterator[Mixed]:
-        """Draws of `n` without end, or `count` of them, as tensors on `device`. `keys` and `source` stay NumPy.
-
-        A thread draws up to `prefetch` batches ahead, so those miss the latest rows, priorities and weights.
-        """
-        return feed(self, n, device, prefetch, trim, count, timeout)
 
     def update_priorities(self, keys: Any, priorities: Any) -> int:
         """Pass each priority to its row's buffer, and return how many rows were still there. `keys` are this
