@@ -28,7 +28,7 @@ from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.header import CLOSED
 from rlbuffers.sampling.pickling import dumps
-from rlbuffers.sampling.restarts import log
+from rlbuffers.sampling.workers.restarts import log
 
 _LOOK_AGAIN = 0.25  # seconds: other processes can change a table in a file, and wake nobody here
 _REMEMBERED = 16_384  # callers whose last answer is kept

@@ -31,9 +31,9 @@ from rlbuffers.cluster.orders import (
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling.collector import PackedEnds
 from rlbuffers.sampling.loop import Signals
+from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.pool import Crew, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.spec import Lane
 from rlbuffers.schema import Array
 

@@ -20,14 +20,14 @@ from rlbuffers.cluster.outpost import Charter, Outpost, version
 from rlbuffers.cluster.placement import Bundle, Placement
 from rlbuffers.cluster.weights import Weights
 from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
-from rlbuffers.sampling.envs import Observe
-from rlbuffers.sampling.factories import Factory
+from rlbuffers.sampling.envs.factories import Factory
+from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.host import ORIGIN, Command
 from rlbuffers.sampling.loop import Signals, Stopped
 from rlbuffers.sampling.pickling import dumps
+from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.pool import Crew, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.worker import Failure
 
 _FILLING = ("collect", "reset")  # the commands after which the caller reads a storage

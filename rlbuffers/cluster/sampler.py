@@ -14,8 +14,8 @@ from rlbuffers.cluster.placement import Bundle, checked_resources, room_for
 from rlbuffers.cluster.pool import RayPool
 from rlbuffers.cluster.weights import ClusterPolicy
 from rlbuffers.core.errors import ConfigError, real_number, whole_number
-from rlbuffers.sampling.envs import Observe
-from rlbuffers.sampling.factories import Factory, MakeEnv
+from rlbuffers.sampling.envs.factories import Factory, MakeEnv
+from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.pool import Crew
 from rlbuffers.sampling.sampler import Options, Sampler, checked_spec

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.sampling.snapshots import RemotePolicy, Snapshot
+from rlbuffers.sampling.policy.snapshots import RemotePolicy, Snapshot
 
 
 class Weights:

@@ -17,7 +17,7 @@ from rlbuffers.interop.vector.infos import each_info
 from rlbuffers.interop.vector.mail import thaw
 from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.interop.vector.team import Team, TeamOptions
-from rlbuffers.sampling import attributes
+from rlbuffers.sampling.envs import attributes
 
 if TYPE_CHECKING:
     from stable_baselines3.common import vec_env

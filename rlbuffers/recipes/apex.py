@@ -23,7 +23,7 @@ from rlbuffers.recipes.settings import DqnSettings
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.selectors import Prioritized
 from rlbuffers.replay.views import Transitions
-from rlbuffers.sampling.factories import MakeEnv
+from rlbuffers.sampling.envs.factories import MakeEnv
 from rlbuffers.sampling.pickling import dumps
 from rlbuffers.sampling.samplers import SerialSampler
 from rlbuffers.sampling.spec import BatchSpec

@@ -20,21 +20,21 @@ from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.tree import is_module, leaves
-from rlbuffers.sampling import attributes
 from rlbuffers.sampling.actor import call_module
-from rlbuffers.sampling.backlog import Backlog
-from rlbuffers.sampling.envs import SavedEnv
-from rlbuffers.sampling.factories import export_registry, miscounted
+from rlbuffers.sampling.envs import attributes
+from rlbuffers.sampling.envs.factories import export_registry, miscounted
+from rlbuffers.sampling.envs.group import SavedEnv
 from rlbuffers.sampling.host import ORIGIN, SERVED, Command, EnvPlan, mixed_kinds
 from rlbuffers.sampling.loop import Signals, Stopped
+from rlbuffers.sampling.policy.server import Server
+from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.pool import LocalPool, WorkerPool
-from rlbuffers.sampling.restarts import Meanwhile, Restarter
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.server import Server
-from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.spec import BatchSpec, Lane, lanes_for
 from rlbuffers.sampling.state import Ahead, Filled
-from rlbuffers.sampling.vector_source import Traits, cannot_reset_some, misfit
+from rlbuffers.sampling.vector.backlog import Backlog
+from rlbuffers.sampling.vector.source import Traits, cannot_reset_some, misfit
+from rlbuffers.sampling.workers.restarts import Meanwhile, Restarter
 from rlbuffers.schema import Schema
 
 _STOPPING = 2.0  # seconds for a rollout to notice that it should stop

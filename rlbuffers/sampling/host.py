@@ -14,18 +14,18 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling import loop
 from rlbuffers.sampling.actor import Actor, info_schema
+from rlbuffers.sampling.agents.roster import Roster, is_multi_agent, roster_of
 from rlbuffers.sampling.describe import complete_schema
-from rlbuffers.sampling.envs import EnvGroup, Observe, SavedEnv
-from rlbuffers.sampling.evaluation import Quota
-from rlbuffers.sampling.factories import Factory, import_registry, make_new
-from rlbuffers.sampling.pulse import Activity, Pulse
-from rlbuffers.sampling.random_policy import random_policy
-from rlbuffers.sampling.roster import Roster, is_multi_agent, roster_of
+from rlbuffers.sampling.envs.factories import Factory, import_registry, make_new
+from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv
+from rlbuffers.sampling.envs.quota import Quota
+from rlbuffers.sampling.policy.random_actions import random_policy
+from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
-from rlbuffers.sampling.snapshots import Snapshot
 from rlbuffers.sampling.spec import Lane
-from rlbuffers.sampling.vector_group import VectorGroup
-from rlbuffers.sampling.vector_source import Borrowed, Traits, VectorSource, is_vector
+from rlbuffers.sampling.vector.group import VectorGroup
+from rlbuffers.sampling.vector.source import Borrowed, Traits, VectorSource, is_vector
+from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema import Schema, as_field
 
 SERVED = "served"  # in place of a snapshot: the caller runs the policy

@@ -16,7 +16,7 @@ import numpy as np
 
 from rlbuffers.core.tree import is_module, is_tensor
 from rlbuffers.sampling.pickling import Pickler
-from rlbuffers.sampling.reach import Reach
+from rlbuffers.sampling.policy.reach import Reach
 
 _CODE = (type, types.FunctionType, types.ModuleType)
 _BUILT_IN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set})

@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.errors import WorkerError
-from rlbuffers.sampling import offspring, worker
-from rlbuffers.sampling.lifetime import STACK_SIGNAL
+from rlbuffers.sampling import worker
 from rlbuffers.sampling.pickling import Parcel
-from rlbuffers.sampling.pulse import Activity, Reading
+from rlbuffers.sampling.workers import offspring
+from rlbuffers.sampling.workers.lifetime import STACK_SIGNAL
+from rlbuffers.sampling.workers.pulse import Activity, Reading
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _DYING = 5.0  # seconds for SIGKILL to take: a process in a driver or on a lost file server may never go

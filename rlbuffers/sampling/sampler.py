@@ -20,20 +20,21 @@ from rlbuffers.buffers.tensors import device_of
 from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_module
-from rlbuffers.sampling import attributes, limits, state
-from rlbuffers.sampling.agent_schema import one_agent
+from rlbuffers.sampling import limits, state
+from rlbuffers.sampling.agents.schema import one_agent
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.describe import checked_schema
-from rlbuffers.sampling.envs import Observe
-from rlbuffers.sampling.factories import Factory, MakeEnv, factories_for
+from rlbuffers.sampling.envs import attributes
+from rlbuffers.sampling.envs.factories import Factory, MakeEnv, factories_for
+from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.host import EnvPlan
+from rlbuffers.sampling.policy.snapshots import LocalPolicy, RemotePolicy, Snapshot
 from rlbuffers.sampling.pool import Crew, LocalPool, WorkerPool
-from rlbuffers.sampling.restarts import Restarter, log
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.snapshots import LocalPolicy, RemotePolicy, Snapshot
 from rlbuffers.sampling.spec import BatchSpec, split
 from rlbuffers.sampling.state import Filled, Resumed
-from rlbuffers.sampling.vector_source import Borrowed, cannot_reset_some, is_vector
+from rlbuffers.sampling.vector.source import Borrowed, cannot_reset_some, is_vector
+from rlbuffers.sampling.workers.restarts import Restarter, log
 from rlbuffers.schema import Schema
 
 _EVALUATION_STEPS = 32  # between looks at whether every quota is met

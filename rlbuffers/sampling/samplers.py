@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from rlbuffers.core.errors import ConfigError, whole_number
 from rlbuffers.core.machine import allowed_cpus, usable_cores
 from rlbuffers.sampling.collector import Serving
-from rlbuffers.sampling.factories import MakeEnv
+from rlbuffers.sampling.envs.factories import MakeEnv
 from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.pool import Crew
 from rlbuffers.sampling.sampler import Options, Sampler, checked_spec

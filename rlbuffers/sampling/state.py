@@ -13,7 +13,7 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, as_int
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, named_leaves
-from rlbuffers.sampling.envs import SavedEnv
+from rlbuffers.sampling.envs.group import SavedEnv
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.core.errors import RLBuffersError, SchemaError, WorkerError
-from rlbuffers.sampling import lifetime
 from rlbuffers.sampling.host import Station
 from rlbuffers.sampling.pickling import Parcel, ReplyPickler, dumps
 from rlbuffers.sampling.pipes import linger
-from rlbuffers.sampling.pulse import Activity, Pulse
 from rlbuffers.sampling.seeds import ProcessSeeder
+from rlbuffers.sampling.workers import lifetime
+from rlbuffers.sampling.workers.pulse import Activity, Pulse
 
 EXIT = b""
 FAILED = b"!"  # starts a reply that is a Failure; no pickle starts with it

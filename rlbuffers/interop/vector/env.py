@@ -22,8 +22,8 @@ from rlbuffers.interop.vector.mail import thaw
 from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.interop.vector.spaces import check_observation_mode, common_space, observation_spaces
 from rlbuffers.interop.vector.team import CLOSING, Results, Team, TeamOptions
-from rlbuffers.sampling import attributes
 from rlbuffers.sampling.describe import checked_schema
+from rlbuffers.sampling.envs import attributes
 from rlbuffers.schema import Schema, as_field, schema_from_space
 from rlbuffers.schema.field import Site, plain_rows
 from rlbuffers.schema.spaces import space_form

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium import Wrapper
 
-from rlbuffers.sampling import attributes
+from rlbuffers.sampling.envs import attributes
 
 
 def has_attribute(name: str, env: Any, column: int) -> bool:

@@ -26,7 +26,7 @@ from rlbuffers.interop.vector.infos import Block
 from rlbuffers.interop.vector.mail import READ_MAIL, STEP, Switchboard, freeze_order, thaw
 from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.sampling import limits
-from rlbuffers.sampling.factories import export_registry, factories_for
+from rlbuffers.sampling.envs.factories import export_registry, factories_for
 from rlbuffers.sampling.pool import Crew, WorkerPool
 from rlbuffers.sampling.samplers import served_cpus
 from rlbuffers.sampling.seeds import Seeds

@@ -12,14 +12,14 @@ from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import leaves
-from rlbuffers.sampling.env_copies import NotCopyable, freeze, thaw
-from rlbuffers.sampling.envs import EnvGroup, Observe, SavedEnv
-from rlbuffers.sampling.factories import Factory
+from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
+from rlbuffers.sampling.envs.factories import Factory
+from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv
 from rlbuffers.sampling.loop import Phase
-from rlbuffers.sampling.pulse import Activity, Pulse
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.vector_source import Mode, VectorSource, info_row
-from rlbuffers.sampling.vector_step import Block, Observations, blame_block, compile_step
+from rlbuffers.sampling.vector.source import Mode, VectorSource, info_row
+from rlbuffers.sampling.vector.step import Block, Observations, blame_block, compile_step
+from rlbuffers.sampling.workers.pulse import Activity, Pulse
 
 _WITH_THE_FIRST = b"in the first column of its vector environment"  # in place of a column's own pickle
 _NO_BACKLOG = "the steps by which its vector environment's columns are ahead of one another are not saved"

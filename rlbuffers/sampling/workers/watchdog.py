@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rlbuffers.sampling.process import WorkerProcess
-from rlbuffers.sampling.pulse import Activity, Reading
+from rlbuffers.sampling.workers.pulse import Activity, Reading
 
 # Starting Python, loading a policy or copying an environment may take far longer than a step.
 _CHORE_SECONDS, _CHORE_TIMEOUTS = 60.0, 10

@@ -10,11 +10,11 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.tree import is_module, leaves
 from rlbuffers.sampling import loop
 from rlbuffers.sampling.actor import Actor, Call, info_schema
-from rlbuffers.sampling.snapshots import Snapshot
+from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.spec import Lane
 
 if TYPE_CHECKING:
-    from rlbuffers.sampling.cuda import CudaCalls
+    from rlbuffers.sampling.policy.cuda import CudaCalls
 
 
 class Server:
@@ -101,7 +101,7 @@ class Server:
         if self._device == "cpu" or not is_module(policy):
             return None
         if self._cuda is None:
-            from rlbuffers.sampling.cuda import CudaCalls
+            from rlbuffers.sampling.policy.cuda import CudaCalls
 
             self._cuda = CudaCalls(self._device, self._cuda_graph)
         return self._cuda

@@ -13,9 +13,9 @@ import numpy as np
 
 from rlbuffers.core.errors import ConfigError, SchemaError, as_int
 from rlbuffers.core.text import describe
-from rlbuffers.sampling.env_copies import NotCopyable, freeze, thaw
+from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.vector_merge import merging_exactly
+from rlbuffers.sampling.vector.infos import merging_exactly
 
 PROMISE = "resets_partially"  # an attribute by which an environment says whether `reset_mask` is safe to use
 

@@ -17,12 +17,12 @@ from rlbuffers.buffers.storage import Storage, step_at
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
-from rlbuffers.sampling.env_copies import NotCopyable, freeze, thaw
-from rlbuffers.sampling.factories import Factory
+from rlbuffers.sampling.agents.roster import Roster
+from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
+from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.loop import Phase
-from rlbuffers.sampling.pulse import Activity, Pulse
-from rlbuffers.sampling.roster import Roster
 from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site

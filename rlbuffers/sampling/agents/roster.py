@@ -11,7 +11,7 @@ import numpy as np
 
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.sampling.agent_schema import complete_agent_schema, distinct, has_agents, kind_names, one_agent
+from rlbuffers.sampling.agents.schema import complete_agent_schema, distinct, has_agents, kind_names, one_agent
 from rlbuffers.schema import Array, OneOf, Schema
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any
 
-from rlbuffers.sampling import offspring
+from rlbuffers.sampling.workers import offspring
 
 # Makes a worker write its stack and die. Simulators have uses for SIGUSR2, so it is the second choice.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlbuffers.sampling.vector_source import VectorSource
+from rlbuffers.sampling.vector.source import VectorSource
 
 
 def get(name: str, env: Any, column: Any) -> Any:

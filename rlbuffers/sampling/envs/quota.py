@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from rlbuffers.sampling.envs import Observe
-from rlbuffers.sampling.roster import Roster
+from rlbuffers.sampling.agents.roster import Roster
+from rlbuffers.sampling.envs.group import Observe
 
 
 class Quota:

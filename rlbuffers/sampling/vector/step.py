@@ -20,11 +20,11 @@ from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
 from rlbuffers.sampling.actor import batch_writer
-from rlbuffers.sampling.envs import EnvGroup, Observe
+from rlbuffers.sampling.envs.group import EnvGroup, Observe
 from rlbuffers.sampling.loop import Phase
-from rlbuffers.sampling.pulse import Activity, Pulse
-from rlbuffers.sampling.vector_merge import truncation_watch
-from rlbuffers.sampling.vector_source import Mode, VectorSource, info_row
+from rlbuffers.sampling.vector.infos import truncation_watch
+from rlbuffers.sampling.vector.source import Mode, VectorSource, info_row
+from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import Record

@@ -1,0 +1,1 @@
+"""Worker processes: starting, commanding, watching, replacing and ending them."""
