@@ -114,3 +114,13 @@ def assert_same(got, expected, path="value"):
             assert_same(a, b, f"{path}[{i}]")
     else:
         assert got == expected, path
+
+
+def random_entry(tree, rng, deeper):
+    """A dict or list somewhere in JSON-like data, and one of its keys. `rng` is a `random.Random`, and `deeper` the
+    chance of going down each level."""
+    while True:
+        key = rng.choice(list(tree) if isinstance(tree, dict) else range(len(tree)))
+        if not (isinstance(tree[key], dict | list) and tree[key] and rng.random() < deeper):
+            return tree, key
+        tree = tree[key]

@@ -4,6 +4,7 @@ import errno
 import gzip
 import json
 import os
+import random
 import resource
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ import pytest
 
 import rlbuffers as rb
 from rlbuffers.replay import manifest
-from tests.random_schemas import assert_same
+from tests.random_schemas import assert_same, random_entry
 
 FORMAT_1 = Path(__file__).parent / "format1"
 NUMBER = rb.Array((), "int64")
@@ -166,16 +167,14 @@ def rewritten(tmp_path, change):
 
 @pytest.mark.parametrize("seed", range(150))
 def test_a_malformed_manifest_gets_only_the_librarys_errors(seed, tmp_path):
-    rng = np.random.default_rng(seed)
+    rng = random.Random(seed)
 
-    def change(node):
-        key = list(node if isinstance(node, dict) else range(len(node)))[rng.integers(len(node))]
-        if isinstance(node[key], dict | list) and node[key] and rng.random() < 0.9:
-            change(node[key])
-        elif rng.random() < 0.2:
+    def change(data):
+        node, key = random_entry(data, rng, 0.9)
+        if rng.random() < 0.2:
             del node[key]
         else:
-            node[key] = [None, -1, 0, 3, 2**70, 1.5, "x", "../manifest.json", [], {}, True][rng.integers(11)]
+            node[key] = rng.choice([None, -1, 0, 3, 2**70, 1.5, "x", "../manifest.json", [], {}, True])
 
     try:
         replay = rb.load(rewritten(tmp_path, change))

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
+from tests.random_schemas import random_entry
 from tests.sampling.kit import KINDS, NUMBER, SAMPLERS, Constant, Walk, build, remembering, whole
 
 pytestmark = pytest.mark.filterwarnings("error:The episodes of")
@@ -258,12 +259,7 @@ def test_damage_gives_only_the_librarys_errors():
         take(sampler, 1, streaming=True)
         good, refused = sampler.state_dict(), 0
         for _ in range(400):
-            node = state = copy.deepcopy(good)
-            while True:
-                key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-                if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.7):
-                    break
-                node = node[key]
+            node, key = random_entry(state := copy.deepcopy(good), rng, 0.7)
             node.pop(key) if rng.random() < 0.3 else node.__setitem__(key, rng.choice(junk))
             try:
                 sampler.load_state_dict(state)

@@ -10,6 +10,7 @@ from gymnasium import spaces
 import rlbuffers as rb
 from rlbuffers.schema.limits import MAX_DEPTH, MAX_FIELDS, MAX_JSON_BYTES, MAX_RANK
 from rlbuffers.schema.serialize import schema_from_data
+from tests.random_schemas import random_entry
 
 ONE = rb.Array((), "int64")
 WRAPPERS = {
@@ -143,12 +144,7 @@ def test_damaged_json_gives_only_the_librarys_errors():
     ]
     refused = 0
     for _ in range(1500):
-        node = data = json.loads(text)
-        while True:
-            key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-            if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.9):
-                break
-            node = node[key]
+        node, key = random_entry(data := json.loads(text), rng, 0.9)
         node[key] = rng.choice(junk)
         try:
             rb.allocate(rb.schema_from_json(json.dumps(data)), 0)
