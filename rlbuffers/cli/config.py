@@ -17,8 +17,8 @@ from rlbuffers.recipes.settings import SETTINGS, LearnerSettings, within
 from rlbuffers.schema import Schema
 from rlbuffers.schema.field import MAX_LENGTH
 from rlbuffers.schema.serialize import schema_from_data
+from rlbuffers.schema.spaces import MAXIMA
 
-MAXIMA = ("max_length", "max_nodes", "max_edges", "max_bytes")
 _A_SIZE = {"range": (1, MAX_LENGTH)}
 _A_YEAR = 365 * 86400  # seconds
 _FREE_ON_RESUME = (

@@ -13,10 +13,11 @@ from typing import Any
 
 import gymnasium
 
-from rlbuffers.cli.config import MAXIMA, Config
+from rlbuffers.cli.config import Config
 from rlbuffers.core.errors import ConfigError, MissingExtraError, SchemaError
 from rlbuffers.sampling.describe import complete_schema
 from rlbuffers.schema import Schema
+from rlbuffers.schema.spaces import MAXIMA
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def load_task(config: Config) -> Task:
             first = observe and (lambda: observe(*env.reset(seed=config.sampler.seed)))
             schema = complete_schema(config.schema.declared(), config.schema.maxima(), env, first)
         except SchemaError as error:
+            if error.path in MAXIMA:
+                raise ConfigError(f"schema.{error}") from None
             missing = [key for key in MAXIMA if key in error.problem] or [error.path.partition(".")[0]]
             raise ConfigError(f"{error.path}: {error.problem}. Set schema.{missing[0]}.") from None
         observation_space = None if observe else getattr(env, "observation_space", None)

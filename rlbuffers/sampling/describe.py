@@ -9,11 +9,12 @@ from typing import Any
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves
-from rlbuffers.schema import Schema, as_field, schema_from_examples, schema_from_space
+from rlbuffers.schema import Schema, as_field, schema_from_examples
 from rlbuffers.schema.field import Site, blank
+from rlbuffers.schema.spaces import MAXIMA, check_paths, convert_space
 
 PARTS = ("observation", "action", "env_info", "policy_info", "state")
-_MAXIMA = ("max_length", "max_nodes", "max_edges", "max_bytes", "max_agents", "overflow")
+_MAXIMA = (*MAXIMA, "max_agents", "overflow")
 
 
 def checked_schema(schema: Any, maxima: Any) -> tuple[dict[str, Schema], dict[str, Any]]:
@@ -35,12 +36,13 @@ def complete_schema(
     """`observed` gives an example of what `observe` makes, if there is an `observe`."""
     if "max_agents" in maxima:
         raise ConfigError("max_agents is for a PettingZoo parallel environment, and this is none. Leave it out.")
+    check_paths(maxima, lambda name: [getattr(env, f"{name}_space", None)])
 
     def from_space(name: str) -> Schema:
         space = getattr(env, f"{name}_space", None)
         if space is None:
             raise SchemaError(f"the environment has no {name}_space", f"Give schema={{'{name}': ...}}.", name)
-        return schema_from_space(space, path=name, **maxima)
+        return convert_space(space, name, maxima)
 
     schema = {"env_info": {}, "policy_info": {}, "state": None, **given}
     if "action" not in given:

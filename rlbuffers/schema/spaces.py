@@ -1,11 +1,9 @@
-"""Schemas from Gymnasium spaces, and values in the form that a space expects."""
+"""Schemas from Gymnasium spaces."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
@@ -13,10 +11,12 @@ from rlbuffers.core.tree import join
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.choices import OneOf
 from rlbuffers.schema.encoded import Text
-from rlbuffers.schema.field import Schema
+from rlbuffers.schema.field import Schema, overflow_argument
 from rlbuffers.schema.graph import Graph
 from rlbuffers.schema.limits import MAX_DEPTH, MAX_FIELDS, check_nesting
 from rlbuffers.schema.sequence import Sequence
+
+MAXIMA = ("max_length", "max_nodes", "max_edges", "max_bytes")
 
 Maximum = int | Mapping[str, int] | None
 
@@ -30,26 +30,70 @@ def schema_from_space(
     max_bytes: Maximum = None,
     fields: Mapping[str, Schema] | None = None,
     overflow: str = "error",
-    path: str = "",
 ) -> Schema:
     """The schema of a Gymnasium space.
 
     `Sequence` needs `max_length`, and `Graph` needs `max_nodes` and `max_edges`; a custom space of strings
     needs `max_bytes`. Each is one number, or a dict by path, such as `{"map.roads": 40}`. `fields` gives the
-    schema at some paths outright. All paths start with `path`.
+    schema at some paths outright. A path that the space does not have is refused.
     """
+    maxima = {"max_length": max_length, "max_nodes": max_nodes, "max_edges": max_edges, "max_bytes": max_bytes}
+    check_paths(maxima, lambda _: [space], roots=[""])
+    return convert_space(space, "", {**maxima, "overflow": overflow}, fields)
+
+
+def check_paths(
+    maxima: Mapping[str, Any],
+    spaces_at: Callable[[str], Iterable[Any]],
+    roots: Iterable[str] = ("observation", "action"),
+) -> None:
+    """Refuse a maximum for a path at which no space takes it. One `maxima` serves the spaces at all the `roots`."""
+    by_path = {name: maxima[name] for name in MAXIMA if isinstance(maxima.get(name), Mapping)}
+    if not by_path:  # `spaces_at` may have to reset an environment
+        return
+    places: list[tuple[str, str]] = []
+    for root in roots:
+        for space in spaces_at(root):
+            check_nesting(space, MAX_DEPTH, MAX_FIELDS, root)
+            places += _places(space, root)
+    for name, sizes in by_path.items():
+        known = list(dict.fromkeys(path for taken, path in places if taken == name))
+        if unknown := [path for path in sizes if path not in known]:
+            takers = f"only the spaces at {known} take it" if known else "no space takes it"
+            raise SchemaError(f"got the path {unknown[0]!r}, but {takers}", "Correct the path, or leave it out.", name)
+
+
+def _places(space: Any, path: str) -> Iterator[tuple[str, str]]:
+    """The name of each maximum that a part of `space` takes, with that part's path."""
     from gymnasium import spaces
 
-    maxima = {
-        "max_length": max_length,
-        "max_nodes": max_nodes,
-        "max_edges": max_edges,
-        "max_bytes": max_bytes,
-    }
-    unused = set(fields or ())
+    parts: Mapping[str, Any] = {}
+    if isinstance(space, spaces.Dict):
+        parts = space.spaces
+    elif isinstance(space, spaces.Tuple | spaces.OneOf):
+        parts = {f"item{i}": part for i, part in enumerate(space.spaces)}
+    elif isinstance(space, spaces.Sequence):
+        yield "max_length", path
+        parts = {"item": space.feature_space}
+    elif isinstance(space, spaces.Graph):
+        yield from (("max_nodes", path), ("max_edges", path))
+        parts = {"nodes": space.node_space, "edges": space.edge_space}
+    elif isinstance(space, spaces.Space) and space.dtype is not None and space.dtype.kind == "U":
+        yield "max_bytes", path
+    for name, part in parts.items():
+        yield from _places(part, join(path, name))
+
+
+def convert_space(
+    space: Any, path: str, maxima: Mapping[str, Any], fields: Mapping[str, Schema] | None = None
+) -> Schema:
+    """`schema_from_space` for the space at `path`. `maxima` has its `overflow` too, and may name other spaces."""
+    from gymnasium import spaces
+
+    unused, overflow = set(fields or ()), overflow_argument(maxima.get("overflow", "error"))
 
     def given(name: str, path: str) -> int | None:
-        value = maxima[name]
+        value = maxima.get(name)
         return value.get(path) if isinstance(value, Mapping) else value
 
     def needed(name: str, space: Any, path: str) -> int:
@@ -103,95 +147,3 @@ def schema_from_space(
     if unused:
         raise SchemaError(f"the space has no part at {sorted(unused)}", "Correct the path.", "fields")
     return schema
-
-
-def space_form(space: Any, clip: bool = False) -> Callable[[Any], Any]:
-    """Compile a function from an unpadded value to the form of `space`'s own samples.
-
-    With `clip`, every `Box` part is held to its bounds. What the space does not describe passes unchanged.
-    """
-    if not hasattr(space, "np_random"):
-        return _unchanged
-    from gymnasium import spaces
-
-    if isinstance(space, spaces.Dict):
-        named = {key: space_form(part, clip) for key, part in space.spaces.items()}
-        return _for(dict, lambda value: {key: named.get(key, _unchanged)(v) for key, v in value.items()})
-    if isinstance(space, spaces.Tuple | spaces.OneOf):
-        forms = [space_form(part, clip) for part in space.spaces]
-        if isinstance(space, spaces.OneOf):
-            return _for(tuple, lambda value: (np.int64(value[0]), forms[value[0]](value[1])))
-        return _for(tuple, lambda value: tuple(form(v) for form, v in zip(forms, value, strict=True)))
-    if isinstance(space, spaces.Sequence):
-        if space.stack:
-            return _stack_form(space.feature_space, clip)
-        item = space_form(space.feature_space, clip)
-        return _for(list | np.ndarray, lambda value: tuple(map(item, value)))
-    if isinstance(space, spaces.Graph):
-        nodes, edges = _stack_form(space.node_space, clip), _stack_form(space.edge_space, clip)
-
-        def graph(value: dict[str, Any]) -> Any:
-            if not len(value["links"]):
-                return spaces.GraphInstance(nodes(value["nodes"]), None, None)
-            return spaces.GraphInstance(nodes(value["nodes"]), edges(value["edges"]), value["links"])
-
-        return _for(dict, graph)
-    return array_form(space, clip)
-
-
-def array_form(space: Any, clip: bool) -> Callable[[Any], Any]:
-    """`space_form` for a space of numbers. It takes a stack of values too."""
-    dtype = getattr(space, "dtype", None)
-    if dtype is None or dtype.kind not in "biuf":
-        return _unchanged
-    bounded = clip and hasattr(space, "low")
-
-    def form(value: Any) -> Any:
-        if not isinstance(value, np.ndarray | np.generic):
-            return value
-        if bounded:
-            # A ragged value in a Box of its largest shape meets the bounds of the places that it fills.
-            filled = tuple(map(slice, value.shape[value.ndim - space.low.ndim :]))
-            value = np.clip(value, space.low[filled], space.high[filled])
-        if value.dtype == dtype:
-            return value
-        converted = value.astype(dtype)
-        return converted if dtype.kind == "f" or np.array_equal(converted, value) else value
-
-    if hasattr(space, "low") and space.shape == ():
-        return lambda value: np.asarray(form(value))
-    return form
-
-
-def _stack_form(item: Any, clip: bool) -> Callable[[Any], Any]:
-    """`space_form` for values of `item` that Gymnasium stacks: dicts and tuples of arrays, else a tuple."""
-    from gymnasium import spaces
-    from gymnasium.vector.utils import concatenate, create_empty_array
-
-    one = space_form(item, clip)
-    parts: Any = getattr(item, "spaces", ())
-    if isinstance(item, spaces.Dict):
-        parts = {key: _stack_form(part, clip) for key, part in parts.items()}
-    elif isinstance(item, spaces.Tuple):
-        parts = [_stack_form(part, clip) for part in parts]
-
-    def form(value: Any) -> Any:
-        if isinstance(value, list):
-            empty: Any = create_empty_array(item, len(value))
-            return concatenate(item, [one(v) for v in value], empty) if value else empty
-        if isinstance(item, spaces.Dict):
-            return {key: parts.get(key, _unchanged)(v) for key, v in value.items()}
-        if isinstance(item, spaces.Tuple):
-            return tuple(part(v) for part, v in zip(parts, value, strict=True))
-        return one(value)
-
-    return _unchanged if item is None else form
-
-
-def _for(kind: Any, form: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`form` for values of `kind`; a schema that departs from the space gives others."""
-    return lambda value: form(value) if isinstance(value, kind) else value
-
-
-def _unchanged(value: Any) -> Any:
-    return value

@@ -40,6 +40,11 @@ def test_crops_are_reported(command):
     assert "was cropped" in out
 
 
+def test_a_mistyped_path_is_named_with_those_that_exist(command):
+    status, _, err = command("plan", *sets('schema.max_nodes={ "observation.grpah" = 20 }'))
+    assert status == 2 and "schema.max_nodes: got the path 'observation.grpah'" in err and "observation.graph" in err
+
+
 def test_a_batch_too_large_to_allocate_still_has_a_plan_but_does_not_train(command):
     huge = sets("batch.T=1e6", "batch.B=1e6")
     status, out, _ = command("plan", *huge)

@@ -1,14 +1,16 @@
 """Every Gymnasium space, nested, against its own samples."""
 
 import copy
+import re
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import rlbuffers as rb
-from rlbuffers.schema.spaces import space_form
+from rlbuffers.schema.space_forms import space_form
 
 BOX, DISCRETE = spaces.Box(-1, 1, (2,)), spaces.Discrete(3, start=-1)
 SPACES = [
@@ -69,11 +71,58 @@ def test_maxima_and_fields_by_path():
         (spaces.Space(dtype=str), {}, "needs max_bytes"),
         (spaces.Dict(a=spaces.Space()), {}, "^a: no field is known"),
         (BOX, {"fields": {"typo": None}}, "no part at.*typo"),
+        (BOX, {"overflow": "corp"}, "^overflow: got the str 'corp'"),
+        (spaces.Dict(note=spaces.Text(9)), {"max_bytes": {"ntoe": 4}}, r"^max_bytes: .*'ntoe'.*\['note'\]"),
+        (spaces.Dict(note=spaces.Text(9)), {"max_length": {"note": 4}}, "^max_length: .*no space takes it"),
     ],
 )
-def test_a_space_that_says_too_little(space, options, message):
+def test_what_is_missing_or_mistyped_is_named(space, options, message):
     with pytest.raises(rb.SchemaError, match=message):
         rb.schema_from_space(space, **options)
+
+
+class Notes(gymnasium.Env):
+    observation_space = spaces.Dict(note=spaces.Text(9), rows=spaces.Tuple([spaces.Sequence(spaces.Text(9))]))
+    action_space = spaces.Graph(spaces.Dict(name=spaces.Text(9)), None)
+
+    def reset(self, *, seed=None, options=None):
+        return {"note": "a", "rows": ((),)}, {}
+
+
+class NotesForOne:
+    """The same as a PettingZoo parallel environment."""
+
+    possible_agents = agents = ("one",)
+
+    def observation_space(self, agent):
+        return Notes.observation_space
+
+    def action_space(self, agent):
+        return Notes.action_space
+
+    def reset(self, seed=None, options=None):
+        return {"one": Notes().reset()[0]}, {"one": {}}
+
+    def step(self, actions):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda maxima: rb.SerialSampler(Notes, None, rb.BatchSpec(1, 1), maxima=maxima),
+        lambda maxima: rb.SerialSampler(NotesForOne, None, rb.BatchSpec(1, 1), maxima=maxima),
+        lambda maxima: rb.VectorEnv([Notes], maxima=maxima, start_method="fork"),
+    ],
+    ids=["sampler", "agents", "vector environment"],
+)
+def test_one_set_of_maxima_serves_the_observation_and_the_action(make):
+    texts = ["observation.note", "observation.rows.item0.item", "action.nodes.name"]
+    maxima = {"max_nodes": 3, "max_edges": {"action": 3}, "max_length": {"observation.rows.item0": 2}}
+    make({**maxima, "max_bytes": dict.fromkeys(texts, 4)}).close()
+    for wrong in ("observation.ntoe", "note", "action.note", "observation.rows.item0"):
+        with pytest.raises(rb.SchemaError, match=re.escape(f"{wrong!r}, but only the spaces at {texts}")):
+            make({**maxima, "max_bytes": {wrong: 4}})
 
 
 def test_clipping_reaches_nested_and_ragged_boxes():

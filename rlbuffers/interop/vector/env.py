@@ -24,9 +24,10 @@ from rlbuffers.interop.vector.spaces import check_observation_mode, common_space
 from rlbuffers.interop.vector.team import CLOSING, Results, Team, TeamOptions
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import attributes
-from rlbuffers.schema import Schema, as_field, schema_from_space
+from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site, plain_rows
-from rlbuffers.schema.spaces import space_form
+from rlbuffers.schema.space_forms import space_form
+from rlbuffers.schema.spaces import check_paths, convert_space
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
@@ -94,6 +95,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             self.single_action_space = common_space("action_space", [each.action_space for each in team.descriptions])
             self.action_space = batch_space(self.single_action_space, self.num_envs)
             self._plain_actions = iterate.dispatch(type(self.action_space)) is iterate.dispatch(spaces.Box)
+            check_paths(self._maxima, lambda name: [getattr(self, f"single_{name}_space")])
             space, declared = self.single_observation_space, given.get("observation")
             observations = Observations(space, declared, self._maxima, padded, self.num_envs)
             self.schema = {"observation": observations.schema, "action": given.get("action")}
@@ -227,7 +229,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if self._plain_actions and type(actions) is np.ndarray and actions.ndim:
             rows: Any = actions
         elif isinstance(actions, tuple | Mapping) and _has_buffers(actions):
-            schema = self.schema["action"] or schema_from_space(self.single_action_space, path="action", **self._maxima)
+            schema = self.schema["action"] or convert_space(self.single_action_space, "action", self._maxima)
             form = space_form(self.single_action_space)
             rows = list(map(form, plain_rows(as_field(schema), count, actions, Site("action", self._team.crops))))
         else:

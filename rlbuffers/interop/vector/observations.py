@@ -17,10 +17,11 @@ from rlbuffers.buffers.allocate import allocate
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join, tree_map
-from rlbuffers.schema import Array, Schema, as_field, schema_from_space
+from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Field, Site, blank
-from rlbuffers.schema.spaces import space_form
+from rlbuffers.schema.space_forms import space_form
+from rlbuffers.schema.spaces import convert_space
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Observations:
         self._shared: list[_Shared] = []
         self._mailed: list[_Mailed] = []
         if padded and schema is None:
-            schema = schema_from_space(space, path="observation", **maxima)
+            schema = convert_space(space, "observation", maxima)
         self.schema = schema
         if padded and not _is_fixed(schema):
             self._form = self._share(as_field(schema, "observation"), "observation")
@@ -96,7 +97,7 @@ class Observations:
         outcomes: list[Any] = []
         for maxima in ({}, self._maxima):
             try:
-                outcomes.append(as_field(schema_from_space(space, path=path, **maxima)))
+                outcomes.append(as_field(convert_space(space, path, maxima)))
             except SchemaError as error:
                 outcomes.append(str(error))
                 failure = error

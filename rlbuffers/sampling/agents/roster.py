@@ -15,7 +15,7 @@ from rlbuffers.sampling.agents.schema import complete_agent_schema, distinct, ha
 from rlbuffers.schema import Array, OneOf, Schema
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site
-from rlbuffers.schema.spaces import space_form
+from rlbuffers.schema.space_forms import space_form
 
 _REWARD = Array((), "float64")
 

@@ -11,8 +11,9 @@ import numpy as np
 from rlbuffers.buffers.agents import OBSERVATION, OUTCOME
 from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
 from rlbuffers.sampling.describe import PARTS, observed_schema
-from rlbuffers.schema import Array, Maybe, OneOf, Ragged, Schema, schema_from_space
+from rlbuffers.schema import Array, Maybe, OneOf, Ragged, Schema
 from rlbuffers.schema.per_agent import PerAgent
+from rlbuffers.schema.spaces import check_paths, convert_space
 
 
 class _Unlike(Exception):
@@ -57,9 +58,10 @@ def complete_agent_schema(
         fix = "Give the most that are there at once: maxima={'max_agents': ...}."
         raise SchemaError("the environment has no possible_agents", fix, "max_agents")
     count = whole_number("max_agents", count)
+    check_paths(maxima, spaces)
 
     def from_spaces(name: str) -> Schema:
-        kinds = [schema_from_space(space, path=name, **maxima) for space in spaces(name)]
+        kinds = [convert_space(space, name, maxima) for space in spaces(name)]
         with contextlib.suppress(_Unlike):
             return _merged(kinds, dense=name == "action")
         if possible is None:

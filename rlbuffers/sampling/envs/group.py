@@ -26,7 +26,7 @@ from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site
-from rlbuffers.schema.spaces import array_form, space_form
+from rlbuffers.schema.space_forms import array_form, space_form
 
 Observe = Callable[[Any, Any], Any]
 

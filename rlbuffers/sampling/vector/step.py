@@ -28,7 +28,7 @@ from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import Record
-from rlbuffers.schema.spaces import array_form, space_form
+from rlbuffers.schema.space_forms import array_form, space_form
 
 _STRIDE, _OBJECT = int(KEY_STRIDE), np.dtype(object)
 _FLAG, _REWARD, _STORED_REWARD = Array((), "bool"), Array((), "float64"), Array((), "float32")
