@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.errors import SchemaError, as_int
 from rlbuffers.core.tree import is_tensor, leaves, namespace, tree_map
 
 
 class Padded(NamedArrayTuple):
     """`values` [..., width, ...], of which each row's first `length` [...] entries are real.
 
-    `axes` are the axes that vary, counted after the leading ones. With several, `length` has one more axis
+    `axes` are the axes that vary, counted from 0 after the leading ones. With several, `length` has one more axis
     at its end, with an entry for each. `values` may be a nest of arrays. Indexing goes over leading axes.
 
     >>> Padded(np.array([[1, 2, 0], [3, 0, 0]]), np.array([2, 1])).mask.tolist()
@@ -25,7 +25,7 @@ class Padded(NamedArrayTuple):
     _fields = ("values", "length")
     axes: tuple[int, ...] = (0,)
 
-    def __new__(cls, values: Any, length: Any, axes: Sequence[int] = (0,)) -> Self:
+    def __new__(cls, values: Any, length: Any, axes: int | Iterable[int] = (0,)) -> Self:
         if isinstance(values, list):
             values = _rectangular(values, "values")
         if not hasattr(length, "shape"):
@@ -33,7 +33,7 @@ class Padded(NamedArrayTuple):
             if first is not None and is_tensor(first):
                 length = namespace(first).as_tensor(length, device=first.device)
         node = tuple.__new__(cls, (values, length))
-        node.__dict__["axes"] = tuple(axes)
+        node.__dict__["axes"] = _checked_axes(axes)
         return node
 
     @property
@@ -84,6 +84,17 @@ class Padded(NamedArrayTuple):
                 "Make it with rb.allocate to have plain values padded.",
             )
         return list(value)
+
+
+def _checked_axes(axes: Any) -> tuple[int, ...]:
+    if type(axes) is tuple and axes == (0,):
+        return (0,)
+    given = [as_int(axis) for axis in (axes if np.iterable(axes) else [axes])]
+    valid = sorted({axis for axis in given if axis is not None and axis >= 0})
+    if not valid or valid != given:  # a negative one would be taken for a leading axis
+        fix = "Count them from 0 after the leading axes, in ascending order."
+        raise SchemaError(f"got {axes!r}", fix, "Padded.axes")
+    return tuple(valid)
 
 
 def _rectangular(value: Any, name: str) -> np.ndarray:

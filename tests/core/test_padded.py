@@ -36,3 +36,10 @@ def test_without_a_schema_it_takes_only_its_like():
 def test_values_and_lengths_that_disagree(values, length):
     with pytest.raises(rb.SchemaError, match="got"):
         rb.unpad(rb.Padded(values, length))
+
+
+def test_axes_count_from_the_first_after_the_leading_ones():
+    assert rb.Padded(np.zeros((2, 2, 3)), [3, 1], axes=1).mask.tolist() == [[True] * 3, [True, False, False]]
+    for wrong in ((-1,), (), (0, 0), (1, 0), (0.5,)):
+        with pytest.raises(rb.SchemaError, match=r"Padded\.axes"):
+            rb.Padded(np.zeros((2, 2, 3)), [3, 1], axes=wrong)
