@@ -12,7 +12,7 @@ import numpy as np
 from rlbuffers.buffers.arena import Arena
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing, share_through_multiprocessing
 from rlbuffers.core.errors import MemoryLimitError, whole_number
-from rlbuffers.core.machine import available_memory
+from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import leaves, named_leaves, tree_map, with_leaves
 from rlbuffers.schema.binding import binding_of
@@ -20,7 +20,6 @@ from rlbuffers.schema.field import Schema, Site, Slot
 from rlbuffers.schema.record import as_field
 
 ALIGNMENT = 64  # a cache line
-_UNCHECKED_BYTES = 1 << 24  # less than this is not worth asking the system about
 
 
 def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = False) -> Any:
@@ -60,7 +59,7 @@ def nbytes(slots: Any) -> int:
 def check_memory(slots: Any, fix: str = "Lower the leading sizes or the maxima, or use a narrower dtype.") -> None:
     """Refuse a layout that would not fit, since the system would grant it and then kill the process."""
     needed = nbytes(slots)
-    if needed > _UNCHECKED_BYTES and needed > (free := available_memory()):
+    if needed > UNCHECKED_BYTES and needed > (free := available_memory()):
         path, slot = max(named_leaves(slots), key=lambda named: _aligned_bytes(named[1]))
         raise MemoryLimitError(
             f"This buffer needs {format_bytes(needed)}, but {format_bytes(free)} is available. The largest array"

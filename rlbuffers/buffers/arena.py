@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.core.errors import MemoryLimitError, RLBuffersError
-from rlbuffers.core.machine import available_memory
+from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
 from rlbuffers.core.text import format_bytes
 
 # A memfd has no name to unlink and does not count against /dev/shm. Without one, memory is shared by name.
@@ -23,7 +23,6 @@ USE_MEMFD = (
     and os.path.isdir("/proc/self/fd")
     and os.environ.get("RLBUFFERS_MEMFD", "").strip() != "0"
 )
-_UNCHECKED_BYTES = 1 << 24
 
 _mapped: weakref.WeakValueDictionary[str, Arena] = weakref.WeakValueDictionary()
 
@@ -152,7 +151,7 @@ def _reserve(descriptor: int, size: int) -> None:
     """Claim the pages now: a write beyond what the file system has would be a bus error."""
     os.ftruncate(descriptor, size)
     if hasattr(os, "posix_fallocate"):
-        if size > _UNCHECKED_BYTES and size > (free := available_memory()):  # claiming them could get us killed
+        if size > UNCHECKED_BYTES and size > (free := available_memory()):  # claiming them could get us killed
             raise MemoryLimitError(
                 f"A shared buffer needs {format_bytes(size)}, but {format_bytes(free)} is available. Lower the sizes."
             )

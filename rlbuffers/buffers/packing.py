@@ -11,7 +11,7 @@ from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.text import describe
+from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import as_numpy, is_tensor, leaves, named_leaves, namespace, put, tree_map, with_leaves
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.cast import to_numbers
@@ -74,8 +74,8 @@ def unpack(values: Any, like: Padded) -> Padded:
             raise SchemaError(f"got {describe(array)}, but `like` has {total} real entries", fix, "values")
 
     originals, binding = leaves(like.values), binding_of(like)
-    alike = [(_dtype(a), tuple(a.shape[1:])) for a in arrays] == [
-        (_dtype(o), tuple(_varying_first(o, like).shape[lead + count :])) for o in originals
+    alike = [(dtype_name(a.dtype), tuple(a.shape[1:])) for a in arrays] == [
+        (dtype_name(o.dtype), tuple(_varying_first(o, like).shape[lead + count :])) for o in originals
     ]
     # Only where there are as many axes as before is it known where the varying ones go.
     axes = like.axes if all(a.ndim - 1 + count > max(like.axes) for a in arrays) else tuple(range(count))
@@ -115,7 +115,3 @@ def _pack_within(node: Any) -> Any:
     if isinstance(node, NamedArrayTuple):  # made anew, since with packed members it no longer follows its schema
         return node._make(map(_pack_within, node))
     return tree_map(_pack_within, node, stop=NamedArrayTuple) if isinstance(node, tuple | list | Mapping) else node
-
-
-def _dtype(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")

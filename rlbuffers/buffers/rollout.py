@@ -128,6 +128,7 @@ class Rollout:
         return self._held
 
     def _expire(self) -> None:
+        """For the sampler, just before it reuses the memory."""
         self._held = None
 
     @property

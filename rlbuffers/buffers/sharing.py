@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing import reduction
 from typing import Any
 
@@ -135,7 +135,7 @@ def _describe(node: Any) -> Any:
         return {"padded": _describe(node.values), "axes": node.axes}
     if isinstance(node, NamedArrayTuple):
         return {"name": type(node).__name__, "fields": node._fields, "members": [_describe(m) for m in node]}
-    if isinstance(node, dict):
+    if isinstance(node, Mapping):
         return {"keys": list(node), "members": [_describe(member) for member in node.values()]}
     if isinstance(node, tuple | list):
         return [_describe(member) for member in node]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 from urllib.parse import quote, unquote
 
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.text import format_bytes, format_table
+from rlbuffers.core.text import dtype_name, format_bytes, format_table
 
 
 class Binding(Protocol):
@@ -158,7 +158,7 @@ class NamedArrayTuple(tuple[Any, ...]):
 def _outline(node: Any) -> Any:
     if isinstance(node, NamedArrayTuple):
         return {name: _outline(member) for name, member in node._items()}
-    return tuple(getattr(node, "shape", ())), str(getattr(node, "dtype", None)).removeprefix("torch.")
+    return tuple(getattr(node, "shape", ())), dtype_name(getattr(node, "dtype", None))
 
 
 _types: dict[str, type[NamedArrayTuple]] = {}

@@ -1,4 +1,4 @@
-"""Every error that the library raises on purpose."""
+"""The library's errors, and the common checks of arguments and extras that raise them."""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
-"""Formatting shared by printed buffers and error messages."""
+"""Formatting shared by printed buffers and error messages, and the decoding of text files."""
 
 from __future__ import annotations
 
+import codecs
+import json
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -29,3 +31,19 @@ def describe(value: Any) -> str:
     if getattr(value, "ndim", 0) and hasattr(value, "dtype"):
         return f"an array of shape {tuple(value.shape)} and dtype {value.dtype}"
     return f"the {type(value).__name__} {reprlib.repr(value)}"
+
+
+def dtype_name(dtype: Any) -> str:
+    """One name for a NumPy dtype and for torch's of the same kind."""
+    return str(dtype).removeprefix("torch.")
+
+
+def decode(data: bytes) -> tuple[str, bool]:
+    """A file's text, and whether its encoding is a guess: what is not UTF-8, -16 or -32 is taken for Windows-1252.
+
+    A last character that is only half there is left out.
+    """
+    try:
+        return codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data), False
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace"), True

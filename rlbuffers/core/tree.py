@@ -92,6 +92,16 @@ def _maker(tree: Any) -> Callable[[list[Any]], Any]:
     return (lambda parts: type(tree)(*parts)) if hasattr(tree, "_fields") else type(tree)
 
 
+def is_named(value: Any) -> bool:
+    """Whether `value` is a namedtuple or a namedarraytuple."""
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def named_as_dict(value: Any) -> Any:
+    """A namedtuple or a namedarraytuple as a dict of its members. Anything else is returned as it is."""
+    return dict(zip(value._fields, value, strict=True)) if is_named(value) else value
+
+
 def merge_axes(tree: Any, count: int = 2) -> Any:
     """The first `count` axes of every leaf as one; a view where the leaf is contiguous."""
     return tree_map(lambda x: x.reshape(int(np.prod(x.shape[:count])), *x.shape[count:]), tree)

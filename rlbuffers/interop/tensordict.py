@@ -18,7 +18,7 @@ from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import ConfigError, SchemaError, require, whole_number
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.text import describe
+from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import is_tensor, join, leaves, named_leaves, with_leaves
 from rlbuffers.schema import Array, Field, Ragged, Schema, Sequence, as_field
 from rlbuffers.schema.binding import bind, binding_of
@@ -31,7 +31,7 @@ TAG = "_rlbuffers"
 Shape = tuple[int, ...]
 
 
-def to_tensordict(tree: Any, batch_dims: int | None = None, *, tensors_only: bool = False) -> Any:
+def to_tensordict(tree: Any, *, batch_dims: int | None = None, tensors_only: bool = False) -> Any:
     """A buffer, or any nest of arrays or tensors, as a `TensorDict` over the same memory.
 
     Its batch size is the buffer's leading axes. For a nest with no schema, it is the axes that all its arrays share,
@@ -295,5 +295,5 @@ def _check_tensor(entry: Any, slot: Slot, site: Site, trimmed: bool) -> None:
 
 def _dtype(tensor: Any) -> np.dtype:
     """float32 stands in for the narrow floats that NumPy lacks."""
-    name = str(tensor.dtype).removeprefix("torch.")
+    name = dtype_name(tensor.dtype)
     return np.dtype("float32" if tensor.is_floating_point() and name not in ("float16", "float64") else name)

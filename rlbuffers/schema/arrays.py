@@ -12,18 +12,10 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.text import describe
+from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.schema.binding import bind, checked_lengths, plain, real_part
 from rlbuffers.schema.cast import cast, to_numbers
-from rlbuffers.schema.field import (
-    COUNT,
-    Field,
-    Site,
-    Slot,
-    columns_of,
-    overflow_argument,
-    size_argument,
-)
+from rlbuffers.schema.field import COUNT, Field, Site, Slot, columns_of, overflow_argument, size_argument
 from rlbuffers.schema.limits import MAX_RANK
 
 
@@ -193,7 +185,7 @@ def batch_array(batch: Any, count: int, site: Site) -> np.ndarray:
 
 def dtype_argument(dtype: Any) -> np.dtype:
     try:
-        result = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+        result = np.dtype(dtype_name(dtype) if type(dtype).__module__ == "torch" else dtype)
     except (TypeError, ValueError, SyntaxError):
         result = np.dtype(object)
     widest = 16 if result.kind == "c" else 8

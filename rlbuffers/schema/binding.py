@@ -72,8 +72,8 @@ class Binding:
 
     def write_member(self, node: Any, name: str, value: Any) -> None:
         """`node[name] = value`. A record's other members are left alone, as others may be writing to them."""
-        if hasattr(self.field, "only"):
-            record = self.field.only(name)
+        if hasattr(self.field, "member_record"):
+            record = self.field.member_record(name)
             part = namedarraytuple("Buffer", [name])(node[name])
             Binding(record, self.site).write(part, ..., {record.keys[0]: value})
         else:
@@ -81,8 +81,8 @@ class Binding:
 
     def _stage(self, value: Any, picked: tuple[int, ...]) -> tuple[list[np.ndarray], tuple[int, ...]]:
         """The checked, padded arrays of `value`, and their leading shape."""
-        if isinstance(value, int | float | np.number | np.bool_) and hasattr(self.field, "spread"):
-            value, picked = self.field.spread(value, self.site), ()
+        if isinstance(value, int | float | np.number | np.bool_) and hasattr(self.field, "value_filled_with"):
+            value, picked = self.field.value_filled_with(value, self.site), ()
         if not picked:
             return self._uncounted_if_refused(self._stage_row, value), ()
         try:

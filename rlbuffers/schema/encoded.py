@@ -15,10 +15,9 @@ from rlbuffers.schema.arrays import Ragged, dtype_argument
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Field, Schema, Site, columns_of, overflow_argument, plain_rows, size_argument
+from rlbuffers.schema.limits import MAX_RANK
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.sequence import row_by_row
-
-_NUMPY_MAX_RANK = 64
 
 
 class CustomField(Field):
@@ -155,7 +154,7 @@ class AnyShape(CustomField):
         parts = [row_by_row(column, count, site) for column in columns_of(batch, "values", "shape") or [batch]]
         rows = parts[0]
         if len(parts) == 2:
-            shapes = plain_rows(Ragged(_NUMPY_MAX_RANK, "int32"), count, parts[1], site.child("shape"))
+            shapes = plain_rows(Ragged(MAX_RANK, "int32"), count, parts[1], site.child("shape"))
             rows = [
                 _shaped(to_numbers(v, site), s, site, row) for row, (v, s) in enumerate(zip(rows, shapes, strict=True))
             ]

@@ -12,13 +12,13 @@ import numpy as np
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor, join, tree_map
+from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, named_as_dict, tree_map
 from rlbuffers.schema.arrays import Array, Ragged
 from rlbuffers.schema.binding import binding_of, unpad
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.choices import Maybe
 from rlbuffers.schema.encoded import AnyShape, Text
-from rlbuffers.schema.field import Schema, Site
+from rlbuffers.schema.field import Schema, Site, overflow_argument
 from rlbuffers.schema.graph import PARTS, Graph
 from rlbuffers.schema.limits import MAX_DEPTH, MAX_RANK, check_nesting
 from rlbuffers.schema.record import Record, as_field
@@ -34,13 +34,13 @@ def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overfl
     >>> schema_from_examples([{"x": np.zeros((2, 4))}, {"x": np.zeros((5, 4))}])
     {'x': Ragged(max_shape=(5, 4), dtype='float64')}
     """
-    one_value = isinstance(values, Mapping | str) or hasattr(values, "_fields") or not np.iterable(values)
+    one_value = isinstance(values, Mapping | str) or is_named(values) or not np.iterable(values)
     if one_value or not (values := list(values)):
         raise SchemaError("got no list of examples", "Give one or more: schema_from_examples([value]).")
     if not (isinstance(headroom, numbers.Real) and 1 <= float(headroom) < math.inf):
         raise SchemaError(f"got {headroom!r}", "Give a factor of at least 1.", "headroom")
     check_nesting(values, MAX_DEPTH + MAX_RANK, path="an example")  # an array may be written as lists
-    schema = _Inference(headroom, overflow).schema(values, "")
+    schema = _Inference(headroom, overflow_argument(overflow)).schema(values, "")
     as_field(schema)
     return schema
 
@@ -56,8 +56,8 @@ def schema_from_batch(batch: Any, path: str) -> Schema:
             return Ragged(values.shape[1:], values.dtype, batch.axes)
         items = tree_map(lambda leaf: leaf[0], batch.values)
         return Sequence(schema_from_batch(items, path), batch.widths[0])
-    if isinstance(batch, Mapping) or hasattr(batch, "_fields"):
-        return {key: schema_from_batch(part, join(path, key)) for key, part in _named(batch).items()}
+    if isinstance(batch, Mapping) or is_named(batch):
+        return {key: schema_from_batch(part, join(path, key)) for key, part in named_as_dict(batch).items()}
     if isinstance(batch, tuple):
         return tuple(schema_from_batch(part, join(path, f"item{i}")) for i, part in enumerate(batch))
     if batch is None:
@@ -68,6 +68,8 @@ def schema_from_batch(batch: Any, path: str) -> Schema:
 
 
 class _Inference:
+    """`schema` finds the kind of the values, and hands them to the method `of_<kind>`."""
+
     def __init__(self, headroom: float, overflow: str) -> None:
         self.headroom, self.overflow = headroom, overflow
 
@@ -92,7 +94,7 @@ class _Inference:
         return getattr(self, f"of_{kinds.pop()}")(values, path)
 
     def of_dict(self, values: list[Any], path: str) -> Schema:
-        dicts = [_named(value) for value in values]
+        dicts = [named_as_dict(value) for value in values]
         keys = dict.fromkeys(key for value in dicts for key in value)
         return {key: self.schema([value.get(key) for value in dicts], join(path, key)) for key in keys}
 
@@ -149,8 +151,8 @@ class _Inference:
 def _kind(value: Any) -> str:
     if binding_of(value):
         return "buffer"
-    if isinstance(value, Mapping) or hasattr(value, "_fields"):
-        keys = {"links" if key == "edge_links" else key for key in _named(value)}
+    if isinstance(value, Mapping) or is_named(value):
+        keys = {"links" if key == "edge_links" else key for key in named_as_dict(value)}
         return "graph" if keys | {"edges"} == set(PARTS) else "dict"
     if hasattr(value, "edge_index") and hasattr(value, "to_dict"):
         return "graph"
@@ -170,13 +172,9 @@ def _is_numbers(value: Any) -> bool:
     return True
 
 
-def _named(value: Any) -> Mapping[Any, Any]:
-    return value if isinstance(value, Mapping) else dict(zip(value._fields, value, strict=True))
-
-
 def _graph_parts(value: Any, path: str) -> tuple[Any, Any, Any]:
     if isinstance(value, Mapping | tuple):
-        named = _named(value)
+        named = named_as_dict(value)
         return named["nodes"], named.get("edges"), named.get("links", named.get("edge_links"))
     attributes = {k: v for k, v in value.to_dict().items() if k not in ("edge_index", "num_nodes")}
     edges = {key: v for key, v in attributes.items() if key == "edge_attr" or value.is_edge_attr(key)}

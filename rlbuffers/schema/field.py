@@ -72,7 +72,8 @@ class Field:
     """One kind of value. To add a kind, subclass `CustomField`.
 
     A *node* is the field's part of a buffer, in the form of `layout`. A field keeps each argument of its
-    constructor in an attribute of the same name: equality, printing and JSON follow from those.
+    constructor in an attribute of the same name: equality, printing and JSON follow from those. Those
+    attributes, `config` and `from_config` are public. The other members are the library's, and may change.
     """
 
     types: ClassVar[dict[str, type[Field]]] = {}

@@ -11,6 +11,7 @@ from rlbuffers import native
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
+from rlbuffers.core.tree import named_as_dict
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
@@ -85,9 +86,7 @@ class Graph(Field):
 
     def _split(self, value: Any, site: Site) -> tuple[Any, Any, Any]:
         """The nodes, edges and links of any accepted form, with empty lists where there are no edges."""
-        value = plain(value, site)
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            value = dict(zip(value._fields, value, strict=True))
+        value = named_as_dict(plain(value, site))
         if hasattr(value, "to_dict") and hasattr(value, "edge_index"):
             value = self._from_pyg(value, site)
         if not isinstance(value, Mapping) or value.get("nodes") is None:

@@ -10,7 +10,7 @@ from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import join, leaves
+from rlbuffers.core.tree import is_named, join, leaves, named_as_dict
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.field import Field, Schema, Site, blank, row_of
@@ -42,8 +42,7 @@ class Record(Field):
     def __init__(self, members: Mapping[Any, Schema] | tuple[Schema, ...], path: str = "", level: int = 1) -> None:
         if len(members) > MAX_FIELDS:
             raise too_many(path)
-        if isinstance(members, tuple) and hasattr(members, "_fields"):
-            members = dict(zip(members._fields, members, strict=True))
+        members = named_as_dict(members)
         self.members, self.positional = members, isinstance(members, tuple)
         named = members if isinstance(members, Mapping) else {f"item{i}": m for i, m in enumerate(members)}
         self.keys, self.names = tuple(named), tuple(map(str, named))
@@ -77,7 +76,6 @@ class Record(Field):
 
     def split(self, value: Any, site: Site) -> tuple[Any, ...]:
         """The members of a value or a batch, in the order of `keys`."""
-        named = isinstance(value, tuple) and hasattr(value, "_fields")
         if self.positional and isinstance(value, tuple | list) and not isinstance(value, NamedArrayTuple):
             if len(value) != len(self.keys):
                 raise site.error(
@@ -85,7 +83,7 @@ class Record(Field):
                     "Correct the value or the schema.",
                 )
             return tuple(value)
-        if named and not isinstance(value, Padded):
+        if is_named(value) and not isinstance(value, Padded):
             keys = dict(zip(self.names, self.keys, strict=True))
             value = {keys.get(name, name): part for name, part in zip(value._fields, value, strict=True)}
         elif value is None and (site.lenient or not self.keys):
@@ -124,13 +122,13 @@ class Record(Field):
         for (name, field), child, column in zip(self._named(), node, self.split(batch, site), strict=True):
             field.assign(child, count, column, site.child(name))
 
-    def spread(self, number: Any, site: Site) -> Any:
+    def value_filled_with(self, number: Any, site: Site) -> Any:
         """The value that `buffer[index] = number` stands for: the number in every array; 0 empties the rest."""
         members = []
         for name, field in self._named():
             layout = field.layout(site)
             if isinstance(field, Record):
-                members.append(field.spread(number, site.child(name)))
+                members.append(field.value_filled_with(number, site.child(name)))
             elif isinstance(field, Array):
                 members.append(blank(layout, 1)[0] + Array((), field.dtype).fit(number, site.child(name)))
             elif number == 0 or not leaves(layout):
@@ -139,7 +137,7 @@ class Record(Field):
                 raise site.child(name).error(f"got {describe(number)}", "Only 0 empties a field of varying size.")
         return self.join(members)
 
-    def only(self, name: str) -> Record:
+    def member_record(self, name: str) -> Record:
         """The record of one member."""
         place = self.names.index(name)
         return Record({self.keys[place]: self.fields[place]})

@@ -15,13 +15,13 @@ import numpy as np
 
 from rlbuffers.core.errors import MemoryLimitError, SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import join
+from rlbuffers.core.tree import join, named_as_dict
 from rlbuffers.schema.field import Field, Schema
 from rlbuffers.schema.limits import MAX_DEPTH, MAX_FIELDS, MAX_JSON_BYTES, check_nesting
 from rlbuffers.schema.record import Record, as_field
 
 
-def schema_to_json(schema: Schema, indent: int | None = None) -> str:
+def schema_to_json(schema: Schema, *, indent: int | None = None) -> str:
     """A schema as strict JSON text, which `schema_from_json` reads."""
     as_field(schema)
     return json.dumps(to_data(schema), indent=indent, allow_nan=False)
@@ -56,8 +56,7 @@ def to_data(value: Any) -> Any:
         if known.__module__ != type(value).__module__:  # reading it back would give the other class
             raise SchemaError(f"{known.__module__} has a field named {known.__name__} too", "Rename your class.")
         return {"type": type(value).__name__, **{key: to_data(v) for key, v in value.config().items()}}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        value = dict(zip(value._fields, value, strict=True))
+    value = named_as_dict(value)
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value) and not isinstance(value.get("type"), str):
             return {key: to_data(member) for key, member in value.items()}

@@ -6,6 +6,7 @@ import operator
 import os
 import subprocess
 import sys
+import types
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -85,6 +86,7 @@ def test_handles_of_random_views(seed):
     assert_same(rb.unpad(buffer), rows[::-1])
     nest = {"part": buffer.field, "plain": (buffer[1:], None)}
     assert contents(rb.attach(rb.handle(nest))) == contents(nest)
+    assert contents(rb.attach(rb.handle(types.MappingProxyType(nest)))) == contents(nest)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks in /proc and /dev/shm")

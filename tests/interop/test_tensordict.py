@@ -158,13 +158,15 @@ def test_rollouts_and_trimmed_minibatches():
 def test_batch_sizes():
     nest = {"a": np.zeros((4, 2, 3)), "b": np.zeros((4, 2, 3, 5))}
     assert to_tensordict(nest).batch_size == (4, 2, 3)
-    assert to_tensordict(nest, 1).batch_size == (4,)
+    assert to_tensordict(nest, batch_dims=1).batch_size == (4,)
     assert to_tensordict({"a": np.zeros(2), "b": np.zeros(3)}).batch_size == ()
     buffer, values = filled(SCHEMA)
     assert to_tensordict(rb.allocate({"a": rb.Array((3,))}, (4, 2))).batch_size == (4, 2)
-    assert rb.unpad(from_tensordict(to_tensordict(buffer, 1)).note) == [[v["note"] for v in row] for row in values]
+    assert rb.unpad(from_tensordict(to_tensordict(buffer, batch_dims=1)).note) == [
+        [v["note"] for v in row] for row in values
+    ]
     with pytest.raises(rb.ConfigError, match=r"share are \(3, 2\)"):
-        to_tensordict(buffer, 3)
+        to_tensordict(buffer, batch_dims=3)
 
 
 def test_a_tensordict_from_elsewhere_feeds_a_table():

@@ -16,7 +16,7 @@ from rlbuffers.buffers.step import Decision
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.tree import is_module, is_tensor, leaves
 from rlbuffers.interop.rlpyt.buffers import buffer_func, torchify_buffer
-from rlbuffers.interop.rlpyt.samples import agent_step, tell
+from rlbuffers.interop.rlpyt.samples import agent_step, call_if_present
 from rlbuffers.interop.rlpyt.stage import Stage
 from rlbuffers.sampling.pickling import _StartPickler, dumps
 from rlbuffers.schema import as_field
@@ -31,7 +31,7 @@ def act(key: str, step: Any) -> Decision:
 
 
 class Driver:
-    """Calls the agent for the columns that are seated with it in this process, which are consecutive."""
+    """Calls the agent for the `columns` that this process steps, which are consecutive."""
 
     def __init__(self, stage: Stage, agent: Any) -> None:
         self._stage, self._agent = stage, agent
@@ -40,29 +40,30 @@ class Driver:
         _drivers[stage.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._stage, dumps(self._agent, _AgentPickler))
+        return _unpickle_driver, (self._stage, dumps(self._agent, _AgentPickler))
 
-    def seat(self, column: int) -> None:
-        self.columns.append(column)
-
-    def open(self, introduce: bool) -> None:
-        """Once every column is seated. An agent that another driver has introduced is left as it is."""
+    def open(self, initialize: bool) -> None:
+        """Once `columns` is complete. `initialize` is false for an agent that another driver has initialized."""
         stage, own = self._stage, slice(self.columns[0], self.columns[-1] + 1)
         self._current = current = buffer_func(stage.current, lambda array: array[own])
         self._inputs = torchify_buffer((current.observation, current.action, current.reward))
         self._outputs = leaves((current.action, current.agent_info))
         self._decision = Decision(current.action, None if stage.evaluating else {"agent_info": current.agent_info})
-        if introduce:
-            tell(self._agent, "collector_initialize", global_B=stage.global_B, env_ranks=list(stage.ranks[own]))
-            tell(self._agent, "reset")
-            tell(self._agent, "sample_mode", 0)
+        if initialize:
+            call_if_present(
+                self._agent, "collector_initialize", global_B=stage.global_B, env_ranks=list(stage.ranks[own])
+            )
+            call_if_present(self._agent, "reset")
+            call_if_present(self._agent, "sample_mode", 0)
 
     def begin(self, itr: int) -> None:
         if self._stage.evaluating:
-            tell(self._agent, "eval_mode", itr)  # first, so that a recurrent agent puts its sampling state aside
-            tell(self._agent, "reset")
+            call_if_present(
+                self._agent, "eval_mode", itr
+            )  # first, so that a recurrent agent puts its sampling state aside
+            call_if_present(self._agent, "reset")
         else:
-            tell(self._agent, "sample_mode", itr)
+            call_if_present(self._agent, "sample_mode", itr)
 
     def act(self) -> Decision:
         action, agent_info = agent_step(self._call(self._agent.step))
@@ -95,7 +96,7 @@ class Driver:
             if collector.zeroes_inputs or not collector.mid_batch_reset:
                 for array in leaves((current.action, current.reward)):
                     array[index] = 0
-            tell(self._agent, "reset_one", idx=index)
+            call_if_present(self._agent, "reset_one", idx=index)
 
     def _store(self, name: str, batch: Any) -> None:
         field, site = self._fields[name]
@@ -135,5 +136,5 @@ def _shared_tensor(data: bytes, kind: type, requires_grad: bool) -> Any:
     return tensor if kind is type(tensor) else kind(tensor, requires_grad)
 
 
-def _arrive(stage: Stage, agent: bytes) -> Driver:
+def _unpickle_driver(stage: Stage, agent: bytes) -> Driver:
     return Driver(stage, pickle.loads(agent))

@@ -13,7 +13,7 @@ from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core import arraytuple
 from rlbuffers.core.errors import RLBuffersError, SchemaError, whole_number
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor, join, leaves, named_leaves
+from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, leaves, named_leaves
 from rlbuffers.schema.field import Slot
 
 
@@ -29,11 +29,6 @@ def namedarraytuple(
     if return_namedtuple_cls:
         return kind, collections.namedtuple(typename + "_nt" * classname_suffix, kind._fields)
     return kind
-
-
-def is_named(value: Any) -> bool:
-    """Whether `value` is a namedtuple or a namedarraytuple."""
-    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
 def is_namedarraytuple(value: Any) -> bool:
@@ -58,7 +53,7 @@ def namedarraytuple_like(namedtuple_or_class: Any, classname_suffix: bool = Fals
     return namedarraytuple(name, given._fields, classname_suffix=classname_suffix)
 
 
-def rebuilt(node: Any, parts: Iterable[Any]) -> Any:
+def _rebuilt(node: Any, parts: Iterable[Any]) -> Any:
     """A tuple of `node`'s type around other parts."""
     if isinstance(node, arraytuple.NamedArrayTuple):
         return node._like(parts)
@@ -109,7 +104,7 @@ def buffer_func(buffer_: Any, func: Callable[..., Any], *args: Any, **kwargs: An
     if buffer_ is None:
         return None
     if isinstance(buffer_, tuple | list):
-        return rebuilt(buffer_, [buffer_func(part, func, *args, **kwargs) for part in buffer_])
+        return _rebuilt(buffer_, [buffer_func(part, func, *args, **kwargs) for part in buffer_])
     if isinstance(buffer_, Mapping):
         return {key: buffer_func(part, func, *args, **kwargs) for key, part in buffer_.items()}
     return func(buffer_, *args, **kwargs)

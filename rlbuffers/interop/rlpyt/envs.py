@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.tree import leaves
-from rlbuffers.interop.rlpyt.buffers import buffer_func, is_named, torchify_buffer, with_arrays
+from rlbuffers.core.tree import is_named, leaves
+from rlbuffers.interop.rlpyt.buffers import buffer_func, torchify_buffer, with_arrays
 from rlbuffers.interop.rlpyt.records import TrajInfo
-from rlbuffers.interop.rlpyt.samples import env_step, tell
+from rlbuffers.interop.rlpyt.samples import call_if_present, env_step
 from rlbuffers.interop.rlpyt.stage import Stage
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site, blank
@@ -37,12 +37,12 @@ class EnvAdapter:
         self._named_actions = is_named(self._current.action)
         self._only_totals = getattr(stage.TrajInfoCls, "step", None) is TrajInfo.step
         self._finished: list[Finished] = []
-        self._t, self._done, self._over, self._waiting = 0, False, False, False
+        self._t, self._done, self._traj_done, self._waiting = 0, False, False, False
         self._observation = self._blank
         self._traj_info: Any = None
         self._env: Any = stage.make_env()
         if driver is not None:
-            driver.seat(column)
+            driver.columns.append(column)
 
     def reset(self, seed: int | None = None) -> tuple[Any, None]:
         stage, current, b = self._stage, self._current, self.column
@@ -56,9 +56,9 @@ class EnvAdapter:
             if stage.collector.mid_batch_reset:
                 current.restart[b] = self._done
             else:
-                current.restart[b] = self._over or stage.collector.zeroes_inputs
+                current.restart[b] = self._traj_done or stage.collector.zeroes_inputs
                 current.waiting[b] = self._waiting = False
-            self._show(self._env.reset() if self._over else self._observation)
+            self._show(self._env.reset() if self._traj_done else self._observation)
         return None if stage.evaluating else self._observation, None
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
@@ -72,18 +72,18 @@ class EnvAdapter:
         if self._named_actions:
             action = with_arrays(self._current.action, leaves(action))
         reward, env_info = self._advance(action, acted=True)
-        if self._over:
+        if self._traj_done:
             self._finished.append((self._t, b, self._traj_info.terminate(self._observation)))
             self._traj_info = stage.TrajInfoCls()
         elif not self._done:
             self._write_observation(b, self._observation)
-        return None if stage.evaluating else self._observation, reward, self._done, self._over, env_info
+        return None if stage.evaluating else self._observation, reward, self._done, self._traj_done, env_info
 
     def _advance(self, action: Any, acted: bool) -> tuple[Any, Any]:
         """Step the real environment, and count the step. `current` keeps the observation from before it."""
         self._observation, reward, done, env_info = env_step(self._env.step(action))
         self._write_reward(self.column, reward)
-        self._done, self._over = bool(done), bool(getattr(env_info, "traj_done", done))
+        self._done, self._traj_done = bool(done), bool(getattr(env_info, "traj_done", done))
         before = agent_info = None
         if not self._only_totals:  # copies, since a TrajInfo may keep them
             before = self._own(self._current.observation)
@@ -103,31 +103,31 @@ class EnvAdapter:
         stage, env, seed = self._stage, self._env, self._stage.seeds[self.column]
         if seed is not None:
             for target in (env, env.action_space, getattr(env, "observation_space", None)):
-                tell(target, "seed", seed)
+                call_if_present(target, "seed", seed)
         if stage.evaluating:
             return
         self._start()
         if stage.decorrelation:
             for _ in range(np.random.default_rng(seed).integers(stage.decorrelation) + 1):
-                self._wander()
+                self._step_at_random()
 
     def _start(self) -> None:
         self._stage.configure_traj_info()
         self._traj_info = self._stage.TrajInfoCls()
         self._show(self._env.reset())
-        self._forget()
+        self._clear_previous()
 
-    def _wander(self) -> None:
-        """One step at random. A trajectory that ends here is not reported."""
+    def _step_at_random(self) -> None:
+        """A trajectory that ends here is not reported."""
         self._write_action(self.column, action := self._env.action_space.sample())
         self._advance(action, acted=False)
-        if self._over:
+        if self._traj_done:
             self._traj_info = self._stage.TrajInfoCls()
-        self._show(self._env.reset() if self._over else self._observation)
+        self._show(self._env.reset() if self._traj_done else self._observation)
         if self._done:
-            self._forget()
+            self._clear_previous()
 
-    def _forget(self) -> None:
+    def _clear_previous(self) -> None:
         space = self._env.action_space
         null = space.null_value() if hasattr(space, "null_value") else _zeros(self._stage.schema["action"])
         self._write_action(self.column, null)
@@ -136,14 +136,17 @@ class EnvAdapter:
     def begin(self) -> None:
         """Before a batch, or before an evaluation, which starts from new episodes."""
         self._t = 0
-        self._start() if self._stage.evaluating else self._stage.configure_traj_info()
+        if self._stage.evaluating:
+            self._start()
+        else:
+            self._stage.configure_traj_info()
 
     def take_finished(self) -> list[Finished]:
         finished, self._finished = self._finished, []
         return finished
 
     def close(self) -> None:
-        tell(self._env, "close")
+        call_if_present(self._env, "close")
 
 
 def _zeros(schema: Any) -> Any:
@@ -152,11 +155,11 @@ def _zeros(schema: Any) -> Any:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """An rlpyt program has no schema to correct."""
+def without_schema_advice() -> Iterator[None]:
+    """Reword advice about a schema, since an rlpyt program has none to correct."""
     try:
         yield
     except SchemaError as error:
-        if "eclare" in error.fix or "schema" in error.fix or "Maybe" in error.fix:
+        if any(word in error.fix.lower() for word in ("declare", "schema", "maybe")):
             error.fix = "The first step sets each shape and dtype: return the same at every step, as 0.0 for a float."
         raise

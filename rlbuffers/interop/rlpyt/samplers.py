@@ -21,9 +21,9 @@ from rlbuffers.core.tree import leaves
 from rlbuffers.interop.rlpyt import collectors
 from rlbuffers.interop.rlpyt.agents import Driver, act, share_weights
 from rlbuffers.interop.rlpyt.buffers import buffer_from_example, map_example, torchify_buffer, with_arrays
-from rlbuffers.interop.rlpyt.envs import EnvAdapter, Finished, explained
+from rlbuffers.interop.rlpyt.envs import EnvAdapter, Finished, without_schema_advice
 from rlbuffers.interop.rlpyt.records import BatchSpec, TrajInfo
-from rlbuffers.interop.rlpyt.samples import assemble, schema_of, tell, trial_step, value_example
+from rlbuffers.interop.rlpyt.samples import assemble, call_if_present, schema_of, trial_step, value_example
 from rlbuffers.interop.rlpyt.stage import Current, Stage
 from rlbuffers.sampling import samplers
 from rlbuffers.sampling.sampler import Sampler
@@ -109,7 +109,7 @@ class BaseSampler:
         self.agent, self.world_size, self.rank = agent, world_size, rank
         T, B = self.batch_spec
         ranks = range(rank * B, (rank + 1) * B)
-        examples = self._introduce(ranks)
+        examples = self._initialize_agent(ranks)
         parts = {name: examples[name] for name in ("observation", "action", "reward", "agent_info")}
         row = Current(**parts, value=value_example(examples) if bootstrap_value else None, restart=False, waiting=False)
         stage = Stage(
@@ -131,7 +131,7 @@ class BaseSampler:
         )
         stage.configure_traj_info()
         try:
-            with explained():
+            with without_schema_advice():
                 self._training = _Session(self._native, stage, agent, seed, options)
                 if self.eval_n_envs:
                     current = buffer_from_example(row._replace(value=None), self.eval_n_envs, bool(options))
@@ -156,7 +156,7 @@ class BaseSampler:
         pin = cores if can_pin and affinity.get("set_affinity", True) else False
         return {"start_method": self.start_method, "workers": len(cpus), "pin": pin}
 
-    def _introduce(self, ranks: range) -> dict[str, Any]:
+    def _initialize_agent(self, ranks: range) -> dict[str, Any]:
         """Initialize the agent and take the examples, with an environment that is made for the purpose."""
         env, shares = self.EnvCls(**self.env_kwargs), self._native is samplers.CpuSampler
         try:
@@ -169,7 +169,7 @@ class BaseSampler:
             self.agent.initialize(env.spaces, share_memory=shares, global_B=global_B, env_ranks=list(ranks))
             examples = trial_step(self.agent, env, len(ranks))
         finally:
-            tell(env, "close")
+            call_if_present(env, "close")
         if shares:
             share_weights(self.agent)
         return examples
@@ -213,7 +213,7 @@ class BaseSampler:
         """The next `Samples` [T, B] of tensors, in the last ones' memory, and the trajectories that ended in it."""
         session = self._started(self._training)
         current, (agent, env) = session.stage.current, self.samples_np
-        with explained():
+        with without_schema_advice():
             session.begin(itr)
             agent.prev_action[0], env.prev_reward[0] = current.action, current.reward
             stored, finished = session.collect()
@@ -232,7 +232,7 @@ class BaseSampler:
         session, enough = self._started(self._evaluation), self.eval_max_trajectories
         finished: list[Finished] = []
         steps, last = 0, session.stage.max_steps
-        with explained():
+        with without_schema_advice():
             session.begin(itr)
             while steps < last:
                 finished += session.collect()[1]
@@ -303,7 +303,7 @@ class _Session:
 
     def begin(self, itr: int) -> None:
         if self._in_workers:
-            tell(self._agent, "sync_shared_memory")
+            call_if_present(self._agent, "sync_shared_memory")
         self._everywhere("begin", "begin", itr)
 
     def collect(self) -> tuple[Any, list[Finished]]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import named_leaves
-from rlbuffers.interop.rlpyt.buffers import buffer_from_example, buffer_func, is_named, map_example, torchify_buffer
+from rlbuffers.core.tree import is_named, named_leaves
+from rlbuffers.interop.rlpyt.buffers import buffer_from_example, buffer_func, map_example, torchify_buffer
 from rlbuffers.interop.rlpyt.records import AgentSamples, AgentSamplesBsv, EnvSamples, Samples
 from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.field import Site
@@ -68,7 +68,7 @@ def trial_step(agent: Any, env: Any, B: int) -> dict[str, Any]:
     for name, value in (("observation", observation), ("action", action), ("reward", reward)):
         schema_of(value, name)
         inputs.append(torchify_buffer(map_example(lambda array: np.repeat(array[None], B, 0), value)))
-    tell(agent, "reset")
+    call_if_present(agent, "reset")
     with torch.no_grad():
         action, agent_info = agent_step(agent.step(*inputs))
     examples = {
@@ -79,7 +79,7 @@ def trial_step(agent: Any, env: Any, B: int) -> dict[str, Any]:
         "action": _first_row(action, B, "action"),
         "agent_info": _first_row(_or_none(agent_info), B, "agent_info"),
     }
-    tell(agent, "reset")
+    call_if_present(agent, "reset")
     return examples
 
 
@@ -114,7 +114,7 @@ def agent_step(result: Any) -> tuple[Any, ...]:
     return tuple(result)
 
 
-def tell(target: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
+def call_if_present(target: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
     """Call a method that does nothing in rlpyt's base classes, and that a class of one's own may lack."""
     if callable(found := getattr(target, method, None)):
         found(*args, **kwargs)
