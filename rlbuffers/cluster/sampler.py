@@ -11,8 +11,8 @@ from typing import Any, Unpack, cast
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.placement import Bundle, checked_resources, room_for
-from rlbuffers.cluster.pool import RayPool
-from rlbuffers.cluster.weights import ClusterPolicy
+from rlbuffers.cluster.workers.pool import RayPool
+from rlbuffers.cluster.workers.weights import ClusterPolicy
 from rlbuffers.core.errors import ConfigError, real_number, whole_number
 from rlbuffers.sampling.envs.factories import Factory, MakeEnv
 from rlbuffers.sampling.envs.group import Observe

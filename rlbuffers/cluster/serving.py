@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from rlbuffers.cluster.joining import ClusterError, Session, import_paths
-from rlbuffers.cluster.line import Line
-from rlbuffers.cluster.served import ServedReplay, ServedTable, absolute
+from rlbuffers.cluster.served.client import ServedReplay, ServedTable, absolute
+from rlbuffers.cluster.served.connection import Connection
 from rlbuffers.core.errors import ConfigError, real_number, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.replay.header import END
@@ -52,7 +52,10 @@ def serve(
         detached: outlive the caller's process, until a client calls `shutdown`.
         address: the head's "host:port", if this process has not joined a cluster yet and Ray cannot find it.
     """
-    from rlbuffers.cluster.holder import Holder, Settings  # with asyncio, which no sampler's worker should pay for
+    from rlbuffers.cluster.served.actor import (  # with asyncio, which no sampler's worker should pay for
+        Settings,
+        TableActor,
+    )
 
     if type(table) not in (Table, Replay):
         raise ConfigError(f"serve takes an rb.Table or an rb.Replay, and no subclass of them, got {describe(table)}.")
@@ -83,18 +86,18 @@ def serve(
         "enable_task_events": False,
     }
     try:
-        line = Line(session, name, session.ray.remote(Holder).options(**options).remote(settings))
+        connection = Connection(session, name, session.ray.remote(TableActor).options(**options).remote(settings))
     except session.ray.exceptions.ActorAlreadyExistsError:
         raise ConfigError(
             f"A table is served as {name!r} already. Use it with rb.connect({name!r}), end it with that client's "
             "shutdown(), or give another name."
         ) from None
     try:
-        line.ask("open", *_recipe(table, in_file))
-        _kept[identity] = line.actor
-        return _client(line)
+        connection.ask("open", *_recipe(table, in_file))
+        _kept[identity] = connection.actor
+        return _client(connection)
     except BaseException:
-        end(line, identity, last_words=False)
+        end(connection, identity, last_words=False)
         raise
 
 
@@ -111,7 +114,7 @@ def connect(name: str, *, timeout: float = 0.0, address: str | None = None) -> A
                 "Call rb.serve first, or give connect a timeout= to wait for it."
             )
         time.sleep(0.1)
-    return _client(Line(session, name, actor))
+    return _client(Connection(session, name, actor))
 
 
 def reconnect(name: str, identity: str) -> Any:
@@ -122,15 +125,15 @@ def reconnect(name: str, identity: str) -> Any:
     return client
 
 
-def end(line: Line, identity: str, last_words: bool = True) -> None:
+def end(connection: Connection, identity: str, last_words: bool = True) -> None:
     """Return once the name is free."""
     if last_words:
         with contextlib.suppress(ClusterError):
-            line.ask("end")
+            connection.ask("end")
     with contextlib.suppress(ClusterError):
-        line.session.ray.kill(line.actor)
+        connection.session.ray.kill(connection.actor)
         deadline = time.monotonic() + _LEAVING
-        while _find(line.session, line.name) == line.actor and time.monotonic() < deadline:
+        while _find(connection.session, connection.name) == connection.actor and time.monotonic() < deadline:
             time.sleep(0.01)
     _kept.pop(identity, None)
 
@@ -143,9 +146,9 @@ def _find(session: Session, name: str) -> Any:
         return None
 
 
-def _client(line: Line) -> Any:
-    identity, kind, *description = pickle.loads(line.ask("describe"))
-    return (ServedReplay if kind == "Replay" else ServedTable)(line, identity, *description)
+def _client(connection: Connection) -> Any:
+    identity, kind, *description = pickle.loads(connection.ask("describe"))
+    return (ServedReplay if kind == "Replay" else ServedTable)(connection, identity, *description)
 
 
 def _recipe(table: Table | Replay, in_file: bool) -> tuple[Any, ...]:

@@ -71,6 +71,6 @@ class _Flattened:
         return self._arrays[column].reshape(self._count, *self._slots[column].shape)
 
 
-def weight(packed: Any) -> int:
+def array_bytes(packed: Any) -> int:
     """The bytes of a nest's arrays."""
     return sum(leaf.nbytes for leaf in leaves(packed) if isinstance(leaf, np.ndarray))

@@ -22,7 +22,7 @@ from benchmarks.results import Results
 from benchmarks.sampling import SPEED, sampler
 from benchmarks.timing import Timing, progress, repeated
 from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
-from rlbuffers.cluster.wire import weight
+from rlbuffers.cluster.wire import array_bytes
 from rlbuffers.core.machine import usable_cores
 
 ROWS = ("halfcheetah", "traffic", "costs", "table")
@@ -90,8 +90,8 @@ def _traffic(results: Results, node: Node, timing: Timing) -> None:
         for _ in range(timing.rounds):
             before, samples = sum(node.traffic()), running.collect().samples
             crossed.append(sum(node.traffic()) - before)
-            real.append(weight(rb.unpad(samples)))
-            padded.append(weight(samples))
+            real.append(array_bytes(rb.unpad(samples)))
+            padded.append(array_bytes(samples))
     results.compare("graphs: bytes on the link / unpadded rows", crossed, real, most=1.2)
     results.compare("graphs: padded rows / unpadded rows", padded, real)
 
@@ -137,7 +137,7 @@ def _cpu_times(node: Node) -> list[float]:
     """Of the caller and its raylet, which moves the data; of the other node's actors and raylet; of their workers."""
     theirs, near = psutil.Process(node.pid).children(recursive=True), [psutil.Process()]
     near += [each for each in psutil.process_iter() if _name(each) == "raylet" and each not in theirs]
-    actors = [each for each in theirs if _name(each).startswith(("ray::Outpost", "ray::Holder"))]
+    actors = [each for each in theirs if _name(each).startswith(("ray::SamplerActor", "ray::TableActor"))]
     far = actors + [each for each in theirs if _name(each) == "raylet"]
     workers = [worker for actor in actors for worker in actor.children()]
     return [1e6 * sum(sum(each.cpu_times()[:2]) for each in group) for group in (near, far, workers)]

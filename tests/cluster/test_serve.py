@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.cluster.wire import weight
+from rlbuffers.cluster.wire import array_bytes
 from tests.cluster.kit import GRAPH, GRAPHS, Growing, PerNode, job, until
 from tests.sampling.kit import as_bytes
 
@@ -37,7 +37,10 @@ def outcome(use, table):
 
 def crash(client):
     """SIGKILL the table's process, which must be on this node."""
-    os.kill(client._line.session.ray.get(client._line.actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+    os.kill(
+        client._connection.session.ray.get(client._connection.actor.__ray_call__.remote(lambda _: os.getpid())),
+        signal.SIGKILL,
+    )
 
 
 def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
@@ -233,7 +236,7 @@ def test_a_table_comes_back_from_its_checkpoint_and_applies_a_retried_insert_onc
         def insert(rows):
             """The call, as it is repeated when its answer is lost."""
             write, ticket = served._writes.packed([np.array(rows)], len(rows), None), (f"writer {rows}", 0)
-            return lambda: served._line.ask("write", write, weight(write), None, ticket=ticket).tolist()
+            return lambda: served._connection.ask("write", write, array_bytes(write), None, ticket=ticket).tolist()
 
         saved, unsaved = insert([10, 11]), insert([12])
         assert saved() == saved() == [0, 1]

@@ -5,10 +5,10 @@ import pytest
 
 import rlbuffers as rb
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.cluster.keys import Lives
-from rlbuffers.cluster.orders import Freight
 from rlbuffers.cluster.sampler import _sizes
-from rlbuffers.cluster.wire import Wire, weight
+from rlbuffers.cluster.served.keys import Lives
+from rlbuffers.cluster.wire import Wire, array_bytes
+from rlbuffers.cluster.workers.messages import Transfer
 from rlbuffers.core.tree import leaves
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site
@@ -36,12 +36,12 @@ def test_a_rollouts_columns_travel_without_their_padding():
     with rb.SerialSampler(Growing, PerNode(), rb.BatchSpec(64, 5), schema=GRAPHS, seed=0) as sampler:
         rollout, source = sampler.collect(), sampler._collector.storage
     ends, target = rollout._contents.ends, Storage(source.schema, 64, 5, False)
-    parts = [Freight(source).pack(own, [end[2] for end in ends if end[1] in own]) for own in (range(2), range(2, 5))]
+    parts = [Transfer(source).pack(own, [end[2] for end in ends if end[1] in own]) for own in (range(2), range(2, 5))]
     for part in parts:
-        Freight(target).unpack(part)
+        Transfer(target).unpack(part)
     assert whole(rb.Rollout(target, ends, {}, "", 0, 0)) == whole(rollout)
-    real = weight(rb.unpad(rollout.samples)) + weight(rb.unpad(rollout.final_observations().observation))
-    assert real < weight(parts) < 1.15 * real < 0.7 * weight([rollout.samples, rollout.final_observations()])
+    real = array_bytes(rb.unpad(rollout.samples)) + weight(rb.unpad(rollout.final_observations().observation))
+    assert real < array_bytes(parts) < 1.15 * real < 0.7 * weight([rollout.samples, rollout.final_observations()])
 
 
 def test_no_key_of_a_lost_row_reaches_a_later_one():

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.cluster.checkpoints import Checkpoint, Notes
 from rlbuffers.cluster.joining import ClusterError, adopt_paths
-from rlbuffers.cluster.keys import Lives
-from rlbuffers.cluster.line import Again, Answer, Ticket
+from rlbuffers.cluster.served.checkpoints import Checkpoint, Notes
+from rlbuffers.cluster.served.connection import Again, Answer, Ticket
+from rlbuffers.cluster.served.keys import Lives
+from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire
-from rlbuffers.cluster.writes import Write, writes_for
 from rlbuffers.core.errors import MissingKey, RLBuffersError, RowsTimeout, WaitTimeout
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import leaves
@@ -52,7 +52,7 @@ class _Call:
     withdrawn: bool = False
 
 
-class Holder:
+class TableActor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._checkpoint = Checkpoint(settings.checkpoint) if settings.checkpoint else None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.cluster.keys import Lives
+from rlbuffers.cluster.served.keys import Lives
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
 from rlbuffers.replay import saving, settings
 from rlbuffers.replay.header import END, START

@@ -31,7 +31,7 @@ class Again(NamedTuple):
     unmet: str = ""
 
 
-class Line:
+class Connection:
     def __init__(self, session: Session, name: str, actor: Any) -> None:
         self.session, self.name, self.actor = session, name, actor
         self._life: int | None = None

@@ -11,9 +11,9 @@ import numpy as np
 
 from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.cluster.joining import ClusterError
-from rlbuffers.cluster.line import Again, Line
-from rlbuffers.cluster.wire import Wire, weight
-from rlbuffers.cluster.writes import Write, writes_for
+from rlbuffers.cluster.served.connection import Again, Connection
+from rlbuffers.cluster.served.writes import Write, writes_for
+from rlbuffers.cluster.wire import Wire, array_bytes
 from rlbuffers.core.errors import ConfigError, RowsTimeout, TableClosed, real_number, whole_number
 from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
 from rlbuffers.replay.drawn import Drawn, Outputs
@@ -34,9 +34,11 @@ class Served:
 
     kind: ClassVar[str]
 
-    def __init__(self, line: Line, identity: str, arguments: dict[str, Any], layout: Any, time_axes: Any) -> None:
-        self._line, self._identity, self._arguments, self._time_axes = line, identity, arguments, time_axes
-        self.name, self.schema, self.capacity = line.name, arguments["schema"], arguments["capacity"]
+    def __init__(
+        self, connection: Connection, identity: str, arguments: dict[str, Any], layout: Any, time_axes: Any
+    ) -> None:
+        self._connection, self._identity, self._arguments, self._time_axes = connection, identity, arguments, time_axes
+        self.name, self.schema, self.capacity = connection.name, arguments["schema"], arguments["capacity"]
         self.timeout = arguments["timeout"]
         self._limited = bool(arguments["min_size"] or arguments["samples_per_insert"])
         self._outputs, self._wire, self._writes = Outputs(layout), Wire(layout), writes_for(self.kind, self.schema)
@@ -50,12 +52,12 @@ class Served:
     def _ask(self, method: str, *arguments: Any, once: bool = False, timeout: float | None = None) -> Any:
         if self._closed:
             raise TableClosed("The table is closed.")
-        ticket, timeout = self._line.ticket() if once else None, self.timeout if timeout is None else timeout
+        ticket, timeout = self._connection.ticket() if once else None, self.timeout if timeout is None else timeout
         try:
-            return self._line.ask(method, *arguments, ticket=ticket, timeout=timeout)
+            return self._connection.ask(method, *arguments, ticket=ticket, timeout=timeout)
         except BaseException:
             if ticket and method == "write":
-                self._line.withdraw(ticket)
+                self._connection.withdraw(ticket)
             raise
 
     def _seconds(self, timeout: Any) -> float | None:
@@ -147,10 +149,12 @@ class Served:
         return self._ask("update_priorities", keys.reshape(-1), priorities if len(priorities) != 1 else priorities[0])
 
     def _write(self, write: Write, timeout: float | None) -> np.ndarray:
-        size, timeout = weight(write), self._seconds(timeout)
+        size, timeout = array_bytes(write), self._seconds(timeout)
         keys = self._ask("write", write, size, timeout, once=True, timeout=timeout) if size < _INLINE_BYTES else Again()
         while isinstance(keys, Again):
-            keys = self._ask("write", [self._line.session.ray.put(write)], size, timeout, once=True, timeout=timeout)
+            keys = self._ask(
+                "write", [self._connection.session.ray.put(write)], size, timeout, once=True, timeout=timeout
+            )
         return np.array(keys)
 
     # Life.
@@ -168,7 +172,7 @@ class Served:
         if not self._closed:
             self._closed = True
             try:
-                self._line.ask("close")
+                self._connection.ask("close")
             except ClusterError:
                 return  # a table that is gone has no waits left to end
 
@@ -177,7 +181,7 @@ class Served:
         from rlbuffers.cluster.serving import end
 
         self._closed = True
-        end(self._line, self._identity)
+        end(self._connection, self._identity)
 
     def __enter__(self) -> Self:
         return self

@@ -18,15 +18,15 @@ import numpy as np
 from rlbuffers.buffers.allocate import allocate, nbytes, new_memory
 from rlbuffers.buffers.storage import Storage, check_storage, storage_slots
 from rlbuffers.cluster.joining import adopt_paths
-from rlbuffers.cluster.orders import (
-    Freight,
-    Opened,
+from rlbuffers.cluster.workers.messages import (
+    Forwarded,
     Orders,
+    Pickled,
     Report,
-    Sealed,
     SignalsLike,
     SnapshotLike,
     StorageLike,
+    Transfer,
 )
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling.collector import PackedEnds
@@ -40,12 +40,12 @@ from rlbuffers.schema import Array
 _LIVENESS = 0.1  # seconds between checks that the workers live
 
 
-class Charter(NamedTuple):
+class Settings(NamedTuple):
     """What every actor of one sampler starts from."""
 
     version: str
     paths: list[str]
-    contents: Sealed  # the factories and `observe`
+    contents: Pickled  # the factories and `observe`
     crew: Crew  # of the whole sampler, whose numbers the workers keep
     timeout: float | None
 
@@ -54,14 +54,14 @@ def version() -> str:
     return sys.modules["rlbuffers"].__version__
 
 
-class _Share(WorkerPool):
+class _LocalWorkers(WorkerPool):
     """Those of a sampler's workers that run here."""
 
-    def __init__(self, charter: Charter) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._ready = False
-        super().__init__((), None, Seeds(0), charter.crew, charter.timeout)
+        super().__init__((), None, Seeds(0), settings.crew, settings.timeout)
         self._ready = True
-        self._contents = Opened(charter.contents.data)  # type: ignore[assignment]
+        self._contents = Forwarded(settings.contents.data)  # type: ignore[assignment]
         self._told: set[int] = set()
 
     def start(self, index: int, seeds: Seeds) -> None:
@@ -92,7 +92,7 @@ class _Memory:
     def __init__(self, number: int) -> None:
         self.number = number
         self.signals = Signals([Lane(0, 0, range(1))], shared=True, spare_cores=False)  # for its stop flag
-        self.freights: dict[int, Freight] = {}
+        self.transfers: dict[int, Transfer] = {}
 
 
 class _Mailbox:
@@ -109,17 +109,17 @@ class _Mailbox:
         self.contents[:] = data
 
 
-class Outpost:
+class SamplerActor:
     """One `run` or `report` at a time has the workers. The other methods come meanwhile, on other threads."""
 
-    def __init__(self, charter: Charter, cores: float) -> None:
+    def __init__(self, settings: Settings, cores: float) -> None:
         import ray
 
         self._place = f"pid {os.getpid()} on {ray.util.get_node_ip_address()}"
-        adopt_paths(charter.paths)
+        adopt_paths(settings.paths)
         if os.environ.get("OMP_NUM_THREADS") == str(int(cores)):  # Ray's doing, and each worker would take as many
             del os.environ["OMP_NUM_THREADS"]
-        self._charter, self._pool = charter, _Share(charter)
+        self._settings, self._pool = settings, _LocalWorkers(settings)
         self._memories: dict[str, _Memory] = {}
         self._mailboxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
         self._orders: Any = None
@@ -159,9 +159,9 @@ class Outpost:
 
     def _begin(self, orders: Orders, weights: np.ndarray | None) -> None:
         pool, name, self._orders = self._pool, orders.name, orders
-        if self._charter.version != version():
+        if self._settings.version != version():
             raise ConfigError(
-                f"The caller has rlbuffers {self._charter.version}, but the actor ({self._place}) has {version()}. "
+                f"The caller has rlbuffers {self._settings.version}, but the actor ({self._place}) has {version()}. "
                 "Install the same on every node."
             )
         if name == "training":
@@ -182,12 +182,12 @@ class Outpost:
         """The report, with the columns of the workers that have answered."""
         if orders.fetch is None:
             return report
-        freight, replies = self._memories[orders.name].freights[orders.fetch], report.replies
+        transfer, replies = self._memories[orders.name].transfers[orders.fetch], report.replies
         for _, neighbours in itertools.groupby(enumerate(sorted(replies)), lambda pair: pair[1] - pair[0]):
             workers = [worker for _, worker in neighbours]
             ends = PackedEnds([pickle.loads(replies[w])[0] for w in workers if orders.commands[0][1] == "collect"])
             columns = range(orders.columns[workers[0]].start, orders.columns[workers[-1]].stop)
-            report.parts.append(freight.pack(columns, [end[2] for end in ends]))
+            report.parts.append(transfer.pack(columns, [end[2] for end in ends]))
         return report
 
     def _local(self, name: str, command: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -196,8 +196,8 @@ class Outpost:
         return tuple(self._counterpart(name, argument) for argument in arguments)
 
     def _counterpart(self, name: str, argument: Any) -> Any:
-        if isinstance(argument, Sealed):
-            return Opened(argument.data)
+        if isinstance(argument, Pickled):
+            return Forwarded(argument.data)
         if isinstance(argument, SnapshotLike):
             return Snapshot(partial(pickle.loads, self._mailboxes[name].contents), argument.token)
         if isinstance(argument, SignalsLike):
@@ -205,10 +205,10 @@ class Outpost:
                 self._memories[name] = _Memory(argument.number)
             return self._memories[name].signals
         if isinstance(argument, StorageLike):
-            freights = self._memories[name].freights
-            if argument.number not in freights:
-                freights[argument.number] = Freight(self._storage(argument))
-            return freights[argument.number].storage
+            transfers = self._memories[name].transfers
+            if argument.number not in transfers:
+                transfers[argument.number] = Transfer(self._storage(argument))
+            return transfers[argument.number].storage
         return argument
 
     def _storage(self, like: StorageLike) -> Storage:

@@ -17,14 +17,14 @@ from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.field import Site
 
 
-class Sealed(NamedTuple):
+class Pickled(NamedTuple):
     """An argument that only workers unpickle, so that an actor imports nothing of the user's."""
 
     data: bytes
 
 
-class Opened:
-    """A `Sealed` on its way from an actor to a worker, where it arrives as what it holds."""
+class Forwarded:
+    """A `Pickled` on its way from an actor to a worker, where it arrives as what it holds."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -38,7 +38,7 @@ class Opened:
 
 class StorageLike(NamedTuple):
     number: int
-    schema: Sealed
+    schema: Pickled
     T: int
     B: int
 
@@ -84,7 +84,7 @@ class Report(NamedTuple):
     parts: list[Part]
 
 
-class Freight:
+class Transfer:
     """Moves columns between an actor's storage and the caller's. Both are as wide as the whole batch, so a column has
     one number everywhere, and the pages that an actor never writes cost it nothing."""
 

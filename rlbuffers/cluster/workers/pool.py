@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.cluster.joining import ClusterError, Session, import_paths
-from rlbuffers.cluster.orders import Freight, Orders, Report, Sealed, SignalsLike, SnapshotLike, StorageLike
-from rlbuffers.cluster.outpost import Charter, Outpost, version
 from rlbuffers.cluster.placement import Bundle, Placement
-from rlbuffers.cluster.weights import Weights
+from rlbuffers.cluster.workers.actor import SamplerActor, Settings, version
+from rlbuffers.cluster.workers.messages import Orders, Pickled, Report, SignalsLike, SnapshotLike, StorageLike, Transfer
+from rlbuffers.cluster.workers.weights import Weights
 from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
 from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import Observe
@@ -53,7 +53,7 @@ class _Actor:
     handle: Any = None  # None until it is made, and after it is lost
     place: str = ""  # empty until it has started
     call: Any = None  # the `run` or `report` under way
-    roll_call: Any = None  # the `locate` under way
+    ping: Any = None  # the `locate` under way
     silence: float = 0.0
     first: Any = None  # its first orders, in case it never starts
     false_starts: int = 0
@@ -70,7 +70,7 @@ class _Set:
 
     signals: Signals | None = None
     columns: dict[int, range] = field(default_factory=dict)  # by worker
-    freights: dict[int, Freight] = field(default_factory=dict)  # by key
+    transfers: dict[int, Transfer] = field(default_factory=dict)  # by key
 
 
 class RayPool(WorkerPool):
@@ -89,15 +89,15 @@ class RayPool(WorkerPool):
     ) -> None:
         """`teams` has the workers of each actor."""
         crew = Crew([None] * teams[-1].stop, start_method)
-        contents = _sealed((factories, observe), "make_env and observe", "Create that object inside make_env.")
-        self._charter = Charter(version(), import_paths(), contents, crew, timeout)
-        self._session, self._timeout, self._class = session, timeout, session.ray.remote(Outpost)
+        contents = _pickled((factories, observe), "make_env and observe", "Create that object inside make_env.")
+        self._settings = Settings(version(), import_paths(), contents, crew, timeout)
+        self._session, self._timeout, self._class = session, timeout, session.ray.remote(SamplerActor)
         self._actors = [_Actor(number, *pair) for number, pair in enumerate(zip(teams, bundles, strict=True))]
         self._actor_of = [actor for actor in self._actors for _ in actor.workers]
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._count = itertools.count()
         self._sets: defaultdict[str, _Set] = defaultdict(_Set)
-        self._fetched: Freight | None = None
+        self._fetched: Transfer | None = None
         self._unhalted: Signals | None = None  # those of the command under way, until their stop has been passed on
         self._loss = ""
         self._coming: list[Snapshot | None] = []  # the policy of a stream's next rollout, while that is known
@@ -182,7 +182,7 @@ class RayPool(WorkerPool):
             arguments, weights = (self._spare, self._stand_in("training", snapshot)), snapshot and snapshot.open
             for actor in self._actors:
                 if (last := actor.leading) and not actor.early:
-                    fetch = self._number(self._sets[last.name].freights[self._spare].storage)
+                    fetch = self._number(self._sets[last.name].transfers[self._spare].storage)
                     commands = [(list(actor.workers), "collect", arguments)]
                     orders = Orders(next(self._count), [], {}, last.name, last.columns, commands, fetch, last.number)
                     actor.early = _Early(orders, weights, self._run(actor, orders, weights))
@@ -200,8 +200,8 @@ class RayPool(WorkerPool):
 
     def _make(self, actor: _Actor) -> None:
         options = {"max_concurrency": 8, "enable_task_events": False, **self._placement.options(actor.number)}
-        actor.handle = self._class.options(**options).remote(self._charter, actor.bundle["CPU"])
-        actor.place, actor.weights, actor.roll_call = "", {}, actor.handle.locate.remote()
+        actor.handle = self._class.options(**options).remote(self._settings, actor.bundle["CPU"])
+        actor.place, actor.weights, actor.ping = "", {}, actor.handle.locate.remote()
 
     def _orders(self, commands: Mapping[int, Command]) -> dict[_Actor, Orders]:
         shares: dict[_Actor, dict[int, tuple[Any, ...]]] = {}
@@ -216,7 +216,7 @@ class RayPool(WorkerPool):
                 self._sets[command[0]].columns[worker] = lane.columns
         name, verb, arguments = next(iter(commands.values()))
         envs = self._sets.pop(name, _Set()) if verb == "close" else self._sets[name]
-        self._fetched = envs.freights[arguments[0] if verb == "collect" else ORIGIN] if verb in _FILLING else None
+        self._fetched = envs.transfers[arguments[0] if verb == "collect" else ORIGIN] if verb in _FILLING else None
         self._unhalted = envs.signals
         fetch = None if self._fetched is None else self._number(self._fetched.storage)
         orders = {}
@@ -230,8 +230,8 @@ class RayPool(WorkerPool):
     def _portable(self, name: str, verb: str, arguments: tuple[Any, ...], known: dict[int, Any]) -> tuple[Any, ...]:
         if verb == "several":
             return tuple((part, self._portable(name, part, own, known)) for part, own in arguments)
-        if verb == "attach" and arguments[0] not in self._sets[name].freights:
-            self._sets[name].freights[arguments[0]] = Freight(arguments[1])
+        if verb == "attach" and arguments[0] not in self._sets[name].transfers:
+            self._sets[name].transfers[arguments[0]] = Transfer(arguments[1])
         for argument in arguments:
             if id(argument) not in known:
                 known[id(argument)] = self._stand_in(name, argument)
@@ -241,12 +241,12 @@ class RayPool(WorkerPool):
         if isinstance(argument, Snapshot):
             return SnapshotLike(argument.token)
         if isinstance(argument, Storage):
-            return StorageLike(self._number(argument), _sealed(argument.schema, "The schema"), argument.T, argument.B)
+            return StorageLike(self._number(argument), _pickled(argument.schema, "The schema"), argument.T, argument.B)
         if isinstance(argument, Signals):
             if self._sets[name].signals is not argument:
                 self._sets[name] = _Set(argument)
             return SignalsLike(self._number(argument))
-        return argument if argument is None or type(argument) in (bool, int) else _sealed(argument, "An argument")
+        return argument if argument is None or type(argument) in (bool, int) else _pickled(argument, "An argument")
 
     def _number(self, shared: Storage | Signals) -> int:
         return self._numbers.setdefault(shared, next(self._count))
@@ -259,13 +259,13 @@ class RayPool(WorkerPool):
             for actor in busy:
                 actor.handle.halt.remote(self._number(self._unhalted))
             self._unhalted = None
-        calls = {call: actor for actor in busy for call in (actor.roll_call, actor.call) if call is not None}
+        calls = {call: actor for actor in busy for call in (actor.ping, actor.call) if call is not None}
         began = time.monotonic()
         ready = ray.wait(list(calls), timeout=timeout)[0] if calls else []
         with self._lock:
             if self._closed:
                 raise Stopped
-            self._call_the_roll(busy, min(time.monotonic() - began, 2 * timeout))  # the caller may have been suspended
+            self._check_silence(busy, min(time.monotonic() - began, 2 * timeout))  # the caller may have been suspended
             for call in ready:
                 if calls[call].handle is not None:
                     self._take(calls[call], call)
@@ -288,7 +288,7 @@ class RayPool(WorkerPool):
             return
         actor.silence = 0.0
         if isinstance(answer, str):
-            actor.place, actor.roll_call = answer, None
+            actor.place, actor.ping = answer, None
             return
         actor.place = answer.place
         self._note(actor, answer)
@@ -307,14 +307,14 @@ class RayPool(WorkerPool):
         self.dead |= {worker: report.failures[worker].error for worker in report.dead}  # type: ignore[misc]
         self._awaited -= report.replies.keys() | report.failures.keys()
 
-    def _call_the_roll(self, busy: Sequence[_Actor], seconds: float) -> None:
+    def _check_silence(self, busy: Sequence[_Actor], seconds: float) -> None:
         """An actor times its workers, so a timeout is left to catch only an actor that is itself stopped or cut off."""
         if self._timeout is None:
             return
         for actor in busy:
             actor.silence += seconds if actor.place else 0
-            if actor.roll_call is None and actor.silence > _QUIET:
-                actor.roll_call, actor.silence = actor.handle.locate.remote(), 0.0
+            if actor.ping is None and actor.silence > _QUIET:
+                actor.ping, actor.silence = actor.handle.locate.remote(), 0.0
             elif actor.silence > max(self._timeout, _ANSWERING):
                 self._lose(
                     actor, f"timed out: it was silent for {actor.silence:.1f} s, and timeout is {self._timeout:g} s."
@@ -323,7 +323,7 @@ class RayPool(WorkerPool):
     def _lose(self, actor: _Actor, cause: str, error: RLBuffersError | None = None) -> None:
         """Every worker of the actor is dead from now on. Whatever it may yet send is never read."""
         self._session.ray.kill(actor.handle)
-        actor.handle, actor.call, actor.roll_call, actor.retire, actor.start = None, None, None, [], {}
+        actor.handle, actor.call, actor.ping, actor.retire, actor.start = None, None, None, [], {}
         actor.leading = actor.early = None
         self._loss = f"{_named(actor).capitalize()} {cause}"
         for worker in actor.workers:
@@ -356,9 +356,9 @@ def _named(actor: _Actor) -> str:
     return f"actor {actor.number} ({actor.place or 'not yet started'})"
 
 
-def _sealed(value: Any, subject: str, fix: str = "") -> Sealed:
+def _pickled(value: Any, subject: str, fix: str = "") -> Pickled:
     try:
-        return Sealed(dumps(value))
+        return Pickled(dumps(value))
     except Exception as error:
         raise ConfigError(
             f"{subject} must be sent to the workers, but cannot be pickled: {error} {fix}".rstrip()

@@ -1,0 +1,1 @@
+"""A served table: the actor that holds it, its clients, and its checkpoint."""

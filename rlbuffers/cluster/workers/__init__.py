@@ -1,0 +1,1 @@
+"""The workers of a `RaySampler`: the pool that the caller sees, and the actors that hold them."""
