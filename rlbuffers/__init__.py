@@ -65,6 +65,7 @@ if _typing.TYPE_CHECKING:
     from rlbuffers.interop.tensordict import from_tensordict, to_tensordict
     from rlbuffers.interop.vector.env import VectorEnv
     from rlbuffers.runs.log import RunLog
+    from rlbuffers.runs.reader import read_run
     from rlbuffers.sampling.sampler import Sampler
     from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
     from rlbuffers.sampling.spec import BatchSpec
@@ -147,6 +148,7 @@ __all__ = [
     "namedarraytuple",
     "native",
     "pack",
+    "read_run",
     "schema_from_examples",
     "schema_from_json",
     "schema_from_space",
@@ -172,6 +174,7 @@ _LAZY = {
     "to_tensordict": "interop.tensordict",
     "VectorEnv": "interop.vector.env",
     "RunLog": "runs.log",
+    "read_run": "runs.reader",
     "Sampler": "sampling.sampler",
     "CpuSampler": "sampling.samplers",
     "GpuSampler": "sampling.samplers",

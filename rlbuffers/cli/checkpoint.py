@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from rlbuffers.cli import signing
-from rlbuffers.cli.run_folder import write_file
 from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError
+from rlbuffers.core.files import write_file
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.recipes.learner import Learner
@@ -26,7 +26,7 @@ VERSION = 1
 _INDEX, _LEARNER, _SAMPLER, _REPLAY = "checkpoint.json", "learner.pt", "sampler.pickle", "replay"
 _REPLAY_INDEX = f"{_REPLAY}/manifest.json"  # it has the checksums of the replay's other files
 _MAX_INDEX_BYTES = 16 << 20
-_MOMENT = "\0toml"  # marks one of TOML's dates and times, which JSON lacks
+_DATE_KEY = "\0toml"  # marks one of TOML's dates and times, which JSON lacks
 
 
 class EnvironmentsLost(Exception):
@@ -56,7 +56,7 @@ def save(folder: Path, config: dict[str, Any], log: dict[str, Any], learner: Lea
 
     sums = {name: {"size": len(data), "sha256": _sha256(data)} for name, data in files.items()}
     index = {"version": VERSION, "log": log, "files": sums, "signature": signature, "lost": lost}
-    index["config"] = json.loads(json.dumps(config, default=lambda moment: {_MOMENT: moment.isoformat()}))
+    index["config"] = json.loads(json.dumps(config, default=lambda date: {_DATE_KEY: date.isoformat()}))
     write_file(folder / _INDEX, json.dumps({**index, "sha256": _checksum(index)}, indent=1).encode())
     return lost
 
@@ -72,7 +72,7 @@ class Checkpoint:
                 raise ValueError(f"it has the format {index['version']!r:.20}, and this version reads {VERSION}")
             if index.pop("sha256") != _checksum(index):
                 raise ValueError("its checksum does not match")
-            self.config = dict(json.loads(json.dumps(index["config"]), object_hook=_moment))
+            self.config = dict(json.loads(json.dumps(index["config"]), object_hook=_restore_date))
             self.log = dict(index["log"])
             self._sums, self._signature, self._lost = dict(index["files"]), str(index["signature"]), str(index["lost"])
         self._files = {name: self._read(name) for name in (_LEARNER, _SAMPLER, _REPLAY_INDEX) if name in self._sums}
@@ -133,5 +133,5 @@ def _checksum(index: dict[str, Any]) -> str:
     return _sha256(json.dumps(index).encode())
 
 
-def _moment(table: dict[str, Any]) -> Any:
-    return tomllib.loads(f"value = {table[_MOMENT]}")["value"] if _MOMENT in table else table
+def _restore_date(table: dict[str, Any]) -> Any:
+    return tomllib.loads(f"value = {table[_DATE_KEY]}")["value"] if _DATE_KEY in table else table

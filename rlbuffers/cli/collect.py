@@ -12,11 +12,11 @@ from rlbuffers.cli.config import Config
 from rlbuffers.cli.display import say
 from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.stopping import Stop
-from rlbuffers.cli.task import Task, _callable, load_task
+from rlbuffers.cli.task import Task, import_callable, load_task
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import format_bytes
-from rlbuffers.datasets.minari_writer import MinariWriter
+from rlbuffers.datasets.minari.writer import MinariWriter
 from rlbuffers.datasets.output import DatasetFolder
 from rlbuffers.datasets.progress import Report, progress_bar
 from rlbuffers.datasets.recording import Recording
@@ -24,11 +24,10 @@ from rlbuffers.datasets.summary import disk_bytes
 from rlbuffers.replay.replay import Replay
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
-from rlbuffers.schema import Array
 
 
 def run(config: Config, steps: int, out: str, format: str = "replay", policy: str | None = None) -> None:
-    with Stop(), DatasetFolder(out) as folder, progress_bar(True) as report:
+    with Stop(), DatasetFolder(out) as folder, progress_bar() as report:
         task = load_task(config)
         spaces = {"observation": task.observation_space, "action": task.action_space}
         minari = MinariWriter(task.schema, spaces, _env_spec(task)) if format == "minari" else None
@@ -56,18 +55,11 @@ def run(config: Config, steps: int, out: str, format: str = "replay", policy: st
 
 def _policy(task: Task, name: str | None) -> Any:
     if name is not None:
-        policy = _callable("--policy", name)
+        policy = import_callable("--policy", name)
         if policy is None or isinstance(policy, type):
             raise ConfigError(f"--policy must name a function or an object to call with each step, got {name!r}.")
         return policy
-    if type(task.schema["observation"]) is Array:  # which spares importing torch
-        return None
-    from rlbuffers.recipes.matching import make_agent
-
-    try:  # on the graph tasks, only some actions are legal
-        return make_agent(task.schema, task.observation_space, task.action_space, 1, 1).random_policy
-    except ConfigError:
-        return None
+    return task.random_policy()
 
 
 def _open_sampler(config: Config, task: Task, policy: Any, steps: int) -> Sampler:

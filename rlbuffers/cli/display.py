@@ -25,7 +25,7 @@ def say(text: str = "") -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def kernels() -> str:
+def kernel_status() -> str:
     return "C kernels on" if native.ENABLED else f"NumPy twins in use, which are slower: {native.REASON}"
 
 

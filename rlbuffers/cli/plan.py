@@ -12,15 +12,13 @@ import numpy as np
 from rlbuffers.buffers.allocate import nbytes, repeat
 from rlbuffers.buffers.storage import samples_schema, storage_slots
 from rlbuffers.cli.config import Config
-from rlbuffers.cli.display import kernels, say
+from rlbuffers.cli.display import kernel_status, say
 from rlbuffers.cli.learners import policy_info
 from rlbuffers.cli.task import Task, load_task
-from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import format_bytes, format_table
 from rlbuffers.core.tree import join, named_leaves
-from rlbuffers.recipes.matching import make_agent
 from rlbuffers.sampling.samplers import SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import as_field
@@ -37,7 +35,7 @@ def run(config: Config) -> None:
     sizes = {path: math.prod(slot.shape) * slot.dtype.itemsize for path, slot in slots.items()}
     arena, free = nbytes(storage_slots(schema, T, B)[0]), available_memory()
 
-    say(f"{config.env.id}: T={T}, B={B}; {kernels()}\n")
+    say(f"{config.env.id}: T={T}, B={B}; {kernel_status()}\n")
     layout = [(path, str(list(slot.shape)), str(slot.dtype), format_bytes(sizes[path])) for path, slot in slots.items()]
     say(format_table([("array", "shape", "dtype", "memory"), *layout]))
     say(f"\nA rollout takes {format_bytes(arena)}, of {format_bytes(free)} available.")
@@ -49,7 +47,11 @@ def run(config: Config) -> None:
         say(f"No probe: a single step takes {format_bytes(nbytes(row))}.")
         return
     spec = BatchSpec(min(max(rows // _PROBE_ENVS, 1), _PROBE_STEPS), min(rows, _PROBE_ENVS))
-    samples, crops = _probe(config, task, spec)
+    _show_padding(*_probe(config, task, spec), spec, sizes)
+
+
+def _show_padding(samples: Any, crops: Counter[str], spec: BatchSpec, sizes: dict[str, int]) -> None:
+    """`sizes` has the bytes of each of a rollout's arrays, by path."""
     report: list[tuple[str, ...]] = [("field", "maximum", "longest", "mean", "padding")]
     padding = 0.0
     for path, padded, lengths, shares in _varying(samples):
@@ -65,12 +67,8 @@ def run(config: Config) -> None:
 
 
 def _probe(config: Config, task: Task, spec: BatchSpec) -> tuple[Any, Counter[str]]:
-    try:
-        policy = make_agent(task.schema, task.observation_space, task.action_space, 1, 1).random_policy
-    except ConfigError:  # a task that no network suits still has a layout
-        policy = None
     options: dict[str, Any] = {"seed": config.sampler.seed, "schema": task.schema, "observe": task.observe}
-    with SerialSampler(task.make_env, policy, spec, **options) as sampler:
+    with SerialSampler(task.make_env, task.random_policy(), spec, **options) as sampler:
         rollout = sampler.collect()
         return rollout.samples, Counter(rollout.crops)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from rlbuffers.cli.display import say, warn
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, StorageError
+from rlbuffers.core.files import replacing
 from rlbuffers.core.text import format_bytes
-from rlbuffers.runs.files import replacing
 from rlbuffers.runs.names import LOG
 from rlbuffers.runs.reader import find_logs, read_run
 from rlbuffers.runs.report import SIGNATURE, plotly_script, render

@@ -14,7 +14,7 @@ from typing import Self
 
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.files import sync_folder
-from rlbuffers.runs.files import LOCK, locked
+from rlbuffers.runs.lock import LOCK, locked
 from rlbuffers.runs.log import has_rows
 from rlbuffers.runs.names import LOG
 
@@ -34,7 +34,7 @@ class RunFolder:
     def create(cls, path: str | Path) -> Self:
         """For a new run. A folder is reused only if it is empty, or its run never took a step."""
         path = Path(path)
-        with _blaming(path):
+        with _as_config_error(path):
             path.mkdir(parents=True, exist_ok=True)
             names = os.listdir(path)
             if names and LOCK not in names and not _checkpoints(path):
@@ -53,7 +53,7 @@ class RunFolder:
         stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', label)[-80:]}-{time.strftime('%Y%m%d-%H%M%S')}"
         for number in itertools.count(1):
             path = Path("runs", stem if number == 1 else f"{stem}-{number}")
-            with _blaming(path):
+            with _as_config_error(path):
                 path.parent.mkdir(exist_ok=True)
                 with contextlib.suppress(FileExistsError):
                     path.mkdir()
@@ -64,7 +64,7 @@ class RunFolder:
     def open(cls, path: str | Path) -> Self:
         """For a run that has a checkpoint."""
         path = Path(path)
-        with _blaming(path):
+        with _as_config_error(path):
             if not path.is_dir():
                 raise ConfigError(f"{path} is not a folder. Give --resume the folder that train named when it began.")
             if (path / LOCK).exists() or _checkpoints(path):
@@ -109,19 +109,12 @@ class RunFolder:
         self.close()
 
 
-def write_file(path: Path, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
     return sorted((int(found[1]), path) for path in folder.iterdir() if (found := _CHECKPOINT.fullmatch(path.name)))
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _as_config_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -14,12 +14,12 @@ from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import Schema
 
-_CREW = ("workers", "timeout", "on_failure")
+_OF_WORKERS = ("workers", "timeout", "on_failure")
 _KINDS: dict[str, tuple[Callable[..., Sampler], tuple[str, ...]]] = {
     "serial": (SerialSampler, ()),
-    "cpu": (CpuSampler, (*_CREW, "start_method", "pin")),
-    "gpu": (GpuSampler, (*_CREW, "start_method", "pin", "device", "groups", "cuda_graph")),
-    "ray": (RaySampler, (*_CREW, "actors", "address", "wait")),
+    "cpu": (CpuSampler, (*_OF_WORKERS, "start_method", "pin")),
+    "gpu": (GpuSampler, (*_OF_WORKERS, "start_method", "pin", "device", "groups", "cuda_graph")),
+    "ray": (RaySampler, (*_OF_WORKERS, "actors", "address", "wait")),
 }
 
 

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from rlbuffers.core.files import sync
+
 _KEY_BYTES = 32
 
 
@@ -55,7 +57,6 @@ def _make_key(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
         draft.write(secrets.token_bytes(_KEY_BYTES))
-        draft.flush()
-        os.fsync(draft.fileno())
+        sync(draft)
         with contextlib.suppress(FileExistsError):
             os.link(draft.name, path)

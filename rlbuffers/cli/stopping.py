@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
-_ECHO = 1.0  # seconds in which a second Ctrl-C is taken for the first, passed on by a launcher
+_REPEAT_SECONDS = 1.0  # seconds in which a second Ctrl-C is taken for the first, passed on by a launcher
 
 
 class Overdue(KeyboardInterrupt):
@@ -20,7 +20,7 @@ class Overdue(KeyboardInterrupt):
 
 
 class Stop:
-    """While it is entered, either signal unwinds the stack at once, except within `put_off`."""
+    """While it is entered, either signal unwinds the stack at once, except within `deferred`."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -51,7 +51,7 @@ class Stop:
         return self.signal is not None and time.monotonic() - self._since >= (self._grace or 0)
 
     @contextlib.contextmanager
-    def put_off(self, grace: float) -> Iterator[None]:
+    def deferred(self, grace: float) -> Iterator[None]:
         """A signal only sets `signal`, and takes effect when the block ends. A second Ctrl-C does not wait."""
         self._grace = grace
         try:
@@ -77,7 +77,7 @@ class Stop:
                 self._leave()
             self._timer = threading.Timer(self._grace + 0.01, _wake)
             self._timer.start()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO:
+        elif number == signal.SIGINT and time.monotonic() - self._since > _REPEAT_SECONDS:
             raise KeyboardInterrupt
         elif self._abandonable and self.overdue:
             self._abandonable = False

@@ -16,7 +16,7 @@ import gymnasium
 from rlbuffers.cli.config import Config
 from rlbuffers.core.errors import ConfigError, MissingExtraError, SchemaError
 from rlbuffers.sampling.describe import complete_schema
-from rlbuffers.schema import Schema
+from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.spaces import MAXIMA
 
 
@@ -28,18 +28,29 @@ class Task:
     observation_space: Any  # None where `observe` stores something else
     action_space: Any
 
+    def random_policy(self) -> Any:
+        """One that takes only legal actions on the graph tasks, and otherwise None: a sampler's own random one."""
+        if type(self.schema["observation"]) is Array:  # which spares importing torch
+            return None
+        from rlbuffers.recipes.matching import make_agent
+
+        try:
+            return make_agent(self.schema, self.observation_space, self.action_space, 1, 1).random_policy
+        except ConfigError:  # no network suits the task
+            return None
+
 
 def load_task(config: Config) -> Task:
     """Make one environment here, so that a mistake in `[env]` is named before any worker starts."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for the user's own modules, which `python -m` would find too
     name, kwargs = config.env.id, config.env.kwargs
-    factory = _callable("env.id", name) or partial(gymnasium.make, name)
-    observe = None if config.env.observe is None else _callable("env.observe", config.env.observe)
+    factory = import_callable("env.id", name) or partial(gymnasium.make, name)
+    observe = None if config.env.observe is None else import_callable("env.observe", config.env.observe)
     if config.env.observe is not None and observe is None:
         raise ConfigError(f'env.observe must name a function as "module:callable", got {config.env.observe!r}.')
 
-    with _blaming(f"env.id: cannot make {name!r}" + (f" with env.kwargs {kwargs}" if kwargs else "")):
+    with _as_config_error(f"env.id: cannot make {name!r}" + (f" with env.kwargs {kwargs}" if kwargs else "")):
         env = factory(**kwargs)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise ConfigError(f"env.id: {name!r} returned a {type(env).__name__}, which has no reset and step.")
@@ -57,12 +68,12 @@ def load_task(config: Config) -> Task:
         return Task(partial(factory, **kwargs), observe, schema, observation_space, getattr(env, "action_space", None))
 
 
-def _callable(key: str, name: str) -> Any:
+def import_callable(key: str, name: str) -> Any:
     """What `module:callable` names, or None. Gymnasium's own `package:Name-v0` has the same form."""
     module, colon, attribute = name.partition(":")
     if not colon or not attribute.isidentifier():
         return None
-    with _blaming(f"{key}: cannot import {module!r}"):
+    with _as_config_error(f"{key}: cannot import {module!r}"):
         found = getattr(importlib.import_module(module), attribute, None)
     if not callable(found) and not any(spec.name == attribute for spec in gymnasium.registry.values()):
         raise ConfigError(f"{key}: the module {module!r} has no callable {attribute!r}.")
@@ -70,7 +81,7 @@ def _callable(key: str, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def _as_config_error(subject: str) -> Iterator[None]:
     try:
         yield
     except MissingExtraError:

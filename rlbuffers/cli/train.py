@@ -14,7 +14,7 @@ import torch
 
 from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
-from rlbuffers.cli.display import kernels, say, warn
+from rlbuffers.cli.display import kernel_status, say, warn
 from rlbuffers.cli.learners import choose_recipe, policy_info
 from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.samplers import open_sampler
@@ -63,7 +63,7 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
 
         weights = sum(parameter.numel() for parameter in agent.parameters())
         say(f"{config.env.id}: {settings.algorithm}, {type(agent).__name__} of {weights:,} weights")
-        say(f"{_describe(sampler)}; {kernels()}")
+        say(f"{_describe(sampler)}; {kernel_status()}")
         say(f"Checkpoints and the log are in {folder.name}")
         training = Training(config, folder, sampler, learner, saved, stop)
         training.run()

@@ -38,13 +38,13 @@ class Training:
     ) -> None:
         self.config, self.folder, self.sampler, self.learner = config, folder, sampler, learner
         self._stop = stop
-        self._kept: int | None = None  # the steps of the newest checkpoint
+        self._checkpointed: int | None = None  # the steps of the newest checkpoint
         self._due = time.monotonic() + config.checkpoint.seconds
         self._lost: EnvironmentsLost | None = None
         self._warned = False
         if saved:
             saved.restore(learner)
-            self._kept = learner.steps
+            self._checkpointed = learner.steps
             say(f"Resuming {folder.name} from step {learner.steps:,}.")
             self._restore_environments(saved)
         # The params are for people and for the report. A resumed run reads its checkpoint's copy.
@@ -75,22 +75,22 @@ class Training:
         """Train to the end, or until a signal. Either way, the newest checkpoint is then up to date."""
         learner, stop = self.learner, self._stop
         total = math.ceil(learner.settings.steps / learner.steps_each) * learner.steps_each
-        with stop.put_off(self.config.checkpoint.grace), warnings.catch_warnings():
+        with stop.deferred(self.config.checkpoint.grace), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Cannot write the log", RuntimeWarning)  # the next checkpoint says so
-            self._keep()  # at the start, this finds a folder that cannot be written before any work is at stake
+            self._checkpoint()  # at the start, this finds a folder that cannot be written before any work is at stake
             with status_line(learner.steps, total) as show:
                 while not learner.finished and stop.signal is None:
                     episodes = self._iterate()
                     try:
                         show(learner.steps, episodes)
                     except BrokenPipeError:  # Ctrl-C ends a `| tee` too
-                        self._keep()
+                        self._checkpoint()
                         raise
                     except OSError:  # stdout may be a file on the disk that is full
                         pass
                     if time.monotonic() >= self._due and stop.signal is None:
-                        self._keep_if_possible()
-            self._keep()
+                        self._checkpoint_if_possible()
+            self._checkpoint()
             if stop.signal is not None:
                 name = shlex.quote(self.folder.name)
                 say(f"Stopped at step {learner.steps:,}. To go on: rlbuffers train --resume {name}")
@@ -118,17 +118,17 @@ class Training:
         log.write({STEPS: self.learner.steps, UPDATES: log.totals.get(UPDATES, 0) + len(losses), "loss": losses})
         return rollout.episodes
 
-    def _keep_if_possible(self) -> None:
+    def _checkpoint_if_possible(self) -> None:
         """A full disk is no reason to throw the work away: there may be room again by the next time."""
         try:
-            self._keep()
-        except _NotKept as error:
+            self._checkpoint()
+        except _NotSaved as error:
             warn(f"{error} Training goes on, and tries again in {self.config.checkpoint.seconds:g} s.")
         self._due = time.monotonic() + self.config.checkpoint.seconds
 
-    def _keep(self) -> None:
+    def _checkpoint(self) -> None:
         steps = self.learner.steps
-        state = None if steps == self._kept else self._sampler_state()
+        state = None if steps == self._checkpointed else self._sampler_state()
         try:
             logged = self.log.state_dict()
             if state is None:
@@ -137,9 +137,9 @@ class Training:
                 lost = checkpoint.save(draft, self.config.to_data(), logged, self.learner, state)
         except (OSError, RLBuffersError) as error:
             cause = str(getattr(error.__cause__ or error, "strerror", None) or error).rstrip(".")
-            earlier = "" if self._kept is None else f" The one of step {self._kept:,} is whole."
-            raise _NotKept(f"Cannot write a checkpoint in {self.folder.name}: {cause}.{earlier}") from None
-        self._kept = steps
+            earlier = "" if self._checkpointed is None else f" The one of step {self._checkpointed:,} is whole."
+            raise _NotSaved(f"Cannot write a checkpoint in {self.folder.name}: {cause}.{earlier}") from None
+        self._checkpointed = steps
         lost = lost or next((f"for env {b}, {why}" for b, why in enumerate(state["not_copied"]) if why), "")
         if lost and not self._warned:
             warn(f"Resuming from this checkpoint will cut the episodes in progress: {lost}.")
@@ -155,5 +155,5 @@ class Training:
             return EnvironmentsLost(str(error).splitlines()[0].rstrip("."))
 
 
-class _NotKept(RLBuffersError):
+class _NotSaved(RLBuffersError):
     """A checkpoint could not be written."""

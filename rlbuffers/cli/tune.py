@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlbuffers.cli.config import Config, SamplerSection
-from rlbuffers.cli.display import kernels, say
+from rlbuffers.cli.display import kernel_status, say
 from rlbuffers.cli.learners import choose_recipe, policy_info
 from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.task import Task, load_task
@@ -31,7 +31,7 @@ def run(config: Config, seconds: float) -> None:
     agent, schema = choose_recipe(config, task, None)[0], {**task.schema, "policy_info": policy_info(config)}
     plain = replace(config.sampler, pin=False, groups=1, cuda_graph=False, on_failure="raise")
     cores, device = usable_cores(), config.sampler.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    say(printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernels()}"))
+    say(printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernel_status()}"))
 
     tried = list(trials(cores, spec.B, device))
     width = max(len(_spelled(trial)) for trial in tried)
@@ -70,7 +70,7 @@ def trials(cores: int, B: int, device: str) -> Iterator[Trial]:
             yield from [trial, {**trial, "cuda_graph": True}] if device.startswith("cuda") else [trial]
 
 
-class Timed:
+class _TimedEnv:
     """An environment that adds up the time inside its own `step` and `reset`."""
 
     def __init__(self, make_env: Callable[[], Any]) -> None:
@@ -103,7 +103,7 @@ def _limit(chosen: SamplerSection, task: Task, policy: Any, spec: BatchSpec, cor
     """Steps a second if only the environments took time, on every core at once. A bare loop of fixed actions would
     do for some, but others take only legal ones."""
     workers = min(cores, spec.B)
-    timed = replace(task, make_env=partial(Timed, task.make_env))
+    timed = replace(task, make_env=partial(_TimedEnv, task.make_env))
     with open_sampler(replace(chosen, kind="cpu", workers=workers), timed, policy, spec, task.schema) as sampler:
         sampler.collect()
         sampler.call("take_seconds")

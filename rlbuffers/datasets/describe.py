@@ -22,10 +22,10 @@ from rlbuffers.schema.field import Site
 _SLOT_OVERHEAD = 40  # bytes, roughly, of a Replay's links, flags and alignment
 
 
-def summarise(source: str | os.PathLike[str], progress: bool = True) -> Summary:
+def summarise(source: str | os.PathLike[str]) -> Summary:
     """Read a dataset through, so that damage anywhere in it is found, and keep only the counts."""
     path = dataset_path(source)
-    with progress_bar(progress) as report:
+    with progress_bar() as report:
         if is_saved(path):
             return summarise_saved(path, report)
         try:
@@ -36,19 +36,11 @@ def summarise(source: str | os.PathLike[str], progress: bool = True) -> Summary:
             return summary
 
 
-class _Reporter(Watcher):
-    def __init__(self, report: Report) -> None:
-        self._report = report
-
-    def advance(self, done: int, total: int) -> None:
-        self._report("Checking", done, total)
-
-
 def _read_through(path: Path, infos: bool, report: Report) -> Summary:
     with blaming(path):
         reader = open_reader(path, infos)
     with contextlib.closing(reader), np.errstate(all="ignore"):
-        counts = survey(path, reader, _Reporter(report))
+        counts = survey(path, reader, Watcher(report))
         loaded = {name: part for name, part in reader.schema.items() if name != "env_info"}
         size = nbytes(repeat(as_field(loaded).layout(Site()), counts.slots)) + counts.slots * _SLOT_OVERHEAD
         summary = Summary(reader.format, reader.schema, counts.steps, disk_bytes(reader.path), size, counts.lost)

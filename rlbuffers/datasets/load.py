@@ -108,7 +108,8 @@ class _Admission(Watcher):
     """Refuses what cannot fit before the file is read through."""
 
     def __init__(self, path: Path, overrides: Mapping[str, Schema], options: Mapping[str, Any], report: Report) -> None:
-        self._path, self._overrides, self._options, self._report = path, overrides, options, report
+        super().__init__(report)
+        self._path, self._overrides, self._options = path, overrides, options
 
     def admit(self, steps: int, schema: dict[str, Schema]) -> None:
         options = self._options
@@ -126,9 +127,6 @@ class _Admission(Watcher):
         folder = next(folder for folder in options["path"].parents if folder.exists())
         if needed > (free := shutil.disk_usage(folder).free):
             raise MemoryLimitError(f"{declared}, but {folder} has {format_bytes(free)} free. Give another path=.")
-
-    def advance(self, done: int, total: int) -> None:
-        self._report("Checking", done, total)
 
 
 def _filled(

@@ -10,7 +10,7 @@ Report = Callable[[str, int, int], None]  # what is being done, how much of it i
 
 
 @contextlib.contextmanager
-def progress_bar(wanted: bool) -> Iterator[Report]:
+def progress_bar(wanted: bool = True) -> Iterator[Report]:
     if not wanted or not getattr(sys.stderr, "isatty", bool)():
         yield lambda doing, done, total: None
         return

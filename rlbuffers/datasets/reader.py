@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.core.errors import FormatError, RLBuffersError
+from rlbuffers.datasets.progress import Report
 from rlbuffers.schema import Schema
 
 BLOCK_BYTES = 4 << 20
@@ -39,13 +40,16 @@ class Counts:
 
 
 class Watcher:
-    """Told of a survey's course. This one lets it run."""
+    """Follows a survey, and shows its progress. A subclass may stop it in `admit`."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
 
     def admit(self, steps: int, schema: dict[str, Schema]) -> None:
         """The file has at least this many steps. Called before the work that grows with them."""
 
     def advance(self, done: int, total: int) -> None:
-        pass
+        self._report("Checking", done, total)
 
 
 class Reader:

@@ -12,9 +12,9 @@ from rlbuffers.datasets.d3rlpy import D3rlpyReader
 from rlbuffers.datasets.flat import FlatReader
 from rlbuffers.datasets.hdf5 import Hdf5, is_hdf5
 from rlbuffers.datasets.imitation import ImitationReader
-from rlbuffers.datasets.minari import EPISODE_GROUP, MinariHdf5Reader
-from rlbuffers.datasets.minari_arrow import ARROW_START, PARQUET_START, MinariArrowReader
-from rlbuffers.datasets.minari_metadata import MAIN_FILE, METADATA, SPACES, read_json
+from rlbuffers.datasets.minari.arrow import ARROW_START, PARQUET_START, MinariArrowReader
+from rlbuffers.datasets.minari.hdf5 import EPISODE_GROUP, MinariHdf5Reader
+from rlbuffers.datasets.minari.metadata import MAIN_FILE, METADATA, SPACES, read_json
 from rlbuffers.datasets.reader import Infos, Reader
 
 _KNOWN = "The known formats are D4RL and d3rlpy HDF5, Minari, imitation's .npz, and a Replay's saved folder."
@@ -48,14 +48,14 @@ def open_reader(path: Path, infos: Infos = False) -> Reader:
     raise FormatError(next(reasons, f"it is in no known format. {_KNOWN}") if start else "the file is empty.")
 
 
-def minari_folder(path: Path) -> Path | None:
+def _minari_folder(path: Path) -> Path | None:
     """The folder with a Minari dataset's files, given that folder or the one above it."""
     folders = (path / "data", path)
     return next((f for f in folders if (f / METADATA).is_file() or (f / MAIN_FILE).is_file()), None)
 
 
 def _open_folder(path: Path, infos: Infos) -> Reader:
-    if (folder := minari_folder(path)) is None:
+    if (folder := _minari_folder(path)) is None:
         inside = (found.parent.parent for depth in range(1, 4) for found in path.glob(f"{'*/' * depth}data/{METADATA}"))
         hint = f"Give one dataset, such as {first}." if (first := next(inside, None)) else _KNOWN
         raise FormatError(f"this folder has neither manifest.json nor data/{METADATA}. {hint}")

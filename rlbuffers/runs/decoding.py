@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
-import json
 from pathlib import Path
 
 from rlbuffers.core.errors import FormatError, MemoryLimitError
 from rlbuffers.core.machine import available_memory
-from rlbuffers.core.text import format_bytes
+from rlbuffers.core.text import decode, format_bytes
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip file",
@@ -20,7 +18,7 @@ _GROWTH = 20  # bytes of memory for each byte of a file that is split into cells
 
 
 def read_text(path: Path) -> tuple[str, bool]:
-    """The text, and whether its encoding is a guess. A last character that is only half there is left out."""
+    """The text, and whether its encoding is a guess."""
     try:
         if path.exists() and not path.is_file():
             raise FormatError(f"{path} is not a regular file.")
@@ -32,8 +30,5 @@ def read_text(path: Path) -> tuple[str, bool]:
     for start, kind in _OTHER_FORMATS.items():
         if data.startswith(start):
             raise FormatError(f"{path} is {kind}, not text. Save its contents as {path.suffix[1:].upper()}.")
-    try:
-        text, guessed = codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data), False
-    except UnicodeDecodeError:
-        text, guessed = data.decode("cp1252", "replace"), True
+    text, guessed = decode(data)
     return text.lstrip("\ufeff").rstrip("\0\x1a"), guessed  # a power cut can leave zeros at the end

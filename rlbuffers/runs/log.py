@@ -17,10 +17,11 @@ from typing import Any, BinaryIO, Self
 
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, StorageError, as_int, require
+from rlbuffers.core.files import replacing
 from rlbuffers.core.text import describe
 from rlbuffers.runs import names
 from rlbuffers.runs.events import Events
-from rlbuffers.runs.files import locked, replacing
+from rlbuffers.runs.lock import locked
 from rlbuffers.runs.names import EPISODES, ITERATION, LOG, PARAMS, RESTARTS, RUN_ID, SECONDS, STEPS, UPDATES
 from rlbuffers.runs.params import flatten, plain_params, read_params
 from rlbuffers.runs.sheet import Mark, Sheet
@@ -28,6 +29,7 @@ from rlbuffers.runs.tally import Tally
 from rlbuffers.runs.values import as_row
 
 _TOTALS = (ITERATION, SECONDS, STEPS, EPISODES, UPDATES, RESTARTS)
+_TOTAL = re.compile(r"\d+(\.\d+)?(e[+-]\d\d)?")  # a number of at least 0, as `repr` writes it
 
 
 class RunLog:
@@ -36,6 +38,7 @@ class RunLog:
     `run_id` is by default the first free number. `resume` continues that run: True after its last whole row, or
     a `state_dict()` after the row that was then the last. `tensorboard` writes events too, by default if it is
     installed. With `subfolder=False` the files go in `folder` itself, which the caller keeps to one process.
+    `totals` has the latest value of each column that counts up, such as `Diagnostics/CumSteps`, for reading.
     """
 
     def __init__(
@@ -62,11 +65,14 @@ class RunLog:
 
         self._lock: BinaryIO | None = None
         try:
-            self.run_id, self.path = _claim(folder, run_id) if subfolder else (run_id or folder.name, folder)
+            if subfolder:
+                self.run_id, self.path = _claim(folder, run_id)
+            else:
+                self.run_id, self.path = folder.name if run_id is None else _checked_id(run_id), folder
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = locked(self.path) if subfolder else None
             self._sheet = Sheet(self.path / LOG)
-            self._take_up(bool(resume), mark)
+            self._open_sheet(bool(resume), mark)
             if params is not None or not resume or not (self.path / PARAMS).exists():
                 self._write_params({"name": folder.name, **given, RUN_ID: self.run_id}, compare=resume is True)
             self._events = Events(self.path, self._step() + 1 if self.totals else 0) if tensorboard else None
@@ -79,7 +85,7 @@ class RunLog:
         self._timers: list[str] = []
         self._timed_until, self._closed, self._failing = self._since, False, False
 
-    def _take_up(self, resume: bool, mark: Mark | None) -> None:
+    def _open_sheet(self, resume: bool, mark: Mark | None) -> None:
         log = self._sheet.path
         if not resume:
             if has_rows(log):
@@ -92,7 +98,7 @@ class RunLog:
             latest = self._sheet.resume()
             if has_rows(log) and latest and ITERATION not in latest:
                 raise FormatError(f"{log} is not as RunLog left it. Restore it, or give another run_id.")
-            self._remember({name: float(cell) for name, cell in latest.items() if re.fullmatch(r"[\d.e+]+", cell)})
+            self._remember({name: float(cell) for name, cell in latest.items() if _TOTAL.fullmatch(cell)})
 
     def _write_params(self, params: dict[str, Any], compare: bool) -> None:
         path = self.path / PARAMS
@@ -183,11 +189,11 @@ class RunLog:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values for a checkpoint, to give as `resume`. The rows so far are on the disk when it returns."""
-        return {**self._flush(sync=True)._asdict(), "totals": dict(self.totals)}
+        return {**self._flush(to_disk=True)._asdict(), "totals": dict(self.totals)}
 
-    def _flush(self, sync: bool = False) -> Mark:
+    def _flush(self, to_disk: bool = False) -> Mark:
         try:
-            mark = self._sheet.flush(sync)
+            mark = self._sheet.flush(to_disk)
             if self._events:
                 self._events.flush()
         except OSError as error:
@@ -199,7 +205,7 @@ class RunLog:
     def close(self) -> None:
         """Raises `StorageError` if rows still cannot be written. It may then be called again."""
         if not self._closed:
-            self._flush(sync=True)
+            self._flush(to_disk=True)
             self._closed = True
             self._unlock()
 
@@ -228,12 +234,17 @@ def has_rows(log: Path) -> bool:
     return False
 
 
+def _checked_id(run_id: Any) -> int | str:
+    run_id = run_id if isinstance(run_id, str) or as_int(run_id) is None else as_int(run_id)
+    if type(run_id) not in (int, str) or not re.fullmatch(r"[\w.+=,-]{1,200}", str(run_id)):
+        raise ConfigError(f"run_id must be a number, or a word that can be in a folder's name, got {run_id!r:.80}.")
+    return run_id
+
+
 def _claim(folder: Path, run_id: Any) -> tuple[int | str, Path]:
     """A run's ID and its folder. Processes that start together get different numbers."""
     if run_id is not None:
-        run_id = run_id if isinstance(run_id, str) or as_int(run_id) is None else as_int(run_id)
-        if type(run_id) not in (int, str) or not re.fullmatch(r"[\w.+=,-]{1,200}", str(run_id)):
-            raise ConfigError(f"run_id must be a number, or a word that can be in a folder's name, got {run_id!r:.80}.")
+        run_id = _checked_id(run_id)
         return run_id, folder / f"run_{run_id}"
     folder.mkdir(parents=True, exist_ok=True)
     for number in itertools.count():

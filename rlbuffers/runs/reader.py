@@ -14,7 +14,7 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.runs.names import ITERATION, LOG, PARAMS, STEPS, current_name
 from rlbuffers.runs.notation import read_numbers
 from rlbuffers.runs.params import read_params
-from rlbuffers.runs.table import read_cells
+from rlbuffers.runs.splitting import read_cells
 
 
 @dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import itertools
-import os
 import re
 import warnings
 import zlib
@@ -13,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlbuffers.core.errors import FormatError
+from rlbuffers.core.files import replacing, sync
 from rlbuffers.runs.cells import GAP, protect, unprotect
-from rlbuffers.runs.files import replacing
 
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
@@ -68,18 +67,18 @@ class Sheet:
         cells = (row.get(name) for name in self._columns)
         self._waiting.append([GAP if c is None else protect(c) if isinstance(c, str) else repr(c) for c in cells])
 
-    def flush(self, sync: bool = False) -> Mark:
+    def flush(self, to_disk: bool = False) -> Mark:
         """Write the rows that wait. After an `OSError` they wait on, and the file has no half row."""
         self._notice_changes()
         if self._width == self._written.columns == len(self._columns):
-            self._append(sync)
+            self._append(to_disk)
         else:
             self._rewrite()
         self._waiting.clear()
         self._as_left = _stamp(self.path)
         return self._written
 
-    def _append(self, sync: bool) -> None:
+    def _append(self, to_disk: bool) -> None:
         data = b"".join(map(_line, self._waiting))
         with open(self.path, "ab", buffering=0) as file:
             try:
@@ -88,17 +87,15 @@ class Sheet:
                 done = 0
                 while done < len(data):
                     done += file.write(data[done:])
-                if sync:
-                    os.fsync(file.fileno())
+                if to_disk:
+                    sync(file)
             except BaseException:
                 self._as_left = None
                 file.truncate(self._size)
                 raise
         rows, columns, crc = self._written
-        self._written, self._size = (
-            Mark(rows + len(self._waiting), columns, zlib.crc32(data, crc)),
-            self._size + len(data),
-        )
+        self._written = Mark(rows + len(self._waiting), columns, zlib.crc32(data, crc))
+        self._size += len(data)
 
     def _rewrite(self) -> None:
         """The whole file anew, since its first line changes."""

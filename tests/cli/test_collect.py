@@ -11,7 +11,7 @@ from minari import MinariDataset
 import rlbuffers as rb
 from rlbuffers.datasets import recording
 from rlbuffers.datasets.load import load_dataset
-from rlbuffers.datasets.minari_writer import MinariWriter
+from rlbuffers.datasets.minari.writer import MinariWriter
 from tests.cli.commands import CONFIGS, run, sets
 from tests.datasets.files import assert_equals_minari, counts, everything
 

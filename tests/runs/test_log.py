@@ -160,6 +160,13 @@ def test_a_refused_row_changes_nothing(tmp_path, values):
     assert list(log.write(y=1)) == list(rows(log)[0]) and column(log, "Diagnostics/Iteration") == ["0"]
 
 
+def test_resuming_reads_the_totals_and_no_text(tmp_path):
+    with RunLog(tmp_path, run_id=0, subfolder=False) as log:
+        log.write({"Diagnostics/CumTime (s)": 5e-05, "move": "e4"})
+    with RunLog(tmp_path, run_id=0, subfolder=False, resume=True) as log:
+        assert log.totals == {"Diagnostics/Iteration": 0, "Diagnostics/CumTime (s)": 5e-05} and log.run_id == 0
+
+
 def test_a_run_is_never_overwritten(tmp_path):
     with RunLog(tmp_path, {"lr": 1}, run_id="a") as log:
         log.write(x=1)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.errors import FormatError
-from rlbuffers.core.text import describe
+from rlbuffers.core.text import decode, describe
 from rlbuffers.datasets.columns import Key
 
 METADATA, MAIN_FILE = "metadata.json", "main_data.hdf5"
@@ -39,11 +39,7 @@ class Metadata:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")  # as Windows editors save it
+    text, _ = decode(path.read_bytes())
     try:
         content = json.loads(text, object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:

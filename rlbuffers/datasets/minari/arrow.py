@@ -14,9 +14,9 @@ import numpy as np
 from rlbuffers.core.errors import FormatError, require
 from rlbuffers.datasets.columns import Column, Key, info_advice, name_of, wanted
 from rlbuffers.datasets.episodic import REWARDS, TERMINATIONS, TRUNCATIONS, Episode
-from rlbuffers.datasets.images import JpegColumn
-from rlbuffers.datasets.minari import MinariReader
-from rlbuffers.datasets.minari_metadata import METADATA, SPACES, count_in, parse_metadata, read_json
+from rlbuffers.datasets.minari.images import JpegColumn
+from rlbuffers.datasets.minari.metadata import METADATA, SPACES, count_in, parse_metadata, read_json
+from rlbuffers.datasets.minari.reader import MinariReader
 from rlbuffers.datasets.reader import Infos
 
 ARROW_START, PARQUET_START = b"ARROW1", b"PAR1"

@@ -13,7 +13,7 @@ import numpy as np
 
 from rlbuffers.core.errors import ConfigError, SchemaError, require
 from rlbuffers.core.tree import join
-from rlbuffers.datasets.minari_metadata import MAIN_FILE, METADATA
+from rlbuffers.datasets.minari.metadata import MAIN_FILE, METADATA
 from rlbuffers.schema import Array, Schema, Text, schema_from_space
 
 _VERSION = "0.5.4"  # of the minari package, whose format this is

@@ -1,32 +1,16 @@
-"""Replacing a file in one step, and keeping a folder to one process."""
+"""Keeping a run's folder to one process."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from rlbuffers.core.errors import RLBuffersError
-from rlbuffers.core.files import sync
 
 LOCK = "rlbuffers.lock"
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to fill, which then takes the place of `path`. A reader sees the old one or the new, never a part."""
-    draft = path.with_name(f".{path.name[:100]}.{os.getpid()}.partial")
-    try:
-        with open(draft, "wb") as file:
-            yield file
-            sync(file)
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def locked(folder: Path) -> BinaryIO:

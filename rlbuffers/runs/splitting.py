@@ -18,6 +18,7 @@ from rlbuffers.runs.notation import is_number
 
 _SEPARATORS = ",;\t|"
 _LEAD = 50  # rows that the separator and the header are judged by
+_UNENDED = "\0"  # follows the last cell of a file that has no line end
 
 Row = tuple[int, list[str]]  # the number of its last line, and its cells
 
@@ -67,9 +68,6 @@ def read_cells(path: Path, notes: list[str]) -> Cells:
         for column in columns.values():
             column += [""] * (len(lines) - len(column))
     return Cells(dict(columns), lines, separator)
-
-
-_UNENDED = "\0"  # follows the last cell of a file that has no line end
 
 
 def _count_lines(text: str) -> int:
@@ -177,15 +175,17 @@ def _whole_rows(path: Path, body: list[Row], width: int, notes: list[str]) -> li
     short = [line for line, cells in body if len(cells) < width]
     # Spreadsheets drop the empty cells at a row's end. A writer that spells its gaps out does not.
     if short and short != [body[-1][0]] and not any(GAP in cells for _, cells in body):
-        notes.append(f"{listed(short)} fewer cells than the header, and the missing ones were taken as gaps at the end")
+        notes.append(
+            f"{_lines_have(short)} fewer cells than the header, and the missing ones were taken as gaps at the end"
+        )
         body, short = [(line, cells + [""] * (width - len(cells))) for line, cells in body], []
     for lines, problem in ((long, "more cells than the header"), (short, "fewer cells than the header")):
         if lines:
-            notes.append(f"{listed(lines)} {problem}: left out")
+            notes.append(f"{_lines_have(lines)} {problem}: left out")
     broken = {*long, *short}
     return [row for row in body if row[0] not in broken]
 
 
-def listed(lines: Sequence[int]) -> str:
+def _lines_have(lines: Sequence[int]) -> str:
     """The subject and verb of a sentence about some lines."""
     return f"line {lines[0]} has" if len(lines) == 1 else f"line {lines[0]} and {len(lines) - 1:,} more have"

@@ -1,0 +1,1 @@
+"""Minari's datasets: a reader for each of its storages, their metadata, and a writer."""
