@@ -91,9 +91,15 @@ static inline double random_unit(uint64_t state, uint64_t place) {
 int add_type(PyObject *module, PyObject **type, const char *name, int size, void *dealloc, PyMethodDef *methods,
              PyMethodDef *functions);
 
+/* Whether an object is a mass tree, and its `set` for one block of keys that are not negative. */
+#define TREE_BLOCK 256
+int is_tree(PyObject *object);
+void set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *mass, int sign);
+
 int add_writers(PyObject *module);
 int add_rows(PyObject *module);
 int add_tally(PyObject *module);
+int add_episodes(PyObject *module);
 int add_flags(PyObject *module);
 int add_random(PyObject *module);
 int add_records(PyObject *module);

@@ -74,7 +74,7 @@ int add_type(PyObject *module, PyObject **type, const char *name, int size, void
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", "See the twins.", -1, NULL};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    int (*parts[])(PyObject *) = {add_writers, add_rows, add_tally, add_flags, add_random,
+    int (*parts[])(PyObject *) = {add_writers, add_rows, add_tally, add_episodes, add_flags, add_random,
                                   add_records, add_runs, add_tree, add_chain};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)

@@ -17,7 +17,7 @@ from rlbuffers.sampling.actor import Actor, info_schema
 from rlbuffers.sampling.agents.roster import Roster, is_multi_agent, roster_of
 from rlbuffers.sampling.describe import complete_schema
 from rlbuffers.sampling.envs.factories import Factory, import_registry, make_new
-from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv
+from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv, cut_sharers
 from rlbuffers.sampling.envs.quota import Quota
 from rlbuffers.sampling.policy.random_actions import random_policy
 from rlbuffers.sampling.policy.snapshots import Snapshot
@@ -201,9 +201,11 @@ class Host:
 
     def save(self, copies: bool) -> tuple[dict[int, SavedEnv], bytes | None]:
         """Each column, and the process-wide generators."""
-        saved = {
-            b: env for group in self._groups for b, env in group.save(self._storages[self._latest], copies).items()
-        }
+        saved: dict[int, SavedEnv] = {}
+        generators: dict[range, list[Any]] = {}
+        for group in self._groups:
+            saved |= group.save(self._storages[self._latest], copies, generators)
+        cut_sharers(saved, generators)
         return saved, self._seeder.save() if self._seeder and copies else None
 
     def load(self, saved: Mapping[int, SavedEnv], generators: bytes | None, seed: int) -> dict[int, str]:

@@ -170,6 +170,13 @@ class Fuzzer:
             ),
             lambda: kernels.link_checker(a("i4", 3, 9, 2), a("i4", 3), a("i4", 3), a("i4", 3), id)(number(1), None),
             lambda: kernels.step_tally(a("f8", n), a("f8", n), a("f4", 9), keys(), number(1))(number(2)),
+            lambda: kernels.episode_turnover(
+                (a("?", 3, 6), a("?", 3, 6), a("?", 4, 6)),
+                number(1),
+                (a("f8", n), keys(), []),
+                (kernels.row_copier([a("f4", 24)], [a("f4", 24)]), None, None),
+                (a("?", n) if n % 2 else None, keys(), number(1)),
+            )(number(2)),
             lambda: kernels.post(a("i4", n, twins.FLAG_WIDTH), number(1)),
             lambda: kernels.wait(a("i4", n, twins.FLAG_WIDTH), number(1), 0, 0, 0),
         ]

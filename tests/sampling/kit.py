@@ -74,6 +74,7 @@ class Scripted:
 FAULTS = {
     "raise": lambda: {}["boom"],
     "sys.exit": lambda: sys.exit(3),
+    "interrupt": lambda: signal.default_int_handler(signal.SIGINT, None),
     "os._exit": lambda: os._exit(3),
     "kill": lambda: os.kill(os.getpid(), 9),
     "segfault": lambda: ctypes.string_at(0),

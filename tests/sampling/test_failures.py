@@ -32,7 +32,9 @@ def failure(kind, make_env, policy=uniform, streaming=False):
 
 @every_sampler
 @pytest.mark.parametrize("place", ["constructor", "reset", "step", "later reset"])
-@pytest.mark.parametrize(("fault", "raised"), [("raise", KeyError), ("sys.exit", SystemExit)])
+@pytest.mark.parametrize(
+    ("fault", "raised"), [("raise", KeyError), ("sys.exit", SystemExit), ("interrupt", KeyboardInterrupt)]
+)
 def test_an_exception_names_its_environment(kind, place, fault, raised):
     kind_of_error, text = failure(kind, [Counting, partial(Faulty, place, fault), Counting], streaming=place == "step")
     assert "env 1" in text

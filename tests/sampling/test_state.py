@@ -309,7 +309,8 @@ def test_a_replacement_gets_the_attributes_of_the_loaded_state(set_before_saving
         assert loader.get_attr("gravity") == [3.0 if set_before_saving else 9.8] * 2
 
 
-def test_environments_that_share_a_generator_are_cut():
+@pytest.mark.parametrize("where", ["together", "in two groups", "in two vector environments"])
+def test_environments_that_share_a_generator_are_cut(where):
     shared = np.random.default_rng(0)
 
     def make_env():
@@ -318,5 +319,7 @@ def test_environments_that_share_a_generator_are_cut():
         return env
 
     warned = pytest.warns(RuntimeWarning, match="shares a random generator")
-    with rb.SerialSampler(make_env, None, rb.BatchSpec(2, 2)) as sampler, warned:
+    kind = partial(SAMPLERS["gpu-groups"], workers=1) if where == "in two groups" else rb.SerialSampler
+    source = partial(gym.vector.SyncVectorEnv, [make_env]) if "vector" in where else make_env
+    with kind(source, None, rb.BatchSpec(2, 2)) as sampler, warned:
         assert list(sampler.load_state_dict(sampler.state_dict()).cut) == [0, 1]

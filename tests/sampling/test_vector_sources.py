@@ -13,7 +13,19 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
 import rlbuffers as rb
-from tests.sampling.kit import KINDS, NUMBER, SAMPLERS, Constant, Counting, Walk, actions, as_bytes, remembering, whole
+from tests.sampling.kit import (
+    FAULTS,
+    KINDS,
+    NUMBER,
+    SAMPLERS,
+    Constant,
+    Counting,
+    Walk,
+    actions,
+    as_bytes,
+    remembering,
+    whole,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Env .* steps ahead", "ignore:.*precision lowered")
 MODES = ("NextStep", "SameStep", "Disabled", "lagging")
@@ -477,3 +489,10 @@ def test_whole_numbers_for_a_float_field_from_a_stranger_give_one_warning():
     with build("serial", Stranger(), None, schema=schema) as sampler, pytest.warns(match="env_info.cost") as caught:
         sampler.collect(), sampler.collect()
     assert len(caught) == 1
+
+
+def test_an_interrupt_names_the_vector_environment():
+    env = walks("SameStep")()
+    env.step = lambda _: FAULTS["interrupt"]()
+    with build("serial", env) as sampler, pytest.raises(KeyboardInterrupt, match="envs 0 to 3"):
+        sampler.collect()

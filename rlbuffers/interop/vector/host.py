@@ -20,7 +20,7 @@ from rlbuffers.interop.vector.infos import InfoPacker, freeze_part
 from rlbuffers.interop.vector.mail import STEP, Switchboard, freeze, thaw
 from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.sampling.envs.factories import Factory, make_new
-from rlbuffers.sampling.envs.group import blame
+from rlbuffers.sampling.envs.results import blame
 from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
 from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema.cast import to_numbers

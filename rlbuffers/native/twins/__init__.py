@@ -1,6 +1,7 @@
 """The kernels in NumPy: their specification, the tests' oracle, and the fallback without a compiler."""
 
 from rlbuffers.native.twins.chain import StepChain as step_chain
+from rlbuffers.native.twins.episodes import episode_turnover
 from rlbuffers.native.twins.random import GAMMA, MIX, integers, random_stream, uniform
 from rlbuffers.native.twins.records import Mover as record_mover
 from rlbuffers.native.twins.records import mark_unequal, move_runs
@@ -27,6 +28,7 @@ __all__ = [
     "Copier",
     "Writer",
     "array_writer",
+    "episode_turnover",
     "gather",
     "integers",
     "link_checker",

@@ -12,12 +12,9 @@ import numpy as np
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.sampling.agents.schema import complete_agent_schema, distinct, has_agents, kind_names, one_agent
-from rlbuffers.schema import Array, OneOf, Schema
-from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Site
+from rlbuffers.sampling.envs.results import checked_reward
+from rlbuffers.schema import OneOf, Schema
 from rlbuffers.schema.space_forms import space_form
-
-_REWARD = Array((), "float64")
 
 
 def is_multi_agent(env: Any) -> bool:
@@ -250,12 +247,9 @@ def _own_part(value: Any, space: Any) -> Any:
 
 
 def _number(agent: Any, reward: Any) -> float:
-    if isinstance(reward, float | int | np.floating):
-        return float(reward)
-    site = Site("reward")
-    if reward is None or (array := to_numbers(reward, site)).size != 1:
-        raise site.error(f"got {describe(reward)} for agent {agent!r}", "Return one number for each agent.")
-    return float(_REWARD.fit(array.reshape(()), site))
+    if type(reward) is float:
+        return reward
+    return checked_reward(reward, f" for agent {agent!r}", "Return one number for each agent.")
 
 
 def _check_dicts(result: Any, call: str, names: tuple[str, ...]) -> None:

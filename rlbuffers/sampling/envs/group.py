@@ -1,4 +1,4 @@
-"""The other half of the loop: stepping some environments, and storing what they return."""
+"""Stepping some environments one by one, and storing what they return."""
 
 from __future__ import annotations
 
@@ -14,17 +14,22 @@ from rlbuffers import native
 from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage, step_at
-from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
 from rlbuffers.sampling.agents.roster import Roster
 from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.envs.factories import Factory
+from rlbuffers.sampling.envs.results import (
+    STORED_REWARD,
+    blame,
+    checked_flag,
+    checked_reset,
+    checked_reward,
+    explain_step_result,
+)
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema import Array, as_field
-from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.space_forms import array_form, space_form
 
@@ -82,36 +87,28 @@ class EnvGroup:
     ) -> None:
         """Start new episodes in a storage of no steps, from which the next rollout takes over."""
         write = self._writer(origin, "observation", merge_axes(origin.rows.observation))
-        forgetters = self.forgetters(origin)
+        start_inputs = input_starter(origin, seeds if reseed else None)
         for i, column in enumerate(self.columns):
             if only is not None and column not in only:
                 continue
             seed = seeds.environment(column) if reseed else None
             with self.inside(Activity.RESET, column):
                 write(column, self._peeked.pop() if self._peeked else self._start_episode(i, seed))
-            for forget in forgetters:
-                forget(column, 0, 1)
-            origin.rows.first[0, column] = True
-            if reseed:
-                origin.carry.key[column] = seeds.random_key(column)
+            start_inputs(column)
             self._take_up(i, 0, 0.0, seeds.stagger(column, stagger) if stagger else 0)
 
-    def save(self, latest: Storage, copies: bool) -> dict[int, SavedEnv]:
+    def save(self, latest: Storage, copies: bool, generators: dict[range, list[Any]]) -> dict[int, SavedEnv]:
+        """`generators` receives the random generators that each environment holds, by its columns."""
         saved, inputs = {}, leaves(latest.following)
-        generators: dict[int, list[Any]] = {column: [] for column in self.columns}
         for i, column in enumerate(self.columns):
             self._pulse.mark(Activity.CHORE)
+            held = generators[range(column, column + 1)] = []
             try:
-                data, problem = freeze(self.envs[i], generators[column]) if copies else None, ""
+                data, problem = freeze(self.envs[i], held) if copies else None, ""
             except NotCopyable as error:
                 data, problem = None, str(error)
             own = [np.array(leaf[column]) for leaf in inputs]
             saved[column] = SavedEnv(data, problem, own, -self._starts[i], float(self._totals[i]), self._staggers[i])
-        # Each copy would get a generator of its own, and all would then draw the same numbers.
-        users = Counter(id(generator) for held in generators.values() for generator in held)
-        for column, held in generators.items():
-            if any(users[id(generator)] > 1 for generator in held):
-                saved[column] = saved[column]._replace(data=None, problem="it shares a random generator with another")
         return saved
 
     def load(self, origin: Storage, saved: Mapping[int, SavedEnv]) -> dict[int, str]:
@@ -142,9 +139,7 @@ class EnvGroup:
             self._count_down(i)
 
     def _start_episode(self, i: int, seed: int | None = None) -> Any:
-        result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise SchemaError(f"returned {describe(result)}", "Return (observation, info).", "reset")
+        result = checked_reset(self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed))
         return result[0] if self.observe is None else self.observe(*result)
 
     def _count_down(self, i: int) -> None:
@@ -189,17 +184,14 @@ class EnvGroup:
         write_observation = self._writer(storage, "observation", merge_axes(rows.observation))
         write_final = self._writer(storage, "observation", storage.finals["observation"])
         write_info = self._writer(storage, "env_info", merge_axes(rows.env_info)) if leaves(rows.env_info) else None
-        # Rewards pass through float64, in which episodes are summed.
         rewards = np.zeros(count)
-        write_reward = native.array_writer(rewards, _fit_reward)
+        write_reward = native.array_writer(rewards, lambda reward: np.array(checked_reward(reward)))
         tally = native.step_tally(rewards, self._totals, rows.reward.reshape(-1), carry.key[columns], int(KEY_STRIDE))
-        remember = native.row_copier(
-            leaves([carry.prev_action, carry.prev_reward]), leaves(merge_axes([rows.action, rows.reward]))
-        )
+        remember = rememberer(storage)
         keep_state = native.row_copier(leaves(storage.finals["state"]), leaves(merge_axes(rows.state)))
-        forget_step, forget_state = self.forgetters(storage)
-        write_terminated = native.array_writer(rows.terminated.reshape(-1), partial(_fit_flag, "terminated"))
-        write_truncated = native.array_writer(rows.truncated.reshape(-1), partial(_fit_flag, "truncated"))
+        forget_step, forget_state = forgetters(storage)
+        write_terminated = native.array_writer(rows.terminated.reshape(-1), partial(checked_flag, "terminated"))
+        write_truncated = native.array_writer(rows.truncated.reshape(-1), partial(checked_flag, "truncated"))
         first_at = rows.first.reshape(-1).data
         observe, ends = self.observe, self.ends
         resetters = [self._pulse.marking(env.reset, Activity.RESET, start + i) for i, env in enumerate(self.envs)]
@@ -232,10 +224,10 @@ class EnvGroup:
                             observation = observe(observation, info)
                     write_observation(following + i, observation)
                 if (i := tally(base)) >= 0:
-                    _STORED_REWARD.fit(rewards[i], Site("reward"))  # which says that float32 cannot hold it
-            except (Exception, SystemExit) as error:
+                    STORED_REWARD.fit(rewards[i], Site("reward"))  # which says that float32 cannot hold it
+            except BaseException as error:
                 with blame(start + i):
-                    _explain_result(error)
+                    explain_step_result(error)
                     raise
             remember(start, base, count)
             for i in ended:
@@ -269,15 +261,6 @@ class EnvGroup:
     def _writer(self, storage: Storage, name: str, node: Any) -> native.Writer:
         return as_field(storage.schema[name]).writer(node, Site(name, self.crops, lenient=name == "env_info"))
 
-    @staticmethod
-    def forgetters(storage: Storage) -> tuple[native.Copier, native.Copier]:
-        """Copiers from an empty row: over a column's previous action and reward, and over a row's state."""
-        previous = [storage.carry.prev_action, storage.carry.prev_reward]
-        return (
-            native.row_copier(leaves(previous), leaves([storage.blanks["action"], np.zeros(1, np.float32)])),
-            native.row_copier(leaves(merge_axes(storage.rows.state)), leaves(storage.blanks["state"])),
-        )
-
     def _action_reader(self, storage: Storage) -> Callable[[int], Any]:
         """Compile the environments' own copies of a step's actions, in their spaces' form."""
         field, B = as_field(storage.schema["action"]), storage.B
@@ -304,39 +287,40 @@ class EnvGroup:
                 stack.callback(getattr(self.envs.pop(), "close", lambda: None))
 
 
-_REWARD, _STORED_REWARD = Array((), "float64"), Array((), "float32")
+def rememberer(storage: Storage) -> native.Copier:
+    """A copier from rows' actions and rewards to their columns' previous ones."""
+    previous, rows = [storage.carry.prev_action, storage.carry.prev_reward], storage.rows
+    return native.row_copier(leaves(previous), leaves(merge_axes([rows.action, rows.reward])))
 
 
-def _fit_reward(reward: Any) -> np.ndarray:
-    site = Site("reward")
-    array = np.zeros(0) if reward is None else to_numbers(reward, site)
-    if array.size != 1:
-        raise site.error(f"got {describe(reward)}", "Return one number; further signals go in env_info.")
-    return _REWARD.fit(array.reshape(()), site)
+def forgetters(storage: Storage) -> tuple[native.Copier, native.Copier]:
+    """Copiers from an empty row: over a column's previous action and reward, and over a row's state."""
+    previous = [storage.carry.prev_action, storage.carry.prev_reward]
+    return (
+        native.row_copier(leaves(previous), leaves([storage.blanks["action"], np.zeros(1, np.float32)])),
+        native.row_copier(leaves(merge_axes(storage.rows.state)), leaves(storage.blanks["state"])),
+    )
 
 
-def _explain_result(error: BaseException) -> None:
-    """Reword Python's own complaint, made in the loop itself, about what `step` returned."""
-    in_the_loop = error.__traceback__ is not None and error.__traceback__.tb_next is None
-    if in_the_loop and any(words in str(error) for words in ("to unpack", "cannot unpack", "truth value")):
-        fix = "Return (observation, reward, terminated, truncated, info), with one bool for each flag."
-        raise SchemaError(f"its result cannot be read: {str(error).split('.')[0]}", fix, "step") from error
+def input_starter(origin: Storage, seeds: Seeds | None) -> Callable[[int], None]:
+    """Compile `start(column)`, which writes a new episode's inputs but for the observation. Without `seeds`, the
+    column's random key goes on."""
+    forget_step, forget_state = forgetters(origin)
+
+    def start(column: int) -> None:
+        forget_step(column, 0, 1)
+        forget_state(column, 0, 1)
+        origin.rows.first[0, column] = True
+        if seeds is not None:
+            origin.carry.key[column] = seeds.random_key(column)
+
+    return start
 
 
-def _fit_flag(name: str, flag: Any) -> np.ndarray:
-    """A list or a dict is true whatever it holds."""
-    if not isinstance(flag, int | float) and getattr(flag, "shape", None) is None:
-        raise Site(name).error(f"got {describe(flag)}", "Return one bool.")
-    return np.array(bool(flag))
-
-
-@contextlib.contextmanager
-def blame(column: int) -> Iterator[None]:
-    """Name the environment in whatever is raised."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        if not isinstance(error, SchemaError):
-            error.add_note(f"Raised in env {column}.")
-        error.__dict__["env"] = column
-        raise
+def cut_sharers(saved: dict[int, SavedEnv], generators: Mapping[range, list[Any]]) -> None:
+    """Drop the copies of environments that share a generator: each would get its own, and draw the same numbers."""
+    users = Counter(id(generator) for held in generators.values() for generator in held)
+    for columns, held in generators.items():
+        if any(users[id(generator)] > 1 for generator in held):
+            for column in columns:
+                saved[column] = saved[column]._replace(data=None, problem="it shares a random generator with another")

@@ -36,9 +36,10 @@ class Backlog:
     def __init__(self, schema: Mapping[str, Schema], T: int, B: int) -> None:
         self._T, self._B, self._columns = T, B, np.arange(B)
         self._targets = [Storage(schema, T, B, shared=False)]
-        rows = self._targets[0].rows
-        inputs, outcomes = _leaves(rows, _INPUTS), _leaves(rows, _OUTCOMES)
+        rows, first = self._targets[0].rows, _Views(self._targets[0])
+        inputs, outcomes = first.inputs, first.outcomes
         self._slots = [Slot(leaf.shape[2:], leaf.dtype) for leaf in (*inputs, *outcomes)]
+        # The last three say whether a row is a reset, and have the length and total of an episode that ends there.
         self._slots += [Slot((), np.dtype(name)) for name in ("bool", "int64", "float64")]
         self._inputs = slice(len(inputs))
         self._outcomes = slice(len(inputs), -3)
@@ -46,8 +47,11 @@ class Backlog:
         self._finals = [place for place in range(len(inputs)) if place != len(leaves(rows.observation))]
         self._size = self._end = 0  # rows in the ring; steps ever appended
         self._ring: list[np.ndarray] = []
+        self._flat_ring: list[np.ndarray] = []
+        self._views: dict[Storage, _Views] = {}
         self._places, self._ready = np.zeros((2, B), np.int64)  # each column's next real row; how many are complete
         self._carry: list[np.ndarray] = []
+        self._key_advance = np.full(B, T) * KEY_STRIDE
         self._latest, self._warned = 0, False
 
     def clear(self, origin: Storage) -> None:
@@ -82,30 +86,31 @@ class Backlog:
         if (needed := self._end + count + 1 - int(self._places.min())) > self._size:
             self._resize(needed + needed // 2, keep=True)
         places = (self._end + np.arange(count + 1)) % self._size
-        for ring, leaf in zip(self._ring[self._inputs], _leaves(rows, _INPUTS), strict=True):
-            ring[places] = leaf
-        for ring, leaf in zip(self._ring[self._outcomes], _leaves(rows, _OUTCOMES), strict=True):
-            ring[places[:-1]] = leaf
+        views, first = self._views_of(raw.storage), int(places[0])
+        for rings, arrays in ((self._ring[self._inputs], views.inputs), (self._ring[self._outcomes], views.outcomes)):
+            where = slice(first, first + len(arrays[0])) if first + count < self._size else places[: len(arrays[0])]
+            for ring, array in zip(rings, arrays, strict=True):
+                ring[where] = array
         resets, lengths, totals = self._ring[-3:]
         resets[places[1:]] = ended = rows.terminated | rows.truncated
         if ends := list(raw.ends):
             t, b, _, length, total, _ = zip(*ends, strict=True)
-            where = places[list(t)], np.array(b)
-            lengths[where], totals[where] = length, total
+            cells = places[list(t)], np.array(b)
+            lengths[cells], totals[cells] = length, total
         # A step is complete once the observation that the next real one starts from has come.
         self._ready += count - ended.sum(axis=0)
         self._end += count
 
     def _take(self, target: Storage, began: int) -> tuple[list[End], np.ndarray]:
         """Fill `target`. The result has its ends, and how many rows of each column are from before `began`."""
-        T, B, size, flat = self._T, self._B, self._size, _flat(self._ring)
+        T, B, size, flat = self._T, self._B, self._size, self._flat_ring
         window = self._places + np.arange(2 * T + 1)[:, None]  # every other row is real, at the least
         real = self._places + flat[-3][window % size * B + self._columns].argsort(axis=0, kind="stable")[: T + 1]
-        index, rows = real % size * B + self._columns, target.rows
-        native.gather(_flat(_leaves(rows, _INPUTS)), flat[self._inputs], index.reshape(-1))
-        native.gather(_flat(_leaves(rows, _OUTCOMES)), flat[self._outcomes], index[:-1].reshape(-1))
+        index, rows, views = real % size * B + self._columns, target.rows, self._views_of(target)
+        native.gather(views.flat_inputs, flat[self._inputs], index.reshape(-1))
+        native.gather(views.flat_outcomes, flat[self._outcomes], index[:-1].reshape(-1))
         t, b = rows.first[1:].nonzero()
-        finals = [leaf[: len(t)] for leaf in leaves(target.finals)]
+        finals = [leaf[: len(t)] for leaf in views.finals]
         native.gather(finals, [flat[place] for place in self._finals], (real[t, b] + 1) % size * B + b)
         lengths, totals = (column[index[t, b]].tolist() for column in flat[-2:])
         ends = list(zip(t.tolist(), b.tolist(), range(len(t)), lengths, totals, [True] * len(t), strict=True))
@@ -124,16 +129,19 @@ class Backlog:
 
     def _carry_on(self, target: Storage) -> None:
         """Give a rollout the rest of the policy's input at its first step, and at the next rollout's."""
-        rows, carry = target.rows, target.carry
-        for opening, leaf in zip(leaves(target.opening), self._carry, strict=True):
+        views, fresh = self._views_of(target), target.rows.first[-1]
+        for opening, leaf in zip(views.opening, self._carry, strict=True):
             opening[...] = leaf
-        blanks: list[Any] = [*leaves(target.blanks["action"]), 0]
-        lasts = zip(leaves([rows.action, rows.reward]), blanks, strict=True)
-        for leaf, (last, blank) in zip(leaves([carry.prev_action, carry.prev_reward]), lasts, strict=True):
-            leaf[...] = last[-1]
-            leaf[rows.first[-1]] = blank
-        carry.key[...] = target.opening.key + np.full(self._B, self._T) * KEY_STRIDE
-        self._carry = [leaf.copy() for leaf in leaves(carry)]
+        for previous, last, blank in views.previous:
+            previous[...] = last
+            previous[fresh] = blank
+        np.add(target.opening.key, self._key_advance, target.carry.key)
+        self._carry = [leaf.copy() for leaf in views.carry]
+
+    def _views_of(self, storage: Storage) -> _Views:
+        if storage not in self._views:
+            self._views[storage] = _Views(storage)
+        return self._views[storage]
 
     def _resize(self, size: int, keep: bool) -> None:
         slots = repeat(self._slots, size, self._B)
@@ -143,11 +151,21 @@ class Backlog:
             steps = np.arange(self._places.min(), self._end + 1)
             for new, old in zip(ring, self._ring, strict=True):
                 new[steps % size] = old[steps % self._size]
-        self._ring, self._size = ring, size
+        self._ring, self._flat_ring, self._size = ring, _flat(ring), size
 
 
-def _leaves(rows: Any, names: tuple[str, ...]) -> list[np.ndarray]:
-    return leaves([rows[name] for name in names])
+class _Views:
+    """A storage's arrays in the lists that every rollout goes through."""
+
+    def __init__(self, storage: Storage) -> None:
+        rows, carry = storage.rows, storage.carry
+        self.inputs, self.outcomes = (leaves([rows[name] for name in names]) for names in (_INPUTS, _OUTCOMES))
+        self.flat_inputs, self.flat_outcomes = _flat(self.inputs), _flat(self.outcomes)
+        self.finals, self.opening, self.carry = leaves(storage.finals), leaves(storage.opening), leaves(carry)
+        # Each leaf of the previous action and reward, with its last row and what a new episode has instead.
+        lasts = [leaf[-1] for leaf in leaves([rows.action, rows.reward])]
+        blanks: list[Any] = [*leaves(storage.blanks["action"]), 0]
+        self.previous = list(zip(leaves([carry.prev_action, carry.prev_reward]), lasts, blanks, strict=True))
 
 
 def _flat(arrays: list[np.ndarray]) -> list[np.ndarray]:

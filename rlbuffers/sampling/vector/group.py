@@ -14,11 +14,14 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import leaves
 from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.envs.factories import Factory
-from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv
+from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv, input_starter
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.vector.source import Mode, VectorSource, info_row
-from rlbuffers.sampling.vector.step import Block, Observations, blame_block, compile_step
+from rlbuffers.sampling.vector.batches import Observations
+from rlbuffers.sampling.vector.block import Block, blame_block
+from rlbuffers.sampling.vector.infos import info_row
+from rlbuffers.sampling.vector.source import Mode, VectorSource
+from rlbuffers.sampling.vector.step import compile_step
 from rlbuffers.sampling.workers.pulse import Activity, Pulse
 
 _WITH_THE_FIRST = b"in the first column of its vector environment"  # in place of a column's own pickle
@@ -72,35 +75,31 @@ class VectorGroup(EnvGroup):
     def reset(
         self, origin: Storage, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None
     ) -> None:
-        forgetters = self.forgetters(origin)
+        start_inputs = input_starter(origin, seeds if reseed else None)
         for block in self.blocks:
             if only is not None and block.columns.start not in only:
                 continue
             with blame_block(block.columns):
                 result = self._peeked.pop() if self._peeked else self._reset(block, seeds if reseed else None)
-                Observations(block, origin, self.observe, self.crops).writer()(0, *result)
+                Observations(block, origin, self.observe, self.crops).write_all(0, *result)
             for column in block.columns:
-                for forget in forgetters:
-                    forget(column, 0, 1)
-                if reseed:
-                    origin.carry.key[column] = seeds.random_key(column)
-            origin.rows.first[0, block.columns] = True
-            block.totals[:], block.starts[:], block.age, block.resetting = 0, [0] * len(block.columns), 0, ()
-            block.staggers = np.array([seeds.stagger(b, stagger) for b in block.columns]) if stagger else None
+                start_inputs(column)
+            block.begin_episodes(np.array([seeds.stagger(b, stagger) for b in block.columns]) if stagger else None)
 
-    def save(self, latest: Storage, copies: bool) -> dict[int, SavedEnv]:
+    def save(self, latest: Storage, copies: bool, generators: dict[range, list[Any]]) -> dict[int, SavedEnv]:
         saved, inputs = {}, leaves(latest.following)
         for block in self.blocks:
             self._pulse.mark(Activity.CHORE)
+            held = generators[block.columns] = []
             try:
                 if block.source.mode is Mode.NEXT_STEP:
                     raise NotCopyable(_NO_BACKLOG)
-                data, problem = freeze(block.source.env) if copies else None, ""
+                data, problem = freeze(block.source.env, held) if copies else None, ""
             except NotCopyable as error:
                 data, problem = None, str(error)
             for i, column in enumerate(block.columns):
                 own = [np.array(leaf[column]) for leaf in inputs]
-                length, total = -block.starts[i], float(block.totals[i])
+                length, total = -int(block.starts[i]), float(block.totals[i])
                 stagger = 0 if block.staggers is None else int(block.staggers[i])
                 saved[column] = SavedEnv(
                     data and (_WITH_THE_FIRST if i else data), problem, own, length, total, stagger
@@ -156,14 +155,7 @@ class VectorGroup(EnvGroup):
         return steps[0] if len(steps) == 1 else step_all
 
     def finish(self, T: int) -> list[End]:
-        ends: list[End] = []
-        for block in self.blocks:
-            ends += block.ends + block.limited
-            block.ends.clear()
-            block.limited.clear()
-            block.starts[:] = [start - T for start in block.starts]
-            block.age += T
-        return ends
+        return [end for block in self.blocks for end in block.finish(T)]
 
     def each(self, function: Callable[[Any, Any], Any]) -> dict[int, Any]:
         """`function(source, columns)` gives a result for each column."""

@@ -1,4 +1,7 @@
-"""Gymnasium batches each key of the infos in the dtype of the first environment that has it, so 0.5 after 0 is 0."""
+"""A vector environment's infos: taking one environment's from them, and keeping their values exact.
+
+Gymnasium batches each key in the dtype of the first environment that has it, so 0.5 after 0 would be 0.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,28 @@ from rlbuffers.schema import Field
 from rlbuffers.schema.record import Record
 
 _DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float)}
+
+
+def info_row(infos: Any, i: int, keys: Any = None) -> dict[Any, Any]:
+    """One environment's info, from a dict of arrays with or without their `_key` masks, or from a list."""
+    if isinstance(infos, list | tuple):
+        return dict(infos[i])
+    if keys is None:
+        masks = {f"_{key}" for key in infos}
+        keys = [key for key in infos if key not in masks and key != "final_obs"]
+    row = {}
+    for key in keys:
+        if key in infos and ((mask := infos.get(f"_{key}")) is None or mask[i]):
+            if isinstance(value := infos[key], Mapping):
+                row[key] = info_row(value, i)
+            else:
+                row[key] = value[i] if isinstance(value, list | tuple) or getattr(value, "shape", None) else value
+    return row
+
+
+def final_info(infos: Any, i: int) -> dict[Any, Any]:
+    """The info of an environment's last step, in same-step mode."""
+    return info_row(infos, i, ("final_info",)).get("final_info") or {}
 
 
 def merging_exactly(base: Any, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

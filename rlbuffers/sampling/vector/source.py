@@ -14,12 +14,13 @@ import numpy as np
 from rlbuffers.core.errors import ConfigError, SchemaError, as_int
 from rlbuffers.core.text import describe
 from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
+from rlbuffers.sampling.envs.results import checked_reset
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.vector.infos import merging_exactly
 
 PROMISE = "resets_partially"  # an attribute by which an environment says whether `reset_mask` is safe to use
 
-# By the module of a class's `reset`, so that a subclass which overrides it is a stranger.
+# Kinds are known by the module of a class's `reset`, so a subclass that overrides it gets no special treatment.
 _SEEDED_BY_LIST = (
     "gymnasium.vector.sync_vector_env",
     "gymnasium.vector.async_vector_env",
@@ -98,6 +99,8 @@ def is_vector(env: Any) -> bool:
 
 
 class VectorSource:
+    """A vector environment, and what is known of its resets and infos. One that is not `owned` is never closed."""
+
     def __init__(self, env: Any, owned: bool = True) -> None:
         self.env, self._owned = env, owned
         *wrappers, self._base = _layers(env)
@@ -110,7 +113,7 @@ class VectorSource:
         self._reset = partial(merging_exactly, self._base, env.reset)
         self.has_exact_infos = any(kind.__module__ in _SEEDED_BY_LIST for kind in type(self._base).__mro__)
         self._keeps_mask = any(type(wrapper).__name__ == "RecordEpisodeStatistics" for wrapper in wrappers)
-        self._by_hand = self._home == _CARTPOLE and type(env).__module__ == _CARTPOLE
+        self._is_cartpole = self._home == _CARTPOLE and type(env).__module__ == _CARTPOLE
         self._is_bare_sync = type(env).__module__ == _SEEDED_BY_LIST[0] and hasattr(env, "_autoreset_envs")
         declared, promise = _declared_mode(env, self._base), getattr(env, PROMISE, None)
         self.resets_partially = declared == "Disabled" or bool(
@@ -133,7 +136,7 @@ class VectorSource:
 
     def _takes_mask(self, wrappers: list[Any]) -> bool:
         """One that does not know `reset_mask` resets every column without a word, so it is never just tried."""
-        if self._by_hand:
+        if self._is_cartpole:
             return vars(self._base).keys() >= _CARTPOLE_PARTS
         if self._home == _ENVPOOL:  # which returns only those rows, and would confuse a wrapper
             return not wrappers
@@ -162,21 +165,31 @@ class VectorSource:
             return _pair(self._reset(seed=np.array(each) if self._home == _ALE else each))
         return _pair(self._reset(seed=seeds.environment(columns[0]) % (2**31 - self.width)))
 
-    def reset_some(self, chosen: Sequence[int]) -> tuple[Any, Any, bool]:
-        """Reset some columns. The result has observations, infos, and whether those have only the chosen rows."""
-        if self._by_hand:  # what its own next step would do, since it ignores the mask
-            env = self._base
-            fresh, states = env.np_random.uniform(env.low, env.high, (len(chosen), 4)), env.state.T
-            for place, i in enumerate(chosen):
-                states[i], env.steps[i], env.prev_done[i] = fresh[place], 0, False
-            return fresh.astype(np.float32), {}, True
+    def partial_reset(self) -> Callable[[Sequence[int]], tuple[Any, Any, bool]]:
+        """The way to reset some columns. It gives observations, infos, and whether those have only the chosen rows."""
+        if self._is_cartpole:
+            return self._reset_cartpoles
         if self._home == _ENVPOOL and self.env is self._base:
-            return *_pair(self._reset(np.array(chosen, np.int32))), True
-        if self._is_bare_sync:  # its own partial reset batches every column's observation again
-            pairs = [_pair(self.env.envs[i].reset()) for i in chosen]
-            for i in chosen:
-                self.env._autoreset_envs[i] = False
-            return [observation for observation, _ in pairs], [info for _, info in pairs], True
+            return lambda chosen: (*_pair(self.env.reset(np.array(chosen, np.int32))), True)
+        return self._reset_singles if self._is_bare_sync else self._reset_by_mask
+
+    def _reset_cartpoles(self, chosen: Sequence[int]) -> tuple[Any, Any, bool]:
+        """What native CartPole's own next step would do, since it ignores the mask."""
+        env = self._base
+        fresh, states, steps = env.np_random.uniform(env.low, env.high, (len(chosen), 4)), env.state.T, env.steps
+        for place, i in enumerate(chosen):  # they are few, and a loop costs less than indexing with an array
+            states[i], steps[i] = fresh[place], 0
+        env.prev_done.fill(False)  # every column that ended is among the chosen
+        return fresh.astype(np.float32), {}, True
+
+    def _reset_singles(self, chosen: Sequence[int]) -> tuple[Any, Any, bool]:
+        """`SyncVectorEnv`'s own partial reset would batch every column's observation again."""
+        pairs = [_pair(self.env.envs[i].reset()) for i in chosen]
+        for i in chosen:
+            self.env._autoreset_envs[i] = False
+        return [observation for observation, _ in pairs], [info for _, info in pairs], True
+
+    def _reset_by_mask(self, chosen: Sequence[int]) -> tuple[Any, Any, bool]:
         mask = np.zeros(self.width, bool)
         mask[list(chosen)] = True
         return *_pair(self._reset(options=(_Lasting if self._keeps_mask else dict)(reset_mask=mask))), False
@@ -227,23 +240,6 @@ class _Lasting(dict[str, Any]):
         return self.get(key, *default)
 
 
-def info_row(infos: Any, i: int, keys: Any = None) -> dict[Any, Any]:
-    """One environment's info, from a dict of arrays with or without their `_key` masks, or from a list."""
-    if isinstance(infos, list | tuple):
-        return dict(infos[i])
-    if keys is None:
-        masks = {f"_{key}" for key in infos}
-        keys = [key for key in infos if key not in masks and key != "final_obs"]
-    row = {}
-    for key in keys:
-        if key in infos and ((mask := infos.get(f"_{key}")) is None or mask[i]):
-            if isinstance(value := infos[key], Mapping):
-                row[key] = info_row(value, i)
-            else:
-                row[key] = value[i] if isinstance(value, list | tuple) or getattr(value, "shape", None) else value
-    return row
-
-
 def _layers(env: Any) -> list[Any]:
     layers = [env]
     while is_vector(inner := getattr(layers[-1], "__dict__", {}).get("env")):
@@ -283,6 +279,4 @@ def _row(batch: Any, i: int) -> Any:
 
 
 def _pair(result: Any) -> tuple[Any, Any]:
-    if not (isinstance(result, tuple) and len(result) == 2):
-        raise SchemaError(f"returned {describe(result)}", "Return (observations, infos).", "reset")
-    return result
+    return checked_reset(result, "Return (observations, infos).")

@@ -1,0 +1,65 @@
+"""Checks on what one environment returns, and naming the environment in what it raises."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.schema import Array
+from rlbuffers.schema.cast import to_numbers
+from rlbuffers.schema.field import Site
+
+# Episodes are summed in the first, and rollouts hold the second.
+REWARD, STORED_REWARD = Array((), "float64"), Array((), "float32")
+
+_FLOATS = (float, np.float32)
+
+
+def checked_reward(
+    reward: Any, whose: str = "", fix: str = "Return one number; further signals go in the info."
+) -> float:
+    """`reward` as a float, if it is one real number in any form. `whose` follows the value in the error."""
+    if isinstance(reward, _FLOATS) or (type(reward) is int and abs(reward) < 2**53):
+        return float(reward)
+    site = Site("reward")
+    if reward is None or (array := to_numbers(reward, site)).size != 1 or array.dtype.kind == "c":
+        raise site.error(f"got {describe(reward)}{whose}", fix)
+    return float(REWARD.fit(array.reshape(()), site))
+
+
+def checked_flag(name: str, flag: Any) -> np.ndarray:
+    """`terminated` or `truncated` as an array. A list or a dict is refused, since it is true whatever it holds."""
+    if not isinstance(flag, int | float) and getattr(flag, "shape", None) is None:
+        raise Site(name).error(f"got {describe(flag)}", "Return one bool.")
+    return np.array(bool(flag))
+
+
+def checked_reset(result: Any, fix: str = "Return (observation, info).") -> tuple[Any, Any]:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise SchemaError(f"returned {describe(result)}", fix, "reset")
+    return result
+
+
+def explain_step_result(error: BaseException) -> None:
+    """Reword Python's own complaint, made in the loop itself, about what `step` returned."""
+    in_the_loop = error.__traceback__ is not None and error.__traceback__.tb_next is None
+    if in_the_loop and any(words in str(error) for words in ("to unpack", "cannot unpack", "truth value")):
+        fix = "Return (observation, reward, terminated, truncated, info), with one bool for each flag."
+        raise SchemaError(f"its result cannot be read: {str(error).split('.')[0]}", fix, "step") from error
+
+
+@contextlib.contextmanager
+def blame(column: int) -> Iterator[None]:
+    """Name the environment in whatever is raised."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, SchemaError):
+            error.add_note(f"Raised in env {column}.")
+        error.__dict__["env"] = column
+        raise
