@@ -23,27 +23,24 @@ class Distribution(Protocol):
 
 
 class Gaussian:
-    """Independent normals, with `mean` [n, ...]."""
+    """Independent normals, with `mean` [n, ...] and one `log_std` [...] for all n."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean, self.log_std = mean, log_std.expand_as(mean)
+        self.mean, self.std, self.size = mean, log_std.exp(), log_std.numel()
+        self.log_normaliser = log_std.sum() + self.size * math.log(2 * math.pi) / 2
 
     def sample(self, step: Step) -> Tensor:
-        noise = torch.special.ndtri(step.random(self.mean[0].numel()))
-        return self.mean + self.log_std.exp() * noise.view_as(self.mean)
+        return self.mean.addcmul(self.std, torch.special.ndtri(step.random(self.size)).view_as(self.mean))
 
     def likeliest(self) -> Tensor:
         return self.mean
 
     def log_prob(self, action: Tensor) -> Tensor:
-        noise = (action - self.mean) / self.log_std.exp()
-        return self._total(-noise.square() / 2 - self.log_std - math.log(2 * math.pi) / 2)
+        noise = ((action - self.mean) / self.std).reshape(-1, self.size)
+        return (noise * noise).sum(1) * -0.5 - self.log_normaliser
 
     def entropy(self) -> Tensor:
-        return self._total(self.log_std + math.log(2 * math.pi * math.e) / 2)
-
-    def _total(self, parts: Tensor) -> Tensor:
-        return parts.reshape(len(parts), -1).sum(1)
+        return (self.log_normaliser + self.size / 2).expand(self.mean.shape[0])
 
 
 class Categorical:
@@ -54,20 +51,22 @@ class Categorical:
         self.log_p = logits.log_softmax(-1) if mask is None else masked_log_softmax(logits, mask)
 
     def sample(self, step: Step) -> Tensor:
-        uniforms = step.random(self.log_p[0].numel()).view_as(self.log_p)
-        return self._best(self.log_p - (-uniforms.log()).log())  # the Gumbel-max trick
+        uniforms = step.random(math.prod(self.log_p.shape[1:])).view_as(self.log_p)
+        return self._best(self.log_p - uniforms.log_().neg_().log_())  # the Gumbel-max trick
 
     def likeliest(self) -> Tensor:
         return self._best(self.log_p)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return self.log_p.gather(-1, action.long()[..., None] - self.start).squeeze(-1)
+        places = action.long() - self.start if self.start else action.long()
+        return self.log_p.gather(-1, places.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
         return -(self.log_p.exp() * self.log_p).sum(-1)
 
     def _best(self, scores: Tensor) -> Tensor:
-        return (scores if self.mask is None else scores.where(self.mask, -math.inf)).argmax(-1) + self.start
+        places = (scores if self.mask is None else scores.where(self.mask, -math.inf)).argmax(-1)
+        return places + self.start if self.start else places
 
 
 class OneForEach:

@@ -40,7 +40,8 @@ class Inputs(nn.Module):
         self.register_buffer("rollouts_seen", torch.tensor(0))
 
     def forward(self, observation: Any) -> Tensor:
-        return ((self._flatten(observation) - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-_FURTHEST, _FURTHEST)
+        standard = nn.functional.batch_norm(self._flatten(observation), self.mean, self.variance, eps=1e-8)
+        return standard.clamp_(-_FURTHEST, _FURTHEST)
 
     def adapt(self, observations: Any) -> None:
         """Take a rollout's [T, B] observations into the mean and the variance."""
@@ -51,10 +52,10 @@ class Inputs(nn.Module):
 
     def _flatten(self, observation: Any) -> Tensor:
         parts = [
-            nn.functional.one_hot(leaf.long() - code[0], code[1]) if code else leaf.reshape(len(leaf), -1)
+            nn.functional.one_hot(leaf.long() - code[0], code[1]) if code else leaf.reshape(leaf.shape[0], -1)
             for leaf, code in zip(leaves(observation), self.codes, strict=True)
         ]
-        return torch.cat([part.float() for part in parts], 1)
+        return parts[0].float() if len(parts) == 1 else torch.cat([part.float() for part in parts], 1)
 
 
 def space_parts(space: Any, path: str = "") -> Iterator[tuple[str, Any]]:

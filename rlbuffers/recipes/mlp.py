@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,15 +33,15 @@ class MlpAgent(Agent):
             self.register_buffer("reach", torch.tensor(high / 2 - low / 2).float().clamp(min=1e-6))
             self.log_std = nn.Parameter(torch.full(action_space.shape, -0.5))
         outputs = math.prod(action_space.shape) if self.start is None else int(action_space.n)
-        self.actor = nn.Sequential(*_body(inputs.size, hidden, layers), output_layer(hidden, outputs))
-        self.critic = nn.Sequential(*_body(inputs.size, hidden, layers), nn.Linear(hidden, 1))
+        self.bodies = nn.Sequential(*(_LayerPair(size, hidden) for size in _input_sizes(inputs, hidden, layers)))
+        self.actor, self.critic = output_layer(hidden, outputs), nn.Linear(hidden, 1)
 
     def assess(self, observation: Any) -> tuple[Distribution, Tensor]:
-        inputs = self.inputs(observation)
-        outputs, value = self.actor(inputs), self.critic(inputs)[:, 0]
+        for_actor, for_critic = self.bodies(self.inputs(observation).expand(2, -1, -1)).unbind()
+        outputs, value = self.actor(for_actor), self.critic(for_critic).view(-1)
         if self.start is not None:
             return Categorical(outputs, start=self.start), value
-        mean = self.centre + self.reach * outputs.view(-1, *self.centre.shape)
+        mean = self.centre.addcmul(self.reach, outputs.view(-1, *self.centre.shape))
         return Gaussian(mean, self.log_std + self.reach.log()), value
 
     def adapt(self, observations: Any) -> None:
@@ -57,7 +56,8 @@ class QAgent(Agent):
     def __init__(self, inputs: Inputs, action_space: Any, hidden: int, layers: int) -> None:
         super().__init__()
         self.inputs, self.start, self.count = inputs, int(action_space.start), int(action_space.n)
-        self.network = nn.Sequential(*_body(inputs.size, hidden, layers, nn.ReLU), output_layer(hidden, self.count))
+        body = [part for size in _input_sizes(inputs, hidden, layers) for part in (_layer(size, hidden), nn.ReLU())]
+        self.network = nn.Sequential(*body, output_layer(hidden, self.count))
         self.register_buffer("epsilon", torch.tensor(1.0))
 
     def q_values(self, observation: Any) -> Tensor:
@@ -75,9 +75,27 @@ class QAgent(Agent):
         self.inputs.adapt(observations)
 
 
-def _body(inputs: int, hidden: int, layers: int, activation: Callable[[], nn.Module] = nn.Tanh) -> Iterator[nn.Module]:
-    for size in [inputs] + [hidden] * (layers - 1):
-        layer = nn.Linear(size, hidden)
-        nn.init.orthogonal_(layer.weight, math.sqrt(2))
-        nn.init.zeros_(layer.bias)
-        yield from (layer, activation())
+class _LayerPair(nn.Module):
+    """A tanh layer of each of two separate networks, [2, n, inputs] to [2, n, outputs].
+
+    A small network's time goes on the number of torch's operations, which one batched product halves.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.stack([_layer(inputs, outputs).weight.detach().T for _ in range(2)]))
+        self.bias = nn.Parameter(torch.zeros(2, 1, outputs))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, inputs, self.weight).tanh_()
+
+
+def _layer(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, math.sqrt(2))
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _input_sizes(inputs: Inputs, hidden: int, layers: int) -> list[int]:
+    return [inputs.size] + [hidden] * (layers - 1)

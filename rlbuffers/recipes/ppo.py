@@ -40,7 +40,7 @@ class Ppo(Learner):
             clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
             yield self.descend(
                 -torch.min(ratio * advantage, clipped * advantage).mean()
-                + settings.value_weight * (value - target).square().mean()
+                + settings.value_weight * torch.nn.functional.mse_loss(value, target)
                 - settings.entropy_weight * distribution.entropy().mean()
             )
 
