@@ -21,9 +21,10 @@ from rlbuffers.recipes.settings import PpoSettings
 B, ROLLOUTS, QUICK_ROLLOUTS = 32, 40, 4
 SETTINGS = PpoSettings()  # the recipe's defaults, which Stable-Baselines3 is given too
 SIDES = {
-    "rlbuffers": (None, "usage_ppo:ours", "spawn"),
-    "rlbuffers, fork": (None, "usage_ppo:ours", "fork"),
+    "default": (None, "usage_ppo:ours", "spawn", False),
+    "fork": (None, "usage_ppo:ours", "fork", False),
     "SB3": ("stable-baselines3", "usage_ppo:sb3"),
+    "fork, stream": (None, "usage_ppo:ours", "fork", True),
 }
 EPISODES = {"cartpole": 16, "halfcheetah": 4}
 
@@ -31,6 +32,7 @@ EPISODES = {"cartpole": 16, "halfcheetah": 4}
 class Trained(NamedTuple):
     seconds: float  # from making the environments, the workers and the networks, to the last update
     start: float  # of which, until the first rollout was there
+    learning: float  # and in the updates
     steps: int
     updates: int
     weights: int
@@ -62,16 +64,19 @@ def _report(results: Results, name: str, steps: int, runs: dict[str, Any]) -> No
     for label, side in runs.items():
         check((side.steps == steps).all(), label, f"it took {steps} steps")
         check((side.updates == steps * SETTINGS.epochs // SETTINGS.minibatch).all(), label, "it made every update")
-        check((side.weights == runs["rlbuffers"].weights).all(), label, "the networks have one size")
-        figures = {"seconds": side.seconds, "of which to a rollout": side.start, "return": side.mean_return}
+        check((side.weights == runs["default"].weights).all(), label, "the networks have one size")
+        figures = {
+            "seconds": side.seconds,
+            "of which to a rollout": side.start,
+            "of which in updates": side.learning,
+            "return": side.mean_return,
+        }
         for what, turns in figures.items():
             results.show(f"PPO, {steps:,} steps", f"{name}: {what}", {label: turns})
-    if theirs := runs.get("SB3"):
-        ours, forked = runs["rlbuffers"], runs["rlbuffers, fork"]
-        results.compare(f"PPO on {name}: wall time / SB3's", ours.seconds, theirs.seconds, most=0.5)
-        results.compare(f"PPO on {name}: the same with forked workers", forked.seconds, theirs.seconds, most=0.5)
-        rest = ours.seconds - ours.start, theirs.seconds - theirs.start
-        results.compare(f"PPO on {name}: the same after the first rollout", *rest)
+    if theirs := runs.pop("SB3", None):
+        for label, side in runs.items():
+            results.compare(f"PPO on {name}, {label}: wall time / SB3's", side.seconds, theirs.seconds, most=0.5)
+        results.compare(f"PPO on {name}: the updates alone / SB3's wall time", runs["fork"].learning, theirs.seconds)
 
 
 def call(train: Callable[..., Trained], *args: Any) -> Trained:
@@ -79,7 +84,7 @@ def call(train: Callable[..., Trained], *args: Any) -> Trained:
 
 
 @contextlib.contextmanager
-def ours(start_method: str) -> Iterator[Callable[..., Trained]]:
+def ours(start_method: str, streamed: bool) -> Iterator[Callable[..., Trained]]:
     import torch
 
     import rlbuffers as rb
@@ -96,15 +101,15 @@ def ours(start_method: str) -> Iterator[Callable[..., Trained]]:
         agent = make_agent(schema, *spaces.values(), SETTINGS.hidden, SETTINGS.layers)
         options = {"seed": seed, "schema": schema, "clip_actions": True, "start_method": start_method}
         with rb.CpuSampler(make_env, agent, rb.BatchSpec(T, B), **options) as sampler:
-            learner, updates, arrivals = Ppo(sampler, agent, replace(SETTINGS, steps=steps)), 0, []
+            learner, updates, clock = Ppo(sampler, agent, replace(SETTINGS, steps=steps)), 0, _Clock()
+            next_rollout = sampler.stream().__next__ if streamed else sampler.collect
             while not learner.finished:
-                rollout = sampler.collect()
-                arrivals.append(time.perf_counter())
-                updates += len(list(learner.learn(rollout)))
-            end = time.perf_counter()
+                rollout = next_rollout()
+                with clock.learning():
+                    updates += len(list(learner.learn(rollout)))
             agent.eval()
             returns = [episode.total_reward for episode in sampler.evaluate(EPISODES[name])]
-        return Trained(end - start, arrivals[0] - start, learner.steps, updates, _size(agent), float(np.mean(returns)))
+        return Trained(*clock.since(start), learner.steps, updates, _size(agent), float(np.mean(returns)))
 
     _warm_up()
     yield train
@@ -143,19 +148,36 @@ def sb3() -> Iterator[Callable[..., Trained]]:
             seed=seed,
             device="cpu",
         )
-        arrivals, update = [], model.train
-        model.train = lambda: (arrivals.append(time.perf_counter()), update())
+        clock = _Clock()
+        model.train = clock.learning()(model.train)
         model.learn(steps)
-        end = time.perf_counter()
         trial = VecNormalize(DummyVecEnv([make_env] * EPISODES[name]), training=False, norm_reward=False)
         trial.obs_rms = envs.obs_rms
         trial.seed(1000 + seed)
         mean_return, _ = evaluate_policy(model, trial, EPISODES[name], warn=False)
         updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
-        return Trained(end - start, arrivals[0] - start, model.num_timesteps, updates, _size(model.policy), mean_return)
+        return Trained(*clock.since(start), model.num_timesteps, updates, _size(model.policy), mean_return)
 
     _warm_up()
     yield train
+
+
+class _Clock:
+    """When each rollout's updates began and ended."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[float, float]] = []
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._spans.append((began, time.perf_counter()))
+
+    def since(self, start: float) -> tuple[float, float, float]:
+        """The three times of a `Trained`."""
+        spans = self._spans
+        return spans[-1][1] - start, spans[0][0] - start, sum(ended - began for began, ended in spans)
 
 
 def _warm_up() -> None:
