@@ -14,11 +14,12 @@ from rlbuffers.cluster.placement import Bundle, checked_resources, room_for
 from rlbuffers.cluster.workers.pool import RayPool
 from rlbuffers.cluster.workers.weights import ClusterPolicy
 from rlbuffers.core.errors import ConfigError, real_number, whole_number
+from rlbuffers.sampling.arguments import Options, checked_spec
 from rlbuffers.sampling.envs.factories import Factory, MakeEnv
 from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.pool import Crew
-from rlbuffers.sampling.sampler import Options, Sampler, checked_spec
+from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec, split
 

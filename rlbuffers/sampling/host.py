@@ -11,12 +11,11 @@ from functools import partial
 from typing import Any
 
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling import loop
 from rlbuffers.sampling.actor import Actor, info_schema
-from rlbuffers.sampling.agents.roster import Roster, is_multi_agent, roster_of
+from rlbuffers.sampling.agents.roster import roster_of
 from rlbuffers.sampling.describe import complete_schema
-from rlbuffers.sampling.envs.factories import Factory, import_registry, make_new
+from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv, cut_sharers
 from rlbuffers.sampling.envs.quota import Quota
 from rlbuffers.sampling.policy.random_actions import random_policy
@@ -24,7 +23,6 @@ from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
 from rlbuffers.sampling.spec import Lane
 from rlbuffers.sampling.vector.group import VectorGroup
-from rlbuffers.sampling.vector.source import Borrowed, Traits, VectorSource, is_vector
 from rlbuffers.sampling.workers.pulse import Activity, Pulse
 from rlbuffers.schema import Schema, as_field
 
@@ -45,92 +43,6 @@ class EnvPlan:
     width: int = 0  # the size of each vector environment, once they are known to be such
 
 
-class _FoundVector(BaseException):
-    """A factory gave a vector environment, so the columns must be laid out anew. It is no failure."""
-
-
-class Station:
-    """One member of a pool. It has a host for the training environments, and one more during an evaluation."""
-
-    def __init__(
-        self, factories: Sequence[Factory], observe: Observe | None, pulse: Pulse, seeder: ProcessSeeder | None
-    ) -> None:
-        """Only a worker has a `seeder`: the caller's generators are left alone."""
-        self._factories, self._observe, self._pulse, self._seeder = factories, observe, pulse, seeder
-        self._hosts: dict[str, Host] = {}
-        self._spare: tuple[Factory, VectorSource] | None = None  # the one that was found, until the next "open"
-
-    def execute(self, name: str, command: str, arguments: tuple[Any, ...]) -> Any:
-        if command == "several":
-            return [self.execute(name, *part) for part in arguments]
-        if command == "open":
-            lanes, signals, plan, registry = arguments
-            import_registry(registry)
-            return self._open(name, lanes, signals, plan)
-        if command == "install":  # a host of the caller's own kind, which needs only a `close`
-            make_host, registry = arguments
-            import_registry(registry)
-            self._hosts[name] = make_host(self._factories, self._pulse, self._seeder)
-            return None
-        if command == "close":
-            self._drop_spare()
-            return self._hosts.pop(name).close() if name in self._hosts else None
-        return getattr(self._hosts[name], command)(*arguments)
-
-    def _open(self, name: str, lanes: Sequence[Lane], signals: loop.Signals, plan: EnvPlan) -> list[Traits]:
-        """The result has the traits of each vector environment. Unless the plan has their width, one is found and
-        nothing is opened."""
-        envs = [env.env if isinstance(env, VectorSource) else env for host in self._hosts.values() for env in host.envs]
-        taken = [getattr(env, "unwrapped", env) for env in envs]
-
-        def make(place: int, factory: Factory) -> Any:
-            if self._spare and (self._spare[0] is factory or place == lanes[0].columns.start == 0):
-                (_, source), self._spare = self._spare, None
-                taken.append(getattr(source.env, "unwrapped", source.env))
-                return source
-            env = make_new(factory, taken, vectors=True)
-            with contextlib.ExitStack() as stack:
-                if not isinstance(factory, Borrowed):
-                    stack.callback(getattr(env, "close", lambda: None))
-                if is_vector(env):
-                    env = VectorSource(env, owned=not isinstance(factory, Borrowed))
-                elif is_multi_agent(env):
-                    env = Roster(env)
-                found = isinstance(env, VectorSource) and not plan.width and place == lanes[0].columns.start
-                if not found and (env.width if isinstance(env, VectorSource) else 0) != plan.width:
-                    raise mixed_kinds()
-                stack.pop_all()
-            if found:
-                self._spare = factory, env
-                raise _FoundVector
-            return env
-
-        self._hosts[name] = host = Host(lanes, signals, plan, self._observe, self._pulse, self._seeder)
-        try:
-            host.open([partial(make, *pair) for pair in enumerate(plan.factories or self._factories)])
-        except _FoundVector:
-            assert self._spare
-            del self._hosts[name]
-            return [self._spare[1].traits]
-        self._drop_spare()
-        return [source.traits for source in host.envs[:: plan.width]] if plan.width else []
-
-    def _drop_spare(self) -> None:
-        spare, self._spare = self._spare, None
-        if spare:
-            spare[1].close()
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._drop_spare)
-            while self._hosts:
-                stack.callback(self._hosts.popitem()[1].close)
-
-
-def mixed_kinds() -> ConfigError:
-    return ConfigError("make_env must give only single environments, or only vector environments of one size and kind.")
-
-
 class Host:
     """Some lanes of one set of environments."""
 
@@ -146,10 +58,9 @@ class Host:
         self._lanes, self._signals, self._plan, self._pulse, self._seeder = lanes, signals, plan, pulse, seeder
         self._after_imports = seeder.catch_up if seeder else lambda: None
         self._crops: Counter[str] = Counter()
-        self._observe, observe = (
-            observe,
-            None if plan.quotas and not plan.width else observe,
-        )  # a Quota applies it itself
+        self._observe = observe
+        if plan.quotas and not plan.width:
+            observe = None  # a Quota applies it itself
         kind: Any = partial(VectorGroup, width=plan.width, max_steps=plan.max_steps) if plan.width else EnvGroup
         self._groups: list[EnvGroup] = [
             kind(lane.columns, observe, plan.clip_actions, self._crops, pulse) for lane in lanes

@@ -15,12 +15,13 @@ from rlbuffers.core.errors import ConfigError, SchemaError, WorkerError
 from rlbuffers.sampling import process
 from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import Observe
-from rlbuffers.sampling.host import Command, Station
+from rlbuffers.sampling.host import Command
 from rlbuffers.sampling.loop import Stopped
 from rlbuffers.sampling.pickling import Parcel, dumps
 from rlbuffers.sampling.pipes import readable
 from rlbuffers.sampling.process import WorkerProcess
 from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.station import Station
 from rlbuffers.sampling.worker import FAILED, Failure, Setup
 from rlbuffers.sampling.workers.pulse import PULSE_WIDTH, Pulse
 from rlbuffers.sampling.workers.watchdog import Watchdog

@@ -4,58 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, Literal, NamedTuple, Self, TypedDict
+from typing import Any, Literal, NamedTuple, Self
 
 import cloudpickle
-import numpy as np
 
-from rlbuffers.buffers.rollout import End, Episode, Rollout
+from rlbuffers.buffers.rollout import Episode, Rollout
 from rlbuffers.buffers.tensors import device_of
-from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, whole_number
-from rlbuffers.core.text import describe
+from rlbuffers.core.errors import ConfigError, RLBuffersError, whole_number
 from rlbuffers.core.tree import is_module
 from rlbuffers.sampling import limits, state
 from rlbuffers.sampling.agents.schema import one_agent
+from rlbuffers.sampling.arguments import (
+    checked_factories,
+    checked_observe,
+    checked_policy,
+    checked_seed,
+    checked_spec,
+    checked_supervision,
+)
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import attributes
-from rlbuffers.sampling.envs.factories import Factory, MakeEnv, factories_for
+from rlbuffers.sampling.envs.factories import Factory, MakeEnv
 from rlbuffers.sampling.envs.group import Observe
+from rlbuffers.sampling.evaluation import Evaluation
 from rlbuffers.sampling.host import EnvPlan
 from rlbuffers.sampling.policy.snapshots import LocalPolicy, RemotePolicy, Snapshot
 from rlbuffers.sampling.pool import Crew, LocalPool, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.sampling.state import Filled, Resumed
 from rlbuffers.sampling.vector.source import Borrowed, cannot_reset_some, is_vector
-from rlbuffers.sampling.workers.restarts import Restarter, log
+from rlbuffers.sampling.workers.restarts import Restarter, is_broken
 from rlbuffers.schema import Schema
-
-_EVALUATION_STEPS = 32  # between looks at whether every quota is met
-
-
-class Options(TypedDict, total=False):
-    """The keyword arguments that every sampler takes; `Sampler` describes them."""
-
-    seed: int | None
-    schema: Mapping[str, Schema] | None
-    maxima: Mapping[str, Any] | None
-    observe: Observe | None
-    clip_actions: bool
-    sync: bool
-    stagger: int
-    timeout: float | None
-    on_failure: Literal["raise", "restart"]
-    max_restarts: int
 
 
 class _Started(NamedTuple):
+    """A rollout that has been set up. `result` fills it, or waits for the thread that does."""
+
     result: Callable[[], Filled]
     number: int
     tracker: LocalPolicy | RemotePolicy
@@ -109,7 +100,7 @@ class Sampler:
         on_failure: Literal["raise", "restart"] = "raise",
         max_restarts: int = 3,
     ) -> None:
-        self.spec, self.seed = checked_spec(spec), _checked_seed(seed)
+        self.spec, self.seed = checked_spec(spec), checked_seed(seed)
         self.source = uuid.uuid4().hex
         given, maxima = checked_schema(schema, maxima)
         self._borrowed = Borrowed(make_env) if is_vector(make_env) else None
@@ -117,18 +108,12 @@ class Sampler:
             self._stay_in_the_caller(timeout, on_failure)
         self.workers = len(self._crew.cpus) if self._crew else 0
         limits.check_start(self.spec, given, self.workers)
-        # Whether a short list is one of vector environments shows only when the first is made.
-        listed = len(make_env) if isinstance(make_env, list | tuple) else int(bool(self._borrowed))
-        entries = [self._borrowed] if self._borrowed else make_env
-        if isinstance(entries, list | tuple) and listed and not self.spec.B % listed:
-            entries = list(entries) * (self.spec.B // listed)
-        factories = factories_for(entries, self.spec.B)
-        if observe is not None and not callable(observe):
-            raise ConfigError(f"observe must be a function of (observation, info), got {describe(observe)}.")
+        factories, listed = checked_factories([self._borrowed] if self._borrowed else make_env, self.spec.B)
+        observe = checked_observe(observe)
         self._clip_actions, self._sync = clip_actions, sync
         self._stagger = whole_number("stagger", stagger, 0)
-        self._tracker = self._track(_checked_policy(policy), sync, 0)
-        timeout = _checked_supervision(timeout, on_failure, self._crew)
+        self._tracker = self._track(checked_policy(policy), sync, 0)
+        timeout = checked_supervision(timeout, on_failure, bool(self._crew))
         max_restarts = whole_number("max_restarts", max_restarts, 0)
         self._rollout: Rollout | None = None
         self._ahead: _Started | None = None
@@ -150,16 +135,20 @@ class Sampler:
             parts.callback(self._collector.stop)
             self._collector.open(EnvPlan(clip_actions), given, maxima, Seeds(self.seed), listed)
             self.workers = self._pool.size if self._crew else 0
-            if self._stagger and not all(traits.resets_partially for traits in self._collector.vectors):
-                raise cannot_reset_some("stagger")
-            limits.check_rollout(self.spec, self.schema)
-            self._collector.reset(Seeds(self.seed), True, self._stagger)
-            if self._collector.materialize(policy):
-                self._tracker = self._track(policy, sync, 0)
-            if policy is not None and "policy_info" not in given:
-                self._collector.probe(self._tracker.snapshot(trial=True))
-            self._collector.reserve(1)
-            self._pool.note_strays()
+            self._begin(policy, probe="policy_info" not in given)
+
+    def _begin(self, policy: Any, probe: bool) -> None:
+        """Start the first episodes in the open environments, complete the schema, and lay the first rollout out."""
+        if self._stagger and not all(traits.resets_partially for traits in self._collector.vectors):
+            raise cannot_reset_some("stagger")
+        limits.check_rollout(self.spec, self.schema)
+        self._collector.reset(Seeds(self.seed), True, self._stagger)
+        if self._collector.materialize(policy):
+            self._tracker = self._track(policy, self._sync, 0)
+        if policy is not None and probe:
+            self._collector.probe(self._tracker.snapshot(trial=True))
+        self._collector.reserve(1)
+        self._pool.note_strays()
 
     def _stay_in_the_caller(self, timeout: Any, on_failure: Any) -> None:
         """A vector environment that exists already has threads or processes of its own, and cannot move."""
@@ -261,7 +250,7 @@ class Sampler:
         """
         if seed is not None and any(traits.fixed_seeds for traits in self._collector.vectors):
             raise ConfigError("This vector environment's seeds are fixed when it is made. Call reset() without one.")
-        self.seed = self.seed if seed is None else _checked_seed(seed)
+        self.seed = self.seed if seed is None else checked_seed(seed)
         with self._guard(fatal=True):
             self._settle()
             if self._ahead and self._restarter:
@@ -273,7 +262,7 @@ class Sampler:
         """Replace the policy, from the next rollout to start."""
         with self._guard():
             self._collector.materialize(policy)
-            self._tracker = self._track(_checked_policy(policy), self._sync, self._tracker.version + 1)
+            self._tracker = self._track(checked_policy(policy), self._sync, self._tracker.version + 1)
 
     def evaluate(
         self,
@@ -297,70 +286,16 @@ class Sampler:
             with self._guard():
                 self._settle()
                 make_env = self._borrowed.for_evaluation()
-        listed = len(make_env) if isinstance(make_env, list | tuple) else 0
-        available = listed or self.spec.B
-        quotas = [len(share) for share in split(range(whole_number("episodes", episodes)), available)]
-        factories = None if make_env is None else factories_for(make_env, available)
-        limit = None if max_steps is None else whole_number("max_steps", max_steps)
-        given = {**self.schema, **checked_schema(schema, None)[0], "env_info": {}, "policy_info": {}}
-        seeds = Seeds(self.seed if seed is None else _checked_seed(seed), evaluation=True)
+        given = {**self.schema, **checked_schema(schema, None)[0]}
+        seeds = Seeds(self.seed if seed is None else checked_seed(seed), evaluation=True)
+        evaluation = Evaluation(episodes, make_env, max_steps, self.spec, given, seeds, self._clip_actions)
         with self._guard():
             self._settle()
             tracker = self._tracker
             if policy is not None or self._sync:
-                tracker = self._track(_checked_policy(tracker.policy if policy is None else policy), True, 0)
-            spec = BatchSpec(min(self.spec.T, _EVALUATION_STEPS), len(quotas))
-            plan = EnvPlan(self._clip_actions, factories, quotas, limit)
-            ends = self._insist(partial(self._play, spec, plan, given, seeds, tracker, listed))
-        return [Episode(b, length, total) for _, b, _, length, total, _ in sorted(ends, key=lambda end: end[1])]
-
-    def _play(
-        self,
-        spec: BatchSpec,
-        plan: EnvPlan,
-        given: Mapping[str, Schema],
-        seeds: Seeds,
-        tracker: LocalPolicy | RemotePolicy,
-        listed: int,
-    ) -> list[End]:
-        collector = Collector(self._pool, "evaluation", spec, self._serving)
-        ends: list[End] = []
-        try:
-            collector.open(plan, given, {}, seeds, listed)
-            collector.reset(seeds, True)
-            snapshot = _snapshot(tracker, frozen=False)
-            episodes = sum(plan.quotas or ())
-            while len(ends) < episodes:
-                if collector.vectors:
-                    ends += _one_each(collector, snapshot, min(episodes - len(ends), collector.B))
-                    collector.reset(seeds, False)
-                else:
-                    ends += collector.prepare(snapshot)().ends
-        except Exception as error:
-            # Training is unharmed, and can go on if the workers come to rest.
-            if self._restarter and isinstance(error, WorkerError):
-                collector.wind_down(math.inf)
-            elif not self._pool.dead:
-                collector.wind_down()
-            raise
-        finally:
-            collector.stop()
-            if not self._broken:
-                collector.dismiss()
-        return ends
-
-    def _insist(self, play: Callable[[], list[End]]) -> list[End]:
-        """With restarts, an evaluation that fails begins again, so that its episodes are the same as ever."""
-        tries = 0
-        while self._restarter:
-            self._collector.mend()
-            try:
-                return play()
-            except WorkerError as error:
-                if (tries := tries + 1) > self._restarter.limit:
-                    raise self._restarter.given_up("The evaluation", error) from None
-                log.warning("Beginning the evaluation again. %s", str(error))
-        return play()
+                tracker = self._track(checked_policy(tracker.policy if policy is None else policy), True, 0)
+            snapshot = partial(_snapshot, tracker, frozen=False)
+            return evaluation.run(self._pool, self._serving, self._restarter, self._collector, snapshot)
 
     def state_dict(self, *, environments: bool = True) -> dict[str, Any]:
         """Where collection stands, in plain values, arrays and bytes. The policy is not in it.
@@ -445,11 +380,6 @@ class Sampler:
             self._settle()
             return self._collector.each(function, recompile)
 
-    @property
-    def _broken(self) -> bool:
-        """Whether some worker is in mid-command, or dead for good."""
-        return self._pool.busy or (self._restarter.stopped if self._restarter else bool(self._pool.dead))
-
     @contextlib.contextmanager
     def _guard(self, fatal: bool = False) -> Iterator[None]:
         """Refuse to work once closed, and close on a failure that leaves the environments in mid-command."""
@@ -460,7 +390,7 @@ class Sampler:
         except BaseException as error:
             if self._closed_by == "close()" and isinstance(error, Exception):  # by a signal handler or another thread
                 raise RLBuffersError("This sampler was closed by close() while it was at work.") from None
-            if fatal or (not self._collector.streaming and self._broken):
+            if fatal or (not self._collector.streaming and is_broken(self._pool, self._restarter)):
                 self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
                 self.close()
             raise
@@ -480,47 +410,6 @@ class Sampler:
 
     def __reduce__(self) -> Any:
         raise TypeError("a sampler owns live environments, and cannot be pickled")
-
-
-def _one_each(collector: Collector, snapshot: Snapshot | None, count: int) -> list[End]:
-    """The first episode of each of `count` columns. Those of a vector environment cannot stand still after it."""
-    ends: dict[int, End] = {}
-    while len(ends) < count:
-        for end in sorted(collector.prepare(snapshot)().ends):
-            if end[1] < count:
-                ends.setdefault(end[1], end)
-    return list(ends.values())
-
-
-def checked_spec(spec: Any) -> BatchSpec:
-    if not isinstance(spec, BatchSpec | tuple) or len(tuple(spec)) != 2:
-        raise ConfigError(f"spec must be an rb.BatchSpec(T, B), got {describe(spec)}.")
-    return BatchSpec(*spec)
-
-
-def _checked_seed(seed: Any) -> int:
-    return int(np.random.default_rng().integers(2**63)) if seed is None else whole_number("seed", seed, 0)
-
-
-def _checked_supervision(timeout: Any, on_failure: Any, crew: Crew | None) -> float | None:
-    if not isinstance(on_failure, str) or on_failure not in ("raise", "restart"):
-        raise ConfigError(f'on_failure must be "raise" or "restart", got {on_failure!r}.')
-    is_number = isinstance(timeout, int | float | np.integer | np.floating) and not isinstance(timeout, bool)
-    if timeout is not None and not (is_number and timeout > 0):
-        raise ConfigError(f"timeout must be a number of seconds above 0, or None, got {timeout!r}.")
-    seconds = None if timeout is None or timeout > 1e18 else float(timeout)
-    if crew is None and (seconds is not None or on_failure == "restart"):
-        raise ConfigError(
-            f"{'timeout' if seconds else 'on_failure=' + repr(on_failure)} needs a worker that can be killed, but a "
-            "SerialSampler steps its environments in the caller. Use a CpuSampler with workers=1, or leave it out."
-        )
-    return seconds
-
-
-def _checked_policy(policy: Any) -> Any:
-    if policy is not None and (not callable(policy) or isinstance(policy, type)):
-        raise ConfigError(f"policy must be a function of a step, a module, or None, got {describe(policy)}.")
-    return policy
 
 
 def _snapshot(tracker: LocalPolicy | RemotePolicy, frozen: bool) -> Snapshot | None:

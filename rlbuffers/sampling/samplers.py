@@ -8,11 +8,12 @@ from typing import Any, Unpack
 
 from rlbuffers.core.errors import ConfigError, whole_number
 from rlbuffers.core.machine import allowed_cpus, usable_cores
+from rlbuffers.sampling.arguments import Options, checked_spec
 from rlbuffers.sampling.collector import Serving
 from rlbuffers.sampling.envs.factories import MakeEnv
 from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.pool import Crew
-from rlbuffers.sampling.sampler import Options, Sampler, checked_spec
+from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
 
 _CORES_WITH_ONE_TO_SPARE = 4  # from here on, a GpuSampler's caller gets a core to itself

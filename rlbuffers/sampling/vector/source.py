@@ -94,6 +94,10 @@ def misfit(width: int, listed: int, B: int) -> ConfigError:
     return ConfigError(f"make_env gives a vector environment of {width}, but B is {B}. {fix}")
 
 
+def mixed_kinds() -> ConfigError:
+    return ConfigError("make_env must give only single environments, or only vector environments of one size and kind.")
+
+
 def is_vector(env: Any) -> bool:
     return not isinstance(env, type) and hasattr(env, "single_action_space") and hasattr(env, "step")
 

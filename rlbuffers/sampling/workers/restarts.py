@@ -12,7 +12,7 @@ from rlbuffers.buffers.rollout import Restart
 from rlbuffers.core.errors import WorkerError
 from rlbuffers.sampling.host import Command
 from rlbuffers.sampling.loop import Stopped
-from rlbuffers.sampling.pool import WorkerPool
+from rlbuffers.sampling.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
 
 log = logging.getLogger("rlbuffers")
@@ -24,6 +24,8 @@ Meanwhile = Callable[[Collection[int]], Callable[[], None]]
 
 
 class Restarter:
+    """It replaces one worker at most `limit` times within one command."""
+
     def __init__(self, pool: WorkerPool, limit: int) -> None:
         self._pool, self.limit = pool, limit
         self._lives: Counter[int] = Counter()
@@ -97,3 +99,8 @@ class Restarter:
     def given_up(self, subject: str, error: WorkerError) -> WorkerError:
         count = f"{self.limit + 1} times in a row, and max_restarts is {self.limit}"
         return WorkerError(f"{subject} failed {count}, so the sampler gave up. The last failure:\n{error}")
+
+
+def is_broken(pool: LocalPool | WorkerPool, restarter: Restarter | None) -> bool:
+    """Whether some worker is in mid-command, or dead for good."""
+    return pool.busy or (restarter.stopped if restarter else bool(pool.dead))
