@@ -11,12 +11,17 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import psutil
+
 from rlbuffers.core.errors import ConfigError, RLBuffersError, require
 from rlbuffers.core.text import describe
 
-_CONNECTING = 4.0  # seconds for the head to accept a connection
+_CONNECTING = 4.0  # seconds for the head to accept a connection and to answer on it
 _ATTEMPTS = "RAY_gcs_server_port_wait_time_s"  # Ray reads it as the number of tries to reach the head; 20 by default
+# A head speaks gRPC, so it answers HTTP/2's greeting with a frame of settings, whose fourth byte is 4.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _START_ONE = "Start one with `ray start --head`, or name yours in address= or RAY_ADDRESS."
+_NONE_HERE = f"No Ray cluster is running on this machine. {_START_ONE}"
 _joining = threading.Lock()
 
 
@@ -42,12 +47,18 @@ class Session:
                 f"address is {address!r}, but this process has joined {context.gcs_address}. Leave it out."
             )
         self.node: str = context.get_node_id()  # that this process is on
-        # Each `ray.init` gives the worker a new `node`. Asking the context instead is slow.
-        self._worker, self._joined, self._pid = context.worker, context.worker.node, os.getpid()
+        self._context, self._job, self._pid = context, context.get_job_id(), os.getpid()
+
+    @property
+    def is_joined(self) -> bool:
+        """Each `ray.init` begins another job, and another cluster has other nodes."""
+        if self._pid != os.getpid() or not self._ray.is_initialized():
+            return False
+        return (self._context.get_job_id(), self._context.get_node_id()) == (self._job, self.node)
 
     @property
     def ray(self) -> Any:
-        if not self._worker.connected or self._worker.node is not self._joined or self._pid != os.getpid():
+        if not self.is_joined:
             raise ClusterError("This process has left the Ray cluster, by ray.shutdown() or a fork. Join it again.")
         return self._ray
 
@@ -67,40 +78,77 @@ def adopt_paths(paths: Sequence[str]) -> None:
 
 
 def _join(ray: Any, address: str | None) -> None:
-    wanted = os.environ.get("RAY_ADDRESS") or "auto" if address in (None, "auto") else address
-    if wanted == "local" or "://" in str(wanted):
-        raise ConfigError(f"The Ray address is {wanted!r}, but must be a running head's 'host:port'. {_START_ONE}")
-    head = _resolved(str(wanted))
-    host, _, port = head.rpartition(":")
-    try:  # Ray itself would try for minutes
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECTING).close()
-    except (OSError, ValueError, OverflowError) as error:
-        raise ClusterError(f"No Ray cluster answers at {head}: {error}. {_START_ONE}") from None
+    wanted = (os.environ.get("RAY_ADDRESS") or "auto") if address is None or address == "auto" else address
+    if (head := _resolved(wanted)) != "auto":  # Ray itself would take a minute or more over either fault
+        _check_head(head)
+        _check_node(head)
     try:
         with _undisturbed():
             ray.init(address=head, logging_level="WARNING")
     except Exception as error:
         ray.shutdown()
+        place = "on this machine" if head == "auto" else f"at {head}"
         if isinstance(error, ray.exceptions.AuthenticationError):
-            raise ClusterError(f"The Ray cluster at {head} did not accept this process's token. {error}") from None
+            raise ClusterError(f"The Ray cluster {place} did not accept this process's token. {error}") from None
+        if head == "auto" and isinstance(error, ConnectionError):
+            raise ClusterError(_NONE_HERE) from error
         cause = str(error.__cause__ or error).strip()
         cause = cause.splitlines()[-1] if "Traceback" in cause else cause
         raise ClusterError(
-            f"The Ray cluster at {head} could not be joined: {cause} Check that this is the head's "
+            f"The Ray cluster {place} could not be joined: {cause} Check that this is the head's "
             "own port, that this machine is one of its nodes, and that all have the same Ray and Python."
         ) from error
 
 
 def _resolved(address: str) -> str:
-    from ray._private.services import canonicalize_bootstrap_address, find_gcs_addresses
+    """The "host:port" that Ray would use, for "auto" and "localhost" too.
 
-    find_gcs_addresses.cache_clear()
+    Ray has no public function for this. Where its private ones have changed, the address stays as it is: `ray.init`
+    resolves it all the same, and only takes longer to refuse a head that is gone.
+    """
+    host, _, port = address.rpartition(":")
+    if address != "auto" and not (host and "://" not in host and port.isdecimal() and int(port) < 1 << 16):
+        raise ConfigError(f"The Ray address is {address!r}, but must be a running head's 'host:port'. {_START_ONE}")
     try:
+        from ray._private.services import canonicalize_bootstrap_address, find_gcs_addresses
+
+        find_gcs_addresses.cache_clear()
         return str(canonicalize_bootstrap_address(address))
     except ConnectionError:
-        raise ClusterError(f"No Ray cluster is running on this machine. {_START_ONE}") from None
+        raise ClusterError(_NONE_HERE) from None
+    except (ImportError, AttributeError, TypeError):
+        return address
     except (ValueError, OSError) as error:
         raise ConfigError(f"The Ray address {address!r} is not a head's 'host:port': {error}.") from None
+
+
+def _check_head(head: str) -> None:
+    """Refuse an address at which nothing listens, or a program that is no gRPC server."""
+    host, _, port = head.rpartition(":")
+    try:
+        connection = socket.create_connection((host.strip("[]"), int(port)), _CONNECTING)
+    except (OSError, ValueError) as error:
+        raise ClusterError(f"No Ray cluster answers at {head}: {error}. {_START_ONE}") from None
+    with connection, connection.makefile("rb") as reply:
+        if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):  # such a head answers nothing in the clear
+            return
+        with contextlib.suppress(OSError):
+            connection.sendall(_GREETING)
+            if reply.read(4)[3:] == b"\4":
+                return
+    raise ClusterError(
+        f"A program listens at {head}, but does not answer as a Ray head does. Give the port of `ray start --head`, "
+        "and not the dashboard's. For a cluster with TLS, set RAY_USE_TLS=1."
+    )
+
+
+def _check_node(head: str) -> None:
+    """Refuse a machine that is no node. Ray, too, looks for a node's raylet among the processes."""
+    if not any("raylet" in (process.info["name"] or "") for process in psutil.process_iter(["name"])):
+        raise ClusterError(
+            f"This machine is not a node of the Ray cluster at {head}. Run the program on one that is, or first run "
+            f"`ray start --address={head}` here, with --num-cpus=0 if it should take no work."
+        )
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import torch
 from rlbuffers.cluster.joining import Session, adopt_paths, import_paths
 from rlbuffers.cluster.placement import Placement
 from rlbuffers.cluster.serving import serve
-from rlbuffers.core.errors import NotEnoughData, WorkerError, whole_number
+from rlbuffers.core.errors import ConfigError, NotEnoughData, WorkerError, whole_number
 from rlbuffers.core.tree import tree_map
 from rlbuffers.recipes.learner import Learner
 from rlbuffers.recipes.mlp import QAgent
@@ -28,10 +28,12 @@ from rlbuffers.sampling.pickling import dumps
 from rlbuffers.sampling.samplers import SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 
-_BOLDEST = 0.4  # the first collector's epsilon
+_HIGHEST_EPSILON = 0.4  # of the last collector, where there are several; the first has `settings.epsilon`
 
 
 class Progress(NamedTuple):
+    """What `train` yields."""
+
     steps: int  # collected so far, by all
     updates: int
     returns: list[float]  # of the episodes that have ended since the last report
@@ -60,6 +62,7 @@ class Collector:
                 self.returns.extend(episode.total_reward for episode in rollout.episodes)
 
     def exchange(self, weights: dict[str, np.ndarray]) -> tuple[int, list[float]]:
+        """Take new weights, and give the steps so far and the returns since the last call."""
         self.weights = weights
         return self.steps, [self.returns.pop(0) for _ in range(len(self.returns))]
 
@@ -72,25 +75,16 @@ def train(
     Each collector takes one CPU of the running cluster, and steps `spec.B` environments. The table's rate limit keeps
     `settings.updates` gradient steps to each rollout, however fast either side is.
     """
-    collectors, session = whole_number("collectors", collectors), Session()
+    collectors = whole_number("collectors", collectors)
     with SerialSampler(make_env, None, BatchSpec(1, spec.B), seed=seed) as trial:
-        learner, schema = Learner(trial, agent, settings), trial.schema
-    table = Replay(
-        {part: schema[part] for part in ("observation", "action")},
-        settings.capacity,
-        view=Transitions(settings.n_step, settings.gamma),
-        selector=Prioritized(settings.alpha, settings.beta),
-        min_size=min(settings.warmup, settings.steps),
-        samples_per_insert=settings.updates * settings.minibatch / spec.size,
-        max_lead=2 * collectors * spec.size,
-        seed=seed,
-    )
+        learner, table = Learner(trial, agent, settings), _table(trial.schema, spec, settings, collectors, seed)
+    session = Session()
     with contextlib.ExitStack() as stack:
         placement = stack.enter_context(contextlib.closing(Placement(session, [{"CPU": 1}] * collectors, 0)))
         replay = serve(table)
         stack.callback(replay.shutdown)
         # Each collector explores at a fixed rate of its own.
-        epsilons = np.geomspace(max(settings.epsilon, 1e-4), _BOLDEST, collectors).tolist()
+        epsilons = np.geomspace(max(settings.epsilon, 1e-4), _HIGHEST_EPSILON, collectors).tolist()
         kind, parcel = session.ray.remote(Collector), dumps((make_env, copy.deepcopy(agent).cpu()))
         actors = [
             kind.options(max_concurrency=2, **placement.options(i)).remote(import_paths(), parcel, epsilon)
@@ -103,7 +97,7 @@ def train(
         target, steps, updates = copy.deepcopy(agent).requires_grad_(False), 0, 0
         while True:
             progress, before = min(steps / settings.steps, 1), updates
-            replay.selector.beta = settings.beta + progress * (1 - settings.beta)
+            replay.beta = settings.beta + progress * (1 - settings.beta)
             learner.optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - progress)
             with contextlib.suppress(NotEnoughData):  # so that a collector's failure or end is noticed
                 for drawn in replay.batches(
@@ -128,6 +122,25 @@ def train(
             yield Progress(steps, updates, [total for own in returns for total in own])
             if not running:
                 return
+
+
+def _table(schema: Any, spec: BatchSpec, settings: DqnSettings, collectors: int, seed: int) -> Replay:
+    warmup = min(settings.warmup, settings.steps)
+    # An episode of one step takes two slots, and each environment has steps that wait for their successors.
+    if settings.capacity < (least := 2 * (warmup + collectors * spec.B * (settings.n_step + 1))):
+        raise ConfigError(
+            f"capacity must be at least {least}, or learning might never start. Raise it, or lower warmup."
+        )
+    return Replay(
+        {part: schema[part] for part in ("observation", "action")},
+        settings.capacity,
+        view=Transitions(settings.n_step, settings.gamma),
+        selector=Prioritized(settings.alpha, settings.beta),
+        min_size=warmup,
+        samples_per_insert=settings.updates * settings.minibatch / spec.size,
+        max_lead=2 * collectors * spec.size,
+        seed=seed,
+    )
 
 
 def _descend(learner: Learner, target: QAgent, drawn: Any) -> torch.Tensor:

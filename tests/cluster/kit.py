@@ -64,15 +64,15 @@ def until(condition, seconds=60):
         time.sleep(0.02)
 
 
-def job(code, **options):
-    """Start another program in this namespace."""
+def job(code, prefix=(), **options):
+    """Start another program in this network namespace."""
     script = "import numpy as np, rlbuffers as rb\n" + textwrap.dedent(code)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", script], text=True, **pipes, **options)
+    return subprocess.Popen([*prefix, sys.executable, "-c", script], text=True, **pipes, **options)
 
 
-def output_of(code, **options):
-    running = job(code, **options)
+def output_of(code, prefix=(), **options):
+    running = job(code, prefix, **options)
     output, errors = running.communicate(timeout=120)
     assert running.returncode == 0, errors
     return output

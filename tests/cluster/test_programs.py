@@ -13,11 +13,15 @@ from tests.cluster.kit import nothing_reserved, output_of, until
 from tests.test_docs import ROOT, blocks
 
 REFUSALS = """
-    import os, signal, socket, time
+    import os, signal, socket, sys, threading
     from ray._private import node
+    from rlbuffers.cluster import joining
     original = node.Node.__init__
     node.Node.__init__ = lambda self, *a, head, **k: os._exit(9) if head else original(self, *a, head=head, **k)
     signal.signal(signal.SIGTERM, print)
+
+    def hide_rays_resolver():  # as a later Ray might
+        sys.modules["ray._private.services"] = None
 
     def attempt(address=None):
         try:
@@ -33,8 +37,19 @@ def test_a_missing_cluster_or_a_wrong_token_is_an_error_and_starts_no_head(clust
     attempt()
     attempt("10.77.0.1:1")
     attempt("10.77.0.99:6379")
+    with socket.create_server(("10.77.0.1", 7000)) as server:
+        threading.Thread(target=lambda: server.accept()[0].sendall(b"HTTP/1.1 400 Bad Request")).start()
+        attempt("10.77.0.1:7000")
+        joining._CONNECTING = 0.1
+        attempt("10.77.0.1:7000")  # which now says nothing
+    joining._CONNECTING = 30
     attempt("10.77.0.1")
     attempt("local")
+
+    hide_rays_resolver()
+    attempt("10.77.0.1:1")
+    attempt()
+
     os.environ["RAY_ADDRESS"] = "local"
     attempt()
     """
@@ -43,16 +58,22 @@ def test_a_missing_cluster_or_a_wrong_token_is_an_error_and_starts_no_head(clust
         "ClusterError The Ray cluster at 10.77.0.1:6379 did not accept this process's token",
         "ClusterError No Ray cluster answers at 10.77.0.1:1",
         "ClusterError No Ray cluster answers at 10.77.0.99:6379",
-        "ConfigError The Ray address '10.77.0.1' is not",
-        *["ConfigError The Ray address is 'local'"] * 2,
+        *["ClusterError A program listens at 10.77.0.1:7000"] * 2,
+        "ConfigError The Ray address is '10.77.0.1'",
+        "ConfigError The Ray address is 'local'",
+        "ClusterError No Ray cluster answers at 10.77.0.1:1",
+        "ClusterError The Ray cluster on this machine did not accept this process's token",
+        "ConfigError The Ray address is 'local'",
     ]
     assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
 
     # Where it can see no process of Ray's, and none of its files.
-    alone = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-m", "rlbuffers", "train"]
-    environment = {**os.environ, "RAY_TMPDIR": str(tmp_path)}
-    arguments = [CONFIGS / "cartpole.toml", *sets("sampler.kind=ray")]
-    result = subprocess.run([*alone, *arguments], capture_output=True, text=True, env=environment, cwd=tmp_path)
+    alone, environment = ["unshare", "--pid", "--fork", "--mount-proc"], {**os.environ, "RAY_TMPDIR": str(tmp_path)}
+    code = '    attempt(), attempt("10.77.0.1:6379"), hide_rays_resolver(), attempt()'
+    missing, outside, unresolved = output_of(REFUSALS + code, alone, env=environment).splitlines()
+    assert "No Ray cluster is running" in missing and missing == unresolved and "is not a node of" in outside
+    command = [*alone, sys.executable, "-m", "rlbuffers", "train", CONFIGS / "cartpole.toml", *sets("sampler.kind=ray")]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
     assert result.returncode and "No Ray cluster is running" in result.stderr and "Traceback" not in result.stderr
 
     with pytest.raises(rb.ConfigError, match=r"has joined 10\.77\.0\.1:6379"):
@@ -99,6 +120,8 @@ def test_the_recipe_learns_from_two_collectors_at_the_set_rate(cluster):
     with rb.SerialSampler(Matching, None, rb.BatchSpec(16, 4), seed=0) as judge:
         agent = make_q_agent(judge.schema, Matching.observation_space, Matching.action_space, 16, 1)
         settings = DqnSettings(steps=2560, updates=8, minibatch=32, n_step=1, gamma=0, warmup=128, learning_rate=0.02)
+        with pytest.raises(rb.ConfigError, match="capacity must be at least"):
+            next(apex.train(Matching, agent, judge.spec, DqnSettings(capacity=1000, warmup=1000)))
         reports = list(apex.train(Matching, agent, judge.spec, settings, collectors=2))
         assert np.mean([episode.total_reward for episode in judge.evaluate(40, policy=agent.eval())]) > 9
     assert reports[-1].steps == 2560 and sum(len(report.returns) for report in reports) == 256
