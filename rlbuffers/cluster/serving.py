@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import pickle
-import time
 import uuid
 from functools import partial
 from typing import Any
 
 from rlbuffers.cluster.joining import ClusterError, Session, import_paths
-from rlbuffers.cluster.served.client import ServedReplay, ServedTable, absolute
-from rlbuffers.cluster.served.connection import Connection
+from rlbuffers.cluster.served.client import absolute, client_for
+from rlbuffers.cluster.served.connection import NAMESPACE, Connection
+from rlbuffers.cluster.served.messages import Settings
 from rlbuffers.core.errors import ConfigError, real_number, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.replay.header import END
@@ -22,12 +20,7 @@ from rlbuffers.replay.settings import Seed
 from rlbuffers.replay.table import Table
 from rlbuffers.sampling.pickling import dumps
 
-NAMESPACE = "rlbuffers"  # Ray's names are otherwise each job's own
 _CALLERS = 100_000  # that may wait at once; with fewer, blocked writers would keep the readers out
-_LEAVING = 10.0  # seconds for Ray to free the name of an actor that has ended
-
-# Ray ends an actor once the handle that made it is dropped, but a table lasts as long as the job that serves it.
-_kept: dict[str, Any] = {}
 
 
 def serve(
@@ -52,10 +45,7 @@ def serve(
         detached: outlive the caller's process, until a client calls `shutdown`.
         address: the head's "host:port", if this process has not joined a cluster yet and Ray cannot find it.
     """
-    from rlbuffers.cluster.served.actor import (  # with asyncio, which no sampler's worker should pay for
-        Settings,
-        TableActor,
-    )
+    from rlbuffers.cluster.served.actor import TableActor  # with asyncio, which no sampler's worker should pay for
 
     if type(table) not in (Table, Replay):
         raise ConfigError(f"serve takes an rb.Table or an rb.Replay, and no subclass of them, got {describe(table)}.")
@@ -94,61 +84,17 @@ def serve(
         ) from None
     try:
         connection.ask("open", *_recipe(table, in_file))
-        _kept[identity] = connection.actor
-        return _client(connection)
+        connection.keep()
+        return client_for(connection, is_owner=True)
     except BaseException:
-        end(connection, identity, last_words=False)
+        connection.kill()
         raise
 
 
 def connect(name: str, *, timeout: float = 0.0, address: str | None = None) -> Any:
     """A client of the table that some job serves under this name. `timeout` is the seconds to wait for it to appear."""
-    name, deadline = _checked_name(name), time.monotonic() + real_number("timeout", timeout)
-    session = Session(address)
-    while (actor := _find(session, name)) is None:
-        if time.monotonic() >= deadline:
-            everyone = session.ray.util.list_named_actors(all_namespaces=True)
-            names = sorted(each["name"] for each in everyone if each["namespace"] == NAMESPACE)
-            raise ClusterError(
-                f"No table is served as {name!r}; the cluster has {names or 'none'}. "
-                "Call rb.serve first, or give connect a timeout= to wait for it."
-            )
-        time.sleep(0.1)
-    return _client(Connection(session, name, actor))
-
-
-def reconnect(name: str, identity: str) -> Any:
-    """What a pickled client becomes."""
-    client = connect(name)
-    if client._identity != identity:
-        raise ClusterError(f"The table that was served as {name!r} is gone, and another has its name.")
-    return client
-
-
-def end(connection: Connection, identity: str, last_words: bool = True) -> None:
-    """Return once the name is free."""
-    if last_words:
-        with contextlib.suppress(ClusterError):
-            connection.ask("end")
-    with contextlib.suppress(ClusterError):
-        connection.session.ray.kill(connection.actor)
-        deadline = time.monotonic() + _LEAVING
-        while _find(connection.session, connection.name) == connection.actor and time.monotonic() < deadline:
-            time.sleep(0.01)
-    _kept.pop(identity, None)
-
-
-def _find(session: Session, name: str) -> Any:
-    ray = session.ray
-    try:
-        return ray.get_actor(name, namespace=NAMESPACE)
-    except ValueError:
-        return None
-
-
-def _client(connection: Connection) -> Any:
-    identity, kind, *description = pickle.loads(connection.ask("describe"))
-    return (ServedReplay if kind == "Replay" else ServedTable)(connection, identity, *description)
+    name, timeout = _checked_name(name), real_number("timeout", timeout)
+    return client_for(Connection.find(Session(address), name, timeout))
 
 
 def _recipe(table: Table | Replay, in_file: bool) -> tuple[Any, ...]:

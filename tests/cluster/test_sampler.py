@@ -284,6 +284,7 @@ def test_a_script_that_ends_in_a_stream_leaves_nothing(cluster, ending):
         script.send_signal(signal.SIGINT if ending == "interrupt" else signal.SIGKILL)
     errors = script.communicate(timeout=60)[1]
     assert script.returncode in {"exit": [0], "interrupt": [1, -2], "kill": [-9], "shutdown": [1]}[ending], errors
+    assert ending != "exit" or "Traceback" not in errors
     assert errors.endswith("KeyboardInterrupt\n") == (ending == "interrupt")
     assert ("has left the Ray cluster" in errors) == (ending == "shutdown")
     until(lambda: nothing_reserved() and not psutil.pid_exists(worker))

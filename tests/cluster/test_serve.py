@@ -37,10 +37,8 @@ def outcome(use, table):
 
 def crash(client):
     """SIGKILL the table's process, which must be on this node."""
-    os.kill(
-        client._connection.session.ray.get(client._connection.actor.__ray_call__.remote(lambda _: os.getpid())),
-        signal.SIGKILL,
-    )
+    pid = client._connection.actor.__ray_call__.remote(lambda _: os.getpid())
+    os.kill(client._connection.session.ray.get(pid), signal.SIGKILL)
 
 
 def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
@@ -67,6 +65,8 @@ def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
             lambda table: table.sample(32),
             lambda table: setattr(table.selector, "beta", 0.9),
             lambda table: table.sample(3, trim=True),
+            lambda table: setattr(table, "beta", -1),
+            lambda table: setattr(table, "beta", 0.7),
             lambda table: table.sample(8, out=table.sample(8)),
             lambda table: table.sample(8, out=table.sample(8).data),
             lambda table: table.sample(8, out=table.sample(7)),
@@ -75,6 +75,7 @@ def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
             lambda table: table.keys(),
         ]:
             assert outcome(use, served) == outcome(use, local)
+        assert not [name for name in dir(local) if name[0] != "_" and not hasattr(served, name)]
         assert local.stats().items() <= served.stats().items() and served.stats()["crops"] == {"tags": 1}
         with pytest.raises(rb.MissingKey, match="key 3 "):
             served.get([99, 3])
@@ -87,7 +88,11 @@ def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
         with pytest.raises(rb.ConfigError, match="already"):
             rb.serve(local, served.name)
         other, pickled = rb.connect(served.name), pickle.dumps(served)
-        assert len(pickle.loads(pickled)) == 400
+        assert (served.beta, other.beta, pickle.loads(pickled).beta) == (0.7, 0.4, 0.7)
+        with pickle.loads(pickled) as guest:
+            assert len(guest) == 400
+        with pytest.raises(rb.TableClosed):
+            len(guest)
     with pytest.raises(rb.ClusterError, match="is gone"):
         other.sample(1)
     with pytest.raises(rb.ClusterError, match="No table is served"):
@@ -169,6 +174,8 @@ def test_a_queue_between_jobs_loses_nothing_and_closes(cluster):
 def test_the_rate_limit_holds_up_only_those_that_it_concerns(cluster):
     table = rb.Table(NUMBER, 100, min_size=4, samples_per_insert=2, max_lead=6)
     with ThreadPoolExecutor(2) as threads, serving(table) as served:
+        with rb.connect(served.name) as guest:  # whose leaving ends no wait
+            assert (guest.min_size, guest.samples_per_insert, guest.max_lead) == (4, 2, 6)
         with pytest.raises(rb.WaitTimeout, match=r"^Timed out after 0.1 s\. The table has 0 rows, but min_size is 4"):
             served.sample(1, timeout=0.1)
         reader = threads.submit(served.sample, 8)
@@ -197,7 +204,8 @@ def test_the_rate_limit_holds_up_only_those_that_it_concerns(cluster):
         other = rb.connect(served.name)
         blocked = threads.submit(other.extend, [1, 2])
         until(lambda: served.stats()["waiting_writers"])
-        served.close()
+        with served:
+            pass
         assert isinstance(blocked.exception(60), rb.TableClosed)
 
 
@@ -254,9 +262,11 @@ def test_a_table_comes_back_from_its_checkpoint_and_applies_a_retried_insert_onc
             rb.serve(make(), checkpoint=tmp_path)
 
     filled = make()
-    filled.add(1)
+    filled.extend([10, 11, 99])  # as many rows as the checkpoint has
     with pytest.raises(rb.ConfigError, match="left alone"):
         rb.serve(filled, checkpoint=tmp_path)
+    with serving(rb.load(tmp_path), checkpoint=tmp_path) as served:
+        assert len(served) == 3
     with serving(make(), checkpoint=tmp_path, checkpoint_seconds=0.05) as served:
         assert served.get([0, 1, key]).tolist() == [10, 11, 12]
         served.add(13)

@@ -40,8 +40,8 @@ def test_a_rollouts_columns_travel_without_their_padding():
     for part in parts:
         Transfer(target).unpack(part)
     assert whole(rb.Rollout(target, ends, {}, "", 0, 0)) == whole(rollout)
-    real = array_bytes(rb.unpad(rollout.samples)) + weight(rb.unpad(rollout.final_observations().observation))
-    assert real < array_bytes(parts) < 1.15 * real < 0.7 * weight([rollout.samples, rollout.final_observations()])
+    real = array_bytes(rb.unpad(rollout.samples)) + array_bytes(rb.unpad(rollout.final_observations().observation))
+    assert real < array_bytes(parts) < 1.15 * real < 0.7 * array_bytes([rollout.samples, rollout.final_observations()])
 
 
 def test_no_key_of_a_lost_row_reaches_a_later_one():

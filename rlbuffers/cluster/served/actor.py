@@ -11,16 +11,17 @@ import time
 import traceback
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rlbuffers.cluster.joining import ClusterError, adopt_paths
 from rlbuffers.cluster.served.checkpoints import Checkpoint, Notes
-from rlbuffers.cluster.served.connection import Again, Answer, Ticket
 from rlbuffers.cluster.served.keys import Lives
+from rlbuffers.cluster.served.messages import Adjusted, Again, Answer, Description, Settings, Ticket, adjust
 from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire
 from rlbuffers.core.errors import MissingKey, RLBuffersError, RowsTimeout, WaitTimeout
@@ -34,17 +35,6 @@ _LOOK_AGAIN = 0.25  # seconds: other processes can change a table in a file, and
 _REMEMBERED = 16_384  # callers whose last answer is kept
 
 
-class Settings(NamedTuple):
-    """What a restarted actor is given again."""
-
-    identity: str
-    paths: list[str]
-    arguments: bytes  # the table's, pickled, which brings the classes of the user's own fields, selector and view
-    checkpoint: str | None
-    checkpoint_seconds: float
-    max_pending_bytes: int
-
-
 @dataclass(eq=False)
 class _Call:
     number: int
@@ -53,6 +43,8 @@ class _Call:
 
 
 class TableActor:
+    """A client's request "name" is carried out by `_do_name`."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._checkpoint = Checkpoint(settings.checkpoint) if settings.checkpoint else None
@@ -62,7 +54,7 @@ class TableActor:
         self._lives = Lives()
         self._calls: OrderedDict[str, _Call] = OrderedDict()
         self._written: OrderedDict[str, tuple[int, np.ndarray]] = OrderedDict()
-        self._line: deque[_Call] = deque()  # the writes that wait to be let in, in order of arrival
+        self._waiting: deque[_Call] = deque()  # the writes that wait to be let in, in order of arrival
         self._pending = self._peak = 0  # bytes of the writes that have been let in and not yet stored
         self._blocked: dict[int, str] = {}  # what each of those waits for, if it does
         self._unsaved, self._save_error = False, ""
@@ -154,7 +146,7 @@ class TableActor:
                     return keys
                 if time.monotonic() >= deadline:
                     raise WaitTimeout(f"Timed out after {timeout:g} s. {self._blocked[id(call)]}")
-                await self._change(deadline)
+                await self._wait_for_change(deadline)
             return Again()
         finally:
             self._pending -= size
@@ -162,11 +154,11 @@ class TableActor:
             self._wake()
 
     async def _let_in(self, call: _Call, size: int, may_wait: bool, deadline: float, timeout: Any) -> bool:
-        limit, line = self._settings.max_pending_bytes, self._line
-        line.append(call)
+        limit, waiting = self._settings.max_pending_bytes, self._waiting
+        waiting.append(call)
         waited = False
         try:
-            while line[0] is not call or (self._pending and self._pending + size > limit):
+            while waiting[0] is not call or (self._pending and self._pending + size > limit):
                 if call.withdrawn or not may_wait:
                     return False
                 if self._blocked and time.monotonic() >= deadline:  # otherwise the others are only in transit
@@ -175,10 +167,10 @@ class TableActor:
                         f"batches; max_pending_bytes is {format_bytes(limit)}. {next(iter(self._blocked.values()))}"
                     )
                 waited = True
-                await self._change(deadline if self._blocked else math.inf)
+                await self._wait_for_change(deadline if self._blocked else math.inf)
             return True
         finally:
-            line.remove(call)
+            waiting.remove(call)
             if waited:
                 self._wake()
 
@@ -197,33 +189,37 @@ class TableActor:
 
     # Reading.
 
-    async def _do_sample(self, n: int, adjusted: Mapping[str, Mapping[str, Any]], patience: float | None) -> Any:
+    async def _do_sample(self, n: int, adjusted: Adjusted, patience: float | None) -> Any:
         """It never draws after a wait, since the reader may have gone by then. `patience` is None for no wait."""
-        self._adjust(adjusted)
         try:
-            drawn = self._table.sample(n, timeout=None if patience is None else 0)
+            with self._adjusted(adjusted):
+                drawn = self._table.sample(n, timeout=None if patience is None else 0)
         except RowsTimeout as error:
-            await self._change(time.monotonic() + (patience or 0))
+            await self._wait_for_change(time.monotonic() + (patience or 0))
             return Again(_unmet(error))
         self._unsaved = True
         self._wake()
         return *self._packed(drawn.data), self._lives.outward(drawn.keys), drawn.weights, drawn.probabilities
 
-    async def _do_get(self, keys: np.ndarray, adjusted: Mapping[str, Mapping[str, Any]]) -> Any:
-        self._adjust(adjusted)
+    async def _do_get(self, keys: np.ndarray, adjusted: Adjusted) -> Any:
         own = self._lives.inward(keys)
         try:
-            return self._packed(self._table.get(own))
+            with self._adjusted(adjusted):
+                return self._packed(self._table.get(own))
         except MissingKey:
             raise MissingKey(
                 f"The key {keys[~np.isin(own, self._table.keys())][0]} is not among the table's keys(): its row was "
                 "evicted, lost in a restart or never stored, or the view cannot draw it."
             ) from None
 
-    def _adjust(self, adjusted: Mapping[str, Mapping[str, Any]]) -> None:
-        for part, values in adjusted.items():
-            for name, value in values.items():
-                setattr(getattr(self._table, part), name, value)
+    @contextlib.contextmanager
+    def _adjusted(self, adjusted: Adjusted) -> Iterator[None]:
+        """One client's `beta` or `gamma`, which no later client and no checkpoint may inherit. Do not await in it."""
+        before = adjust(self._table, adjusted)
+        try:
+            yield
+        finally:
+            adjust(self._table, before)
 
     def _packed(self, data: Any) -> tuple[Any, ...]:
         arrays = leaves(data)
@@ -247,7 +243,7 @@ class TableActor:
             **self._table.stats(),
             "pending_bytes": self._pending,
             "peak_pending_bytes": self._peak,
-            "waiting_writers": len(self._line) + len(self._blocked),
+            "waiting_writers": len(self._waiting) + len(self._blocked),
             "restarts": self._lives.count,
             "checkpoint_error": self._save_error,
         }
@@ -270,13 +266,14 @@ class TableActor:
             self._opened.set()
 
     async def _do_describe(self) -> bytes:
-        table = self._table
-        return dumps((self._settings.identity, table.kind, table._arguments(), self._layout, table._lead(1, None)[:-1]))
+        table, time_axes = self._table, self._table._lead(1, None)[:-1]
+        return dumps(Description(self._settings.identity, table.kind, table._arguments(), self._layout, time_axes))
 
-    async def _do_save(self, folder: str) -> None:
-        if self._checkpoint and self._checkpoint.folder.resolve() == Checkpoint(folder).folder.resolve():
+    async def _do_save(self, folder: str, adjusted: Adjusted) -> None:
+        if self._checkpoint and self._checkpoint.folder.resolve() == Path(folder).resolve():
             self._save()
-        else:
+            return
+        with self._adjusted(adjusted):
             self._table.save(folder)
 
     async def _do_checkpoint(self) -> None:
@@ -320,7 +317,7 @@ class TableActor:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
-    async def _change(self, deadline: float) -> None:
+    async def _wait_for_change(self, deadline: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(deadline - time.monotonic(), _LOOK_AGAIN)):
                 await self._changed.wait()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ import numpy as np
 
 from rlbuffers.cluster.served.keys import Lives
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
+from rlbuffers.core.files import sync, sync_folder
 from rlbuffers.replay import saving, settings
-from rlbuffers.replay.header import END, START
+from rlbuffers.replay.header import END
 from rlbuffers.replay.manifest import MANIFEST, read_manifest
 
 _NOTES, _CLAIM = "served.json", "served.lock"
@@ -28,6 +30,8 @@ class Notes(NamedTuple):
 
 
 class Checkpoint:
+    """The folder of one served table."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self._claim: int | None = None
@@ -43,12 +47,23 @@ class Checkpoint:
             settings.check_alike(table, saved["settings"], self.folder)
             options = {name: value for name, value in table._arguments().items() if name != "seed"}
             table = saving.load(self.folder, **options, shared=False)
-        elif (table._header[START], table._header[END]) != (saved["state"]["start"], saved["state"]["end"]):
+        elif not self._has_rows_of(table, saved):
             raise ConfigError(
                 f"{self.folder} holds a checkpoint of other rows, so it was left alone. Serve an empty table to go "
                 "on from it, or give another folder."
             )
         return table, self._read().lives.following(table._header[END]) if (self.folder / _NOTES).exists() else Lives()
+
+    def _has_rows_of(self, table: Any, manifest: dict[str, Any]) -> bool:
+        """Whether the table has the keys and the rows of a save, by the checksums of a trial save of it."""
+        if table._header[END] != manifest["state"]["end"]:
+            return False
+        try:
+            with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as trial:
+                table.save(trial)
+                return _row_checksums(read_manifest(Path(trial))) == _row_checksums(manifest)
+        except OSError as error:
+            raise self._unwritable(error) from None
 
     def restore(self, identity: str) -> tuple[Any, Notes]:
         table, notes = saving.load(self.folder, shared=False), self._read()
@@ -72,9 +87,9 @@ class Checkpoint:
         try:
             with open(draft, "w", encoding="utf-8") as file:
                 file.write(json.dumps(data))
-                file.flush()
-                os.fsync(file.fileno())
+                sync(file)
             draft.replace(self.folder / _NOTES)
+            sync_folder(self.folder)
         except OSError as error:
             raise self._unwritable(error) from None
 
@@ -108,3 +123,11 @@ class Checkpoint:
 
     def _unwritable(self, error: OSError) -> StorageError:
         return StorageError(f"The checkpoint in {self.folder} could not be written: {error.strerror or error}.")
+
+
+def _row_checksums(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Of a save's arrays, less those that a new priority or a cut changes."""
+    arrays = manifest["arrays"]
+    return {
+        name: (arrays[name]["shape"], arrays[name]["crc32"]) for name in arrays.keys() - {"masses", "links", "streams"}
+    }

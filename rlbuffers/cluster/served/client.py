@@ -2,52 +2,61 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
 import time
-from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.cluster.joining import ClusterError
-from rlbuffers.cluster.served.connection import Again, Connection
+from rlbuffers.cluster.joining import ClusterError, Session
+from rlbuffers.cluster.served.connection import Connection
+from rlbuffers.cluster.served.messages import Adjusted, Again, Description, adjust
 from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire, array_bytes
-from rlbuffers.core.errors import ConfigError, RowsTimeout, TableClosed, real_number, whole_number
+from rlbuffers.core.errors import ConfigError, RowsTimeout, TableClosed, whole_number
 from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
+from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.drawn import Drawn, Outputs
-from rlbuffers.replay.feeding import feed
+from rlbuffers.replay.feeding import Source
 from rlbuffers.replay.intake import Columns, Intake, as_keys, as_priorities
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.selectors import Selector
 from rlbuffers.replay.stacks import Stacks
 from rlbuffers.replay.streams import source_id
+from rlbuffers.replay.waiting import seconds
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field
 
 _INLINE_BYTES = 1 << 16  # a smaller batch goes with its call, which saves fetching it
 
 
-class Served:
+class Client(Source[Drawn]):
     """What `rb.serve` and `rb.connect` return. Any thread may use it, and it pickles as a reference to the table."""
 
     kind: ClassVar[str]
 
-    def __init__(
-        self, connection: Connection, identity: str, arguments: dict[str, Any], layout: Any, time_axes: Any
-    ) -> None:
-        self._connection, self._identity, self._arguments, self._time_axes = connection, identity, arguments, time_axes
-        self.name, self.schema, self.capacity = connection.name, arguments["schema"], arguments["capacity"]
-        self.timeout = arguments["timeout"]
-        self._limited = bool(arguments["min_size"] or arguments["samples_per_insert"])
+    def __init__(self, connection: Connection, description: Description, is_owner: bool) -> None:
+        """`is_owner` says that this is the client that `serve` returned."""
+        self._connection, self._is_owner, self._closed = connection, is_owner, False
+        self._identity, _, self._arguments, layout, self._time_axes = description
+        self.name, self.schema, self.capacity = connection.name, self._arguments["schema"], self._arguments["capacity"]
+        self.timeout = self._arguments["timeout"]
         self._outputs, self._wire, self._writes = Outputs(layout), Wire(layout), writes_for(self.kind, self.schema)
-        self._site, self._closed = Site(), False
+        self._site = Site()
 
     @property
     def selector(self) -> Any:
         """This client's copy. What may be changed in it, such as `beta`, holds for this client's draws."""
         return self._arguments["selector"]
+
+    beta = BaseTable.beta
+    min_size, samples_per_insert, max_lead, packed_bytes = (
+        property(lambda self, name=name: self._arguments[name])  # type: ignore[misc]
+        for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes")
+    )
 
     def _ask(self, method: str, *arguments: Any, once: bool = False, timeout: float | None = None) -> Any:
         if self._closed:
@@ -61,9 +70,7 @@ class Served:
             raise
 
     def _seconds(self, timeout: Any) -> float | None:
-        if timeout is None:
-            return self.timeout
-        return timeout if timeout == float("inf") else real_number("timeout", timeout)
+        return self.timeout if timeout is None else seconds(timeout)
 
     # Reading.
 
@@ -88,7 +95,7 @@ class Served:
         return out
 
     def _draw(self, n: int, timeout: float | None) -> Any:
-        waits, began = timeout is not None or self._limited, time.monotonic()
+        waits, began = timeout is not None or self.min_size or self.samples_per_insert, time.monotonic()
         once = self.selector.consumes or self.selector.may_fall_short  # a second draw would skip rows
         while True:
             left = float("inf") if timeout is None else max(began + timeout - time.monotonic(), 0)
@@ -98,22 +105,9 @@ class Served:
             if not left:
                 raise RowsTimeout(f"Timed out after {timeout:g} s. {drawn.unmet}")
 
-    def _adjusted(self) -> dict[str, dict[str, Any]]:
+    def _adjusted(self) -> Adjusted:
         parts = {name: self._arguments[name] for name in ("selector", "view") if name in self._arguments}
         return {name: {key: getattr(part, key) for key in part.adjustable} for name, part in parts.items()}
-
-    def batches(
-        self,
-        n: int,
-        *,
-        device: Any = None,
-        prefetch: int = 2,
-        trim: bool = False,
-        count: int | None = None,
-        timeout: float | None = None,
-    ) -> Iterator[Drawn]:
-        """Draws of `n` as tensors, as from `Table.batches`. A thread fetches up to `prefetch` of them ahead."""
-        return feed(self, n, device, prefetch, trim, count, timeout)
 
     def _may_draw_ahead(self) -> bool:
         always = type(self.selector).may_draw_ahead is Selector.may_draw_ahead
@@ -150,18 +144,20 @@ class Served:
 
     def _write(self, write: Write, timeout: float | None) -> np.ndarray:
         size, timeout = array_bytes(write), self._seconds(timeout)
-        keys = self._ask("write", write, size, timeout, once=True, timeout=timeout) if size < _INLINE_BYTES else Again()
-        while isinstance(keys, Again):
-            keys = self._ask(
-                "write", [self._connection.session.ray.put(write)], size, timeout, once=True, timeout=timeout
-            )
+
+        def send(batch: Any) -> Any:
+            return self._ask("write", batch, size, timeout, once=True, timeout=timeout)
+
+        keys = send(write) if size < _INLINE_BYTES else Again()
+        while isinstance(keys, Again):  # in a list, Ray leaves a reference for the actor to fetch once it has room
+            keys = send([self._connection.session.ray.put(write)])
         return np.array(keys)
 
     # Life.
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Have the table write itself to a folder on its own node, for `rb.load`."""
-        self._ask("save", absolute("folder", folder), timeout=float("inf"))
+        self._ask("save", absolute("folder", folder), self._adjusted(), timeout=float("inf"))
 
     def checkpoint(self) -> None:
         """Write the checkpoint now. When this returns, a restart keeps all that was stored before it."""
@@ -178,28 +174,28 @@ class Served:
 
     def shutdown(self) -> None:
         """End the table for everyone, after a last checkpoint, and free its memory and its name."""
-        from rlbuffers.cluster.serving import end
-
         self._closed = True
-        end(self._connection, self._identity)
+        with contextlib.suppress(ClusterError):
+            self._connection.ask("end")
+        self._connection.kill()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        if self._is_owner:  # a guest that leaves does not end the others' waits
+            self.close()
+        self._closed = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from rlbuffers.cluster.serving import reconnect
-
-        return reconnect, (self.name, self._identity)
+        return _reconnect, (self.name, self._identity, self._adjusted())
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"capacity {self.capacity:,}, {self.selector!r}"
         return f"{self.kind} served as {self.name!r}, {state}"
 
 
-class ServedTable(Served):
+class ServedTable(Client):
     kind = "Table"
 
     def __init__(self, *arguments: Any) -> None:
@@ -220,7 +216,7 @@ class ServedTable(Served):
         return self._write(self._writes.packed(columns, count, masses), timeout)
 
 
-class ServedReplay(Served):
+class ServedReplay(Client):
     kind = "Replay"
 
     # These check what they are given, and end in `_append`.
@@ -255,6 +251,20 @@ class ServedReplay(Served):
     def note_lost(self, steps: int, episodes: int = 0) -> None:
         """Count recorded steps whose outcome is unknown, as `Replay.note_lost` does."""
         self._ask("change", "note_lost", steps, episodes, once=True)
+
+
+def client_for(connection: Connection, is_owner: bool = False) -> Client:
+    description: Description = pickle.loads(connection.ask("describe"))
+    return (ServedReplay if description.kind == "Replay" else ServedTable)(connection, description, is_owner)
+
+
+def _reconnect(name: str, identity: str, adjusted: Adjusted) -> Client:
+    """What a pickled client becomes."""
+    client = client_for(Connection.find(Session(), name, 0))
+    if client._identity != identity:
+        raise ClusterError(f"The table that was served as {name!r} is gone, and another has its name.")
+    adjust(client, adjusted)
+    return client
 
 
 def absolute(name: str, folder: Any) -> str:

@@ -8,27 +8,19 @@ import threading
 import time
 import uuid
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from rlbuffers.cluster.joining import ClusterError, Session
+from rlbuffers.cluster.served.messages import Ticket
 from rlbuffers.core.errors import WaitTimeout
 from rlbuffers.replay.lock import PATIENCE
 
+NAMESPACE = "rlbuffers"  # Ray's names are otherwise each job's own
 _COMING_BACK = 600.0  # seconds for Ray to find that a node is lost, and for the table to load elsewhere
+_LEAVING = 10.0  # seconds for Ray to free the name of an actor that has ended
 
-Ticket = tuple[str, int]  # a caller, which makes one call at a time, and that call's number
-
-
-class Answer(NamedTuple):
-    life: int  # how often the table has gone back to its checkpoint
-    value: Any
-    error: BaseException | None = None
-
-
-class Again(NamedTuple):
-    """In place of a value: nothing was done, because of `unmet`."""
-
-    unmet: str = ""
+# Ray ends an actor once the handle that made it is dropped, but a table lasts as long as the job that serves it.
+_kept: set[Any] = set()
 
 
 class Connection:
@@ -36,6 +28,34 @@ class Connection:
         self.session, self.name, self.actor = session, name, actor
         self._life: int | None = None
         self._thread = threading.local()
+
+    @classmethod
+    def find(cls, session: Session, name: str, timeout: float) -> Self:
+        """To the table that has this name, or that gets it within `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while (actor := _named(session, name)) is None:
+            if time.monotonic() >= deadline:
+                everyone = session.ray.util.list_named_actors(all_namespaces=True)
+                names = sorted(each["name"] for each in everyone if each["namespace"] == NAMESPACE)
+                raise ClusterError(
+                    f"No table is served as {name!r}; the cluster has {names or 'none'}. "
+                    "Call rb.serve first, or give connect a timeout= to wait for it."
+                )
+            time.sleep(0.1)
+        return cls(session, name, actor)
+
+    def keep(self) -> None:
+        """Have the actor outlive this connection, until `kill`."""
+        _kept.add(self.actor)
+
+    def kill(self) -> None:
+        """End the actor, and return once its name is free."""
+        with contextlib.suppress(ClusterError):
+            self.session.ray.kill(self.actor)
+            deadline = time.monotonic() + _LEAVING
+            while _named(self.session, self.name) == self.actor and time.monotonic() < deadline:
+                time.sleep(0.01)
+        _kept.discard(self.actor)
 
     def ticket(self) -> Ticket:
         """Each thread is a caller of its own."""
@@ -79,8 +99,7 @@ class Connection:
 
     def withdraw(self, ticket: Ticket) -> None:
         """Keep a write that its caller has given up on from being stored later."""
-        with contextlib.suppress(ClusterError):
-            self.session.ray  # noqa: B018
+        if self.session.is_joined:
             self.actor.call.remote("withdraw", None, ticket)
 
     def _silent(self, began: float) -> WaitTimeout:
@@ -88,3 +107,11 @@ class Connection:
             f"The served table {self.name!r} has not answered for {time.monotonic() - began:.0f} s: it is saving, "
             "stopped or out of reach. The call may have taken effect."
         )
+
+
+def _named(session: Session, name: str) -> Any:
+    ray = session.ray
+    try:
+        return ray.get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        return None

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import pickle
+import signal
 import sys
 import threading
 from collections import defaultdict
@@ -76,7 +77,7 @@ class _LocalWorkers(WorkerPool):
         self._told = set()
         super().send(commands)
 
-    def news(self, place: str) -> Report:
+    def next_report(self, place: str) -> Report:
         """What has come since the last call, once every worker has answered or one has failed."""
         while self._awaited and self._failures.keys() <= self._told:
             self._receive(_LIVENESS)
@@ -110,13 +111,17 @@ class _Mailbox:
 
 
 class SamplerActor:
-    """One `run` or `report` at a time has the workers. The other methods come meanwhile, on other threads."""
+    """Holds some of a sampler's workers. One `run` or `report` at a time has them, and the other methods come
+    meanwhile, on other threads."""
 
     def __init__(self, settings: Settings, cores: float) -> None:
         import ray
 
         self._place = f"pid {os.getpid()} on {ray.util.get_node_ip_address()}"
         adopt_paths(settings.paths)
+        if threading.current_thread() is threading.main_thread():
+            # Ray's handler raises SystemExit even in an actor that is exiting, which prints a traceback in the caller.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.environ.get("OMP_NUM_THREADS") == str(int(cores)):  # Ray's doing, and each worker would take as many
             del os.environ["OMP_NUM_THREADS"]
         self._settings, self._pool = settings, _LocalWorkers(settings)
@@ -128,6 +133,7 @@ class SamplerActor:
         self._succeeded = -1
 
     def locate(self) -> str:
+        """Its process and node. The answer also shows that it lives."""
         return self._place
 
     def run(self, orders: Orders, weights: np.ndarray | None) -> Report | None:
@@ -140,17 +146,17 @@ class SamplerActor:
         succeeded = False
         try:
             self._begin(orders, weights)
-            report = self._pool.news(self._place)
+            report = self._pool.next_report(self._place)
             succeeded = not report.failures
             if orders.commands[0][1] != "collect":  # environments are made, or loaded, in the other commands
                 self._pool.note_strays()
         finally:  # before packing, so that the workers go on to orders that were sent ahead
             self._end(orders.number, succeeded)
-        return self._loaded(report, orders)
+        return self._with_columns(report, orders)
 
     def report(self) -> Report:
         """The rest of a `run` that a failure has cut short."""
-        return self._loaded(self._pool.news(self._place), self._orders)
+        return self._with_columns(self._pool.next_report(self._place), self._orders)
 
     def _end(self, number: float, succeeded: bool) -> None:
         with self._turn:
@@ -178,7 +184,7 @@ class SamplerActor:
                 self._memories.pop(name, None)
         pool.send(commands)
 
-    def _loaded(self, report: Report, orders: Orders) -> Report:
+    def _with_columns(self, report: Report, orders: Orders) -> Report:
         """The report, with the columns of the workers that have answered."""
         if orders.fetch is None:
             return report

@@ -54,6 +54,8 @@ class SnapshotLike(NamedTuple):
 
 
 class Orders(NamedTuple):
+    """One command of the sampler's, for one actor. It first retires and starts the workers that are listed."""
+
     number: int
     retire: list[int]
     start: dict[int, Seeds]
@@ -75,7 +77,7 @@ class Part(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What some of an actor's workers have come to."""
+    """The replies and failures of some of an actor's workers."""
 
     place: str
     replies: dict[int, bytes]

@@ -47,6 +47,8 @@ class _Early(NamedTuple):
 
 @dataclass(eq=False)
 class _Actor:
+    """What the caller knows of one actor, and of those that take its place."""
+
     number: int
     workers: range
     bundle: Bundle
@@ -54,7 +56,7 @@ class _Actor:
     place: str = ""  # empty until it has started
     call: Any = None  # the `run` or `report` under way
     ping: Any = None  # the `locate` under way
-    silence: float = 0.0
+    silence: float = 0.0  # the seconds for which it has been awaited
     first: Any = None  # its first orders, in case it never starts
     false_starts: int = 0
     leading: Orders | None = None  # the rollout that all its workers were last given, unless one has failed in it
@@ -74,6 +76,8 @@ class _Set:
 
 
 class RayPool(WorkerPool):
+    """Sends each actor its workers' share of a command, and writes the columns that come back into the storage."""
+
     def __init__(
         self,
         factories: Sequence[Factory],
@@ -161,7 +165,7 @@ class RayPool(WorkerPool):
                     self._dispatch(actor, own, weights)
                 workers, verb, given = own.commands[0]
                 if verb == "collect" and len(workers) == len(actor.workers) and actor.place:
-                    actor.leading, self._spare = own, 3 - given[0]
+                    actor.leading, self._spare = own, 3 - given[0]  # a stream's storages have the keys 1 and 2
             self._send_ahead()
 
     @contextlib.contextmanager
