@@ -15,6 +15,15 @@ PARCEL_SHARE = 0.4  # of the towns
 DRIVING_COST = 0.25  # for a road as long as the map is wide
 
 
+class _NextTowns(spaces.Sequence):
+    """A town for each vehicle. A sample has as many as the current episode has `vehicles`."""
+
+    vehicles: int | None = None
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        return super().sample((self.vehicles, None) if mask is None and probability is None else mask, probability)
+
+
 class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
     """Each step, every vehicle takes one road. A parcel earns 1, and distance costs `DRIVING_COST`.
 
@@ -30,7 +39,8 @@ class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
         self._towns, self._vehicles = span("towns", towns, 2), span("vehicles", vehicles, 1)
         self._horizon = whole_number("horizon", horizon)
         node, edge = spaces.Box(0, self._vehicles[1], (2,)), spaces.Box(0, 2, (1,))
-        self.action_space = spaces.Sequence(spaces.Discrete(self._towns[1]), stack=True)  # type: ignore[assignment]
+        self._next_towns = _NextTowns(spaces.Discrete(self._towns[1]), stack=True)
+        self.action_space = self._next_towns  # type: ignore[assignment]
         self.observation_space = spaces.Dict(
             graph=spaces.Graph(node, edge), positions=spaces.Sequence(spaces.Discrete(self._towns[1]), stack=True)
         )
@@ -53,7 +63,7 @@ class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
         self._parcels = np.zeros(count, np.float32)
         self._parcels[stocked] = 1
         self._positions = rng.choice(empty, rng.integers(*self._vehicles, endpoint=True))
-        self._steps = 0
+        self._steps, self._next_towns.vehicles = 0, len(self._positions)
         return self._observation(), {}
 
     def step(self, action: np.ndarray) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:

@@ -18,7 +18,7 @@ from rlbuffers.sampling.describe import complete_schema
 from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv, cut_sharers
 from rlbuffers.sampling.envs.quota import Quota
-from rlbuffers.sampling.policy.random_actions import random_policy
+from rlbuffers.sampling.policy.random_actions import explaining_sizes, random_policy
 from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
 from rlbuffers.sampling.spec import Lane
@@ -161,7 +161,11 @@ class Host:
             actor = self._once(("act", lane, target), Actor, storage, lane.columns, self._crops, evaluating)
             chosen = policy if acting else random_policy(as_field(storage.schema["action"]), group.envs)
             phases += [self._timed(actor.phase(actor.caller(chosen), only_acts=acting is None)), step]
-        spent = loop.run(storage.T, phases, signals)
+        if acting is None:
+            with explaining_sizes(as_field(storage.schema["action"])):
+                spent = loop.run(storage.T, phases, signals)
+        else:
+            spent = loop.run(storage.T, phases, signals)
         seconds = (sum(spent[1::3]), 0.0) if acting == SERVED else (sum(spent[1::2]), sum(spent[::2]))
         crops = dict(self._crops)
         self._crops.clear()

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 import rlbuffers as rb
+from rlbuffers.recipes.routing import Routing
 from tests.random_schemas import assert_same
 from tests.sampling.kit import KINDS, NUMBER, SAMPLERS, Constant, Counting, Scripted, actions, as_bytes, build, uniform
 
@@ -170,6 +171,30 @@ def test_random_actions_arrive_in_their_space(space):
         assert all(action in space and type(action) is type(space.sample()) for action in taken)
         assert len(set(map(repr, taken))) > 1
     assert results[0] == results[1]
+
+
+def test_random_actions_have_the_size_that_a_space_with_its_own_sample_gives():
+    results, maxima = [], {"max_nodes": 20, "max_edges": 94, "max_length": 4}
+    for kind in KINDS:
+        with SAMPLERS[kind](Routing, None, rb.BatchSpec(25, 3), maxima=maxima, seed=0) as sampler:
+            results.append(as_bytes(samples := sampler.collect().samples))
+        assert (samples.action.length == samples.observation.positions.length).all()
+        assert len(np.unique(samples.action.length)) > 1 and len(np.unique(samples.action.values)) > 10
+    assert results[0] == results[1] == results[2]
+
+
+@every_sampler
+def test_an_environment_that_refuses_a_random_size_gets_the_fix(kind):
+    class Pairs(Counting):
+        action_space = spaces.Dict(pair=spaces.Sequence(spaces.Discrete(2)))
+
+        def step(self, action):
+            _, second = action["pair"]
+            return super().step(second)
+
+    sampler = build(kind, Pairs, schema={"action": None}, maxima={"max_length": 5})
+    with sampler, pytest.raises((ValueError, rb.WorkerError), match=r"size at random.*rb.Padded\(values, length\)"):
+        sampler.collect()
 
 
 @pytest.mark.parametrize("sized", [spaces.Discrete, lambda n: spaces.Box(0, n if n > 2 else np.inf, ())])

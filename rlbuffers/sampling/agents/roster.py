@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,10 +36,25 @@ def roster_of(env: Any) -> Roster | None:
     return inner if isinstance(inner, Roster) else None
 
 
+@dataclass
+class _Settings:
+    """What a roster learns from the sampler's schema and options."""
+
+    count: int = 0
+    fixed: dict[Any, int] | None = None  # each agent's slot, if all of `possible_agents` have one
+    observe: Callable[..., Any] | None = None
+    clip_actions: bool = False
+    # The distinct spaces, where the agents' are of several kinds.
+    observation_kinds: list[Any] | None = None
+    action_kinds: list[Any] | None = None
+    forms: dict[int, tuple[Any, str | None, Callable[[Any], Any]]] = field(default_factory=dict)  # by a space's id
+
+
 class Roster:
-    """An agent that ends keeps its slot for one more observation, so that every slot's successor is the true one.
+    """Gymnasium's `reset` and `step` over a PettingZoo parallel environment.
 
     An agent's slot is its place in `possible_agents`. Without those, or with fewer slots, it is the first free one.
+    An agent that ends keeps its slot for one more observation, so that every slot's successor is the true one.
     The episode ends when no agent is left, and its reward is the sum of theirs.
     """
 
@@ -50,10 +66,10 @@ class Roster:
         self._acting: dict[Any, int] = {}
         self._gone: set[Any] = set()
         self._peeked: list[Any] = []
-        self._settings = SimpleNamespace()
+        self._settings = _Settings()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_settings": SimpleNamespace()}
+        return {**vars(self), "_settings": _Settings()}
 
     @property
     def unwrapped(self) -> Any:
@@ -90,16 +106,7 @@ class Roster:
             observation_kinds = None if all(type(kind).__name__ == "OneOf" for kind in kinds) else kinds
         if possible and isinstance(action, Mapping) and list(action) == kind_names(len(action)):
             action_kinds = self._spaces("action", possible)
-        self._settings = SimpleNamespace(
-            count=count,
-            fixed=fixed,
-            observe=observe,
-            clip_actions=clip_actions,
-            action=action,
-            observation_kinds=observation_kinds,
-            action_kinds=action_kinds,
-            forms={},
-        )
+        self._settings = _Settings(count, fixed, observe, clip_actions, observation_kinds, action_kinds)
 
     @property
     def _possible(self) -> list[Any] | None:

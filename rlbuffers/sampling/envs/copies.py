@@ -2,6 +2,9 @@
 
 Plain pickling often succeeds and loses the state: `EzPickle` keeps only the constructor's arguments, a `__getstate__`
 leaves the simulator out, an array that was a view of another becomes a copy.
+
+Saved states name `_view`, `_set_attributes` and `_live_class` in this module, so they cannot move or be renamed.
+The same holds for `Roster`, its `_Settings`, and `attributes.put`.
 """
 
 from __future__ import annotations

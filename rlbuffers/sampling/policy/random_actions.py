@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlbuffers.buffers.step import Step
-from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.errors import ConfigError, RLBuffersError
 from rlbuffers.schema import AnyShape, Array, Field, Graph, Maybe, OneOf, Ragged, Text
 from rlbuffers.schema import Sequence as SequenceField
 from rlbuffers.schema.per_agent import PerAgent
@@ -39,6 +40,35 @@ def random_policy(field: Field, envs: Sequence[Any]) -> Callable[[Step], Any]:
         return _spread(step.random(size).reshape(low.shape), low, high, whole).astype(dtype)
 
     return numbers
+
+
+@contextlib.contextmanager
+def explaining_sizes(field: Field) -> Iterator[None]:
+    """Around random steps: an environment that raises may have refused the size that was drawn for its action."""
+    try:
+        yield
+    except Exception as error:
+        if _varies_in_size(field) and not isinstance(error, RLBuffersError):
+            error.add_note(
+                "policy=None draws an action's size at random too. If the environment needs a certain size, give a "
+                "policy that returns rb.Padded(values, length), or an action space whose own sample() has that size."
+            )
+        raise
+
+
+def _varies_in_size(field: Field) -> bool:
+    if isinstance(field, Record):
+        return any(map(_varies_in_size, field.fields))
+    return (
+        _varies_in_size(field.field)
+        if isinstance(field, PerAgent)
+        else isinstance(field, Ragged | SequenceField | Graph)
+    )
+
+
+def _has_own_sample(space: Any) -> bool:
+    home = getattr(getattr(type(space), "sample", None), "__module__", "gymnasium")
+    return hasattr(space, "seed") and home.partition(".")[0] != "gymnasium"
 
 
 def _is_numeric(space: Any) -> bool:
@@ -97,9 +127,15 @@ def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
     def items(of: SequenceField | None, item_space: Any, length: int) -> Any:
         return None if of is None else [_value(of.field, item_space, rng) for _ in range(length)]
 
+    def sample() -> Any:
+        space.seed(count(2**31 - 1))
+        return space.sample()
+
     match field:
         case Array() if _is_numeric(space):
             return array(field.shape, field.dtype)
+        case Ragged() | SequenceField() | Graph() if _has_own_sample(space):  # it may know which sizes are legal
+            return sample()
         case Ragged():
             return array([count(n) if a in field.axes else n for a, n in enumerate(field.max_shape)], field.dtype)
         case Record():
@@ -127,8 +163,7 @@ def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
         case Nothing():
             return None
         case _ if space is not None:
-            space.seed(count(2**31 - 1))
-            return space.sample()
+            return sample()
         case Text():
             return "".join(map(chr, rng.integers(ord("a"), ord("z") + 1, count(field.max_bytes))))
         case AnyShape():
