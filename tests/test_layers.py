@@ -21,6 +21,7 @@ ROW = {folder: row for row, folders in enumerate(ROWS) for folder in folders}
 def imported_folders(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import, which this test cannot follow"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
                 package, folder, *_ = (prefix + alias.name + ".").split(".")
@@ -29,10 +30,18 @@ def imported_folders(path):
 
 
 def test_imports_go_upwards():
+    package = Path(rb.__file__).parent
+    root = Path(rb.__file__).parent
+    files = [path.relative_to(root) for path in root.glob("*/**/*.py")]
     wrong = [
-        f"{path.parent.name}/{path.name} imports {folder}"
-        for path in Path(rb.__file__).parent.glob("*/*.py")
-        for folder in imported_folders(path)
-        if folder != path.parent.name and ROW[folder] >= ROW[path.parent.name]
+        f"{path} imports {folder}"
+        for path in files
+        for folder in imported_folders(root / path)
+        if folder != path.parts[0] and ROW[folder] >= ROW[path.parts[0]]
     ]
     assert wrong == []
+
+
+def test_every_folder_of_code_is_packaged():
+    root = Path(rb.__file__).parent
+    assert [path for path in root.rglob("*.py") if not path.with_name("__init__.py").exists()] == []
