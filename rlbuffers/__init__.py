@@ -13,6 +13,7 @@ from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.buffers.tensors import to_numpy, to_torch
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import (
+    ClusterError,
     ConfigError,
     FormatError,
     MemoryLimitError,
@@ -58,7 +59,6 @@ from rlbuffers.schema import (
 from rlbuffers.schema.binding import unpad
 
 if _typing.TYPE_CHECKING:
-    from rlbuffers.cluster.joining import ClusterError
     from rlbuffers.cluster.sampler import RaySampler
     from rlbuffers.cluster.serving import connect, serve
     from rlbuffers.datasets.load import load_dataset
@@ -165,7 +165,6 @@ __all__ = [
 # Every worker imports this file, and needs none of these, so they load on first use. Fields and replay cannot: a
 # saved schema or a table's handle names classes that must be known by then.
 _LAZY = {
-    "ClusterError": "cluster.joining",
     "RaySampler": "cluster.sampler",
     "connect": "cluster.serving",
     "serve": "cluster.serving",

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from rlbuffers.core.errors import ConfigError, RLBuffersError, require
+from rlbuffers.core.errors import ClusterError, ConfigError, require
 from rlbuffers.core.text import describe
 
 _CONNECTING = 4.0  # seconds for the head to accept a connection and to answer on it
@@ -23,10 +23,6 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0,
 _START_ONE = "Start one with `ray start --head`, or name yours in address= or RAY_ADDRESS."
 _NONE_HERE = f"No Ray cluster is running on this machine. {_START_ONE}"
 _joining = threading.Lock()
-
-
-class ClusterError(RLBuffersError):
-    """There is no Ray cluster to join, it refuses this process or lacks resources, or a served table is gone."""
 
 
 class Session:

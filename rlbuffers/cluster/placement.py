@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlbuffers.cluster.joining import ClusterError, Session
-from rlbuffers.core.errors import ConfigError, real_number
+from rlbuffers.cluster.joining import Session
+from rlbuffers.core.errors import ClusterError, ConfigError, real_number
 from rlbuffers.core.text import describe
 
 Bundle = dict[str, float]  # what one actor reserves

@@ -77,6 +77,10 @@ class MemoryLimitError(RLBuffersError, MemoryError):
     """An allocation would exceed the memory that is available."""
 
 
+class ClusterError(RLBuffersError):
+    """There is no Ray cluster to join, it refuses this process or lacks resources, or a served table is gone."""
+
+
 class MissingExtraError(RLBuffersError, ImportError):
     """An optional dependency is not installed."""
 

@@ -18,13 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.cluster.joining import ClusterError, adopt_paths
+from rlbuffers.cluster.joining import adopt_paths
 from rlbuffers.cluster.served.checkpoints import Checkpoint, Notes
 from rlbuffers.cluster.served.keys import Lives
 from rlbuffers.cluster.served.messages import Adjusted, Again, Answer, Description, Settings, Ticket, adjust
 from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire
-from rlbuffers.core.errors import MissingKey, RLBuffersError, RowsTimeout, WaitTimeout
+from rlbuffers.core.errors import ClusterError, MissingKey, RLBuffersError, RowsTimeout, WaitTimeout
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.header import CLOSED

@@ -11,12 +11,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.cluster.joining import ClusterError, Session
+from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.served.connection import Connection
 from rlbuffers.cluster.served.messages import Adjusted, Again, Description, adjust
 from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire, array_bytes
-from rlbuffers.core.errors import ConfigError, RowsTimeout, TableClosed, whole_number
+from rlbuffers.core.errors import ClusterError, ConfigError, RowsTimeout, TableClosed, whole_number
 from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.drawn import Drawn, Outputs

@@ -10,9 +10,9 @@ import uuid
 import warnings
 from typing import Any, Self
 
-from rlbuffers.cluster.joining import ClusterError, Session
+from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.served.messages import Ticket
-from rlbuffers.core.errors import WaitTimeout
+from rlbuffers.core.errors import ClusterError, WaitTimeout
 from rlbuffers.replay.lock import PATIENCE
 
 NAMESPACE = "rlbuffers"  # Ray's names are otherwise each job's own

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.cluster.joining import ClusterError, Session, import_paths
+from rlbuffers.cluster.joining import Session, import_paths
 from rlbuffers.cluster.placement import Bundle, Placement
 from rlbuffers.cluster.workers.actor import SamplerActor, Settings, version
 from rlbuffers.cluster.workers.messages import Orders, Pickled, Report, SignalsLike, SnapshotLike, StorageLike, Transfer
 from rlbuffers.cluster.workers.weights import Weights
-from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
+from rlbuffers.core.errors import ClusterError, ConfigError, RLBuffersError, WorkerError
 from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.host import ORIGIN, Command
