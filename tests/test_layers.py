@@ -30,7 +30,6 @@ def imported_folders(path):
 
 
 def test_imports_go_upwards():
-    package = Path(rb.__file__).parent
     root = Path(rb.__file__).parent
     files = [path.relative_to(root) for path in root.glob("*/**/*.py")]
     wrong = [

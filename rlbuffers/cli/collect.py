@@ -16,11 +16,11 @@ from rlbuffers.cli.task import Task, import_callable, load_task
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import format_bytes
+from rlbuffers.datasets.inspection.summary import disk_bytes
 from rlbuffers.datasets.minari.writer import MinariWriter
 from rlbuffers.datasets.output import DatasetFolder
 from rlbuffers.datasets.progress import Report, progress_bar
 from rlbuffers.datasets.recording import Recording
-from rlbuffers.datasets.summary import disk_bytes
 from rlbuffers.replay.replay import Replay
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec

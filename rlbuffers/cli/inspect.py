@@ -8,8 +8,8 @@ from rlbuffers.cli.display import say
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.text import format_bytes, format_table
 from rlbuffers.core.tree import join
-from rlbuffers.datasets.describe import summarise
-from rlbuffers.datasets.summary import Spread, Summary
+from rlbuffers.datasets.inspection.files import summarise
+from rlbuffers.datasets.inspection.summary import Spread, Summary
 from rlbuffers.schema import Array, Schema
 
 

@@ -55,7 +55,7 @@ def check_nesting(value: Any, depth: int, parts: float = math.inf, path: str = "
             raise too_deep(path)
         if (parts := parts - 1) < 0:
             raise too_many(path)
-        if hasattr(type(value), "np_random"):
+        if hasattr(type(value), "np_random"):  # a space, told without importing gymnasium
             inner = (getattr(value, name, None) for name in ("feature_space", "node_space", "edge_space"))
             value = getattr(value, "spaces", [space for space in inner if space is not None])
         if isinstance(value, Mapping | list | tuple):

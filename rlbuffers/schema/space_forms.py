@@ -13,7 +13,7 @@ def space_form(space: Any, clip: bool = False) -> Callable[[Any], Any]:
 
     With `clip`, every `Box` part is held to its bounds. What the space does not describe passes unchanged.
     """
-    if not hasattr(space, "np_random"):
+    if not hasattr(space, "np_random"):  # no space, so gymnasium need not be imported
         return _unchanged
     from gymnasium import spaces
 

@@ -5,7 +5,7 @@ import pytest
 
 import rlbuffers as rb
 from rlbuffers.datasets import reader
-from rlbuffers.datasets.describe import summarise
+from rlbuffers.datasets.inspection.files import summarise
 from rlbuffers.datasets.load import load_dataset
 from tests.cli.commands import row, run
 from tests.datasets.files import DATA, five_rows, real, write_hdf5

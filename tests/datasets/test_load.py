@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.datasets.describe import summarise
+from rlbuffers.datasets.inspection.files import summarise
 from rlbuffers.datasets.load import load_dataset
 from tests.datasets.files import counts, everything, five_rows, transitions, write_hdf5
 

@@ -19,11 +19,12 @@ from rlbuffers.core.machine import allowed_cpus
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves
 from rlbuffers.interop.rlpyt import collectors
-from rlbuffers.interop.rlpyt.agents import Driver, act, share_weights
+from rlbuffers.interop.rlpyt.agents import share_weights
 from rlbuffers.interop.rlpyt.buffers import buffer_from_example, map_example, torchify_buffer, with_arrays
-from rlbuffers.interop.rlpyt.envs import EnvAdapter, Finished, without_schema_advice
+from rlbuffers.interop.rlpyt.envs import Finished, without_schema_advice
 from rlbuffers.interop.rlpyt.records import BatchSpec, TrajInfo
 from rlbuffers.interop.rlpyt.samples import assemble, call_if_present, schema_of, trial_step, value_example
+from rlbuffers.interop.rlpyt.session import Session
 from rlbuffers.interop.rlpyt.stage import Current, Stage
 from rlbuffers.sampling import samplers
 from rlbuffers.sampling.sampler import Sampler
@@ -34,7 +35,7 @@ _EVALUATION_STEPS = 32  # between looks at whether an evaluation has enough traj
 class BaseSampler:
     """Construct a `SerialSampler`, a `CpuSampler` or a `GpuSampler`. The arguments are rlpyt's, and one more:
 
-    `start_method` is "fork" on Linux, as in rlpyt, whose agents hold locks that only a fork can inherit.
+    `start_method` is by default "fork" on Linux, as in rlpyt, whose agents hold locks that only a fork can inherit.
     """
 
     alternating = False
@@ -56,12 +57,13 @@ class BaseSampler:
         *,
         CollectorCls: Any = None,
         eval_CollectorCls: Any = None,
-        start_method: str = "fork" if sys.platform == "linux" else "spawn",
+        start_method: str | None = None,
     ) -> None:
         for name, value in (("EnvCls", EnvCls), ("TrajInfoCls", TrajInfoCls)):
             if not callable(value):
                 raise ConfigError(f"{name} must be a class or a function, got {describe(value)}.")
-        self.EnvCls, self.TrajInfoCls, self.start_method = EnvCls, TrajInfoCls, start_method
+        self.EnvCls, self.TrajInfoCls = EnvCls, TrajInfoCls
+        self.start_method = start_method or ("fork" if sys.platform == "linux" else "spawn")
         self.env_kwargs = _keywords("env_kwargs", env_kwargs)
         self.eval_env_kwargs = _keywords("eval_env_kwargs", env_kwargs if eval_env_kwargs is None else eval_env_kwargs)
         self.batch_T, self.batch_B = self.batch_spec = BatchSpec(_count("batch_T", batch_T), _count("batch_B", batch_B))
@@ -78,8 +80,8 @@ class BaseSampler:
             self.eval_max_trajectories = _count("eval_max_trajectories", eval_max_trajectories, self.eval_n_envs > 0)
         if self.eval_n_envs and eval_max_steps is None and eval_max_trajectories is None:
             raise ConfigError("An evaluation would never end. Give eval_max_steps or eval_max_trajectories.")
-        self._training: _Session | None = None
-        self._evaluation: _Session | None = None
+        self._training: Session | None = None
+        self._evaluation: Session | None = None
 
     @property
     def batch_size(self) -> int:
@@ -132,11 +134,11 @@ class BaseSampler:
         stage.configure_traj_info()
         try:
             with without_schema_advice():
-                self._training = _Session(self._native, stage, agent, seed, options)
+                self._training = Session(self._native, stage, agent, seed, options)
                 if self.eval_n_envs:
                     current = buffer_from_example(row._replace(value=None), self.eval_n_envs, bool(options))
                     evaluation = self._evaluation_stage(stage, current, seed)
-                    self._evaluation = _Session(self._native, evaluation, agent, evaluation.seeds[0], options)
+                    self._evaluation = Session(self._native, evaluation, agent, evaluation.seeds[0], options)
             self._lay_out(examples, self._training)
         except BaseException:
             self.shutdown()
@@ -191,7 +193,7 @@ class BaseSampler:
             current=current,
         )
 
-    def _lay_out(self, examples: Mapping[str, Any], session: _Session) -> None:
+    def _lay_out(self, examples: Mapping[str, Any], session: Session) -> None:
         """The large parts are our sampler's own memory, which every `collect()` fills again."""
         (T, B), stored, current = self.batch_spec, session.sampler._collector.storage.samples, session.stage.current
 
@@ -241,7 +243,7 @@ class BaseSampler:
                     last = finished[enough - 1][0]
         return [info for t, _, info in finished if t <= last]
 
-    def _started(self, session: _Session | None) -> _Session:
+    def _started(self, session: Session | None) -> Session:
         if session is None:
             raise RLBuffersError("This sampler is not running. Call initialize(agent, affinity, seed) first.")
         return session
@@ -279,56 +281,6 @@ class GpuSampler(BaseSampler):
 
     def _options(self, affinity: Any) -> dict[str, Any]:
         return {**super()._options(affinity), "device": "cpu"}  # an rlpyt agent moves its inputs itself
-
-
-class _Session:
-    """One of our samplers on a stage, with the agent's drivers."""
-
-    def __init__(
-        self, kind: type[Sampler], stage: Stage, agent: Any, seed: int | None, options: Mapping[str, Any]
-    ) -> None:
-        self.stage, self._agent, self._driver = stage, agent, Driver(stage, agent)
-        self._in_workers = kind is samplers.CpuSampler
-        B, schema = len(stage.seeds), stage.schema
-        stored = {"observation": {}, "action": schema["action"], "policy_info": {}}
-        if not stage.evaluating:
-            stored |= {name: schema[name] for name in ("observation", "env_info")}
-            stored["policy_info"] = {"agent_info": schema["agent_info"]}
-        factories = [partial(EnvAdapter, stage, b, self._driver if self._in_workers else None) for b in range(B)]
-        spec: Any = (stage.T, B)
-        self.sampler = kind(factories, partial(act, stage.key), spec, seed=seed, schema=stored, sync=False, **options)
-        if not self._in_workers:
-            self._driver.columns = list(range(B))
-        self._everywhere(None, "open", self._in_workers or not stage.evaluating)
-
-    def begin(self, itr: int) -> None:
-        if self._in_workers:
-            call_if_present(self._agent, "sync_shared_memory")
-        self._everywhere("begin", "begin", itr)
-
-    def collect(self) -> tuple[Any, list[Finished]]:
-        """Our `samples`, and the trajectories that ended, in order of time."""
-        samples = self.sampler.collect().samples
-        finished = [entry for own in self._everywhere("take_finished", "end") for entry in own]
-        return samples, sorted(finished, key=lambda entry: entry[:2])
-
-    def _everywhere(self, on_envs: str | None, on_drivers: str, *arguments: Any) -> list[Any]:
-        """Call a method of each environment, and one of each driver. A failure would leave them out of step."""
-        try:
-            results = self.sampler._each(partial(_visit, on_envs, on_drivers, arguments), recompile=False)
-            if not self._in_workers:
-                getattr(self._driver, on_drivers)(*arguments)
-        except BaseException:
-            self.sampler.close()
-            raise
-        return results
-
-
-def _visit(on_env: str | None, on_driver: str, arguments: tuple[Any, ...], env: EnvAdapter, column: int) -> Any:
-    result = on_env and getattr(env, on_env)()
-    if env.driver is not None and column == env.driver.columns[-1]:
-        getattr(env.driver, on_driver)(*arguments)
-    return result
 
 
 def _seeds(seed: int | None, offsets: range) -> list[int | None]:

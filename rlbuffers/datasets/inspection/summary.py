@@ -1,4 +1,4 @@
-"""What a dataset holds, found in bounded memory."""
+"""The counts that describe a dataset."""
 
 from __future__ import annotations
 

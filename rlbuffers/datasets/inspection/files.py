@@ -10,12 +10,13 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import nbytes, repeat
 from rlbuffers.core.errors import FormatError
+from rlbuffers.datasets.inspection.saved import summarise_saved
+from rlbuffers.datasets.inspection.summary import Summary, disk_bytes
 from rlbuffers.datasets.load import blocks, dataset_path, survey
 from rlbuffers.datasets.progress import Report, progress_bar
 from rlbuffers.datasets.reader import Watcher, blaming
 from rlbuffers.datasets.recognise import open_reader
-from rlbuffers.datasets.saved import is_saved, summarise_saved
-from rlbuffers.datasets.summary import Summary, disk_bytes
+from rlbuffers.datasets.saved import is_saved
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site
 

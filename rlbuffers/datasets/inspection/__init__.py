@@ -1,0 +1,1 @@
+"""What a dataset holds, found in bounded memory, for `rlbuffers inspect`."""
