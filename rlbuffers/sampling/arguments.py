@@ -62,6 +62,13 @@ def checked_policy(policy: Any) -> Any:
     return policy
 
 
+def checked_switch(name: str, value: Any) -> bool:
+    """A string such as "no" would count as true."""
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise ConfigError(f"{name} must be True or False, got {describe(value)}.")
+    return bool(value)
+
+
 def checked_observe(observe: Any) -> Observe | None:
     if observe is not None and not callable(observe):
         raise ConfigError(f"observe must be a function of (observation, info), got {describe(observe)}.")

@@ -26,6 +26,7 @@ from rlbuffers.sampling.arguments import (
     checked_seed,
     checked_spec,
     checked_supervision,
+    checked_switch,
 )
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.describe import checked_schema
@@ -110,7 +111,7 @@ class Sampler:
         limits.check_start(self.spec, given, self.workers)
         factories, listed = checked_factories([self._borrowed] if self._borrowed else make_env, self.spec.B)
         observe = checked_observe(observe)
-        self._clip_actions, self._sync = clip_actions, sync
+        self._clip_actions, self._sync = checked_switch("clip_actions", clip_actions), checked_switch("sync", sync)
         self._stagger = whole_number("stagger", stagger, 0)
         self._tracker = self._track(checked_policy(policy), sync, 0)
         timeout = checked_supervision(timeout, on_failure, bool(self._crew))

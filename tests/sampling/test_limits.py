@@ -45,3 +45,9 @@ def test_the_containers_limit_counts():
         rb.CpuSampler("CartPole-v1", None, rb.BatchSpec(10**6, 4), start_method="fork")
     with pytest.raises(rb.MemoryLimitError, match="50 workers need"):
         rb.CpuSampler(never, None, rb.BatchSpec(1, 50), workers=50)
+
+
+@pytest.mark.parametrize("name", ["clip_actions", "sync", "cuda_graph"])
+def test_a_switch_is_true_or_false(name):
+    with pytest.raises(rb.ConfigError, match=f"{name} must be True or False"):
+        build("gpu", **{name: "no"})

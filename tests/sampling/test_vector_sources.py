@@ -496,3 +496,13 @@ def test_an_interrupt_names_the_vector_environment():
     env.step = lambda _: FAULTS["interrupt"]()
     with build("serial", env) as sampler, pytest.raises(KeyboardInterrupt, match="envs 0 to 3"):
         sampler.collect()
+
+
+@pytest.mark.parametrize("place", [1, 2, 3])
+@pytest.mark.parametrize("value", [None, np.zeros((4, 1), np.float32), np.zeros(1, np.float32)])
+def test_rewards_and_flags_of_another_shape_are_refused(place, value):
+    env = walks("SameStep")()
+    step = env.step
+    env.step = lambda chosen: tuple(value if i == place else part for i, part in enumerate(step(chosen)))
+    with build("serial", env) as sampler, pytest.raises(rb.SchemaError, match=r"Return an array of shape \(4,\)"):
+        sampler.collect()

@@ -27,6 +27,7 @@ from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.field import Site
 
 _FLAG, _FLOAT32, _SEQUENCES = Array((), "bool"), np.dtype(np.float32), (tuple, list)
+_OUTCOMES = ("reward", "terminated", "truncated")
 
 
 def compile_step(
@@ -94,7 +95,9 @@ def compile_step(
                     complete_ends(len(ended), cut, infos)
                 if chosen := cut if same_step else ended:
                     observations.write_some(after, chosen, *reset_some(chosen))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, SchemaError) and error.path in _OUTCOMES and error.row is None:
+                error.fix = f"Return an array of shape {shape}."  # the usual fixes are for fields that users declare
             with blame_block(block.columns):
                 raise
 
