@@ -1,4 +1,4 @@
-"""The reference, `__all__` and what can be imported agree, and importing the package stays cheap."""
+"""The reference, `__all__`, docs/interface.txt and the package agree, and importing the package stays cheap."""
 
 import configparser
 import json
@@ -12,11 +12,10 @@ from types import ModuleType
 import pytest
 
 import rlbuffers as rb
+from tests import interface
+from tests.interface import LISTED, REFERENCE, ROOT
 
-ROOT = Path(__file__).parent.parent
 PACKAGE = Path(rb.__file__).parent
-REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-LISTED = re.findall(r"^\| \[`([^`]+)`\]\(", REFERENCE, re.MULTILINE)
 DEEPER = [name for name in LISTED if name.startswith("rlbuffers.")]
 SOURCE = "\n".join(path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
 
@@ -36,6 +35,30 @@ def test_the_package_offers_exactly_all():
     folders = {name for name, value in offered.items() if isinstance(value, ModuleType) and (PACKAGE / name).is_dir()}
     assert offered.keys() - folders == set(rb.__all__) - {"native"}
     assert "native" in folders and not hasattr(rb, "CPUSampler")
+
+
+def test_nothing_that_was_promised_is_broken_and_every_addition_is_listed():
+    if missing := [name for name, value in interface.public_objects().items() if value is None]:
+        pytest.skip(f"{missing} need an extra")
+    promised = interface.promised()
+    assert interface.broken(promised, interface.lines(inherited=True)) == [], "Users rely on these. Keep them."
+    assert list(interface.lines()) == promised, "If the addition is meant to be public: python -m tests.interface"
+
+
+@pytest.mark.parametrize(
+    ("old", "allowed", "breaking"),
+    [
+        ("f(a, b=1)", ["f(a, b=1, c=2)", "f(a=0, b=1, *, c=2)"], ["g(a, b=1)", "f(a)", "f(x, b=1)", "f(a, b=2)"]),
+        ("f(a, b=1)", ["f(a, b=1, **more)"], ["f(a, c=2, b=1)", "f(a, *, b=1)", "f(a, /, b=1)", "f(a, b=1, *, c)"]),
+        ("f(*, a=1, b=2)", ["f(b=2, *, a=1)"], ["f(*, a, b=2)", "f(*, a=1)"]),
+        ("f(*items, **more)", ["f(*items, c=1, **more)"], ["f(c=1, *items, **more)", "f(*items)"]),
+        ("C has x y", ["C has w x y"], ["C has x", "C.y()"]),
+        ("C is A", ["C is B A"], ["C is B"]),
+        ("C holds x y", ["C holds x y"], ["C holds y x", "C holds x y z"]),
+    ],
+)
+def test_a_change_may_only_add(old, allowed, breaking):
+    assert [new for new in allowed + breaking if interface.broken([old], [new])] == breaking
 
 
 @pytest.mark.parametrize("name", DEEPER)
