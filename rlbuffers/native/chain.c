@@ -6,6 +6,7 @@ enum { ENDED = 1, TERMINATED = 2, LOST = 4, IS_HELD = 8, DRAWABLE = 16 };
 enum { NO_TAILS, ALL_TAILS, WHOLE_TAILS };
 #define LAST_POSITION (1 << 30)
 #define TRIES 16
+#define WALKS 64
 
 typedef struct {
     int32_t back, next, position, flags;
@@ -14,21 +15,27 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Py_buffer links;
+    PyObject *ranks, *masses; /* trees, or NULL */
     Ring ring;
     int frames, behind, ahead, stride, tails;
     int64_t start, end; /* of the call in progress, which keeps the GIL */
 } Chain;
 
+/* What a call has changed. The `keys` became `drawable`, or ceased to be, and the trees do not know that yet. */
 typedef struct {
-    int64_t *keys;
-    Py_ssize_t count, room, steps, tips;
-    int failed;
+    int64_t keys[TREE_BLOCK];
+    Py_ssize_t count, steps;
+    int drawable;
 } Changes;
+
+#define CHANGES(name, now_drawable) Changes name; name.count = name.steps = 0, name.drawable = now_drawable
 
 static PyObject *chain_type;
 
 static void dealloc(Chain *c) {
     drop_array(&c->links);
+    Py_XDECREF(c->ranks);
+    Py_XDECREF(c->masses);
     free_instance((PyObject *)c);
 }
 
@@ -63,25 +70,39 @@ static int enter(Chain *c, int64_t start, int64_t end) {
     return check_span(start, end, c->ring.capacity);
 }
 
-static void note(Changes *changes, int64_t key) {
-    if (changes->count == changes->room) {
-        int64_t *larger = PyMem_Realloc(changes->keys, (2 * changes->room + 64) * sizeof key);
-        if (!larger) {
-            changes->failed = 1;
-            return;
-        }
-        changes->keys = larger;
-        changes->room = 2 * changes->room + 64;
-    }
-    changes->keys[changes->count++] = key;
+static void tell_trees(Chain *c, Changes *changes) {
+    const double rank = changes->drawable;
+    if (changes->count && c->ranks) set_masses(c->ranks, changes->keys, changes->count, &rank, 1);
+    if (changes->count && c->masses) set_masses(c->masses, changes->keys, changes->count, NULL, rank ? 1 : -1);
+    changes->count = 0;
 }
 
-static PyObject *report(Changes *changes, const char *format) {
-    const char *bytes = changes->keys ? (char *)changes->keys : "";
-    PyObject *result = changes->failed ? PyErr_NoMemory()
-                                       : Py_BuildValue(format, bytes, changes->count * 8, changes->steps, changes->tips);
-    PyMem_Free(changes->keys);
-    return result;
+static void note(Chain *c, Changes *changes, int64_t key) {
+    changes->keys[changes->count++] = key;
+    if (changes->count == TREE_BLOCK) tell_trees(c, changes);
+}
+
+static PyObject *place_steps(Chain *c, PyObject *args) {
+    PyObject *o[4];
+    long long start, end;
+    if (!PyArg_ParseTuple(args, "LLOOOO", &start, &end, o, o + 1, o + 2, o + 3)) return NULL;
+    HELD(held);
+    int64_t *keys = take(&held, o[0], 1, 'i', 8, ANY_COUNT);
+    Py_ssize_t n = elements(&held, 0), added = 0, interrupted = 0;
+    int32_t *heads = take(&held, o[1], 1, 'i', 4, n);
+    const char *starts = take(&held, o[2], 0, 'b', 1, n);
+    const int64_t *tips = take(&held, o[3], 0, 'i', 8, ANY_COUNT);
+    Py_ssize_t width = elements(&held, 3);
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0; !held.failed && i < n; i++) {
+        int64_t tip = i < width ? tips[i] : 0;
+        int head = starts[i] || (i < width && !(tip > 0 && inside(c, tip) && is_whole(c, tip)));
+        interrupted += head && tip > 0;
+        added += heads[i] = head;
+        keys[i] = end + i + added;
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_BuildValue("nn", added, interrupted);
 }
 
 static inline void put(Chain *c, int64_t key, int64_t back, int32_t position, int32_t flags) {
@@ -128,7 +149,7 @@ static void admit(Chain *c, int64_t key, Changes *changes) {
     int64_t earliest = walk_back(c, key, link->position < c->behind ? link->position : c->behind);
     if (earliest < 0 || !(at(c, earliest)->flags & IS_HELD)) return;
     link->flags |= DRAWABLE;
-    note(changes, key);
+    note(c, changes, key);
 }
 
 static void settle_slot(Chain *c, int64_t key, Changes *changes) {
@@ -153,32 +174,35 @@ static PyObject *settle(Chain *c, PyObject *args) {
     long long start, end;
     if (!PyArg_ParseTuple(args, "LLO", &start, &end, &key_array)) return NULL;
     HELD(held);
-    Changes changes = {0};
+    CHANGES(changes, 1);
     const int64_t *keys = take(&held, key_array, 0, 'i', 8, ANY_COUNT);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
         int64_t key = keys[i];
         if (inside(c, key)) settle_slot(c, key, &changes);
     }
+    tell_trees(c, &changes);
     drop_all(&held);
-    return held.failed ? NULL : report(&changes, "y#n");
+    return held.failed ? NULL : PyLong_FromSsize_t(changes.steps);
 }
 
 static PyObject *evict(Chain *c, PyObject *args) {
     long long start, end, floor;
     if (!PyArg_ParseTuple(args, "LLL", &start, &end, &floor) || !enter(c, start, end)) return NULL;
-    Changes changes = {0};
+    CHANGES(changes, 0);
+    int tips = 0;
     for (int64_t oldest = start; oldest < floor && oldest < end; oldest++) {
         int64_t key = oldest;
         for (int64_t i = 0; key >= 0 && i <= (int64_t)c->frames + c->behind; i++, key = following(c, key)) {
             Link *link = at(c, key);
-            if (link->flags & DRAWABLE) note(&changes, key);
+            if (link->flags & DRAWABLE) note(c, &changes, key);
             changes.steps += i <= c->frames && link->flags & IS_HELD;
-            changes.tips |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
+            tips |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
             link->flags &= ~(i <= c->frames ? DRAWABLE | IS_HELD : DRAWABLE);
         }
     }
-    return report(&changes, "y#nn");
+    tell_trees(c, &changes);
+    return Py_BuildValue("ni", changes.steps, tips);
 }
 
 static PyObject *sift(Chain *c, PyObject *args) {
@@ -224,6 +248,60 @@ static PyObject *draw(Chain *c, PyObject *args) {
     return held.failed ? NULL : PyBool_FromLong(found == n);
 }
 
+/* A walk along a chain. `gap` is its last move's, and it is `steady` for as long as all its moves have been alike. */
+typedef struct {
+    int64_t key, slot, gap;
+    int steady;
+} Walk;
+
+static inline int64_t slot_after(int64_t slot, int64_t gap, int64_t capacity) {
+    return slot + gap < capacity ? slot + gap : slot + gap - capacity;
+}
+
+/* The span fits in the ring, so a move that stays inside it is less than a lap. */
+static inline int may_move(const Walk *walk, int64_t gap, int64_t end) {
+    return walk->key >= 0 && gap > 0 && walk->key + gap < end;
+}
+
+/* Move `gap` keys on, or end the walk with the key -1. */
+static inline void advance(Walk *walk, int64_t gap, int64_t end, int64_t capacity) {
+    if (may_move(walk, gap, end))
+        *walk = (Walk){walk->key + gap, slot_after(walk->slot, gap, capacity), gap, walk->steady && gap == walk->gap};
+    else walk->key = -1;
+}
+
+/* Fill each row of `out` [rows, n] from the one before it. The columns advance together, so that their misses overlap.
+ * A link names both its neighbours, so a walk that guesses the next gap right reads only every other link. */
+static void follow_ahead(Chain *c, int64_t *out, Py_ssize_t rows, Py_ssize_t n) {
+    /* In locals, since the compiler must assume that a store to `out` changes whatever `c` points to. */
+    const Link *const links = c->links.buf;
+    const int64_t end = c->end, capacity = c->ring.capacity;
+    Walk walks[WALKS];
+    for (Py_ssize_t from = 0; rows > 1 && from < n; from += WALKS, out += WALKS) {
+        const Py_ssize_t count = n - from < WALKS ? n - from : WALKS;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            int64_t key = inside(c, out[i]) ? out[i] : -1, slot = key < 0 ? 0 : ring_slot(&c->ring, key);
+            walks[i] = (Walk){key, slot, links[slot].next, 1};
+            if (may_move(&walks[i], walks[i].gap, end)) PREFETCH(links + slot_after(slot, walks[i].gap, capacity));
+        }
+        for (Py_ssize_t row = 1; row < rows; row += 2)
+            for (Py_ssize_t i = 0; i < count; i++) {
+                Walk walk = walks[i];
+                int guessed = walk.steady && may_move(&walk, walk.gap, end) &&
+                              links[slot_after(walk.slot, walk.gap, capacity)].back == walk.gap;
+                if (guessed) advance(&walk, walk.gap, end, capacity);
+                else advance(&walk, links[walk.slot].next, end, capacity);
+                out[row * n + i] = walk.key;
+                if (row + 1 == rows) continue;
+                advance(&walk, links[walk.slot].next, end, capacity);
+                out[(row + 1) * n + i] = walk.key;
+                if (!walk.steady) PREFETCH(links + walk.slot);
+                if (may_move(&walk, walk.gap, end)) PREFETCH(links + slot_after(walk.slot, walk.gap, capacity));
+                walks[i] = walk;
+            }
+    }
+}
+
 static PyObject *follow(Chain *c, PyObject *args) {
     PyObject *out_array, *key_array;
     long long start, end;
@@ -239,14 +317,7 @@ static PyObject *follow(Chain *c, PyObject *args) {
     int64_t signs = 0;
     if (!held.failed && n) {
         memmove(out + before * n, keys, n * sizeof *out);
-        /* In locals, since the compiler must assume that a store to `out` changes whatever `c` points to. */
-        const Link *links = c->links.buf;
-        Ring ring = c->ring;
-        for (Py_ssize_t i = before * n; i < (rows - 1) * n; i++) {
-            int64_t key = out[i], next = key >= start && key < end ? links[ring_slot(&ring, key)].next : 0;
-            out[i + n] = key = next > 0 && key + next < end ? key + next : -1;
-            if (key >= 0) PREFETCH(links + ring_slot(&ring, key));
-        }
+        follow_ahead(c, out + before * n, rows - before, n);
         for (Py_ssize_t i = before * n - 1; i >= 0; i--) {
             int64_t key = out[i + n];
             key = inside(c, key) ? previous(c, key) : -1;
@@ -338,21 +409,26 @@ static PyObject *returns(Chain *c, PyObject *args) {
 }
 
 static PyObject *step_chain(PyObject *module, PyObject *args) {
-    PyObject *links;
+    PyObject *links, *ranks = Py_None, *masses = Py_None;
     Chain *c = (Chain *)PyType_GenericAlloc((PyTypeObject *)chain_type, 0);
     if (!c) return NULL;
-    if (!PyArg_ParseTuple(args, "Oiiiii", &links, &c->frames, &c->behind, &c->ahead, &c->stride, &c->tails) ||
+    if (!PyArg_ParseTuple(args, "Oiiiii|OO", &links, &c->frames, &c->behind, &c->ahead, &c->stride, &c->tails, &ranks,
+                          &masses) ||
         hold_array(links, &c->links, 1, 'i', 4) < 0)
         Py_CLEAR(c);
     else if (!(c->ring.capacity = c->links.len / sizeof(Link)) || c->frames < 1 || c->behind < 0 || c->ahead < 1 ||
-             c->stride < 1) {
-        PyErr_SetString(PyExc_ValueError, "step_chain needs links [N, 4] and positive sizes");
+             c->stride < 1 || !(ranks == Py_None || is_tree(ranks)) || !(masses == Py_None || is_tree(masses))) {
+        PyErr_SetString(PyExc_ValueError, "step_chain needs links [N, 4], positive sizes, and trees or None");
         Py_CLEAR(c);
+    } else {
+        c->ranks = ranks == Py_None ? NULL : Py_NewRef(ranks);
+        c->masses = masses == Py_None ? NULL : Py_NewRef(masses);
     }
     return (PyObject *)c;
 }
 
 static PyMethodDef methods[] = {
+    {"place", (PyCFunction)place_steps, METH_VARARGS, NULL},
     {"link", (PyCFunction)link_steps, METH_VARARGS, NULL},
     {"settle", (PyCFunction)settle, METH_VARARGS, NULL},
     {"evict", (PyCFunction)evict, METH_VARARGS, NULL},

@@ -5,7 +5,7 @@
 
 #define WAYS 8
 #define MAX_LEVELS 24
-#define BLOCK 256
+#define BLOCK TREE_BLOCK
 
 typedef struct {
     PyObject_HEAD
@@ -70,6 +70,23 @@ static void refresh(const Tree *t, int64_t *slots, Py_ssize_t n) {
     }
 }
 
+/* Returns the mass, which stays as it was if none is given. */
+static inline double set_leaf(double *leaf, const double *given, int sign) {
+    double mass = fabs(given ? *given : *leaf);
+    *leaf = copysign(mass, sign ? sign : *leaf);
+    return mass;
+}
+
+int is_tree(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)tree_type); }
+
+void set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *mass, int sign) {
+    const Tree *t = (Tree *)tree;
+    Ring ring = {t->capacity, 0};
+    int64_t slots[BLOCK];
+    for (Py_ssize_t i = 0; i < n; i++) set_leaf(t->sums[0] + (slots[i] = ring_slot(&ring, keys[i])), mass, sign);
+    refresh(t, slots, n);
+}
+
 static PyObject *set(Tree *t, PyObject *args) {
     PyObject *key_array, *mass_array;
     long long start, end;
@@ -90,8 +107,7 @@ static PyObject *set(Tree *t, PyObject *args) {
             int64_t key = keys[i];
             if (key < start || key >= end || key < 0) continue;
             double *leaf = leaves + (slots[count++] = ring_slot(&ring, key));
-            double mass = fabs(masses ? masses[i * step] : *leaf);
-            *leaf = copysign(mass, sign ? sign : *leaf);
+            double mass = set_leaf(leaf, masses ? masses + i * step : NULL, sign);
             highest = mass > highest ? mass : highest;
         }
         refresh(t, slots, count);

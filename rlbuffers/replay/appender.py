@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers import native
 from rlbuffers.core.tree import leaves
 from rlbuffers.native.twins import chain as link
 from rlbuffers.replay import streams
@@ -41,23 +40,19 @@ class Appender:
 
     def append(self, arrival: Arrival, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
         """Store steps, and return their keys. With no `source` they are a whole episode, which continues nothing."""
-        header, B = self._header, arrival.B
-        end, starts = header[END], arrival.starts.copy()
-        places, complete = (np.full(B, -1), False) if source is None else self.streams.known(source, B)
-        entries = self.streams.entries.take(places, axis=0).T.copy()
-        if not complete:
-            entries[:, places < 0] = 0
-        tips, positions = entries[streams.TIP], entries[streams.POSITION]
-        broken = self._continue(arrival, entries, index, starts[:B])
-
-        count, heads = len(starts), np.zeros(len(starts), np.int32)
-        writes: list[Write] = []
-        if len(fresh := starts.nonzero()[0]):
-            keys, writes = self._place_heads(arrival, fresh, heads, end)
-        else:
-            keys = np.arange(end, end + count, dtype=np.int64)
-        writes += [(OBSERVATION, keys, self._stacks.frames(arrival.successors, -1)), (STEP, keys, arrival.steps)]
-        new_end = int(keys[-1]) + 1
+        header, B, count = self._header, arrival.B, len(arrival.starts)
+        start, end, starts = header[START], header[END], arrival.starts.copy()
+        places, complete = (np.full(B, -1, np.int64), False) if source is None else self.streams.known(source, B)
+        indices, positions, tips = cursors = self.streams.read(places)
+        if index is not None:
+            starts[:B] |= indices != index
+        self._steps.mark_changed(starts if count == B else starts[:B], tips, arrival.observations)
+        keys, heads = np.empty(count, np.int64), np.empty(count, np.int32)
+        headed, interrupted = self._chain.place(start, end, keys, heads, starts, tips)
+        broken = self._broken(arrival, places, tips, starts[:B], heads[:B]) if interrupted else None
+        writes = self._head_writes(arrival, keys, heads, end) if headed else []
+        writes += (OBSERVATION, keys, self._stacks.frames(arrival.successors, -1)), (STEP, keys, arrival.steps)
+        new_end = keys.item(-1) + 1
         if not end:
             self._store.expect_streams(B)
         floor, placement = self._store.plan(writes, new_end - end)
@@ -77,10 +72,10 @@ class Appender:
         if self._first_mass is not None:
             self._pool.enter(keys, masses, self._first_mass, (floor, new_end))
         header[END] = new_end
-        self._settle(np.arange(max(floor, end), new_end, dtype=np.int64))
+        self._settle(np.arange(max(floor, end), new_end, dtype=np.int64) if headed else keys)
         if source is not None:
-            entries[streams.NEXT_INDEX] = 0 if index is None else index + 1
-            self.streams.entries[places, streams.TIP : streams.DIGEST] = entries[streams.TIP : streams.DIGEST].T
+            indices.fill(0 if index is None else index + 1)
+            self.streams.write(places, cursors)
             if outruns_tips:
                 gone = np.flatnonzero((self._steps.successors(tips)[1] < 0) & (tips > 0))
                 self.streams.entries[places[gone], streams.DIGEST] = streams.digests(arrival.successors, gone - B)
@@ -88,37 +83,31 @@ class Appender:
         header[DIRTY] = 0
         return keys
 
-    def _continue(self, arrival: Arrival, entries: np.ndarray, index: int | None, starts: np.ndarray) -> Any:
-        """Mark in `starts` [B] the streams whose first step needs a head. Returns which ones are cut, or None."""
-        tips, B = entries[streams.TIP], arrival.B
-        if index is not None:
-            starts |= entries[streams.NEXT_INDEX] != index
-        last, newest = self._steps.successors(tips)
-        gone, differs = newest <= 0, np.zeros(B, bool)
-        for old, new in zip(last, arrival.observations, strict=True):
-            native.mark_unequal(differs, old, new[:B])
+    def _broken(
+        self, arrival: Arrival, places: np.ndarray, tips: np.ndarray, starts: np.ndarray, heads: np.ndarray
+    ) -> np.ndarray:
+        """Which streams have an open episode that their first new step does not continue. Each array is [B]."""
         is_open = tips > 0
-        # A stream whose last observation was evicted goes on from a new head, at its place in the episode.
-        if len(behind := (gone & is_open).nonzero()[0]):
-            differs[behind] = entries[streams.DIGEST, behind] != streams.digests(arrival.observations, behind)
-        starts |= differs
-        broken = starts & is_open
-        starts |= gone
-        return broken if np.count_nonzero(broken) else None
+        broken = is_open & starts
+        # A stream whose last observation was evicted may go on from a new head, at its place in the episode.
+        if len(evicted := np.flatnonzero(is_open & ~starts & (heads > 0))):
+            remembered = self.streams.entries[places[evicted], streams.DIGEST]
+            broken[evicted] = remembered != streams.digests(arrival.observations, evicted)
+        return broken
 
-    def _place_heads(
-        self, arrival: Arrival, fresh: np.ndarray, heads: np.ndarray, end: int
-    ) -> tuple[np.ndarray, list[Write]]:
-        firsts = [column[fresh] for column in arrival.observations]
-        heads[fresh] = self._stacks.heads(firsts, len(fresh)) if self._stacks.axes else 1
-        counts = abs(heads)
-        keys = (counts + 1).cumsum(dtype=np.int64) + (end - 1)
+    def _head_writes(self, arrival: Arrival, keys: np.ndarray, heads: np.ndarray, end: int) -> list[Write]:
+        """The first observations. Where a stack needs more than one slot, `heads` and `keys` are changed to fit."""
+        fresh = heads.nonzero()[0]
+        firsts = [column.take(fresh, 0) for column in arrival.observations]
+        if self._stacks.axes:
+            heads[fresh] = self._stacks.heads(firsts, len(fresh))
+            keys[:] = (abs(heads) + 1).cumsum(dtype=np.int64) + (end - 1)
         writes: list[Write] = [(OBSERVATION, keys[fresh] - 1, self._stacks.frames(firsts, -1))]
         for back in range(2, self._stacks.size + 1):
-            if len(rows := (counts[fresh] >= back).nonzero()[0]):
+            if len(rows := (abs(heads[fresh]) >= back).nonzero()[0]):
                 frames = self._stacks.frames([column[rows] for column in firsts], -back)
                 writes.append((OBSERVATION, keys[fresh[rows]] - back, frames))
-        return keys, writes
+        return writes
 
     def note_lost(self, count: int, episodes: int) -> None:
         header, end = self._header, self._header[END]
@@ -150,25 +139,18 @@ class Appender:
         self._settle(tips)
 
     def _settle(self, keys: np.ndarray) -> None:
-        span = self._header[START], self._header[END]
-        admitted, held = self._chain.settle(*span, keys)
-        self._header[STEPS] += held
-        if admitted:
-            self._pool.switch(np.frombuffer(admitted, np.int64), True, span)
+        self._header[STEPS] += self._chain.settle(self._header[START], self._header[END], keys)
 
     def evict(self, floor: int) -> bool:
         """Returns whether that took some stream's last observation."""
         header = self._header
         if floor <= header[START]:
             return False
-        span = header[START], header[END]
-        retired, lost, reaches_tips = self._chain.evict(*span, floor)
+        lost, reaches_tips = self._chain.evict(header[START], header[END], floor)
         if reaches_tips:
             self._remember_tips(floor)
         header[START] = floor
         header[STEPS] -= lost
-        if retired:
-            self._pool.switch(np.frombuffer(retired, np.int64), False, span)
         return bool(reaches_tips)
 
     def _remember_tips(self, floor: int) -> None:
@@ -188,7 +170,7 @@ class Appender:
         links[:, link.FLAGS] &= _GIVEN
         header[STEPS] = 0
         for low in range(start, end, _CHUNK):
-            header[STEPS] += self._chain.settle(start, end, np.arange(low, min(low + _CHUNK, end), dtype=np.int64))[1]
+            self._settle(np.arange(low, min(low + _CHUNK, end), dtype=np.int64))
             header[BEAT] += 1
         self._pool.rebuild(links[:, link.FLAGS] & link.DRAWABLE > 0)
 

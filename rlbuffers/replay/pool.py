@@ -21,19 +21,23 @@ class Pool:
     In a `Table` they are all the rows, and a rank is an offset. In a `Replay` a tree of ones and zeros ranks them.
     """
 
-    chain: Any  # a Replay's
-
     def __init__(self, arrays: dict[str, np.ndarray], header: Header, capacity: int, seed: int) -> None:
         self._header, self._floats, self._capacity, self._seed = header, header.cast("B").cast("d"), capacity, seed
         self._nodes = {name: arrays[name] for name in ("ranks", "masses") if name in arrays}
         trees = {name: native.mass_tree(nodes, capacity) for name, nodes in self._nodes.items()}
         self._ranks: Any = trees.get("ranks")
         self._masses: Any = trees.get("masses")
+        self._chain: Any = None
 
     @staticmethod
     def slots(capacity: int, ranks: bool, masses: bool) -> dict[str, Slot]:
         wanted = {"ranks": ranks, "masses": masses}
         return {name: Slot((tree_size(capacity),), np.dtype(np.float64)) for name in wanted if wanted[name]}
+
+    def make_chain(self, links: np.ndarray, *rule: int) -> Any:
+        """A `Replay`'s chain kernel, which keeps the trees up to date with the steps that can be drawn."""
+        self._chain = native.step_chain(links, *rule, self._ranks, self._masses)
+        return self._chain
 
     # For selectors.
 
@@ -64,7 +68,7 @@ class Pool:
         # Where many slots are drawable, trying them at random touches less memory than ranking does.
         if not distinct and 4 * self._ranks.total() >= header[END] - header[START]:
             keys = np.empty(n, np.int64)
-            if self.chain.draw(header[START], header[END], keys, self._stream()):
+            if self._chain.draw(header[START], header[END], keys, self._stream()):
                 return keys
         return self._draw_ranks(self._ranks, n, distinct)
 
@@ -129,11 +133,9 @@ class Pool:
         if mass > self._floats[HIGHEST]:
             self._floats[HIGHEST] = mass
 
-    def switch(self, keys: np.ndarray, drawable: bool, span: tuple[int, int]) -> None:
-        if self._ranks is not None:
-            self._ranks.set(keys, ONE if drawable else ZERO, *span, ACTIVE)
-        if self._masses is not None:
-            self._masses.set(keys, None, *span, ACTIVE if drawable else DORMANT)
+    def retire(self, start: int, end: int) -> None:
+        """Make the masses of a `Table`'s rows with these keys dormant."""
+        self._masses.set(np.arange(start, end, dtype=np.int64), None, start, end, DORMANT)
 
     def rebuild(self, drawable: np.ndarray) -> None:
         """Make the trees agree with `drawable`, which has a flag for each slot up to the last in use."""

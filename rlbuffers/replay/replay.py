@@ -8,7 +8,6 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rlbuffers import native
 from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.native.twins import chain as link
@@ -49,7 +48,7 @@ class Replay(BaseTable):
     ([3.0, 4.0], [0.25, 0.5], [12, 12])
     """
 
-    kind, _bound = "Replay", ("_links", "_steps", "_appender")
+    kind, _bound = "Replay", ("_links", "_chain", "_steps", "_appender")
 
     def __init__(
         self,
@@ -203,8 +202,8 @@ class Replay(BaseTable):
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
         reach, stacks, self._links = self._view.reach, self._stacks, arrays["links"]
         rule = stacks.size, reach.behind, reach.ahead, reach.stride, _TAILS[reach.tails]
-        chain, layout = native.step_chain(self._links, *rule), as_field(self._stored).layout(Site())
-        self._pool.chain = chain
+        self._chain = chain = self._pool.make_chain(self._links, *rule)
+        layout = as_field(self._stored).layout(Site())
         self._steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity)
         first_mass = self._first_mass if self._selector.has_masses else None
         self._appender = Appender(arrays, self._header, self._store, self._pool, chain, self._steps, stacks, first_mass)
@@ -217,7 +216,7 @@ class Replay(BaseTable):
 
     def _or_no_key(self, keys: np.ndarray, flag: int = link.HELD) -> np.ndarray:
         out = np.empty_like(keys)
-        self._pool.chain.sift(self._header[START], self._header[END], out, keys, flag)
+        self._chain.sift(self._header[START], self._header[END], out, keys, flag)
         return out
 
     def _lead(self, n: int, keys: np.ndarray | None) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.drawn import Outputs
 from rlbuffers.replay.header import END, START, Header
@@ -28,7 +29,11 @@ class Steps:
         self._read_unstacked, self._read_step = store.reader(OBSERVATION, list(stacks.axes)), store.reader(STEP)
         self._frame_slots = leaves(store.layouts[OBSERVATION])
         self._frame_readers = {i: store.mover(OBSERVATION, [i]).gather for i in stacks.axes}
-        self._read_slots = None if stacks.axes else store.joint_reader()
+        # Each is None where stacks or packing keep one kernel from doing all the work.
+        self._observation_mover, self._step_mover, self._transition_mover = (
+            None if stacks.axes else store.joint_mover(*parts)
+            for parts in ([OBSERVATION], [OBSERVATION, STEP], [OBSERVATION, STEP, OBSERVATION])
+        )
         self._read_rewards = store.mover(STEP, [width + REWARD]).gather
         self._read_ends = store.mover(STEP, [width + TERMINATED, width + TRUNCATED]).gather
 
@@ -53,52 +58,58 @@ class Steps:
 
     def read(self, keys: np.ndarray, data: Any) -> None:
         """Fill the stored fields of a batch."""
-        columns = leaves(data)
-        self._read_step(keys, columns[self._split : self._total])
-        self._read_observations(keys, columns[: self._split], False)
+        self._read_stored(keys, leaves(data))
 
     def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: Any) -> None:
         """Fill a batch that ends with `next_observation` and `discount`, for `keys` [n]."""
         columns, last = leaves(data), np.empty(len(keys), np.int64)
-        successors, reward = columns[self._total : -1], columns[self._total + REWARD]
-        if n_step == 1:
-            self._read_outcomes(keys, columns, successors)
-            self._chain.returns(last, columns[-1], reward, keys, reward, gamma)
-        else:
+        discount, reward = columns.pop(), columns[self._total + REWARD]
+        if n_step > 1:
             steps, rewards = self.follow(keys, n_step), np.empty((n_step, *reward.shape), reward.dtype)
-            self._read_step(keys, columns[self._split : self._total])
+            self._read_stored(keys, columns)
             self._read_rewards(steps, [rewards])
-            self._chain.returns(last, columns[-1], reward, steps, rewards, gamma)
+            self._chain.returns(last, discount, reward, steps, rewards, gamma)
             self._read_ends(last, columns[self._total + TERMINATED : self._total + FIRST])
-            self._read_successors(last, successors)
-        self._read_observations(keys, columns[: self._split], False)
+            self._read_successors(last, columns[self._total :])
+            return
+        if self._transition_mover:
+            self._transition_mover.gather_steps(keys, self.frames(keys, False), columns, self._split)
+        else:
+            self._read_stored(keys, columns)
+            self._read_successors(keys, columns[self._total :])
+        self._chain.returns(last, discount, reward, keys, reward, gamma)
 
     def read_sequences(self, keys: np.ndarray, behind: int, data: Any) -> None:
         """Fill a batch [L, n] that ends with `next_observation` and `mask`, with `keys` [n] in row `behind`."""
         columns = leaves(data)
-        successors, mask = columns[self._total : -1], columns[-1]
-        if not mask.size:
+        if not (mask := columns.pop()).size:
             return
         steps = np.empty(mask.shape, np.int64)
-        unmasked = self._chain.follow(self._header[START], self._header[END], steps, keys, behind)
-        self._read_outcomes(steps, columns, successors)
-        if not unmasked:
-            self._read_observations(steps, columns[: self._split], False)
+        if unmasked := self._chain.follow(self._header[START], self._header[END], steps, keys, behind):
+            mask.fill(True)
+        else:
             np.greater_equal(steps, 0, out=mask)
+        if self._transition_mover:
+            firsts = keys if not behind else steps[mask[: behind + 1].argmax(axis=0), np.arange(len(keys))]
+            self._transition_mover.gather_steps(steps, self.frames(firsts, False), columns, self._split)
+            return
+        observations, successors = columns[: self._split], columns[self._total :]
+        self._read_step(steps, columns[self._split : self._total])
+        self._read_successors(steps, successors)
+        if not unmasked:
+            self._read_observations(steps, observations, False)
             return
         # Each observation is then a successor that was just read, so one block copy gives all but the first.
-        self._read_observations(steps[0], [column[0] for column in columns[: self._split]], False)
-        for column, successor in zip(columns, successors, strict=False):
+        self._read_observations(steps[0], [column[0] for column in observations], False)
+        for column, successor in zip(observations, successors, strict=True):
             column[1:] = successor[:-1]
-        mask.fill(True)
 
-    def _read_outcomes(self, keys: np.ndarray, columns: Columns, successors: Columns) -> None:
-        """All that lies in the steps' own slots."""
-        if self._read_slots:
-            self._read_slots(keys, successors + columns[self._split : self._total])
+    def _read_stored(self, keys: np.ndarray, columns: Columns) -> None:
+        if self._step_mover:
+            self._step_mover.gather_steps(keys, self.frames(keys, False), columns[: self._total], self._split)
         else:
             self._read_step(keys, columns[self._split : self._total])
-            self._read_successors(keys, successors)
+            self._read_observations(keys, columns[: self._split], False)
 
     def read_successors(self, keys: np.ndarray, observations: Any) -> None:
         """Fill `observations` with what the steps led to."""
@@ -115,6 +126,19 @@ class Steps:
         columns = self._observations.allocate(keys.shape)
         return columns, self._read_observations(keys, columns, True)
 
+    def mark_changed(self, marks: np.ndarray, tips: np.ndarray, observations: Columns) -> None:
+        """Set `marks` [B] where the first B `observations` are not what the steps `tips` [B] led to. A tip of 0, or
+        one whose successor is no longer whole, is passed over."""
+        if observations and len(observations[0]) > len(tips):
+            observations = [column[: len(tips)] for column in observations]
+        if self._observation_mover:
+            self._observation_mover.compare(marks, tips, observations, self._header[START] or 1)
+            return
+        (last, newest), differs = self.successors(tips), np.zeros(len(tips), bool)
+        for old, new in zip(last, observations, strict=True):
+            native.mark_unequal(differs, old, new)
+        marks |= differs & (newest > 0)
+
     def frames(self, keys: np.ndarray, successors: bool) -> np.ndarray:
         """The slots of each step's observation or successor, oldest frame first, flat."""
         slots = np.empty(keys.size * self._stacks.size, np.int64)
@@ -125,8 +149,6 @@ class Steps:
         size, slots = self._stacks.size, self.frames(keys, successors)
         newest = slots if size == 1 else slots[size - 1 :: size].copy()
         self._read_unstacked(newest, columns)
-        if not self._frame_readers:
-            return newest
         for i, read in self._frame_readers.items():
             if not (axis := self._stacks.axes[i]):
                 read(slots, [columns[i]])

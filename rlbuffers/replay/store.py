@@ -79,8 +79,7 @@ class Store:
 
     def mover(self, part: int, columns: Sequence[int]) -> Any:
         """The kernel that gathers and scatters some columns of a part, none of them packed."""
-        spans = np.array([self._spans[part][column] for column in columns], np.int64).reshape(-1, 2)
-        return native.record_mover(self._records, self._blank, spans, self._width)
+        return self._mover([self._spans[part][column] for column in columns])
 
     def reader(self, part: int, without: Sequence[int] = ()) -> Reader:
         """Reads a part. It takes all the part's columns, and leaves those in `without` alone."""
@@ -101,10 +100,14 @@ class Store:
 
         return read
 
-    def joint_reader(self) -> Reader | None:
-        """Reads all the parts in one pass, unless some are packed. It takes their columns in one list."""
-        spans = np.array([span for spans in self._spans for span in spans.values()], np.int64)
-        return None if self._packs else native.record_mover(self._records, self._blank, spans, self._width).gather
+    def joint_mover(self, *parts: int) -> Any:
+        """The kernel that moves all the columns of these parts in one list, or None if any part is packed."""
+        if any(self._runs[part] for part in parts):
+            return None
+        return self._mover([span for part in parts for span in self._spans[part].values()])
+
+    def _mover(self, spans: list[tuple[int, int]]) -> Any:
+        return native.record_mover(self._records, self._blank, np.array(spans, np.int64).reshape(-1, 2), self._width)
 
     def plan(self, writes: Sequence[Write], count: int) -> tuple[int, Placement | None]:
         """The oldest key that stays if the next `count` keys get these writes. It changes no row."""

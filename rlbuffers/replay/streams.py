@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.core.errors import ConfigError, as_int
 from rlbuffers.core.text import describe
 from rlbuffers.replay.header import STREAM_CHANGES, STREAM_COUNT, Header
@@ -15,6 +16,7 @@ from rlbuffers.replay.intake import Columns
 from rlbuffers.schema.field import Slot
 
 MAX_STREAMS = 1 << 16
+_INT = np.dtype(np.int64)
 
 # An entry: the source's hash, the column, the key of the open episode's last step or 0, the next step's place in that
 # episode, the index that the source's next rollout should have, and a digest of its last observation, if evicted.
@@ -29,6 +31,10 @@ class Streams:
         self.entries, self._header = entries, header
         self._found: dict[tuple[int, int], np.ndarray] = {}
         self._changes = -1
+        # The tip is written last, since `Appender.rebuild` trusts the rest of an entry whose tip is sound.
+        spans = np.array([(8 * column, 8) for column in (NEXT_INDEX, POSITION, TIP)], np.int64)
+        records, untiled = entries.view(np.uint8), np.zeros(1, np.int64)
+        self._cursors = native.record_mover(records, np.zeros_like(records[0]), spans, untiled)
 
     @staticmethod
     def slot(capacity: int) -> Slot:
@@ -51,12 +57,23 @@ class Streams:
             self._found, self._changes = {}, self._header[STREAM_CHANGES]
         if (places := self._found.get((source, width))) is not None:
             return places, True
-        used, places = self.used, np.full(width, -1)
+        used, places = self.used, np.full(width, -1, np.int64)
         own = np.flatnonzero((used[:, SOURCE] == source) & (used[:, COLUMN] < width))
         places[used[own, COLUMN]] = own
         if complete := bool(places.min() >= 0):
             self._found[source, width] = places
         return places, complete
+
+    def read(self, places: np.ndarray) -> Columns:
+        """Each stream's next index, position and tip, which are 0 for the place -1."""
+        width = len(places)
+        cursors = [np.empty(width, _INT), np.empty(width, _INT), np.empty(width, _INT)]
+        self._cursors.gather(places, cursors)
+        return cursors
+
+    def write(self, places: np.ndarray, cursors: Columns) -> None:
+        """The reverse of `read`."""
+        self._cursors.scatter(places, cursors, 0)
 
     def claim(self, source: int, places: np.ndarray, cut: Callable[[np.ndarray], None]) -> None:
         """Give an entry to each column that has none in `places`."""

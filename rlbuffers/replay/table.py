@@ -102,8 +102,7 @@ class Table(BaseTable):
     def _evict(self, floor: int, end: int) -> None:
         header = self._header
         if floor > end - self.capacity and floor > header[START] and self._selector.has_masses:
-            span = header[START], min(floor, header[END])  # no new row will take the place of some of these
-            self._pool.switch(np.arange(*span, dtype=np.int64), False, span)
+            self._pool.retire(header[START], min(floor, header[END]))  # no new row will take the place of some
         header[START] = floor
 
     def _rebuild(self) -> None:

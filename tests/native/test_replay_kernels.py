@@ -8,7 +8,7 @@ import pytest
 import rlbuffers as rb
 from rlbuffers.core.tree import leaves
 from rlbuffers.native import twins
-from rlbuffers.native.twins.chain import LAST_POSITION
+from rlbuffers.native.twins.chain import BACK, LAST_POSITION, NEXT
 from rlbuffers.native.twins.tree import tree_size
 
 kernels = pytest.importorskip("rlbuffers.native._kernels")
@@ -22,7 +22,7 @@ def history(seed):
     sizes = {"frames": rb.Array((3, 2), "int16"), "list": rb.Ragged((2, 5), "int16", axes=(0, 1), pad=258)}
     parts = {"view": VIEWS[seed % 5], "selector": SELECTORS[seed // 5 % 5], "packed_bytes": 700 if seed % 2 else None}
     schema = {"observation": sizes, "action": rb.Array((int(rng.integers(1, 300)),), "uint8")}
-    replay = rb.Replay(schema, int(rng.integers(30, 900)), frame_stack=3, seed=seed, **parts)
+    replay = rb.Replay(schema, int(rng.integers(30, 900)), frame_stack=3 if seed % 3 else None, seed=seed, **parts)
     stacks, seen = rng.integers(2, size=(7, 3, 1)).repeat(2, axis=2), []
 
     def observe(stacks):
@@ -63,6 +63,41 @@ def test_records_of_every_size_return_from_every_tiling(module, width):
     mover.scatter(keys, columns, 0)
     mover.gather(np.append(keys[::-1], -1), back := [np.zeros((451, size), np.uint8) for size in sizes])
     assert all((got[-2::-1] == put).all() and (got[-1] == 9).all() for got, put in zip(back, columns, strict=True))
+
+
+@pytest.mark.parametrize("module", [kernels, twins], ids=["c", "twin"])
+@pytest.mark.parametrize("shape", [(1, 70), (9, 1), (5, 16), (4, 37)])
+@pytest.mark.parametrize("last_span", [(0, 8), (8, 8)])
+def test_each_step_comes_with_the_record_before_it(module, shape, last_span):
+    """The record of the key k is k and -k. With the first span repeated last, C copies it from its own output."""
+    rng, records = np.random.default_rng(0), np.arange(100)[:, None] * [1, -1]
+    spans = np.array([(0, 8), (8, 8), last_span])
+    mover = module.record_mover(records.view(np.uint8), np.array([-1, 1]).view(np.uint8), spans, np.array([0]))
+    for masked in (0, 0.03, 0.5):
+        steps, origins = (
+            np.where(rng.random(shape) < masked, -1, rng.integers(100, size=shape)),
+            rng.integers(-1, 9, shape[1]),
+        )
+        mover.gather_steps(steps, origins, columns := [np.zeros(shape, np.int64) for _ in spans], 1)
+        for (t, i), key in np.ndenumerate(steps):
+            before = -1 if key < 0 else steps[t - 1, i] if t and steps[t - 1, i] >= 0 else origins[i]
+            assert [column[t, i] for column in columns] == [before, -key, -key if last_span[0] else key]
+
+
+@pytest.mark.parametrize("unsteady", [0, 0.05, 1])
+@pytest.mark.parametrize("length", [2, 3, 20, 41])
+def test_a_wrong_guess_at_the_next_link_is_never_followed(unsteady, length):
+    """Four streams write in turn around the ring's end, but now and then one goes out of turn or ends."""
+    rng, links, tips = np.random.default_rng(length), np.zeros((300, 4), np.int32), {}
+    for key in range(200, 500):
+        stream = rng.integers(4) if rng.random() < unsteady else key % 4
+        if stream in tips and rng.random() >= unsteady / 20:
+            links[tips[stream] % 300, NEXT] = links[key % 300, BACK] = key - tips[stream]
+        tips[stream] = key
+    keys, outs = np.arange(195, 505), np.empty((2, length, 310), np.int64)
+    for module, out in zip((kernels, twins), outs, strict=True):
+        module.step_chain(links, 1, 0, 1, 1, 0).follow(200, 500, out, keys, 0)
+    assert (outs[0] == outs[1]).all() and (outs[0, length // 2] > 0).any()
 
 
 @pytest.mark.parametrize("capacity", [1, 7, 8, 9, 64, 65, 513, 5000])
@@ -139,7 +174,8 @@ class Fuzzer:
             return kernels.mass_tree(nodes, number(70))
 
         def chain():
-            return kernels.step_chain(a("i4", 9, 4, most=5 if n % 2 else 32), *map(number, (2, 1, 3, 2, n % 3)))
+            links, trees = a("i4", 9, 4, most=5 if n % 2 else 32), [(), (tree(), tree()), (None, keys())][n % 5 % 3]
+            return kernels.step_chain(links, *map(number, (2, 1, 3, 2, n % 3)), *trees)
 
         flags = [a("?", 2, n) for _ in range(3)]
         return [
@@ -147,6 +183,8 @@ class Fuzzer:
             lambda: kernels.uniform(a("f8", n, 2), keys(), 3),
             lambda: mover().gather(keys() * 13, [a("f4", n), a("i4", n, 5)]),
             lambda: mover().scatter(keys(), [a("f4", n), a("i4", n, 5)], number(2)),
+            lambda: mover().gather_steps(keys(3, n) * 13, keys(), [a("f4", 3, n), a("i4", 3, n, 5)], number(n % 3)),
+            lambda: mover().compare(a("?", n), keys(), [a("f4", n), a("i4", n, 5)], number(2)),
             lambda: kernels.mark_unequal(a("?", n), a("f4", n, 2), a("f4", n, 2)),
             lambda: kernels.move_runs(a("u1", 11), keys(), a("u1", n, 2, 8), abs(a("i8", n, 2))),
             lambda: kernels.move_runs(a("u1", 11), keys(), a("u1", n, 2, 8), abs(a("i8", n, 2)), b"abc"[: n % 4]),
@@ -154,6 +192,7 @@ class Fuzzer:
             lambda: tree().set(keys(), a("f8", n), *span(), n - 2),
             lambda: tree().find(keys(), keys(), number(3)),
             lambda: tree().draw(keys(), a("f4", n), a("f8", n), 1, number(3), 0.5),
+            lambda: chain().place(*span(), keys(2, n), a("i4", 2, n), flags[0], keys()),
             lambda: chain().link(*span(), keys(2, n) + 3, a("i4", 2, n, most=2), *flags, abs(keys()), abs(keys())),
             lambda: chain().settle(*span(), keys()),
             lambda: chain().evict(*span(), number(7)),

@@ -18,6 +18,7 @@ from __future__ import annotations
 import numpy as np
 
 from rlbuffers.native.twins.random import units
+from rlbuffers.native.twins.tree import MassTree
 
 BACK, NEXT, POSITION, FLAGS = range(4)
 ENDED, TERMINATED, LOST, HELD, DRAWABLE = 1, 2, 4, 8, 16
@@ -32,11 +33,38 @@ class StepChain:
     A held step is drawable if its position is a multiple of `stride`, the `behind` steps before it are held (as
     many as its episode has), and `ahead` steps, itself included, have been stored. In an episode that has ended
     short of that, `tails` admits no step, all of them, or the first of the whole episode.
+
+    As steps become drawable or cease to be, their leaves in the tree `ranks` become 1 or 0, and those in `masses`
+    active or dormant.
     """
 
-    def __init__(self, links: np.ndarray, frames: int, behind: int, ahead: int, stride: int, tails: int, /) -> None:
-        self._links, self._frames = links, frames
+    def __init__(
+        self,
+        links: np.ndarray,
+        frames: int,
+        behind: int,
+        ahead: int,
+        stride: int,
+        tails: int,
+        ranks: MassTree | None = None,
+        masses: MassTree | None = None,
+        /,
+    ) -> None:
+        self._links, self._frames, self._ranks, self._masses = links, frames, ranks, masses
         self._behind, self._ahead, self._stride, self._tails = behind, ahead, stride, tails
+
+    def place(
+        self, start: int, end: int, keys: np.ndarray, heads: np.ndarray, starts: np.ndarray, tips: np.ndarray, /
+    ) -> tuple[int, int]:
+        """Fill `keys` and `heads` for new steps [T, B], as `link` takes them, with one slot for each head.
+
+        A step has a head where `starts` says so, and in the first row also unless its column's tip has a successor
+        that is still whole. Returns how many have a head, and how many of those have a tip too.
+        """
+        heads[:], is_open = starts, tips > 0
+        heads[: len(tips)] |= ~is_open | (self._stacks(start, _within(start, end, tips))[:, -1] < 0)
+        keys[:] = end + np.arange(len(keys)) + heads.cumsum()
+        return int(heads.sum()), int(heads[: len(tips)][is_open].sum())
 
     def link(
         self,
@@ -73,10 +101,10 @@ class StepChain:
         tips[:] = np.where(flags[-1], 0, keys[-1])
         positions[:] = np.where(flags[-1], 0, position[-1] + 1 - (position[-1] >= LAST_POSITION) * self._stride)
 
-    def settle(self, start: int, end: int, keys: np.ndarray, /) -> tuple[bytes, int]:
+    def settle(self, start: int, end: int, keys: np.ndarray, /) -> int:
         """Work out what follows from the links of new or newly ended slots, given in ascending order.
 
-        Returns the int64 keys that became drawable, in any order, and how many steps became held.
+        Returns how many steps became held.
         """
         keys = keys[(keys >= start) & (keys < end)]
         before = self._previous(start, keys)
@@ -102,23 +130,24 @@ class StepChain:
         keys = keys[self._get(keys, POSITION) % self._stride == 0]
         keys = keys[self._is_held(self._walk_back(start, keys, np.minimum(self._get(keys, POSITION), self._behind)))]
         self._links[keys % len(self._links), FLAGS] |= DRAWABLE
-        return keys.tobytes(), len(held)
+        self._tell_trees(start, end, keys, True)
+        return len(held)
 
-    def evict(self, start: int, end: int, floor: int, /) -> tuple[bytes, int, int]:
-        """Let go of the slots below `floor`. Returns the keys no longer drawable, how many steps were lost, and 1 if
-        a frame of some open episode's last observation was among those slots."""
-        keys, retired, lost, tips = np.arange(start, min(floor, end), dtype=np.int64), [], 0, 0
+    def evict(self, start: int, end: int, floor: int, /) -> tuple[int, int]:
+        """Let go of the slots below `floor`. Returns how many steps were lost, and 1 if a frame of some open
+        episode's last observation was among those slots."""
+        keys, lost, tips = np.arange(start, min(floor, end), dtype=np.int64), 0, 0
         for distance in range(self._frames + self._behind + 1):
             if not len(keys := keys[keys >= 0]):
                 break
             flags, gone = self._get(keys, FLAGS), DRAWABLE | HELD * (distance <= self._frames)
-            retired.append(keys[flags & DRAWABLE > 0].tobytes())
+            self._tell_trees(start, end, keys[flags & DRAWABLE > 0], False)
             lost += int(np.count_nonzero(flags & gone & HELD))
             is_tip = (self._get(keys, POSITION) >= 0) & (self._get(keys, NEXT) == 0) & (flags & ENDED == 0)
             tips |= int(distance < self._frames and is_tip.any())
             self._links[keys % len(self._links), FLAGS] = flags & ~gone
             keys = self._following(end, keys)
-        return b"".join(retired), lost, tips
+        return lost, tips
 
     def sift(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, flag: int, /) -> None:
         """Copy `keys` to `out`, with -1 for each that is lost or lacks the flag."""
@@ -182,6 +211,12 @@ class StepChain:
         with np.errstate(all="ignore"):
             terms = np.where((steps >= 0).T, rewards.T * factors[:-1], 0).T
             sums[...] = terms.cumsum(axis=0)[-1]
+
+    def _tell_trees(self, start: int, end: int, keys: np.ndarray, drawable: bool) -> None:
+        if len(keys) and self._ranks is not None:
+            self._ranks.set(keys, np.array([float(drawable)]), start, end, 1)
+        if len(keys) and self._masses is not None:
+            self._masses.set(keys, None, start, end, 1 if drawable else -1)
 
     def _get(self, keys: np.ndarray, column: int) -> np.ndarray:
         return self._links[keys % len(self._links), column]

@@ -21,13 +21,27 @@ class Mover:
 
     def gather(self, keys: np.ndarray, columns: list[np.ndarray], /) -> None:
         """Fill the columns. A negative key gives the record `blank` [size]."""
-        if not len(keys := keys.reshape(-1)):
+        self._gather(keys, self._spans, columns)
+
+    def gather_steps(self, steps: np.ndarray, origins: np.ndarray, columns: list[np.ndarray], split: int, /) -> None:
+        """`gather` for the keys `steps` [L, n], but the first `split` columns come from the record before each step.
+
+        That is the step in the row above, or where there is none, the column's key in `origins` [n].
+        """
+        if not steps.size:
             return
-        slots, missing = self._places(keys), np.flatnonzero(keys < 0)
+        steps, origins = steps.reshape(-1, origins.size), origins.reshape(1, -1)
+        before = np.concatenate([origins, np.where(steps[:-1] < 0, origins, steps[:-1])])
+        self._gather(np.where(steps < 0, -1, before), self._spans[:split], columns[:split])
+        self._gather(steps, self._spans[split:], columns[split:])
+
+    def compare(self, marks: np.ndarray, keys: np.ndarray, columns: list[np.ndarray], floor: int, /) -> None:
+        """Set the bool `marks` [n] where a row differs from its key's record in any byte, from the key `floor` on."""
+        if not len(keys):
+            return
+        slots, kept = self._places(keys), keys >= max(floor, 0)
         for span, column in zip(self._spans, columns, strict=True):
-            cells = as_bytes(column, len(keys))
-            cells[:] = self._records[slots, span]
-            cells[missing] = self._blank[span]
+            marks |= kept & (self._records[slots, span] != as_bytes(column, len(keys))).any(axis=1)
 
     def scatter(self, keys: np.ndarray, columns: list[np.ndarray], floor: int, /) -> None:
         """Store the columns' rows, but for those whose key is below `floor`."""
@@ -37,6 +51,15 @@ class Mover:
         slots = self._places(keys[kept])
         for span, column in zip(self._spans, columns, strict=True):
             self._records[slots, span] = as_bytes(column, len(keys))[kept]
+
+    def _gather(self, keys: np.ndarray, spans: list[slice], columns: list[np.ndarray]) -> None:
+        if not len(keys := keys.reshape(-1)):
+            return
+        slots, missing = self._places(keys), np.flatnonzero(keys < 0)
+        for span, column in zip(spans, columns, strict=True):
+            cells = as_bytes(column, len(keys))
+            cells[:] = self._records[slots, span]
+            cells[missing] = self._blank[span]
 
     def _places(self, keys: np.ndarray) -> np.ndarray:
         capacity, width = len(self._records), int(self._width[0])
