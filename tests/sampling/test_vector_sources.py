@@ -327,6 +327,14 @@ def test_native_pools_give_what_their_own_next_step_mode_does(make_env):
     assert told[0] == told[1] and any(episodes for _, episodes, *_ in told[0])
 
 
+def test_envpool_gives_the_same_resets_with_and_without_their_infos():
+    def told(observe):
+        with build("serial", pool(), None, T=60, schema=None, observe=observe) as sampler:
+            return whole(sampler.collect())
+
+    assert told(lambda observation, info: observation if "elapsed_step" in info else None) == told(None)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_native_cartpole_follows_its_physics_and_never_lags(kind):
     single = gym.make("CartPole-v1").unwrapped

@@ -169,12 +169,12 @@ class VectorSource:
             return _pair(self._reset(seed=np.array(each) if self._home == _ALE else each))
         return _pair(self._reset(seed=seeds.environment(columns[0]) % (2**31 - self.width)))
 
-    def partial_reset(self) -> Callable[[Sequence[int]], tuple[Any, Any, bool]]:
+    def partial_reset(self, with_infos: bool) -> Callable[[Sequence[int]], tuple[Any, Any, bool]]:
         """The way to reset some columns. It gives observations, infos, and whether those have only the chosen rows."""
         if self._is_cartpole:
             return self._reset_cartpoles
         if self._home == _ENVPOOL and self.env is self._base:
-            return lambda chosen: (*_pair(self.env.reset(np.array(chosen, np.int32))), True)
+            return _envpool_reset(self.env, with_infos)
         return self._reset_singles if self._is_bare_sync else self._reset_by_mask
 
     def _reset_cartpoles(self, chosen: Sequence[int]) -> tuple[Any, Any, bool]:
@@ -242,6 +242,20 @@ class _Lasting(dict[str, Any]):
 
     def pop(self, key: str, *default: Any) -> Any:
         return self.get(key, *default)
+
+
+def _envpool_reset(pool: Any, with_infos: bool) -> Callable[[Sequence[int]], tuple[Any, Any, bool]]:
+    """Half the time of EnvPool's `reset` goes into nesting its results, which one plain array does not need."""
+    keys = list(getattr(pool, "_state_keys", ()))
+    if with_infos or "obs" not in keys or not (hasattr(pool, "_reset") and hasattr(pool, "_recv")):
+        return lambda chosen: (*_pair(pool.reset(np.array(chosen, np.int32))), True)
+    place = keys.index("obs")
+
+    def reset(chosen: Sequence[int]) -> tuple[Any, Any, bool]:
+        pool._reset(np.array(chosen, np.int32))
+        return pool._recv()[place], {}, True
+
+    return reset
 
 
 def _layers(env: Any) -> list[Any]:

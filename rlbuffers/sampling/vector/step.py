@@ -47,7 +47,7 @@ def compile_step(
     observations, write_infos = Observations(block, storage, observe, crops), info_writer(block, storage, crops)
     reads_infos = observe is not None or write_infos is not None
     env_step = pulse.marking(source.exact_step if reads_infos else source.env.step, Activity.STEP, start)
-    reset_some = pulse.marking(source.partial_reset(), Activity.RESET, start)
+    reset_some = pulse.marking(source.partial_reset(observe is not None), Activity.RESET, start)
     read_actions = action_reader(source.action_space, as_field(storage.schema["action"]), rows.action, clip_actions)
     write_batch = observations.write_batch
     write_terminated = batch_writer(_FLAG, rows.terminated, count, Site("terminated"))
