@@ -1,8 +1,21 @@
-"""`--short`, which keeps the suite within CI's time: no `slow` test, and the first half of each long run of seeds."""
+"""A shared fixture, and `--short`: no `slow` test and half of each long run of seeds, to keep within CI's time."""
 
 from collections import defaultdict
 
+import pytest
+
 _MANY_SEEDS = 12
+
+
+@pytest.fixture
+def one_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than a small network takes."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def pytest_addoption(parser):

@@ -14,9 +14,8 @@ from rlbuffers.core.errors import ConfigError, SchemaError, as_int, require, who
 from rlbuffers.core.text import describe
 from rlbuffers.interop.vector import sb3_calls
 from rlbuffers.interop.vector.infos import each_info
-from rlbuffers.interop.vector.mail import thaw
 from rlbuffers.interop.vector.observations import Observations
-from rlbuffers.interop.vector.team import Team, TeamOptions
+from rlbuffers.interop.vector.team import Team, TeamOptions, check_options
 from rlbuffers.sampling.envs import attributes
 
 if TYPE_CHECKING:
@@ -33,14 +32,13 @@ class VecEnv(vec_env.VecEnv):
     """
 
     def __init__(self, env_fns: Any, start_method: str | None = None, **options: Unpack[TeamOptions]) -> None:
+        check_options(VecEnv, options)
         self._team = team = Team(env_fns, start_method=start_method, **options)
         with team.closing_on_failure():
-            space = team.descriptions[
-                0
-            ].observation_space  # the others may differ, as long as their observations fit it
-            team.begin(Observations(space, None, {}, False, team.count), "SAME_STEP", copy=True)
-            super().__init__(team.count, space, team.descriptions[0].action_space)
-        self.metadata, self.workers = team.descriptions[0].metadata, len(team.groups)
+            first = team.descriptions[0]  # the others' spaces may differ, as long as their observations fit these
+            team.begin(Observations(first.observation_space, None, {}, False, team.count), "SAME_STEP", copy=True)
+            super().__init__(team.count, first.observation_space, first.action_space)
+        self.metadata, self.workers = first.metadata, len(team.groups)
 
     def reset(self) -> Any:
         """Reset every environment, with the seeds and options that were set since the last reset."""
@@ -75,8 +73,8 @@ class VecEnv(vec_env.VecEnv):
             infos[b] = info
         for info, timed_out in zip(infos, (results.truncated & ~results.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = timed_out
-        for b, frozen in results.finals:
-            infos[b]["terminal_observation"] = thaw(frozen)
+        for b, observation in results.finals:
+            infos[b]["terminal_observation"] = observation
         dones = results.terminated | results.truncated
         return _ordered(results.observations), results.rewards.astype(np.float32), dones, infos
 

@@ -119,7 +119,8 @@ class Collector:
         if serving := self._serving:
             edges = {lane.group: lane.columns.stop for lane in self._lanes}.values()
             groups = [range(*pair) for pair in itertools.pairwise([0, *edges])]
-            self._server = Server(groups, self._signals, serving.device, serving.cuda_graph, bool(plan.quotas))
+            balance = pool.balancer() if isinstance(pool, WorkerPool) else None
+            self._server = Server(groups, self._signals, serving.device, serving.cuda_graph, bool(plan.quotas), balance)
 
     def _open_all(self, registry: list[bytes]) -> list[list[Traits]]:
         commands = {w: (self._name, *self._opening(w, registry)) for w in self._workers}

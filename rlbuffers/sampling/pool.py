@@ -23,6 +23,7 @@ from rlbuffers.sampling.process import WorkerProcess
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.station import Station
 from rlbuffers.sampling.worker import FAILED, Failure, Setup
+from rlbuffers.sampling.workers.balance import Balancer
 from rlbuffers.sampling.workers.pulse import PULSE_WIDTH, Pulse
 from rlbuffers.sampling.workers.watchdog import Watchdog
 from rlbuffers.schema import Array
@@ -130,6 +131,10 @@ class WorkerPool:
     def note_strays(self) -> None:
         """Remember the processes that the environments have started, while their workers live to show them."""
         process.note_strays(self._workers.values())
+
+    def balancer(self) -> Balancer:
+        """For a caller that waits for these workers at every step."""
+        return Balancer(lambda: [each.pid for each in [*self._workers.values()]], self.size)
 
     @property
     def busy(self) -> bool:

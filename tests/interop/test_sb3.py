@@ -24,16 +24,8 @@ import rlbuffers as rb
 from rlbuffers.interop.sb3 import VecEnv
 from tests.interop.vector_kit import FORK, Counting, Sampled, assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*fork.*"), pytest.mark.usefixtures("one_thread")]
 OURS = {"vec_env_cls": VecEnv, "vec_env_kwargs": {"workers": 2, **FORK}}
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def play(ours, theirs, steps=40):
@@ -148,6 +140,8 @@ def test_reaching_the_environments():
             assert_same(use(ours), use(theirs))
         with pytest.raises(AttributeError):
             ours.get_attr("nothing")
+        with pytest.raises(rb.ConfigError, match=r"VecEnv has no argument 'worker'.*workers"):
+            VecEnv(["CartPole-v1"], worker=2)
         with pytest.raises(rb.ConfigError, match="indices"):
             ours.get_attr("number", 4)
         with pytest.raises(rb.SchemaError, match="one for each of 4"):

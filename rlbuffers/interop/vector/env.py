@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
@@ -18,10 +17,9 @@ from rlbuffers.core.errors import ConfigError, SchemaError, as_int, whole_number
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, named_leaves
 from rlbuffers.interop.vector.infos import batch_infos
-from rlbuffers.interop.vector.mail import thaw
 from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.interop.vector.spaces import check_observation_mode, common_space, observation_spaces
-from rlbuffers.interop.vector.team import CLOSING, Results, Team, TeamOptions
+from rlbuffers.interop.vector.team import CLOSING, Results, Team, TeamOptions, check_options
 from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import attributes
 from rlbuffers.schema import Schema, as_field
@@ -76,7 +74,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         daemon: bool = True,
         **options: Unpack[TeamOptions],
     ) -> None:
-        _check_names(options)
+        check_options(VectorEnv, options)
         if None not in (context, start_method) and context != start_method:
             raise ConfigError(f"context is {context!r}, but start_method is {start_method!r}. Give only one of them.")
         self.autoreset_mode, self.observation_mode = _checked_mode(autoreset_mode), observation_mode
@@ -87,6 +85,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             raise ConfigError(f"A vector environment's schema has only observation and action, got {unknown[0]!r}.")
         self._team = team = Team(env_fns, start_method=start_method or context, **options)
         self.num_envs, self.groups, self.workers = team.count, tuple(team.groups), len(team.groups)
+        self._no_finals, self._none_ended = np.empty(team.count, object), np.zeros(team.count, bool)
         with team.closing_on_failure():
             first, found = team.descriptions[0], [each.observation_space for each in team.descriptions]
             self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
@@ -245,18 +244,12 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     def _infos(self, results: Results) -> dict[str, Any]:
         infos: dict[str, Any] = {}
         if results.finals:
-            finals, ended = np.empty(self.num_envs, object), np.zeros(self.num_envs, bool)
-            for b, frozen in results.finals:
-                finals[b], ended[b] = thaw(frozen), True
+            finals, ended = self._no_finals.copy(), self._none_ended.copy()
+            for b, observation in results.finals:
+                finals[b], ended[b] = observation, True
             last = batch_infos({}, results.final_infos, self.num_envs, self._add_info) if results.final_infos else {}
             infos = {"final_obs": finals, "_final_obs": ended, "final_info": last, "_final_info": ended.copy()}
         return batch_infos(infos, results.infos, self.num_envs, self._add_info) if results.infos else infos
-
-
-def _check_names(options: Mapping[str, Any]) -> None:
-    if unknown := [name for name in options if name not in TeamOptions.__annotations__]:
-        known = [*list(inspect.signature(VectorEnv).parameters)[:-1], *TeamOptions.__annotations__]
-        raise ConfigError(f"VectorEnv has no argument {' or '.join(map(repr, unknown))}. It takes {', '.join(known)}.")
 
 
 def _checked_mode(mode: Any) -> AutoresetMode:

@@ -62,6 +62,12 @@ class Observations:
         for part, node in zip(self._shared, nodes, strict=True):
             part.node = node
 
+    @property
+    def array(self) -> Array | None:
+        """The field of an observation that is one array of fixed size."""
+        field = self._form.field if isinstance(self._form, _Shared) else None
+        return field if type(field) is Array else None
+
     def _share(self, field: Field, path: str) -> _Shared:
         self._shared.append(_Shared(field, path))
         return self._shared[-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import os
 import time
@@ -21,10 +22,11 @@ from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, real
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.text import describe
 from rlbuffers.interop.vector.errors import AlreadyStepping, Closed, NotStepping, ResetNeeded, StepTimeout
-from rlbuffers.interop.vector.host import Description, Desk, Report, VectorHost
+from rlbuffers.interop.vector.host import Description, VectorHost
 from rlbuffers.interop.vector.infos import Block
 from rlbuffers.interop.vector.mail import READ_MAIL, STEP, Switchboard, freeze_order, thaw
 from rlbuffers.interop.vector.observations import Observations
+from rlbuffers.interop.vector.stepper import Desk, Report
 from rlbuffers.sampling import limits
 from rlbuffers.sampling.envs.factories import export_registry, factories_for
 from rlbuffers.sampling.pool import Crew, WorkerPool
@@ -36,6 +38,7 @@ from rlbuffers.schema import Array
 _HOST = "vector"
 _SPIN, _GIVE_WAY = 100e-6, 2e-3  # seconds of spinning where a core is spare, then of yielding, before a waiter sleeps
 _LOOK_AROUND = 0.05  # seconds between the caller's checks that its workers are well
+_AT_ONCE = 200e-6  # seconds after sending within which a caller that waits has had no work of its own
 CLOSING = 30.0  # seconds for idle environments to close: one may have a video to write
 
 
@@ -48,6 +51,13 @@ class TeamOptions(TypedDict, total=False):
     timeout: float | None
 
 
+def check_options(kind: type, options: Mapping[str, Any]) -> None:
+    """Refuse keywords that neither the bridge `kind` nor its team takes."""
+    if unknown := " or ".join(repr(name) for name in options if name not in TeamOptions.__annotations__):
+        known = [*list(inspect.signature(kind).parameters)[:-1], *TeamOptions.__annotations__]
+        raise ConfigError(f"{kind.__name__} has no argument {unknown}. It takes {', '.join(known)}.")
+
+
 class Results(NamedTuple):
     """Of some environments. The arrays are the caller's own, but for the observations with `copy=False`."""
 
@@ -57,7 +67,7 @@ class Results(NamedTuple):
     truncated: np.ndarray
     infos: list[Block]
     final_infos: list[Block]
-    finals: list[tuple[int, Any]]  # each ended episode's environment and frozen observation, in same-step mode
+    finals: list[tuple[int, Any]]  # each ended episode's environment and last observation, in same-step mode
     rows: np.ndarray | None  # which environments, unless all
 
 
@@ -96,6 +106,7 @@ class Team:
 
         crew, seeds = Crew(cpus, start_method or "spawn"), Seeds(int(np.random.default_rng().integers(2**63)))
         self._pool = pool = WorkerPool(factories, None, seeds, crew, None if timeout is None else float(timeout))
+        self._balance, self._sent = pool.balancer(), 0.0
         self._parts = contextlib.ExitStack()
         self._parts.callback(pool.close)
         # This runs when the team is dropped, and at exit before multiprocessing waits for its children.
@@ -113,7 +124,8 @@ class Team:
         space, board = self.descriptions[0].action_space, Switchboard(len(self.groups))
         arrayed = isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
         action = Array(space.shape, space.dtype) if arrayed else None
-        arrays = allocate((action, Array((), "float64"), Array((), "bool"), Array((), "bool")), self.count, shared=True)
+        flag, final = Array((), "bool"), observations.array if autoreset == "SAME_STEP" else None
+        arrays = allocate((action, Array((), "float64"), flag, flag, final), self.count, shared=True)
         self._desk = Desk(board, self._patience, observations, *arrays, autoreset)  # type: ignore[call-arg]
         self._go, self._done = np.split(board.go, len(self.groups)), np.split(board.done, len(self.groups))
         self._read = observations.reader(copy)
@@ -181,6 +193,7 @@ class Team:
             for done, go in [(board.done, board.go)] if whole else [(self._done[w], self._go[w]) for w in workers]:
                 native.post(done, 0)
                 native.post(go, signal)
+            self._sent = time.monotonic()
         except BaseException as error:
             self._abandon(error)
             raise
@@ -208,6 +221,8 @@ class Team:
         deadline = math.inf if timeout is None else time.monotonic() + real_number("timeout", timeout)
         try:
             workers: Sequence[int] | None = self.everyone
+            if groups == len(self.groups) and time.monotonic() < self._sent + _AT_ONCE:
+                self._balance()
             if groups < len(self.groups):
                 workers = self._await_any(groups, deadline)
             elif not self._await(self._desk.board.done, deadline):
@@ -306,28 +321,23 @@ class Team:
         final_infos: list[Block] = []
         finals: list[Any] = []
         mailed: list[list[Any]] = []
-        for report in reports:
-            if report is not None:
-                infos += report[0]
-                final_infos += report[1]
-                finals += report[2]
-                if report[3] is not None:
-                    own = thaw(report[3])
-                    mailed = [a + b for a, b in zip(mailed, own, strict=True)] if mailed else own
-                if report[4] is not None:
-                    self.crops.update(report[4])
-        desk = self._desk
+        desk: Any = self._desk
+        for own_infos, own_final_infos, own_finals, own_mail, crops in filter(None, reports):
+            infos += own_infos
+            final_infos += own_final_infos
+            for b, frozen in own_finals:
+                finals.append((b, desk.finals[b, ...].copy() if frozen is None else thaw(frozen)))
+            if own_mail is not None:
+                own = thaw(own_mail)
+                mailed = [a + b for a, b in zip(mailed, own, strict=True)] if mailed else own
+            if crops is not None:
+                self.crops.update(crops)
         if len(workers) == len(self.groups):
-            rows, rewards, terminated, truncated = (
-                None,
-                desk.rewards.copy(),
-                desk.terminated.copy(),
-                desk.truncated.copy(),
-            )
+            rows, arrays = None, (desk.rewards.copy(), desk.terminated.copy(), desk.truncated.copy())
         else:
             rows = self._rows(workers)
-            rewards, terminated, truncated = desk.rewards[rows], desk.terminated[rows], desk.truncated[rows]
-        return Results(self._read(mailed, rows), rewards, terminated, truncated, infos, final_infos, finals, rows)
+            arrays = desk.rewards[rows], desk.terminated[rows], desk.truncated[rows]
+        return Results(self._read(mailed, rows), *arrays, infos, final_infos, finals, rows)
 
     def __reduce__(self) -> Any:
         raise TypeError("a vector environment owns worker processes, and cannot be pickled")

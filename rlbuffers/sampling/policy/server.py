@@ -27,9 +27,10 @@ class Server:
         device: str,
         cuda_graph: bool,
         state_optional: bool,
+        balance: Callable[[], None] | None,
     ) -> None:
         self._groups, self._signals, self._state_optional = groups, signals, state_optional
-        self._device, self._cuda_graph = device, cuda_graph
+        self._device, self._cuda_graph, self._balance = device, cuda_graph, balance
         self._cuda: CudaCalls | None = None
         self._actors: dict[tuple[Storage, range], Actor] = {}
         self._crops: Counter[str] = Counter()
@@ -60,6 +61,8 @@ class Server:
                 phases += [signals.waiter(signals.ready(group, worker), look_around), act]
                 acting.append(len(phases) - 1)
             phases.append(signals.poster(signals.served(group)))
+        if (balance := self._balance) and len(self._groups) == 1:  # with more, the caller is seldom idle
+            phases.append(lambda _: balance())
 
         def serve() -> tuple[dict[str, int], float]:
             self._crops.clear()
