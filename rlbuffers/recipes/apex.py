@@ -17,12 +17,11 @@ from rlbuffers.cluster.placement import Placement
 from rlbuffers.cluster.serving import serve
 from rlbuffers.core.errors import ConfigError, NotEnoughData, WorkerError, whole_number
 from rlbuffers.core.tree import tree_map
+from rlbuffers.recipes.dqn import double_q_step, new_replay
 from rlbuffers.recipes.learner import Learner
 from rlbuffers.recipes.mlp import QAgent
 from rlbuffers.recipes.settings import DqnSettings
 from rlbuffers.replay.replay import Replay
-from rlbuffers.replay.selectors import Prioritized
-from rlbuffers.replay.views import Transitions
 from rlbuffers.sampling.envs.factories import MakeEnv
 from rlbuffers.sampling.pickling import dumps
 from rlbuffers.sampling.samplers import SerialSampler
@@ -107,7 +106,8 @@ def train(
                         agent.adapt(tree_map(lambda leaf: leaf[None], drawn.data.observation))
                     if updates % settings.target_every == 0:
                         target.load_state_dict(agent.state_dict())
-                    replay.update_priorities(drawn.keys, _descend(learner, target, drawn))
+                    _, priorities = double_q_step(learner, target, drawn.data, drawn.weights)
+                    replay.update_priorities(drawn.keys, priorities)
                     updates += 1
 
             ray = session.ray
@@ -131,26 +131,11 @@ def _table(schema: Any, spec: BatchSpec, settings: DqnSettings, collectors: int,
         raise ConfigError(
             f"capacity must be at least {least}, or learning might never start. Raise it, or lower warmup."
         )
-    return Replay(
-        {part: schema[part] for part in ("observation", "action")},
-        settings.capacity,
-        view=Transitions(settings.n_step, settings.gamma),
-        selector=Prioritized(settings.alpha, settings.beta),
+    return new_replay(
+        schema,
+        settings,
         min_size=warmup,
         samples_per_insert=settings.updates * settings.minibatch / spec.size,
         max_lead=2 * collectors * spec.size,
         seed=seed,
     )
-
-
-def _descend(learner: Learner, target: QAgent, drawn: Any) -> torch.Tensor:
-    """One step of double DQN. The result is each row's new priority."""
-    agent, batch = learner.agent, drawn.data
-    with torch.no_grad():
-        best = agent.q_values(batch.next_observation).argmax(1, keepdim=True)
-        later = target.q_values(batch.next_observation).gather(1, best)[:, 0]
-        goal = batch.reward * learner.settings.reward_scale + batch.discount * later
-    value = agent.q_values(batch.observation).gather(1, batch.action.long()[:, None] - agent.start)[:, 0]
-    errors = torch.nn.functional.huber_loss(value, goal, reduction="none")
-    learner.descend((drawn.weights * errors).sum() / drawn.weights.sum())
-    return (value.detach() - goal).abs()

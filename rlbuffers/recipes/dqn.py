@@ -31,15 +31,7 @@ class Dqn(Learner):
         self.updates = 0
         if settings.capacity < (least := 2 * sampler.spec.B * (settings.n_step + 1)):
             raise ConfigError(f"learner.capacity must be at least {least}, or steps leave before they can be drawn.")
-        if replay is None:
-            replay = Replay(
-                {part: sampler.schema[part] for part in ("observation", "action")},
-                settings.capacity,
-                view=Transitions(settings.n_step, settings.gamma),
-                selector=Prioritized(settings.alpha, settings.beta),
-                seed=sampler.seed,
-            )
-        self.replay = replay
+        self.replay = new_replay(sampler.schema, settings, seed=sampler.seed) if replay is None else replay
 
     def update(self, rollout: Rollout, progress: float) -> Iterator[float]:
         agent, settings, replay = self.agent, self.settings, self.replay
@@ -58,17 +50,8 @@ class Dqn(Learner):
                 drawn = replay.sample(settings.minibatch)
             except NotEnoughData:  # no episode has n steps yet
                 return
-            batch, weights = to_torch((drawn.data, drawn.weights), self.device)
-            with torch.no_grad():
-                best = agent.q_values(batch.next_observation).argmax(1, keepdim=True)
-                later = self.target.q_values(batch.next_observation).gather(1, best)[:, 0]
-                # The discount is 0 after a termination, and a truncated episode goes on from its final observation.
-                target = batch.reward * settings.reward_scale + batch.discount * later
-            value = agent.q_values(batch.observation).gather(1, batch.action.long()[:, None] - agent.start)[:, 0]
-            errors = torch.nn.functional.huber_loss(value, target, reduction="none")
-            # The weights are scaled by the largest in the table, which would shrink the step as priorities spread.
-            loss = self.descend((weights * errors).sum() / weights.sum())
-            replay.update_priorities(drawn.keys, (value.detach() - target).abs())
+            loss, priorities = double_q_step(self, self.target, *to_torch((drawn.data, drawn.weights), self.device))
+            replay.update_priorities(drawn.keys, priorities)
             self.updates += 1
             yield loss
 
@@ -79,3 +62,27 @@ class Dqn(Learner):
         super().load_state_dict(state)
         self.target.load_state_dict(state["target"])
         self.updates = int(state["updates"])
+
+
+def new_replay(schema: Mapping[str, Any], settings: DqnSettings, **options: Any) -> Replay:
+    return Replay(
+        {part: schema[part] for part in ("observation", "action")},
+        settings.capacity,
+        view=Transitions(settings.n_step, settings.gamma),
+        selector=Prioritized(settings.alpha, settings.beta),
+        **options,
+    )
+
+
+def double_q_step(learner: Learner, target: Any, batch: Any, weights: torch.Tensor) -> tuple[float, torch.Tensor]:
+    """One gradient step on a batch of transitions. The result is the loss, and each row's new priority."""
+    agent = learner.agent
+    with torch.no_grad():
+        best = agent.q_values(batch.next_observation).argmax(1, keepdim=True)
+        later = target.q_values(batch.next_observation).gather(1, best)[:, 0]
+        # The discount is 0 after a termination, and a truncated episode goes on from its final observation.
+        goal = batch.reward * learner.settings.reward_scale + batch.discount * later
+    value = agent.q_values(batch.observation).gather(1, batch.action.long()[:, None] - agent.start)[:, 0]
+    errors = torch.nn.functional.huber_loss(value, goal, reduction="none")
+    # The weights are scaled by the largest in the table, which would shrink the step as priorities spread.
+    return learner.descend((weights * errors).sum() / weights.sum()), (value.detach() - goal).abs()
