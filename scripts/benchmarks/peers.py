@@ -11,29 +11,41 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+import rlbuffers as rb
 from benchmarks.checks import Collected, Collector
 from benchmarks.timing import Side, repeated
 from benchmarks.workloads import T, Workload
+from rlbuffers import native
 from rlbuffers.core.machine import allowed_cpus, usable_cores
 from rlbuffers.sampling.spec import split
 
+_PATIENCE = 0.0, 2e-3, 60.0  # seconds of spinning, of yielding the core, and in all
+
 
 @contextlib.contextmanager
-def limit(workload: Workload, copy_rows: int = 0) -> Iterator[Side]:
+def limit(workload: Workload, copy_rows: int = 0, in_step: bool = False) -> Iterator[Side]:
     """The environments in a bare loop, on one pinned process a core that never meets the others.
 
-    With `copy_rows`, each observation is also copied once, into a private array of that many steps.
+    With `copy_rows`, each observation is also copied once, into a private array of that many steps. With `in_step`, the
+    processes do meet this one after every step, through the samplers' flags, and still store nothing.
     """
+    flags = rb.allocate(rb.Array(native.FLAG_WIDTH, "int32"), 1 + usable_cores(), shared=True)
+    go, done = flags[:1], flags[1:]
     context, pipes, processes = multiprocessing.get_context("spawn"), [], []
-    for cpu, columns in zip(allowed_cpus(), split(range(workload.B), usable_cores()), strict=False):
+    for i, (cpu, columns) in enumerate(zip(allowed_cpus(), split(range(workload.B), usable_cores()), strict=False)):
+        meeting = (go, done[i : i + 1]) if in_step else None
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=_bare_loop, args=(theirs, workload, columns, copy_rows, cpu)))
+        processes.append(context.Process(target=_bare_loop, args=(theirs, workload, columns, copy_rows, cpu, meeting)))
         processes[-1].start()
         pipes.append(ours)
 
     def side(rollouts: int) -> None:
+        flags[:] = 0
         for pipe in pipes:
             pipe.send(rollouts)
+        for t in range(rollouts * T if in_step else 0):
+            native.post(go, t + 1)
+            native.wait(done[: len(pipes)], t + 1, *_PATIENCE)
         for pipe in pipes:
             pipe.recv()
 
@@ -45,7 +57,7 @@ def limit(workload: Workload, copy_rows: int = 0) -> Iterator[Side]:
             process.join()
 
 
-def _bare_loop(pipe: Any, workload: Workload, columns: range, copy_rows: int, cpu: int) -> None:
+def _bare_loop(pipe: Any, workload: Workload, columns: range, copy_rows: int, cpu: int, meeting: Any) -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {cpu})
     envs, action = [workload.make_env() for _ in columns], workload.action[()]
@@ -53,6 +65,8 @@ def _bare_loop(pipe: Any, workload: Workload, columns: range, copy_rows: int, cp
     rows = [list(row) for row in np.stack([examples] * copy_rows)] if copy_rows else []
     while True:
         for t in range(pipe.recv() * T):
+            if meeting:
+                native.wait(meeting[0], t + 1, *_PATIENCE)
             if rows:
                 for env, slot in zip(envs, rows[t % copy_rows], strict=True):
                     observation, _, terminated, truncated, _ = env.step(action)
@@ -62,6 +76,8 @@ def _bare_loop(pipe: Any, workload: Workload, columns: range, copy_rows: int, cp
                     _, _, terminated, truncated, _ = env.step(action)
                     if terminated or truncated:
                         env.reset()
+            if meeting:
+                native.post(meeting[1], t + 1)
         pipe.send(None)
 
 

@@ -18,13 +18,14 @@ from benchmarks.checks import Collected, Collector, real_share
 from benchmarks.guests import Guest, Unavailable
 from benchmarks.libraries import LIBRARIES
 from benchmarks.results import Results
-from benchmarks.timing import Rates, Side, Timing, progress, repeated
+from benchmarks.timing import Rates, Timing, progress, repeated
 from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
 from rlbuffers.core.tree import leaves
 
-COLUMNS = ("limit", "CpuSampler", "GpuSampler", "VectorEnv", "SerialSampler", "Sync", "Async", *LIBRARIES)
+IN_STEP, CACHED = "limit in step", "limit, copying into one cached row"
+COLUMNS = ("limit", IN_STEP, "CpuSampler", "GpuSampler", "VectorEnv", "SerialSampler", "Sync", "Async", *LIBRARIES)
+_ROLLOUTS_A_TURN = 4
 SPEED = "thousand steps a second"
-CACHED = "limit, copying into one cached row"
 
 # Our side, the side that it is measured against, and the least ratio that is acceptable.
 TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
@@ -35,12 +36,15 @@ TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
         ("GpuSampler", "Async", 15),
         ("VectorEnv", "Sync", 1.5),
         ("VectorEnv", "Async", 15),
+        ("VectorEnv", IN_STEP, None),
+        (IN_STEP, "Async", None),
     ],
     "halfcheetah": [
         ("CpuSampler", "limit", 0.92),
         ("SerialSampler", "Sync", 1),
         ("GpuSampler", "limit", 0.8),
         ("VectorEnv", "limit", 0.8),
+        (IN_STEP, "limit", None),
     ],
     "pong": [("CpuSampler", "limit", 0.92), ("SerialSampler", "Sync", 1)],
     "pixels": [("CpuSampler", "limit", 0.7), ("CpuSampler", CACHED, None), ("SerialSampler", "Sync", 1)],
@@ -106,7 +110,9 @@ def collecting(kind: Any, workload: Workload, policy: Any = None, **options: Any
 def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Guest]) -> Rates:
     """Rollouts' worth of real transitions a second."""
     workload, failures = WORKLOADS[name], {}
-    sides = {
+    sides = {  # those that are compared are close together, since the machine's speed drifts
+        "Async": peers.vector_env(workload, asynchronous=True),
+        **({IN_STEP: peers.limit(workload, in_step=True)} if name in ("cartpole", "halfcheetah") else {}),
         "GpuSampler": collecting(rb.GpuSampler, workload, device="cpu"),
         "VectorEnv": peers.filling(rb.VectorEnv, workload),
         "limit": peers.limit(workload, copy_rows=T if name == "pixels" else 0),
@@ -114,7 +120,6 @@ def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Gues
         **({CACHED: peers.limit(workload, copy_rows=1)} if name == "pixels" else {}),
         "Sync": peers.vector_env(workload, asynchronous=False),
         "SerialSampler": collecting(rb.SerialSampler, workload),
-        "Async": peers.vector_env(workload, asynchronous=True),
     }
     with contextlib.ExitStack() as stack:
         ready = {side: stack.enter_context(opened) for side, opened in sides.items()}
@@ -184,24 +189,24 @@ def _groups(results: Results, timing: Timing) -> None:
 
 def _stream(results: Results, timing: Timing) -> None:
     """Learning takes as long as collecting."""
-    workload = WORKLOADS["halfcheetah"]
+    workload, turns = WORKLOADS["halfcheetah"], []
+
+    def seconds(next_rollout: Any, learning: float, count: int = _ROLLOUTS_A_TURN) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            next_rollout()
+            time.sleep(learning)
+        return (time.perf_counter() - start) / count
+
     with sampler(rb.CpuSampler, workload) as plain, sampler(rb.CpuSampler, workload) as streaming:
-        learning, rollouts = _seconds(repeated(plain.collect)), streaming.stream()
-
-        def turn(next_rollout: Any) -> Side:
-            return repeated(lambda: (next_rollout(), time.sleep(learning)))
-
-        # Long turns, since a stream finishes its next rollout while the other side has its turn.
-        rates = Timing(max(3, timing.rounds // 3), 8 * timing.seconds).race(
-            {"collect": turn(plain.collect), "stream": turn(rollouts.__next__)}
-        )
-    results.compare(
-        "halfcheetah, learning as slow as collecting: stream / collect", rates["stream"], rates["collect"], 1.8
-    )
-
-
-def _seconds(side: Side) -> float:
-    return 1 / float(np.median(Timing(7, 0.1).race({"side": side})["side"]))
+        rollouts = streaming.stream()
+        for _ in range(timing.rounds):
+            learning = seconds(plain.collect, 0.0, 3)  # in every round, since the machine's speed drifts
+            seconds(rollouts.__next__, learning, 1)  # not counted, since it was collected before the turn
+            streamed = seconds(rollouts.__next__, learning)
+            streaming.get_attr("spec")  # waits for the rollout under way, which would slow the other side
+            turns.append((seconds(plain.collect, learning), streamed))
+    results.compare("halfcheetah, learning as slow as collecting: stream / collect", *np.transpose(turns), 1.8)
 
 
 def _footprint(results: Results, name: str) -> None:
