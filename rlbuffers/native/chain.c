@@ -373,6 +373,30 @@ static PyObject *frames(Chain *c, PyObject *args) {
     return held.failed ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *single_steps(Chain *c, PyObject *args) {
+    PyObject *o[3];
+    long long start, end;
+    double gamma;
+    if (!PyArg_ParseTuple(args, "LLOOOd", &start, &end, o, o + 1, o + 2, &gamma)) return NULL;
+    HELD(held);
+    int64_t *origins = take(&held, o[0], 1, 'i', 8, ANY_COUNT);
+    Py_ssize_t n = elements(&held, 0);
+    float *discounts = take(&held, o[1], 1, 'f', 4, n);
+    const int64_t *keys = take(&held, o[2], 0, 'i', 8, n);
+    held.failed = held.failed || !enter(c, start, end);
+    const Link *const links = c->links.buf;
+    const float choices[2] = {(float)gamma, 0};
+    Ring ring = c->ring;
+    for (Py_ssize_t i = 0, count = held.failed ? 0 : n; i < count; i++) {
+        int64_t key = keys[i];
+        Link link = key >= start && key < end ? links[ring_slot(&ring, key)] : (Link){0};
+        origins[i] = link.back > 0 && key - link.back >= start ? key - link.back : -1;
+        discounts[i] = choices[(link.flags & TERMINATED) != 0];
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *returns(Chain *c, PyObject *args) {
     PyObject *o[5];
     double gamma;
@@ -437,6 +461,7 @@ static PyMethodDef methods[] = {
     {"follow", (PyCFunction)follow, METH_VARARGS, NULL},
     {"lengths", (PyCFunction)lengths, METH_VARARGS, NULL},
     {"frames", (PyCFunction)frames, METH_VARARGS, NULL},
+    {"single_steps", (PyCFunction)single_steps, METH_VARARGS, NULL},
     {"returns", (PyCFunction)returns, METH_VARARGS, NULL},
     {NULL},
 };

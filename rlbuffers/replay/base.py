@@ -11,29 +11,25 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import carve, check_memory
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.errors import (
-    ConfigError,
-    MissingKey,
-    NotEnoughData,
-    TableClosed,
-    whole_number,
-)
+from rlbuffers.core.errors import ConfigError, MissingKey, NotEnoughData, TableClosed, whole_number
 from rlbuffers.core.text import describe, format_bytes
-from rlbuffers.replay import crossing, header, opening, saving, settings
-from rlbuffers.replay.drawn import Drawn, Outputs
+from rlbuffers.core.tree import tree_map
+from rlbuffers.replay import header, opening, saving, settings, sharing
+from rlbuffers.replay.drawn import Drawn, Outputs, Room
 from rlbuffers.replay.feeding import Source
 from rlbuffers.replay.header import CLOSED, DIRTY, END, SAMPLED, START
 from rlbuffers.replay.intake import Columns, as_keys, as_priorities
-from rlbuffers.replay.limits import Limits, NoRoom
 from rlbuffers.replay.lock import Lock, pause
 from rlbuffers.replay.memory import FileMemory, Memory
 from rlbuffers.replay.pool import Pool
 from rlbuffers.replay.selectors import Selector, Uniform
 from rlbuffers.replay.store import Store
-from rlbuffers.replay.waiting import Hopeless, reason_to_stop, seconds
+from rlbuffers.replay.waiting import Hopeless, Limits, NoRoom, reason_to_stop, seconds
 from rlbuffers.schema.field import Field, Schema, Site, Slot
 
 Result = TypeVar("Result")
+
+_WEIGHT = np.dtype(np.float32)
 
 
 class _Released:
@@ -52,12 +48,12 @@ class BaseTable(Source[Drawn]):
 
     kind: ClassVar[str]
     _bound: ClassVar[tuple[str, ...]]  # the attributes that `_bind` sets
-    # `crossing` sets these before the constructor runs, for another handle on a table that is open already.
+    # `sharing` sets these before the constructor runs, for another handle on a table that is open already.
     _memory: Memory
     _joining = False
 
     def __init_subclass__(cls) -> None:
-        crossing.register(cls)
+        sharing.register(cls)
 
     def __init__(
         self,
@@ -132,7 +128,7 @@ class BaseTable(Source[Drawn]):
         raise NotImplementedError
 
     def _evict(self, floor: int, end: int) -> None:
-        """Let go of the keys below `floor`, to make room for those below `end`."""
+        """Let go of the keys below `floor`, to make room for those below `end`. Only a queue's draw needs it."""
         raise NotImplementedError
 
     def _rebuild(self) -> None:
@@ -182,39 +178,43 @@ class BaseTable(Source[Drawn]):
             lead = self._lead(n, None)
             room = self._outputs.accept(out, (*lead[:-1], None) if self._selector.may_fall_short else lead)
         drawn = self._patiently(timeout, self._draw, n, room)
-        if room is not None and type(out) is Drawn and drawn.data is None:
-            out.keys[:], out.weights[:], out.probabilities[:] = drawn[1:]
-            return out
-        if drawn.data is None:
+        if drawn.data is not None:
+            return drawn._replace(data=trim_padding(drawn.data)) if trim else drawn
+        if type(out) is not Drawn:
             return drawn._replace(data=out)
-        return drawn._replace(data=trim_padding(drawn.data)) if trim else drawn
+        out.keys[:], out.weights[:], out.probabilities[:] = drawn[1:]
+        return out
 
-    def _draw(self, n: int, room: tuple[tuple[int, ...], Columns] | None) -> Drawn:
+    def _draw(self, n: int, room: Room | None) -> Drawn:
         """Its `data` is None if the rows went into `room`."""
-        pool, selector = self._pool, self._selector
+        pool, selector, header = self._pool, self._selector, self._header
         if self._limits:
-            self._limits.check_reader(self._header, self._rows(), n)
+            self._limits.check_reader(header, self._rows(), n)
         if (count := len(pool)) < selector.needs(n):
             raise self._too_few(count, n)
         chosen = selector.select(pool, n)
         if type(chosen) is np.ndarray:
-            keys, weights, probabilities = chosen, np.empty(len(chosen), np.float32), np.empty(len(chosen))
-            weights.fill(1)
+            keys, weights, probabilities = chosen, np.empty(len(chosen), _WEIGHT), np.empty(len(chosen))
+            weights.fill(1.0)
             probabilities.fill(1 / count)
         else:
             keys, weights, probabilities = chosen
-        lead = self._lead(len(keys), keys)
-        reused = room is not None and room[0] == lead
-        columns = room[1] if room is not None and reused else self._outputs.allocate(lead)
-        data = self._outputs.assemble(columns)
-        self._read(keys, columns, data)
-        header = self._header
+        data = self._batch(keys, room)
         header[SAMPLED] += len(keys)
         if selector.consumes:
             header[DIRTY] = 1
             self._evict(header[START] + len(keys), header[END])
             header[DIRTY] = 0
-        return tuple.__new__(Drawn, (None if reused else data, keys, weights, probabilities))
+        return tuple.__new__(Drawn, (data, keys, weights, probabilities))
+
+    def _batch(self, keys: np.ndarray, room: Room | None) -> Any:
+        """The rows of `keys` [n] in new arrays, or None if they fitted into `room`."""
+        lead = self._lead(len(keys), keys)
+        reused = room[1] if room is not None and room[0] == lead else None
+        columns = reused or self._outputs.allocate(lead)
+        data = self._outputs.assemble(columns)
+        self._read(keys, columns, data)
+        return None if reused else data
 
     def _too_few(self, count: int, n: int) -> NotEnoughData:
         needed, rows = self._selector.needs(n), self._rows()
@@ -243,21 +243,20 @@ class BaseTable(Source[Drawn]):
 
     def get(self, keys: Any, *, trim: bool = False) -> Any:
         """The rows with these keys, as `drawn.data` would have them, without drawing."""
-        given = as_keys(keys)
-
-        def get(keys: np.ndarray) -> Any:
-            if not (found := self._holds(keys, True)).all():
-                raise MissingKey(
-                    f"The key {keys[~found][0]} is not among the table's keys(): its row was evicted or never "
-                    "stored, or the view cannot draw it."
-                )
-            lead = self._lead(len(keys), keys)
-            columns = self._outputs.allocate(lead)
-            self._read(keys, columns, self._outputs.assemble(columns))
-            return [array.reshape((*lead[:-1], *given.shape, *array.shape[len(lead) :])) for array in columns]
-
-        data = self._outputs.assemble(self._hold(get, given.reshape(-1)))
+        keys = as_keys(keys)
+        data = self._hold(self._get, keys.reshape(-1))
+        if keys.ndim != 1:
+            axis = len(self._lead(0, None)) - 1
+            data = tree_map(lambda rows: rows.reshape(rows.shape[:axis] + keys.shape + rows.shape[axis + 1 :]), data)
         return trim_padding(data) if trim else data
+
+    def _get(self, keys: np.ndarray) -> Any:
+        if not (found := self._holds(keys, True)).all():
+            raise MissingKey(
+                f"The key {keys[~found][0]} is not among the table's keys(): its row was evicted or never stored, "
+                "or the view cannot draw it."
+            )
+        return self._batch(keys, None)
 
     def stats(self) -> dict[str, Any]:
         """`rows`, `episodes`, `unreachable` (rows that no draw can return), `nbytes` (when full), and `crops` (by
@@ -328,10 +327,10 @@ class BaseTable(Source[Drawn]):
         self._close(self._maker == os.getpid())  # a guest that leaves does not end the others' waits
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return crossing.reduce_by_copy(self)
+        return sharing.reduce_by_copy(self)
 
     def _handle(self) -> dict[str, Any]:
-        return crossing.to_handle(self)
+        return sharing.to_handle(self)
 
     def _arguments(self) -> dict[str, Any]:
         """What makes an empty table like this one."""
@@ -341,9 +340,10 @@ class BaseTable(Source[Drawn]):
     # The lock, and waiting.
 
     def _hold(self, work: Callable[..., Result], *args: Any) -> Result:
-        return self._lock.hold(self.timeout, self._sound, work, args)
+        return self._lock.hold(self.timeout, self._repaired, work, args)
 
-    def _sound(self, work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+    def _repaired(self, work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        """`work(*args)`, after mending whatever a write that stopped halfway has left."""
         if self._closed:
             raise TableClosed("The table is closed.")
         if self._header[DIRTY]:
@@ -357,7 +357,7 @@ class BaseTable(Source[Drawn]):
         timeout, began = self.timeout if timeout is None else seconds(timeout), None
         while True:
             try:
-                return self._lock.hold(timeout, self._sound, work, args)
+                return self._lock.hold(timeout, self._repaired, work, args)
             except (NotEnoughData, NoRoom) as unmet:
                 began = began or time.monotonic()
                 waited = time.monotonic() - began

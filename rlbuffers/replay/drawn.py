@@ -13,6 +13,8 @@ from rlbuffers.core.text import describe
 from rlbuffers.core.tree import assembler, leaves, named_leaves
 from rlbuffers.replay.intake import Columns
 
+Room = tuple[tuple[int, ...], Columns]  # the leading shape and the arrays of a batch that may be overwritten
+
 
 class Drawn(NamedTuple):
     """A batch, all of it the caller's own.
@@ -45,7 +47,7 @@ class Outputs:
     def check(self, lead: tuple[int, ...]) -> None:
         check_memory(repeat(self._slots, *lead), "Draw fewer rows at once.")
 
-    def accept(self, out: Any, lead: tuple[int | None, ...]) -> tuple[tuple[int, ...], Columns]:
+    def accept(self, out: Any, lead: tuple[int | None, ...]) -> Room:
         """The leading shape and the columns of `out`, refused unless it fits `lead`, where None is any size."""
         data = out.data if isinstance(out, Drawn) else out
         known, found, columns = self._accepted

@@ -45,52 +45,55 @@ class Source(Generic[Batch]):
 
         A thread draws up to `prefetch` batches ahead, so those miss the latest rows, priorities and weights.
         """
-        return feed(self, n, device, prefetch, trim, count, timeout)
+        n, prefetch = whole_number("n", n), whole_number("prefetch", prefetch, 0)
+        count = None if count is None else whole_number("count", count, 0)
+        upload, hand_over = _uploader(device)
+
+        def draw(timeout: float | None) -> Any:
+            drawn: Any = self.sample(n, trim=trim, timeout=timeout)
+            data, weights, probabilities = upload((drawn.data, drawn.weights, drawn.probabilities))
+            return drawn._replace(data=data, weights=weights, probabilities=probabilities)
+
+        return _prefetched(self, draw, hand_over, prefetch, count, timeout)  # so bad arguments raise at the call
 
 
-def feed(
-    source: Any, n: int, device: Any, prefetch: int, trim: bool, count: int | None, timeout: float | None = None
+def _prefetched(
+    source: Source[Any],
+    draw: Callable[[float | None], Any],
+    hand_over: Callable[[Any], None],
+    prefetch: int,
+    count: int | None,
+    timeout: float | None,
 ) -> Iterator[Any]:
-    """`count` draws as tensors, up to `prefetch` of them made ahead by a thread.
+    """`count` draws, up to `prefetch` of them made ahead by a thread.
 
     The thread never waits, and makes no draw that would be lost if the caller stopped. What it cannot draw, the
     caller draws, so waits, errors and Ctrl-C happen in the caller's thread.
     """
-    n, prefetch = whole_number("n", n), whole_number("prefetch", prefetch, 0)
-    count = None if count is None else whole_number("count", count, 0)
-    upload, hand_over = _uploader(device)
-
-    def draw(timeout: float | None) -> Any:
-        drawn = source.sample(n, trim=trim, timeout=timeout)
-        data, weights, probabilities = upload((drawn.data, drawn.weights, drawn.probabilities))
-        return drawn._replace(data=data, weights=weights, probabilities=probabilities)
 
     def draw_ahead() -> Any:
         with contextlib.suppress(NotEnoughData, WaitTimeout, TableClosed):
             return draw(0) if source._may_draw_ahead() else None
 
-    def batches() -> Iterator[Any]:  # apart, so that bad arguments raise at the call
-        pending: deque[Future[Any]] = deque()
-        thread = ThreadPoolExecutor(1, "rlbuffers-prefetch")
-        try:
-            for made in itertools.count(1) if count is None else range(1, count + 1):
-                batch = None
-                while batch is None and pending:
-                    batch = pending[0].result()
-                    pending.popleft()
-                batch = draw(timeout) if batch is None else batch
-                while len(pending) < (prefetch if count is None else min(prefetch, count - made)):
-                    pending.append(thread.submit(draw_ahead))
-                hand_over(batch)
-                yield batch
-        finally:
-            thread.shutdown(cancel_futures=True)
-            for future in pending:
-                if not future.cancelled() and future.exception() is None and future.result() is not None:
-                    with contextlib.suppress(TableClosed):
-                        source._put_back(future.result().keys)
-
-    return batches()
+    pending: deque[Future[Any]] = deque()
+    thread = ThreadPoolExecutor(1, "rlbuffers-prefetch")
+    try:
+        for made in itertools.count(1) if count is None else range(1, count + 1):
+            batch = None
+            while batch is None and pending:
+                batch = pending[0].result()
+                pending.popleft()
+            batch = draw(timeout) if batch is None else batch
+            while len(pending) < (prefetch if count is None else min(prefetch, count - made)):
+                pending.append(thread.submit(draw_ahead))
+            hand_over(batch)
+            yield batch
+    finally:
+        thread.shutdown(cancel_futures=True)
+        for future in pending:
+            if not future.cancelled() and future.exception() is None and future.result() is not None:
+                with contextlib.suppress(TableClosed):
+                    source._put_back(future.result().keys)
 
 
 def _uploader(device: Any) -> tuple[Callable[[Any], Any], Callable[[Any], None]]:

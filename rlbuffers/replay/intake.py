@@ -68,12 +68,13 @@ def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
 
     if type(field) is Array:
         dtype, shape = field.dtype, field.shape
+        narrows = dtype == _SINGLE
 
         def array(batch: Any, count: int) -> Columns:
             if type(batch) is np.ndarray and batch.shape == (count, *shape):
-                if batch.dtype == dtype:
+                if batch.dtype is dtype or batch.dtype == dtype:
                     return [np.ascontiguousarray(batch)]
-                if dtype == _SINGLE and batch.dtype == _DOUBLE and batch.size and abs(batch).max() < 3e38:
+                if narrows and batch.dtype == _DOUBLE and _plainly_fits_single(batch):  # as Gymnasium's rewards come
                     return [batch.astype(dtype, "C")]
             return checked(batch, count)
 
@@ -114,6 +115,11 @@ def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
         return record(batch, count)
 
     return record_of_arrays
+
+
+def _plainly_fits_single(values: np.ndarray) -> bool:
+    """For a few values the sum of squares is the cheapest proof. For many, BLAS would wake its threads."""
+    return bool(np.vdot(values, values) < 9e76 if values.size <= 4096 else abs(values).max() < 3e38)
 
 
 def _strides(slot: Slot) -> tuple[int, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from rlbuffers.buffers.allocate import check_memory, nbytes, new_memory
-from rlbuffers.core.errors import FormatError
+from rlbuffers.core.errors import FormatError, MemoryLimitError
+from rlbuffers.core.text import format_bytes
 from rlbuffers.replay import settings
 from rlbuffers.replay.header import CLOSED, DIRTY, END, LOADING, START
 from rlbuffers.replay.memory import FileMemory, Memory, SharedMemory
@@ -14,9 +15,16 @@ from rlbuffers.schema.field import Slot
 if TYPE_CHECKING:
     from rlbuffers.replay.base import BaseTable
 
+_ADDRESS_SPACE = 1 << 47
+
 
 def memory_for(table: BaseTable, slots: dict[str, Slot], shared: bool, path: Any) -> Memory:
     if path is not None:
+        if nbytes(slots) > _ADDRESS_SPACE:
+            raise MemoryLimitError(
+                f"capacity is {table.capacity:,}, which needs more than the {format_bytes(_ADDRESS_SPACE)} that a "
+                "process can map. Lower capacity or packed_bytes."
+            )
         memory = FileMemory(
             path, nbytes(slots), settings.to_data(table), lambda found: settings.check_alike(table, found, path)
         )

@@ -34,7 +34,7 @@ class Pool:
         wanted = {"ranks": ranks, "masses": masses}
         return {name: Slot((tree_size(capacity),), np.dtype(np.float64)) for name in wanted if wanted[name]}
 
-    def make_chain(self, links: np.ndarray, *rule: int) -> Any:
+    def make_chain(self, links: np.ndarray, rule: tuple[int, int, int, int, int]) -> Any:
         """A `Replay`'s chain kernel, which keeps the trees up to date with the steps that can be drawn."""
         self._chain = native.step_chain(links, *rule, self._ranks, self._masses)
         return self._chain

@@ -202,7 +202,7 @@ class Replay(BaseTable):
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
         reach, stacks, self._links = self._view.reach, self._stacks, arrays["links"]
         rule = stacks.size, reach.behind, reach.ahead, reach.stride, _TAILS[reach.tails]
-        self._chain = chain = self._pool.make_chain(self._links, *rule)
+        self._chain = chain = self._pool.make_chain(self._links, rule)
         layout = as_field(self._stored).layout(Site())
         self._steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity)
         first_mass = self._first_mass if self._selector.has_masses else None

@@ -62,22 +62,27 @@ class Steps:
 
     def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: Any) -> None:
         """Fill a batch that ends with `next_observation` and `discount`, for `keys` [n]."""
-        columns, last = leaves(data), np.empty(len(keys), np.int64)
-        discount, reward = columns.pop(), columns[self._total + REWARD]
+        columns = leaves(data)
+        discount = columns.pop()
         if n_step > 1:
-            steps, rewards = self.follow(keys, n_step), np.empty((n_step, *reward.shape), reward.dtype)
-            self._read_stored(keys, columns)
-            self._read_rewards(steps, [rewards])
-            self._chain.returns(last, discount, reward, steps, rewards, gamma)
-            self._read_ends(last, columns[self._total + TERMINATED : self._total + FIRST])
-            self._read_successors(last, columns[self._total :])
+            self._read_returns(keys, n_step, gamma, columns, discount)
             return
+        origins = np.empty(len(keys), np.int64)
+        self._chain.single_steps(self._header[START], self._header[END], origins, discount, keys, gamma)
         if self._transition_mover:
-            self._transition_mover.gather_steps(keys, self.frames(keys, False), columns, self._split)
+            self._transition_mover.gather_steps(keys, origins, columns, self._split)
         else:
             self._read_stored(keys, columns)
             self._read_successors(keys, columns[self._total :])
-        self._chain.returns(last, discount, reward, keys, reward, gamma)
+
+    def _read_returns(self, keys: np.ndarray, n_step: int, gamma: float, columns: Columns, discount: Any) -> None:
+        reward, last = columns[self._total + REWARD], np.empty(len(keys), np.int64)
+        steps, rewards = self.follow(keys, n_step), np.empty((n_step, *reward.shape), reward.dtype)
+        self._read_stored(keys, columns)
+        self._read_rewards(steps, [rewards])
+        self._chain.returns(last, discount, reward, steps, rewards, gamma)
+        self._read_ends(last, columns[self._total + TERMINATED : self._total + FIRST])
+        self._read_successors(last, columns[self._total :])
 
     def read_sequences(self, keys: np.ndarray, behind: int, data: Any) -> None:
         """Fill a batch [L, n] that ends with `next_observation` and `mask`, with `keys` [n] in row `behind`."""
@@ -90,7 +95,8 @@ class Steps:
         else:
             np.greater_equal(steps, 0, out=mask)
         if self._transition_mover:
-            firsts = keys if not behind else steps[mask[: behind + 1].argmax(axis=0), np.arange(len(keys))]
+            # Each column's first step is its least key, if -1 is read as unsigned.
+            firsts = steps[0] if unmasked or not behind else np.minimum.reduce(steps.view(np.uint64)).view(np.int64)
             self._transition_mover.gather_steps(steps, self.frames(firsts, False), columns, self._split)
             return
         observations, successors = columns[: self._split], columns[self._total :]

@@ -13,7 +13,7 @@ from rlbuffers.core.tree import leaves
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.header import DIRTY, END, INSERTED, START
 from rlbuffers.replay.intake import Columns, Intake
-from rlbuffers.replay.limits import NoRoom
+from rlbuffers.replay.waiting import NoRoom
 from rlbuffers.schema.field import Field, Site, Slot
 from rlbuffers.schema.record import as_field
 

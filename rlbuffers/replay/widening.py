@@ -9,10 +9,7 @@ import numpy as np
 
 from rlbuffers import schema as fields
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import (
-    ConfigError,
-    SchemaError,
-)
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import join, leaves
 from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.record import Nothing, Record, as_field

@@ -201,6 +201,7 @@ class Fuzzer:
             lambda: chain().follow(*span(), keys(4, n), keys(), number(1)),
             lambda: chain().lengths(*span(), keys(), keys()),
             lambda: chain().frames(*span(), keys(n, 2), keys(), n % 2),
+            lambda: chain().single_steps(*span(), keys(), a("f4", n), keys(), 0.5),
             lambda: chain().returns(keys(), a("f4", n), a("f4", n, 2), keys(3, n), a("f4", 3, n, 2), 0.5),
             lambda: kernels.gather([a("f4", n, 2)], [a("f4", 14, 2)], abs(keys())),
             lambda: kernels.row_copier([a("f4", 6, 2)], [a("f4", 9, 2)])(number(1), number(2), number(3)),

@@ -189,6 +189,15 @@ class StepChain:
         keys = _within(start, end, keys.reshape(-1))
         out[...] = self._stacks(start, keys if successors else self._previous(start, keys)).reshape(out.shape)
 
+    def single_steps(
+        self, start: int, end: int, origins: np.ndarray, discounts: np.ndarray, keys: np.ndarray, gamma: float, /
+    ) -> None:
+        """For transitions of one step: fill `origins` [n] with the slot before each of `keys`, and the float32
+        `discounts` with `gamma`, or 0 where the step terminated."""
+        keys = _within(start, end, keys)
+        origins[:] = self._previous(start, keys)
+        discounts[:] = np.where((keys >= 0) & (self._get(keys, FLAGS) & TERMINATED > 0), 0, gamma)
+
     def returns(
         self,
         last: np.ndarray,
