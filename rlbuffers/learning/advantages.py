@@ -21,6 +21,7 @@ def gae(
     truncated: Any,
     gamma: float = 0.99,
     lam: float = 0.95,
+    *,
     mask: Any = None,
 ) -> tuple[Any, Any]:
     """Advantages and returns, from arrays or tensors that are all [T, ...].

@@ -67,7 +67,7 @@ class Collector:
 
 
 def train(
-    make_env: MakeEnv, agent: QAgent, spec: BatchSpec, settings: DqnSettings, collectors: int = 2, seed: int = 0
+    make_env: MakeEnv, agent: QAgent, spec: BatchSpec, settings: DqnSettings, *, collectors: int = 2, seed: int = 0
 ) -> Iterator[Progress]:
     """Train `agent` in the caller, and report after each `settings.updates` gradient steps.
 

@@ -24,7 +24,7 @@ def span(name: str, value: Any, least: int) -> tuple[int, int]:
     return low, whole_number(f"The most of {name}", value[1], low)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LearnerSettings:
     """What every algorithm has. docs/commands.md describes each setting."""
 
@@ -39,7 +39,7 @@ class LearnerSettings:
     max_grad_norm: float = within(0.5, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PpoSettings(LearnerSettings):
     epochs: int = within(4, 1)
     gamma: float = within(0.99, 0, 1)
@@ -50,7 +50,7 @@ class PpoSettings(LearnerSettings):
     reward_scale: float = within(1.0, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DqnSettings(LearnerSettings):
     algorithm: str = "dqn"
     updates: int = within(64, 1)
@@ -66,7 +66,7 @@ class DqnSettings(LearnerSettings):
     target_every: int = within(100, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CloningSettings(LearnerSettings):
     algorithm: str = "cloning"
     updates: int = within(64, 1)
