@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.interop.vector.infos import InfoPacker, freeze_part
@@ -48,7 +49,8 @@ class Stepper:
         self._crops: Counter[str] = Counter()
         self._write, self._mailed = desk.observations.writer(self._crops)
         self._infos, self._final_infos = InfoPacker(), InfoPacker()
-        self._views: Any = desk.rewards.data, desk.terminated.data, desk.truncated.data
+        self._write_reward = native.array_writer(desk.rewards, lambda reward: np.array(checked_reward(reward)))
+        self._flags: Any = desk.terminated.data, desk.truncated.data
         self._ended: list[int] = []  # in the last step, and not reset by the caller since
         self._latest: dict[int, Any] = {}
         self.look_up_methods()
@@ -85,7 +87,7 @@ class Stepper:
         return self._report([])
 
     def step(self, actions: Iterable[Any]) -> Report | None:
-        rewards, terminated_at, truncated_at = self._views
+        write_reward, (terminated_at, truncated_at) = self._write_reward, self._flags
         write, add_info, resets, latest = self._write, self._infos.add, self._resets, self._latest
         before, same_step = self._ended, self._desk.autoreset == "SAME_STEP"
         due = set(before) if before and self._desk.autoreset == "NEXT_STEP" else ()
@@ -100,13 +102,10 @@ class Stepper:
             for b, step, action in zip(self._columns, self._steps, actions):  # noqa: B905
                 if b in due:
                     observation, info = resets[b]()
-                    rewards[b] = 0.0
+                    write_reward(b, 0.0)
                 else:
                     observation, reward, terminated, truncated, info = step(action)
-                    try:
-                        rewards[b] = reward
-                    except (TypeError, ValueError):
-                        rewards[b] = checked_reward(reward)
+                    write_reward(b, reward)
                     if terminated or truncated:
                         if isinstance(terminated, _CONTAINERS) or isinstance(truncated, _CONTAINERS):
                             raise SchemaError(f"got the flags {terminated} and {truncated}", _STEP_FIX, "step")
