@@ -22,7 +22,7 @@ from rlbuffers.replay.intake import Columns, as_keys, as_priorities
 from rlbuffers.replay.lock import Lock, pause
 from rlbuffers.replay.memory import FileMemory, Memory
 from rlbuffers.replay.pool import Pool
-from rlbuffers.replay.selectors import Selector, Uniform
+from rlbuffers.replay.selectors import Selection, Selector, Uniform, checked, is_built_in
 from rlbuffers.replay.store import Store
 from rlbuffers.replay.waiting import Hopeless, Limits, NoRoom, reason_to_stop, seconds
 from rlbuffers.schema.field import Field, Schema, Site, Slot
@@ -74,7 +74,7 @@ class BaseTable(Source[Drawn]):
             raise ConfigError(f"selector must be one such as rb.Prioritized(), got {describe(selector)}.")
         self.schema, self.capacity = schema, whole_number("capacity", capacity)
         self._selector, self._site, self._closed = selector or Uniform(), Site(), False
-        self._first_mass = self._selector.first_mass()
+        self._first_mass, self._trusts_selector = self._selector.first_mass(), is_built_in(self._selector)
         self.timeout = None if timeout is None else seconds(timeout)
         limits = Limits(self.capacity, min_size, samples_per_insert, max_lead)
         self._limits = limits if limits.min_size or limits.rate else None
@@ -192,7 +192,7 @@ class BaseTable(Source[Drawn]):
             self._limits.check_reader(header, self._rows(), n)
         if (count := len(pool)) < selector.needs(n):
             raise self._too_few(count, n)
-        chosen = selector.select(pool, n)
+        chosen = selector.select(pool, n) if self._trusts_selector else self._select_and_check(n)
         if type(chosen) is np.ndarray:
             keys, weights, probabilities = chosen, np.empty(len(chosen), _WEIGHT), np.empty(len(chosen))
             weights.fill(1.0)
@@ -206,6 +206,17 @@ class BaseTable(Source[Drawn]):
             self._evict(header[START] + len(keys), header[END])
             header[DIRTY] = 0
         return tuple.__new__(Drawn, (data, keys, weights, probabilities))
+
+    def _select_and_check(self, n: int) -> Selection:
+        """Any other key than a drawable row's would be read as whatever lies in its slot."""
+        chosen = checked(self._selector, self._selector.select(self._pool, n), n)
+        keys = chosen[0] if isinstance(chosen, tuple) else chosen
+        if not (found := self._holds(keys, True)).all():
+            raise MissingKey(
+                f"{type(self._selector).__name__}.select returned the key {keys[~found][0]}, which is not among the "
+                "table's keys(). Turn ranks into keys with pool.keys(ranks)."
+            )
+        return chosen
 
     def _batch(self, keys: np.ndarray, room: Room | None) -> Any:
         """The rows of `keys` [n] in new arrays, or None if they fitted into `room`."""

@@ -15,6 +15,9 @@ from rlbuffers.replay.intake import Columns
 
 Room = tuple[tuple[int, ...], Columns]  # the leading shape and the arrays of a batch that may be overwritten
 
+_BESIDE_DATA = tuple(map(np.dtype, (np.int64, np.float32, np.float64)))
+_FIX = "Give what an earlier, untrimmed draw of the same size returned."
+
 
 class Drawn(NamedTuple):
     """A batch, all of it the caller's own.
@@ -55,13 +58,15 @@ class Outputs:
             columns = leaves(data)
             found = tuple(getattr(columns[0], "shape", ())[: len(lead)]) if columns else ()
             self._check_arrays(data, found)
-            self._accepted = data, found, columns
+            if _cannot_change(data):
+                self._accepted = data, found, columns
         if found != lead and (
             len(found) != len(lead) or any(a not in (b, None) for a, b in zip(lead, found, strict=True))
         ):
             raise ConfigError(f"out has the leading shape {found}, but this draw's is {lead}. {_FIX}")
-        if data is not out and any(getattr(array, "shape", None) != found[-1:] for array in out[1:]):
-            raise ConfigError(f"out's keys, weights and probabilities do not match its data. {_FIX}")
+        for array, dtype in zip(out[1:] if data is not out else (), _BESIDE_DATA, strict=False):
+            if not _fits(array, found[-1:], dtype):
+                raise ConfigError(f"out's keys, weights and probabilities do not match its data. {_FIX}")
         return found, columns
 
     def _check_arrays(self, data: Any, lead: tuple[int, ...]) -> None:
@@ -69,12 +74,21 @@ class Outputs:
         if list(given) != list(wanted):
             raise ConfigError(f"out has the arrays {list(given)}, but a draw has {list(wanted)}. {_FIX}")
         for (path, array), slot in zip(given.items(), self._slots, strict=True):
-            usable = type(array) is np.ndarray and array.flags.c_contiguous and array.flags.writeable
-            if not usable or (array.shape, array.dtype) != ((*lead, *slot.shape), slot.dtype):
+            if not _fits(array, (*lead, *slot.shape), slot.dtype):
                 raise ConfigError(
                     f"out.{path or 'data'} is {describe(array)}, but a draw needs a contiguous, writable NumPy array "
                     f"of shape {(*lead, *slot.shape)} and dtype {slot.dtype}. {_FIX}"
                 )
+        by_address = sorted((array.ctypes.data, array.nbytes, path) for path, array in given.items() if array.size)
+        for (address, size, path), (following, _, other) in itertools.pairwise(by_address):
+            if address + size > following:
+                raise ConfigError(f"out.{path} and out.{other} share memory, so one would overwrite the other. {_FIX}")
 
 
-_FIX = "Give what an earlier, untrimmed draw of the same size returned."
+def _fits(array: Any, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return type(array) is np.ndarray and array.shape == shape and array.dtype == dtype and array.flags.carray
+
+
+def _cannot_change(tree: Any) -> bool:
+    """Whether a nest will always have the same arrays, unlike a dict."""
+    return all(map(_cannot_change, tree)) if isinstance(tree, tuple) else tree is None or type(tree) is np.ndarray

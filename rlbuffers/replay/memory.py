@@ -110,7 +110,8 @@ class FileMemory(Memory):
         except (OSError, OverflowError) as error:
             if self.is_new:
                 self.path.unlink()
-            raise StorageError(f"{self.path} cannot be made {format_bytes(size)} long ({error}).") from None
+            problem = f"{self.path} cannot be made {format_bytes(size)} long: {getattr(error, 'strerror', error)}."
+            raise StorageError(f"{problem} Lower capacity, or use another disk.") from None
         if self.is_new and size > (free := shutil.disk_usage(self.path).free):
             message = f"{self.path} will grow to {format_bytes(size)}, but its disk has {format_bytes(free)} free."
             warnings.warn(message, RuntimeWarning, stacklevel=6)

@@ -184,6 +184,10 @@ class Replay(BaseTable):
 
     def _describe(self) -> tuple[Sequence[Any], Any, dict[str, Slot]]:
         added, reach = self._view.fields(self._stored), self._view.reach
+        for name, least in (("ahead", 1), ("behind", 0), ("stride", 1)):
+            whole_number(f"The {name} of {type(self._view).__name__}'s reach", getattr(reach, name), least)
+        if reach.tails not in _TAILS:
+            raise ConfigError(f"A reach's tails must be one of {list(_TAILS)}, got {reach.tails!r}.")
         if clash := added.keys() & self._stored.keys():
             raise SchemaError(f"is a field that {self._view!r} adds", "Rename yours.", clash.pop())
         least = self._stacks.size + (reach.ahead if reach.tails == "none" else 1)

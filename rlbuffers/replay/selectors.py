@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.core.errors import NotEnoughData, SchemaError, real_number
-from rlbuffers.replay.parts import Part
+from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError, real_number
+from rlbuffers.core.text import describe
+from rlbuffers.replay.parts import Part, as_flag
 from rlbuffers.replay.pool import ONE, ZERO, Pool
 
 Selection = np.ndarray | tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -71,7 +72,7 @@ class Uniform(Selector):
     adjustable = ("replace",)
 
     def __init__(self, replace: bool = True) -> None:
-        self.replace = bool(replace)
+        self.replace = as_flag("replace", replace)
 
     def needs(self, n: int) -> int:
         return 1 if self.replace else n
@@ -162,6 +163,26 @@ class Fifo(Selector):
 
     def may_draw_ahead(self, pool: Pool) -> bool:
         return False
+
+
+def is_built_in(selector: Selector) -> bool:
+    """Whether its `select` is one of this module's, which are trusted."""
+    return type(selector).select.__module__ == __name__
+
+
+def checked(selector: Selector, chosen: Any, n: int) -> Selection:
+    """What a user's `select` returned, as contiguous arrays of the right dtypes."""
+    given = chosen if isinstance(chosen, tuple) else (chosen,)
+    arrays = [np.asarray(part) for part in given]
+    sizes = range(1, n + 1) if selector.may_fall_short else (n,)
+    alike = len(arrays) in (1, 3) and all(array.shape == (arrays[0].size,) for array in arrays)
+    if not alike or arrays[0].size not in sizes or arrays[0].dtype.kind not in "iu":
+        raise ConfigError(
+            f"{type(selector).__name__}.select returned {', '.join(map(describe, given))}. For a draw of {n}, return "
+            f"integer keys [{n}], or a tuple of those, their weights and their probabilities."
+        )
+    keys, *rest = map(np.array, arrays, (np.int64, np.float32, np.float64))
+    return (keys, rest[0], rest[1]) if rest else keys
 
 
 def _to_masses(priorities: np.ndarray, alpha: float, eps: float, limit: float) -> np.ndarray:

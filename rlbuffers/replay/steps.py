@@ -41,24 +41,24 @@ class Steps:
         """[behind + ahead, n]: the keys around each of `keys` [n] in its episode, and -1 beyond it."""
         out = np.empty((behind + ahead, len(keys)), np.int64)
         if out.size:
-            self._chain.follow(self._header[START], self._header[END], out, np.ascontiguousarray(keys), behind)
+            self._chain.follow(self._header[START], self._header[END], out, _contiguous(keys), behind)
         return out
 
     def lengths(self, keys: np.ndarray) -> np.ndarray:
         """[n]: the steps of each key's episode from that key on."""
         out = np.empty(len(keys), np.int64)
-        self._chain.lengths(self._header[START], self._header[END], out, np.ascontiguousarray(keys))
+        self._chain.lengths(self._header[START], self._header[END], out, _contiguous(keys))
         return out
 
     def get(self, keys: np.ndarray) -> Any:
         """The stored fields of some steps, in new arrays."""
         data = self._stored.assemble(self._stored.allocate(keys.shape))
-        self.read(np.ascontiguousarray(keys), data)
+        self.read(keys, data)
         return data
 
     def read(self, keys: np.ndarray, data: Any) -> None:
         """Fill the stored fields of a batch."""
-        self._read_stored(keys, leaves(data))
+        self._read_stored(_contiguous(keys), leaves(data))
 
     def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: Any) -> None:
         """Fill a batch that ends with `next_observation` and `discount`, for `keys` [n]."""
@@ -119,7 +119,7 @@ class Steps:
 
     def read_successors(self, keys: np.ndarray, observations: Any) -> None:
         """Fill `observations` with what the steps led to."""
-        self._read_successors(keys, leaves(observations))
+        self._read_successors(_contiguous(keys), leaves(observations))
 
     def _read_successors(self, keys: np.ndarray, columns: Columns) -> None:
         if self._frame_readers:
@@ -165,3 +165,8 @@ class Steps:
                 read(slots[place::size].copy(), [frames])
                 target[...] = frames
         return newest
+
+
+def _contiguous(keys: np.ndarray) -> np.ndarray:
+    """A user's view may pass any slice of its keys."""
+    return np.ascontiguousarray(np.asarray(keys).astype(np.int64, casting="same_kind", copy=False))

@@ -280,3 +280,21 @@ def test_what_the_stored_steps_depend_on_cannot_be_changed():
         replay.view.gamma = 7
     replay.view.gamma, replay.beta = 0.5, 1
     assert replay.get(replay.add_episode([0, 1], [0], [0])).discount == 0.5 and replay.selector.beta == 1
+
+
+class Backwards(rb.View):
+    def fill(self, steps, keys, data):
+        steps.read(keys[::-1], data)
+
+
+def test_a_view_of_ones_own_may_pass_any_slice_of_its_keys():
+    replay = rb.Replay({"observation": rb.Array(), "action": rb.Array()}, 9, view=Backwards())
+    assert replay.get(replay.add_episode([1, 2, 3], [0, 0], [0, 0])).observation.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("reach", [rb.Reach(0), rb.Reach(behind=-1), rb.Reach(stride=1.5), rb.Reach(tails="some")])
+def test_a_reach_that_means_nothing_is_refused(reach):
+    view = Backwards()
+    view.reach = reach
+    with pytest.raises(rb.ConfigError, match="reach"):
+        rb.Replay({"observation": rb.Array(), "action": rb.Array()}, 9, view=view)

@@ -214,6 +214,63 @@ def test_a_draw_is_the_callers_own_unless_it_is_given_back():
             table.sample(8, out=wrong)
 
 
+def test_out_is_refused_where_a_draw_would_come_out_wrong():
+    table = rb.Table({"a": rb.Array(), "b": rb.Array()}, 300, seed=0)
+    table.extend({"a": np.zeros(300), "b": np.ones(300)})
+    drawn = table.sample(4)
+    with pytest.raises(rb.ConfigError, match="keys, weights and probabilities"):
+        table.sample(4, out=drawn._replace(keys=drawn.keys.astype(np.int8)))
+    with pytest.raises(rb.ConfigError, match=r"out\.a and out\.b share memory"):
+        table.sample(4, out=drawn.data._replace(b=drawn.data.a))
+    out = drawn.data._asdict()
+    for _ in range(2):
+        out["b"] = np.zeros(4, np.float32)
+        assert table.sample(4, out=out).data["b"].all()
+
+
+class Given(rb.Selector):
+    def __init__(self, chosen):
+        self.chosen = chosen
+
+    def select(self, pool, n):
+        return self.chosen
+
+
+@pytest.mark.parametrize("keys", [[5, 3], np.arange(6, dtype=np.int32)[:2:-2]])
+def test_a_selector_of_ones_own_may_return_any_integers(keys):
+    assert filled(6, 4, selector=Given(keys)).sample(2).data.x.tolist() == [5, 3]
+    drawn = filled(6, 4, selector=Given((keys, [1, 0.5], [0.1, 0.2]))).sample(2)
+    assert [array.dtype.name for array in drawn[1:]] == ["int64", "float32", "float64"]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "error"),
+    [
+        (np.array([3, 1]), rb.MissingKey),
+        (np.array([3, 6]), rb.MissingKey),
+        (np.array([3]), rb.ConfigError),
+        (np.array([3.5, 4]), rb.ConfigError),
+        ((np.array([3, 4]), np.ones(1), np.ones(2)), rb.ConfigError),
+        (None, rb.ConfigError),
+    ],
+)
+def test_a_selector_of_ones_own_cannot_draw_what_is_not_there(chosen, error):
+    with pytest.raises(error, match=r"Given\.select returned"):
+        filled(6, 4, selector=Given(chosen)).sample(2)
+
+
+@pytest.mark.parametrize("make", [lambda: rb.Uniform("false"), lambda: rb.Windows(2, pad="no")])
+def test_text_is_not_taken_for_true(make):
+    with pytest.raises(rb.ConfigError, match="True or False"):
+        make()
+
+
+def test_a_file_too_large_to_map_is_never_made(tmp_path):
+    with pytest.raises(rb.MemoryLimitError, match="Lower capacity"):
+        rb.Table(SCHEMA, 2**62, path=tmp_path / "table")
+    assert not any(tmp_path.iterdir())
+
+
 def test_out_follows_an_epochs_short_batch():
     table, drawn, seen = filled(10, selector=rb.Epochs()), None, []
     for _ in range(4):
