@@ -15,7 +15,8 @@ PROGRAM = """
 import os, sys, rlbuffers as rb
 from faults import rounds
 from faults.__main__ import main
-from rlbuffers.sampling import process, seeds
+from rlbuffers.sampling.workers import process
+from rlbuffers.sampling import seeds
 exec(sys.argv[1])
 sys.exit(main(sys.argv[2:]))
 """

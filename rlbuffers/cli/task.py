@@ -15,7 +15,7 @@ import gymnasium
 
 from rlbuffers.cli.config import Config
 from rlbuffers.core.errors import ConfigError, MissingExtraError, SchemaError
-from rlbuffers.sampling.describe import complete_schema
+from rlbuffers.sampling.schemas import complete_schema
 from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.spaces import MAXIMA
 

@@ -18,10 +18,10 @@ from rlbuffers.sampling.arguments import Options, checked_spec
 from rlbuffers.sampling.envs.factories import Factory, MakeEnv
 from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.limits import MAX_SIDE
-from rlbuffers.sampling.pool import Crew
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.sampling.workers.pool import Crew
 
 
 class RaySampler(Sampler):

@@ -20,20 +20,20 @@ from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.tree import is_module, leaves
-from rlbuffers.sampling.actor import call_module
 from rlbuffers.sampling.envs import attributes
 from rlbuffers.sampling.envs.factories import export_registry, miscounted
 from rlbuffers.sampling.envs.group import SavedEnv
 from rlbuffers.sampling.host import ORIGIN, SERVED, Command, EnvPlan
 from rlbuffers.sampling.loop import Signals, Stopped
+from rlbuffers.sampling.policy.actor import call_module
 from rlbuffers.sampling.policy.server import Server
 from rlbuffers.sampling.policy.snapshots import Snapshot
-from rlbuffers.sampling.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec, Lane, lanes_for
 from rlbuffers.sampling.state import Ahead, Filled
 from rlbuffers.sampling.vector.backlog import Backlog
 from rlbuffers.sampling.vector.source import Traits, cannot_reset_some, misfit, mixed_kinds
+from rlbuffers.sampling.workers.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.workers.restarts import Meanwhile, Restarter
 from rlbuffers.schema import Schema
 

@@ -11,9 +11,9 @@ from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.envs.factories import MakeEnv, factories_for
 from rlbuffers.sampling.host import EnvPlan
 from rlbuffers.sampling.policy.snapshots import Snapshot
-from rlbuffers.sampling.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.sampling.workers.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.workers.restarts import Restarter, is_broken, log
 from rlbuffers.schema import Schema
 

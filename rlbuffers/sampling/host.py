@@ -12,14 +12,14 @@ from typing import Any
 
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.sampling import loop
-from rlbuffers.sampling.actor import Actor, info_schema
 from rlbuffers.sampling.agents.roster import roster_of
-from rlbuffers.sampling.describe import complete_schema
 from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv, cut_sharers
 from rlbuffers.sampling.envs.quota import Quota
+from rlbuffers.sampling.policy.actor import Actor, info_schema
 from rlbuffers.sampling.policy.random_actions import explaining_sizes, random_policy
 from rlbuffers.sampling.policy.snapshots import Snapshot
+from rlbuffers.sampling.schemas import complete_schema
 from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
 from rlbuffers.sampling.spec import Lane
 from rlbuffers.sampling.vector.group import VectorGroup

@@ -29,18 +29,18 @@ from rlbuffers.sampling.arguments import (
     checked_switch,
 )
 from rlbuffers.sampling.collector import Collector, Serving
-from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import attributes
 from rlbuffers.sampling.envs.factories import Factory, MakeEnv
 from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.evaluation import Evaluation
 from rlbuffers.sampling.host import EnvPlan
 from rlbuffers.sampling.policy.snapshots import LocalPolicy, RemotePolicy, Snapshot
-from rlbuffers.sampling.pool import Crew, LocalPool, WorkerPool
+from rlbuffers.sampling.schemas import checked_schema
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.sampling.state import Filled, Resumed
 from rlbuffers.sampling.vector.source import Borrowed, cannot_reset_some, is_vector
+from rlbuffers.sampling.workers.pool import Crew, LocalPool, WorkerPool
 from rlbuffers.sampling.workers.restarts import Restarter, is_broken
 from rlbuffers.schema import Schema
 

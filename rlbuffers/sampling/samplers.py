@@ -12,9 +12,9 @@ from rlbuffers.sampling.arguments import Options, checked_spec, checked_switch
 from rlbuffers.sampling.collector import Serving
 from rlbuffers.sampling.envs.factories import MakeEnv
 from rlbuffers.sampling.limits import MAX_SIDE
-from rlbuffers.sampling.pool import Crew
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.sampling.workers.pool import Crew
 
 _CORES_WITH_ONE_TO_SPARE = 4  # from here on, a GpuSampler's caller gets a core to itself
 

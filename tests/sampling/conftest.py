@@ -3,7 +3,7 @@ from multiprocessing import resource_tracker
 
 import pytest
 
-from rlbuffers.sampling import pool
+from rlbuffers.sampling.workers import pool
 from tests.sampling.kit import holdings
 
 

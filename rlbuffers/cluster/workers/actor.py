@@ -33,9 +33,9 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling.collector import PackedEnds
 from rlbuffers.sampling.loop import Signals
 from rlbuffers.sampling.policy.snapshots import Snapshot
-from rlbuffers.sampling.pool import Crew, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import Lane
+from rlbuffers.sampling.workers.pool import Crew, WorkerPool
 from rlbuffers.schema import Array
 
 _LIVENESS = 0.1  # seconds between checks that the workers live

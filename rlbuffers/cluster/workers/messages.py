@@ -12,7 +12,7 @@ from rlbuffers.buffers.storage import Storage, samples_schema
 from rlbuffers.cluster.wire import Arrays, Wire
 from rlbuffers.core.tree import leaves, tree_map
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.worker import Failure
+from rlbuffers.sampling.workers.worker import Failure
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.field import Site
 

@@ -26,9 +26,9 @@ from rlbuffers.sampling.host import ORIGIN, Command
 from rlbuffers.sampling.loop import Signals, Stopped
 from rlbuffers.sampling.pickling import dumps
 from rlbuffers.sampling.policy.snapshots import Snapshot
-from rlbuffers.sampling.pool import Crew, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.worker import Failure
+from rlbuffers.sampling.workers.pool import Crew, WorkerPool
+from rlbuffers.sampling.workers.worker import Failure
 
 _FILLING = ("collect", "reset")  # the commands after which the caller reads a storage
 _QUIET = 1.0  # seconds without word from an actor, after which a sampler with a timeout asks whether it lives

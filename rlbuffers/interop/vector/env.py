@@ -20,8 +20,8 @@ from rlbuffers.interop.vector.infos import batch_infos
 from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.interop.vector.spaces import check_observation_mode, common_space, observation_spaces
 from rlbuffers.interop.vector.team import CLOSING, Results, Team, TeamOptions, check_options
-from rlbuffers.sampling.describe import checked_schema
 from rlbuffers.sampling.envs import attributes
+from rlbuffers.sampling.schemas import checked_schema
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site, plain_rows
 from rlbuffers.schema.space_forms import space_form

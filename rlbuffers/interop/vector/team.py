@@ -29,10 +29,10 @@ from rlbuffers.interop.vector.observations import Observations
 from rlbuffers.interop.vector.stepper import Desk, Report
 from rlbuffers.sampling import limits
 from rlbuffers.sampling.envs.factories import export_registry, factories_for
-from rlbuffers.sampling.pool import Crew, WorkerPool
 from rlbuffers.sampling.samplers import served_cpus
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.sampling.workers.pool import Crew, WorkerPool
 from rlbuffers.schema import Array
 
 _HOST = "vector"

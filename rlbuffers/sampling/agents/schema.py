@@ -10,7 +10,7 @@ import numpy as np
 
 from rlbuffers.buffers.agents import OBSERVATION, OUTCOME
 from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
-from rlbuffers.sampling.describe import PARTS, observed_schema
+from rlbuffers.sampling.schemas import PARTS, observed_schema
 from rlbuffers.schema import Array, Maybe, OneOf, Ragged, Schema
 from rlbuffers.schema.per_agent import PerAgent
 from rlbuffers.schema.spaces import check_paths, convert_space

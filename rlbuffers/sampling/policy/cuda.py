@@ -11,7 +11,7 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import is_tensor, leaves, named_leaves, tree_map
-from rlbuffers.sampling.actor import Actor, Call, call_module
+from rlbuffers.sampling.policy.actor import Actor, Call, call_module
 
 _WARM_UP_CALLS = 3  # libraries choose kernels and allocate on their first calls, which a capture forbids
 

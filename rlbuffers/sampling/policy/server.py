@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.tree import is_module, leaves
 from rlbuffers.sampling import loop
-from rlbuffers.sampling.actor import Actor, Call, info_schema
+from rlbuffers.sampling.policy.actor import Actor, Call, info_schema
 from rlbuffers.sampling.policy.snapshots import Snapshot
 from rlbuffers.sampling.spec import Lane
 

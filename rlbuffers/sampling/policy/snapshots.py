@@ -14,7 +14,7 @@ from rlbuffers.buffers.allocate import allocate
 from rlbuffers.buffers.tensors import device_of
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import is_module, is_tensor
-from rlbuffers.sampling.policy_pickling import Outliner, Packer, Rebuilder, ToWorkers, clone, raw_bytes
+from rlbuffers.sampling.policy.pickling import Outliner, Packer, Rebuilder, ToWorkers, clone, raw_bytes
 from rlbuffers.schema import Array
 
 _INLINE_BYTES = 1 << 16  # a larger policy goes through shared memory instead of each worker's pipe

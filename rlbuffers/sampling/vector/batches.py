@@ -12,8 +12,8 @@ import numpy as np
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import leaves, merge_axes
-from rlbuffers.sampling.actor import batch_writer
 from rlbuffers.sampling.envs.group import Observe
+from rlbuffers.sampling.policy.actor import batch_writer
 from rlbuffers.sampling.vector.block import Block
 from rlbuffers.sampling.vector.infos import final_info, info_row, truncation_watch
 from rlbuffers.schema import Array, Field, as_field

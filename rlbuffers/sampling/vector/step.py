@@ -15,10 +15,10 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
-from rlbuffers.sampling.actor import batch_writer
 from rlbuffers.sampling.envs.group import Observe, forgetters, rememberer
 from rlbuffers.sampling.envs.results import REWARD, STORED_REWARD
 from rlbuffers.sampling.loop import Phase
+from rlbuffers.sampling.policy.actor import batch_writer
 from rlbuffers.sampling.vector.batches import Observations, action_reader, info_writer
 from rlbuffers.sampling.vector.block import Block, blame_block
 from rlbuffers.sampling.vector.source import Mode

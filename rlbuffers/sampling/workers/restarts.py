@@ -12,8 +12,8 @@ from rlbuffers.buffers.rollout import Restart
 from rlbuffers.core.errors import WorkerError
 from rlbuffers.sampling.host import Command
 from rlbuffers.sampling.loop import Stopped
-from rlbuffers.sampling.pool import LocalPool, WorkerPool
 from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.workers.pool import LocalPool, WorkerPool
 
 log = logging.getLogger("rlbuffers")
 

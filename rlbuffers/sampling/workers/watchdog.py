@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rlbuffers.sampling.process import WorkerProcess
+from rlbuffers.sampling.workers.process import WorkerProcess
 from rlbuffers.sampling.workers.pulse import Activity, Reading
 
 # Starting Python, loading a policy or copying an environment may take far longer than a step.

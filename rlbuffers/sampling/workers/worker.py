@@ -14,10 +14,10 @@ import numpy as np
 
 from rlbuffers.core.errors import RLBuffersError, SchemaError, WorkerError
 from rlbuffers.sampling.pickling import Parcel, ReplyPickler, dumps
-from rlbuffers.sampling.pipes import linger
 from rlbuffers.sampling.seeds import ProcessSeeder
 from rlbuffers.sampling.station import Station
 from rlbuffers.sampling.workers import lifetime
+from rlbuffers.sampling.workers.pipes import linger
 from rlbuffers.sampling.workers.pulse import Activity, Pulse
 
 EXIT = b""

@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.errors import WorkerError
-from rlbuffers.sampling import worker
 from rlbuffers.sampling.pickling import Parcel
-from rlbuffers.sampling.workers import offspring
+from rlbuffers.sampling.workers import offspring, worker
 from rlbuffers.sampling.workers.lifetime import STACK_SIGNAL
 from rlbuffers.sampling.workers.pulse import Activity, Reading
 

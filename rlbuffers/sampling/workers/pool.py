@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 
 from rlbuffers.buffers.allocate import allocate
 from rlbuffers.core.errors import ConfigError, SchemaError, WorkerError
-from rlbuffers.sampling import process
 from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.host import Command
 from rlbuffers.sampling.loop import Stopped
 from rlbuffers.sampling.pickling import Parcel, dumps
-from rlbuffers.sampling.pipes import readable
-from rlbuffers.sampling.process import WorkerProcess
 from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.station import Station
-from rlbuffers.sampling.worker import FAILED, Failure, Setup
+from rlbuffers.sampling.workers import process
 from rlbuffers.sampling.workers.balance import Balancer
+from rlbuffers.sampling.workers.pipes import readable
+from rlbuffers.sampling.workers.process import WorkerProcess
 from rlbuffers.sampling.workers.pulse import PULSE_WIDTH, Pulse
 from rlbuffers.sampling.workers.watchdog import Watchdog
+from rlbuffers.sampling.workers.worker import FAILED, Failure, Setup
 from rlbuffers.schema import Array
 
 _LIVENESS = 0.1  # seconds between checks that workers live: another process may hold a dead one's pipe open
