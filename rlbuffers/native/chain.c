@@ -263,6 +263,10 @@ static inline int may_move(const Walk *walk, int64_t gap, int64_t end) {
     return walk->key >= 0 && gap > 0 && walk->key + gap < end;
 }
 
+static ALWAYS_INLINE void prefetch_link(const Link *links, const Walk *walk, int64_t gap, int64_t end, int64_t size) {
+    if (may_move(walk, gap, end)) PREFETCH(links + slot_after(walk->slot, gap, size));
+}
+
 /* Move `gap` keys on, or end the walk with the key -1. */
 static inline void advance(Walk *walk, int64_t gap, int64_t end, int64_t capacity) {
     if (may_move(walk, gap, end))
@@ -282,7 +286,7 @@ static void follow_ahead(Chain *c, int64_t *out, Py_ssize_t rows, Py_ssize_t n) 
         for (Py_ssize_t i = 0; i < count; i++) {
             int64_t key = inside(c, out[i]) ? out[i] : -1, slot = key < 0 ? 0 : ring_slot(&c->ring, key);
             walks[i] = (Walk){key, slot, links[slot].next, 1};
-            if (may_move(&walks[i], walks[i].gap, end)) PREFETCH(links + slot_after(slot, walks[i].gap, capacity));
+            prefetch_link(links, &walks[i], walks[i].gap, end, capacity);
         }
         for (Py_ssize_t row = 1; row < rows; row += 2)
             for (Py_ssize_t i = 0; i < count; i++) {
@@ -295,8 +299,9 @@ static void follow_ahead(Chain *c, int64_t *out, Py_ssize_t rows, Py_ssize_t n) 
                 if (row + 1 == rows) continue;
                 advance(&walk, links[walk.slot].next, end, capacity);
                 out[(row + 1) * n + i] = walk.key;
+                prefetch_link(links, &walk, walk.gap, end, capacity);
                 if (!walk.steady) PREFETCH(links + walk.slot);
-                if (may_move(&walk, walk.gap, end)) PREFETCH(links + slot_after(walk.slot, walk.gap, capacity));
+                else if (row + 4 < rows) prefetch_link(links, &walk, 3 * walk.gap, end, capacity);
                 walks[i] = walk;
             }
     }

@@ -2,9 +2,9 @@
 #include "kernels.h"
 
 #define LINE 64
-#define BLOCK 16           /* records that are copied together, one field at a time */
-#define AHEAD 2            /* blocks on their way from memory meanwhile */
-#define QUEUE 4            /* room for those, as a power of two */
+#define BLOCK 8            /* records that are copied together, one field at a time */
+#define AHEAD 4            /* blocks on their way from memory meanwhile */
+#define QUEUE 8            /* room for those, as a power of two */
 #define TILE 64            /* rows of time in a tile */
 #define PREFETCHED 512     /* bytes of each; the hardware follows a longer one by itself */
 #define WORTH_THE_GIL 16384 /* bytes; for less, taking the GIL back can cost more than the copy */
