@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import marshal
 import sys
-import threading
 import time
 import uuid
 from collections import Counter
@@ -20,11 +19,12 @@ from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.tree import is_module, leaves
+from rlbuffers.sampling.background import Job
 from rlbuffers.sampling.envs import attributes
 from rlbuffers.sampling.envs.factories import export_registry, miscounted
 from rlbuffers.sampling.envs.group import SavedEnv
 from rlbuffers.sampling.host import ORIGIN, SERVED, Command, EnvPlan
-from rlbuffers.sampling.loop import Signals, Stopped
+from rlbuffers.sampling.loop import Signals
 from rlbuffers.sampling.policy.actor import call_module
 from rlbuffers.sampling.policy.server import Server
 from rlbuffers.sampling.policy.snapshots import Snapshot
@@ -64,6 +64,8 @@ class PackedEnds:
 
 
 class Collector:
+    """Its hosts go by `name` in the pool, so that an evaluation's can exist beside the training ones."""
+
     def __init__(
         self,
         pool: LocalPool | WorkerPool,
@@ -361,7 +363,7 @@ class Collector:
             self._restarter.stopped = True
         self._signals.halt()
         if self._job is not None:
-            self._job.abandon()
+            self._job.abandon(_STOPPING)
         if self._server:
             self._server.close()
         self._storages, self._job, self._server, self._order, self._backlog = [], None, None, None, None
@@ -393,31 +395,3 @@ class Collector:
         if own_part:
             own_part()
         return self._pool.gather(patient=harmless)
-
-
-class Job(threading.Thread):
-    """A rollout in the background."""
-
-    def __init__(self, fill: Callable[[], Filled]) -> None:
-        super().__init__(name="rlbuffers-stream", daemon=True)
-        self._fill: Any = fill
-        self._outcome: Any = None
-        self.start()
-
-    def run(self) -> None:
-        try:
-            self._outcome = self._fill()
-        except BaseException as error:
-            self._outcome = error
-        self._fill = None
-
-    def abandon(self) -> None:
-        if self is not threading.current_thread():  # the garbage collector may close a sampler from any thread
-            self.join(_STOPPING)
-        self._outcome = Stopped()  # a traceback would keep the rollout's memory, in a cycle through this job
-
-    def result(self) -> Filled:
-        self.join()
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        return self._outcome

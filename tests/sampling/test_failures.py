@@ -108,6 +108,14 @@ def test_an_interrupted_call_never_answers_a_later_one(kind):
             sampler.get_attr("length")
 
 
+def test_ctrl_c_in_a_forks_hook_is_not_lost():
+    armed = [signal.SIGINT]  # a hook cannot be removed, so it fires once
+    os.register_at_fork(after_in_parent=lambda: armed and signal.raise_signal(armed.pop()))
+    with pytest.raises(KeyboardInterrupt):
+        build("cpu2").close()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 @every_sampler
 @pytest.mark.parametrize("forgotten", [False, True])
 def test_ending_closes_everything_at_once(kind, forgotten, tmp_path):

@@ -1,4 +1,4 @@
-"""One half of the loop: calling the policy on some columns, and storing its answer."""
+"""Calling the policy on some columns, and storing its answer."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ from rlbuffers.schema.record import Record
 
 Call = Callable[[int], Any]  # from a step's number to the policy's answer
 BatchWriter = Callable[[int, Any], None]
+
+# Bytes. One writer for all steps spares a call, but would put longer ones past the cache, just before they are read.
+_SHORT_STEP = 4096
 
 
 class Actor:
@@ -146,6 +149,8 @@ def batch_writer(field: Field, node: Any, count: int, site: Site) -> BatchWriter
             field.assign(fitted := np.empty_like(node[0]), count, batch, site)
             return fitted
 
+        if node.flags.c_contiguous and node[:1].nbytes < _SHORT_STEP:
+            return native.array_writer(node, fit)
         # A step's columns are contiguous, so each step is the one row of a writer of its own.
         steps = [native.array_writer(step[None], fit) for step in node]
         return lambda t, batch: steps[t](0, batch)

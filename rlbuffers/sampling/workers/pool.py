@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import multiprocessing
 import pickle
@@ -21,6 +22,7 @@ from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.station import Station
 from rlbuffers.sampling.workers import process
 from rlbuffers.sampling.workers.balance import Balancer
+from rlbuffers.sampling.workers.interrupts import deferring_ctrl_c
 from rlbuffers.sampling.workers.pipes import readable
 from rlbuffers.sampling.workers.process import WorkerProcess
 from rlbuffers.sampling.workers.pulse import PULSE_WIDTH, Pulse
@@ -99,7 +101,8 @@ class WorkerPool:
 
     def start(self, index: int, seeds: Seeds) -> None:
         """Start a worker, for the first time or in place of one that was retired."""
-        with self._lock:
+        # The other start methods may pickle or wait for long, and Ctrl-C must be able to end that.
+        with self._lock, deferring_ctrl_c() if self._crew.start_method == "fork" else contextlib.nullcontext():
             if self._closed:
                 raise Stopped
             setup = Setup(index, seeds.process(index), self._crew.cpus[index], self._watched)
