@@ -127,6 +127,13 @@ def _strides(slot: Slot) -> tuple[int, ...]:
     return tuple(math.prod(slot.shape[axis:]) * slot.dtype.itemsize for axis in range(len(slot.shape) + 1))
 
 
+def row_priority(priority: Any, priorities: Any) -> Any:
+    """`Table.add` takes its priority under the name that the other writes use, too."""
+    if priority is not None and priorities is not None:
+        raise ConfigError("add got both priority and priorities, which are the same. Give one of them.")
+    return priorities if priority is None else priority
+
+
 def as_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Contiguous floats: one for each of the rows of `shape`, or a single one for all."""
     if type(priorities) is np.ndarray and priorities.shape == shape and priorities.dtype in (_DOUBLE, _SINGLE):

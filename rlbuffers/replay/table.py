@@ -12,7 +12,7 @@ from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.header import DIRTY, END, INSERTED, START
-from rlbuffers.replay.intake import Columns, Intake
+from rlbuffers.replay.intake import Columns, Intake, row_priority
 from rlbuffers.replay.waiting import NoRoom
 from rlbuffers.schema.field import Field, Site, Slot
 from rlbuffers.schema.record import as_field
@@ -43,7 +43,7 @@ class Table(BaseTable):
 
     def add(self, row: Any, priority: Any = None, *, priorities: Any = None, timeout: float | None = None) -> int:
         """Store one row, and return its key."""
-        masses = self._masses(priorities if priority is None else priority, (1,))
+        masses = self._masses(row_priority(priority, priorities), (1,))
         return int(self._patiently(timeout, self._insert, self._intake.row(row), 1, masses)[0])
 
     def extend(self, rows: Any, priorities: Any = None, *, timeout: float | None = None) -> np.ndarray:

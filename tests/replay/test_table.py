@@ -350,3 +350,13 @@ def test_crops_are_counted():
     table = rb.Table({"r": rb.Ragged((2,), overflow="crop")}, 5)
     table.extend({"r": [[1, 2, 3], [1]]})
     assert table.stats()["crops"] == {"r": 1}
+
+
+def test_add_takes_its_priority_under_either_name_but_not_both():
+    table = rb.Table(rb.Array(), 4, selector=rb.Prioritized(alpha=1, eps=0), seed=0)
+    table.add(0.0, priority=1)
+    table.add(1.0, priorities=3)
+    with pytest.raises(rb.ConfigError, match="both priority and priorities"):
+        table.add(2.0, 1, priorities=3)
+    drawn = table.sample(50)
+    assert len(table) == 2 and dict(zip(drawn.keys, drawn.probabilities, strict=True)) == {0: 0.25, 1: 0.75}

@@ -21,7 +21,7 @@ from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.drawn import Drawn, Outputs
 from rlbuffers.replay.feeding import Source
-from rlbuffers.replay.intake import Columns, Intake, as_keys, as_priorities
+from rlbuffers.replay.intake import Columns, Intake, as_keys, as_priorities, row_priority
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.selectors import Selector
 from rlbuffers.replay.stacks import Stacks
@@ -204,7 +204,7 @@ class ServedTable(Client):
 
     def add(self, row: Any, priority: Any = None, *, priorities: Any = None, timeout: float | None = None) -> int:
         """Store one row, and return its key. Each call crosses the network, so prefer `extend`."""
-        return int(self._insert(self._intake.row(row), 1, priorities if priority is None else priority, timeout)[0])
+        return int(self._insert(self._intake.row(row), 1, row_priority(priority, priorities), timeout)[0])
 
     def extend(self, rows: Any, priorities: Any = None, *, timeout: float | None = None) -> np.ndarray:
         """Store a list of rows, or a batch with one leading axis, and return their keys."""
