@@ -1,4 +1,4 @@
-/* The episodes that end and start in one step of a vector environment. The twin documents the arguments. */
+/* The episodes that end and start in one step of some columns. The twin documents the arguments. */
 #include "kernels.h"
 
 typedef struct {

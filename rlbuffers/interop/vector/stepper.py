@@ -123,7 +123,7 @@ class Stepper:
                         waiting[b] = info.copy()
                     else:
                         add_info(b, info)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             with blame(b):
                 explain_step_result(error)
                 raise

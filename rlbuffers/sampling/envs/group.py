@@ -59,7 +59,7 @@ class EnvGroup:
         self._pulse = pulse
         self._steppers: list[Any] = [None] * len(columns)
         self._totals = np.zeros(len(columns))
-        self._starts = [0] * len(columns)  # the step of the current rollout at which each episode began
+        self._starts = np.zeros(len(columns), np.int64)  # the step of the current rollout at which each episode began
         self._staggers = [0] * len(columns)
         self._cut: set[int] = set()
         self._peeked: list[Any] = []
@@ -108,7 +108,8 @@ class EnvGroup:
             except NotCopyable as error:
                 data, problem = None, str(error)
             own = [np.array(leaf[column]) for leaf in inputs]
-            saved[column] = SavedEnv(data, problem, own, -self._starts[i], float(self._totals[i]), self._staggers[i])
+            length, total_reward = -int(self._starts[i]), float(self._totals[i])
+            saved[column] = SavedEnv(data, problem, own, length, total_reward, self._staggers[i])
         return saved
 
     def load(self, origin: Storage, saved: Mapping[int, SavedEnv]) -> dict[int, str]:
@@ -188,21 +189,17 @@ class EnvGroup:
         write_reward = native.array_writer(rewards, lambda reward: np.array(checked_reward(reward)))
         tally = native.step_tally(rewards, self._totals, rows.reward.reshape(-1), carry.key[columns], int(KEY_STRIDE))
         remember = rememberer(storage)
-        keep_state = native.row_copier(leaves(storage.finals["state"]), leaves(merge_axes(rows.state)))
-        forget_step, forget_state = forgetters(storage)
+        turn_over: Any = turnover(storage, self.columns, (self._totals, self._starts, self.ends), kept=["state"])
         write_terminated = native.array_writer(rows.terminated.reshape(-1), partial(checked_flag, "terminated"))
         write_truncated = native.array_writer(rows.truncated.reshape(-1), partial(checked_flag, "truncated"))
-        first_at = rows.first.reshape(-1).data
-        observe, ends = self.observe, self.ends
+        observe, cut = self.observe, self._cut
+        ends: list[Any] = self.ends
         resetters = [self._pulse.marking(env.reset, Activity.RESET, start + i) for i, env in enumerate(self.envs)]
-        starts, cut, first_slot = self._starts, self._cut, start * storage.T
-        total_at: Any = self._totals.data
-        places, stateful = range(count), bool(leaves(rows.state))
+        places, first_slot = range(count), start * storage.T
 
         def step(t: int) -> None:
-            ended: list[int] = []
-            base, slot, i = t * B + start, first_slot + len(ends), 0
-            actions, following, after = read_actions(t), base + B, t + 1
+            slot = first_free = first_slot + len(ends)
+            actions, base, following, i = read_actions(t), t * B + start, (t + 1) * B + start, 0
             try:
                 # The range comes first and ends the loop: an array's iterator ends by raising an IndexError.
                 for i, env_step, action in zip(places, self._steppers, actions):  # noqa: B905
@@ -213,12 +210,12 @@ class EnvGroup:
                     if observe is not None:
                         observation = observe(observation, info)
                     if terminated or truncated:
-                        write_final(slot + len(ended), observation)  # before the reset may reuse its memory
+                        write_final(slot, observation)  # before the reset may reuse its memory
+                        slot += 1
                         if terminated:
                             write_terminated(base + i, terminated)
                         if truncated:
                             write_truncated(base + i, truncated)
-                        ended.append(i)
                         observation, info = resetters[i]()
                         if observe is not None:
                             observation = observe(observation, info)
@@ -230,16 +227,12 @@ class EnvGroup:
                     explain_step_result(error)
                     raise
             remember(start, base, count)
-            for i in ended:
-                ends.append((t, start + i, slot, after - starts[i], total_at[i], i not in cut))
-                total_at[i], starts[i], first_at[following + i] = 0.0, after, True
-                forget_step(start + i, 0, 1)
-                if stateful:
-                    keep_state(slot, following + i, 1)
-                    forget_state(following + i, 0, 1)
-                slot += 1
-            if cut:
-                cut.clear()
+            if slot > first_free:
+                ended = turn_over(t)
+                if cut:
+                    for place in range(-len(ended), 0):
+                        ends[place] = (*ends[place][:-1], ended[place] not in cut)
+                    cut.clear()
 
         return step
 
@@ -247,7 +240,7 @@ class EnvGroup:
         """The episodes that ended in the rollout just made."""
         ends = self.ends[:]
         self.ends.clear()
-        self._starts[:] = [start - T for start in self._starts]
+        self._starts -= T
         return ends
 
     def each(self, function: Callable[[Any, Any], Any]) -> dict[int, Any]:
@@ -299,6 +292,26 @@ def forgetters(storage: Storage) -> tuple[native.Copier, native.Copier]:
     return (
         native.row_copier(leaves(previous), leaves([storage.blanks["action"], np.zeros(1, np.float32)])),
         native.row_copier(leaves(merge_axes(storage.rows.state)), leaves(storage.blanks["state"])),
+    )
+
+
+def turnover(
+    storage: Storage,
+    columns: range,
+    episodes: tuple[np.ndarray, np.ndarray, list[End]],
+    kept: Sequence[str],
+    resetting: np.ndarray | None = None,
+) -> Callable[[int], list[int] | None]:
+    """`native.episode_turnover` for some columns. At an end, the `kept` fields of the next row go to the finals."""
+    rows, finals = storage.rows, leaves([storage.finals[name] for name in kept])
+    keep = native.row_copier(finals, leaves([merge_axes(rows[name]) for name in kept])) if finals else None
+    forget_step, forget_state = forgetters(storage)
+    return native.episode_turnover(
+        (rows.terminated, rows.truncated, rows.first),
+        columns.start,
+        episodes,
+        (keep, forget_step, forget_state if leaves(rows.state) else None),
+        (resetting, storage.carry.key[columns.start : columns.stop], int(KEY_STRIDE)),
     )
 
 

@@ -14,8 +14,7 @@ from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import leaves, merge_axes
-from rlbuffers.sampling.envs.group import Observe, forgetters, rememberer
+from rlbuffers.sampling.envs.group import Observe, rememberer, turnover
 from rlbuffers.sampling.envs.results import REWARD, STORED_REWARD
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.policy.actor import batch_writer
@@ -117,21 +116,12 @@ def compile_step(
 
 
 def _compile_turnover(block: Block, storage: Storage) -> Callable[[int], list[int] | None]:
-    """`native.episode_turnover` for a block. Where columns lag, the backlog takes the final rows from the rollout."""
-    source, rows, lagging = block.source, storage.rows, block.source.mode is Mode.NEXT_STEP
+    source, episodes = block.source, (block.totals, block.starts, block.ends)
+    if source.mode is Mode.NEXT_STEP:  # the backlog takes the final rows from the rollout
+        return turnover(storage, block.columns, episodes, (), block.resetting)
     # In same-step mode the next row is already the new episode's, unless a stagger made the end.
     kept = ("state",) if source.mode is Mode.SAME_STEP and not source.resets_partially else ("observation", "state")
-    finals = [] if lagging else leaves([storage.finals[name] for name in kept])
-    keep = native.row_copier(finals, leaves([merge_axes(rows[name]) for name in kept])) if finals else None
-    forget_step, forget_state = forgetters(storage)
-    keys = storage.carry.key[block.columns.start : block.columns.stop]
-    return native.episode_turnover(
-        (rows.terminated, rows.truncated, rows.first),
-        block.columns.start,
-        (block.totals, block.starts, block.ends),
-        (keep, forget_step, forget_state if leaves(rows.state) else None),
-        (block.resetting if lagging else None, keys, int(KEY_STRIDE)),
-    )
+    return turnover(storage, block.columns, episodes, kept)
 
 
 def _not_next_step() -> ConfigError:
