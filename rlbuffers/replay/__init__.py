@@ -6,7 +6,7 @@ What users make:
     sequences                   the buffer with no schema, which stands apart; `growing` is its storage
 
 A write, in order:
-    intake, arrivals            check the caller's values, and turn them into columns
+    intake, arrivals            check the caller's values, and turn them into columns; `autoreset` warns of a mistake
     stacks, streams, appender   a Replay's frames, its open episodes, and the linking of new steps
     store, runs                 the ring of records, and the ring of packed bytes
 

@@ -13,14 +13,16 @@ from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
+from rlbuffers.replay.autoreset import AutoresetWatch
 from rlbuffers.replay.intake import Columns, Intake
 from rlbuffers.replay.stacks import Stacks
 from rlbuffers.replay.steps import FIRST, TERMINATED, TRUNCATED
 from rlbuffers.schema.arrays import Array
-from rlbuffers.schema.field import Schema, Site
-from rlbuffers.schema.record import as_field
+from rlbuffers.schema.field import Field, Schema, Site
+from rlbuffers.schema.record import Record, as_field
 
 FLAGS = ("terminated", "truncated", "first")
+_INFOS = ("env_info", "policy_info")
 _RESERVED = ("next_observation", "source", "priorities", "timeout")
 
 
@@ -56,7 +58,7 @@ class Arrivals:
     """Each method refuses what does not fit, and copies only what it must."""
 
     def __init__(self, schema: dict[str, Schema], stacks: Stacks, site: Site) -> None:
-        self._stacks = stacks
+        self._stacks, self._watch = stacks, AutoresetWatch()
         self._intakes = {name: Intake(as_field(part, name), site.child(name)) for name, part in schema.items()}
         self._observation = self._intakes.pop("observation")
         self._successor = Intake(self._observation.field, site.child("next_observation"))
@@ -67,13 +69,18 @@ class Arrivals:
     def vector_step(self, observation: Any, successor: Any, fields: dict[str, Any]) -> Arrival:
         count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
         observations = self._observation.columns(observation, count)
-        return self._arrival(1, count, observations, self._successor.columns(successor, count), fields)
+        arrival = self._arrival(1, count, observations, self._successor.columns(successor, count), fields)
+        if self._watch.active:
+            self._watch.see(observations, arrival.successors, arrival.steps[TERMINATED] | arrival.steps[TRUNCATED])
+        return arrival
 
     def rollout(self, rollout: Any, extra: dict[str, Any]) -> Arrival:
         samples = rollout.samples
         T, B = samples.reward.shape
         fields = {
-            name: merge_axes(samples[name]) for name in self._intakes if name in samples and name not in self._empty
+            name: merge_axes(_declared(samples[name], intake.field) if name in _INFOS else samples[name])
+            for name, intake in self._intakes.items()
+            if name in samples and name not in self._empty
         }
         for name, value in extra.items():
             if any(tuple(getattr(leaf, "shape", ())[:2]) != (T, B) for leaf in leaves(value)):
@@ -146,6 +153,14 @@ class Arrivals:
             steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
             starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
         return Arrival(T, B, observations, successors, steps, starts)
+
+
+def _declared(node: Any, field: Field) -> Any:
+    """A rollout's info, less the keys that `field` lacks. Any that it needs and misses are reported later."""
+    if not (isinstance(field, Record) and isinstance(node, NamedArrayTuple)) or field.positional:
+        return node
+    members = zip(field.keys, field.names, field.fields, strict=True)
+    return {key: _declared(node[name], member) for key, name, member in members if name in node}
 
 
 def _as_columns(rows: Any) -> Mapping[str, Any]:
