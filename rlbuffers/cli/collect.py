@@ -12,7 +12,7 @@ from rlbuffers.cli.config import Config
 from rlbuffers.cli.display import say
 from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.stopping import Stop
-from rlbuffers.cli.task import Task, import_callable, load_task
+from rlbuffers.cli.task import Task, import_callable, load_task, refuse_agents
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import format_bytes
@@ -29,6 +29,7 @@ from rlbuffers.sampling.spec import BatchSpec
 def run(config: Config, steps: int, out: str, format: str = "replay", policy: str | None = None) -> None:
     with Stop(), DatasetFolder(out) as folder, progress_bar() as report:
         task = load_task(config)
+        refuse_agents(config, task, "collect")  # a Recording would not mark the agents of an episode that it cuts
         spaces = {"observation": task.observation_space, "action": task.action_space}
         minari = MinariWriter(task.schema, spaces, _env_spec(task)) if format == "minari" else None
         crops: Counter[str] = Counter()
@@ -64,7 +65,8 @@ def _policy(task: Task, name: str | None) -> Any:
 
 def _open_sampler(config: Config, task: Task, policy: Any, steps: int) -> Sampler:
     """Never staggered or restarted, since either would cut episodes short."""
-    chosen, width = replace(config.sampler, stagger=0, on_failure="raise"), min(config.batch.B, steps)
+    chosen = replace(config.sampler, stagger=0, on_failure="raise")
+    width = min(config.batch.B, -(-steps // task.width) * task.width)
     spec = BatchSpec(min(config.batch.T, -(-steps // width)), width)
     schema = {name: task.schema[name] for name in ("observation", "action", "env_info")}
     return open_sampler(chosen, task, policy, spec, schema)
@@ -72,6 +74,8 @@ def _open_sampler(config: Config, task: Task, policy: Any, steps: int) -> Sample
 
 def _env_spec(task: Task) -> str | None:
     """What Minari's `recover_environment` needs, where Gymnasium can put it in JSON."""
+    if task.vector:  # its spec does not make one of its columns
+        return None
     env = task.make_env()
     try:
         with contextlib.suppress(AttributeError, TypeError, ValueError):

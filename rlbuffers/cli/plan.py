@@ -43,18 +43,23 @@ def run(config: Config) -> None:
         say("It does not fit: lower batch.T, batch.B or the maxima.")
 
     rows = _PROBE_BYTES // nbytes(row)
-    if not rows:
-        say(f"No probe: a single step takes {format_bytes(nbytes(row))}.")
+    if rows < task.width:
+        say(f"No probe: a single step takes {format_bytes(task.width * nbytes(row))}.")
         return
-    spec = BatchSpec(min(max(rows // _PROBE_ENVS, 1), _PROBE_STEPS), min(rows, _PROBE_ENVS))
-    _show_padding(*_probe(config, task, spec), spec, sizes)
+    columns = task.width if task.vector else min(rows, _PROBE_ENVS)
+    spec = BatchSpec(min(rows // columns, _PROBE_STEPS), columns)
+    samples, crops = _probe(config, task, spec)
+    acting: Any = samples.observation.mask if task.has_agents else ...
+    _show_padding(samples, acting, crops, spec, sizes)
+    if task.has_agents:
+        say(f"Agents act in {acting.mean():.0%} of their slots. Only fields that vary count idle ones as padding.")
 
 
-def _show_padding(samples: Any, crops: Counter[str], spec: BatchSpec, sizes: dict[str, int]) -> None:
-    """`sizes` has the bytes of each of a rollout's arrays, by path."""
+def _show_padding(samples: Any, real: Any, crops: Counter[str], spec: BatchSpec, sizes: dict[str, int]) -> None:
+    """`sizes` has the bytes of each of a rollout's arrays, by path. `real` picks the rows whose lengths count."""
     report: list[tuple[str, ...]] = [("field", "maximum", "longest", "mean", "padding")]
     padding = 0.0
-    for path, padded, lengths, shares in _varying(samples):
+    for path, padded, lengths, shares in _varying(samples, real=real):
         padding += sum(sizes[leaf] * share for leaf, share in shares.items())
         seen = lengths if len(lengths) else np.zeros((1, len(padded.axes)), int)
         columns = padded.widths, seen.max(0), seen.mean(0).round(1)

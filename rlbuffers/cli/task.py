@@ -15,7 +15,12 @@ import gymnasium
 
 from rlbuffers.cli.config import Config
 from rlbuffers.core.errors import ConfigError, MissingExtraError, SchemaError
+from rlbuffers.sampling.agents.roster import Roster, is_multi_agent
+from rlbuffers.sampling.agents.schema import has_agents
 from rlbuffers.sampling.schemas import complete_schema
+from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.vector.infos import info_row
+from rlbuffers.sampling.vector.source import Traits, VectorSource, is_vector
 from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.spaces import MAXIMA
 
@@ -26,11 +31,21 @@ class Task:
     observe: Callable[[Any, Any], Any] | None
     schema: dict[str, Schema]
     observation_space: Any  # None where `observe` stores something else
-    action_space: Any
+    action_space: Any  # of one column; both spaces are None where there are agents
+    vector: Traits | None  # where `make_env` gives a vector environment
+
+    @property
+    def width(self) -> int:
+        """The columns that one call of `make_env` fills."""
+        return self.vector.width if self.vector else 1
+
+    @property
+    def has_agents(self) -> bool:
+        return has_agents(self.schema)
 
     def random_policy(self) -> Any:
         """One that takes only legal actions on the graph tasks, and otherwise None: a sampler's own random one."""
-        if type(self.schema["observation"]) is Array:  # which spares importing torch
+        if type(self.schema["observation"]) is Array or self.has_agents:  # which spares importing torch
             return None
         from rlbuffers.recipes.matching import make_agent
 
@@ -56,16 +71,66 @@ def load_task(config: Config) -> Task:
         raise ConfigError(f"env.id: {name!r} returned a {type(env).__name__}, which has no reset and step.")
     with contextlib.ExitStack() as stack:
         stack.callback(getattr(env, "close", lambda: None))
+        env = _adapted(env, config)
         try:
-            first = observe and (lambda: observe(*env.reset(seed=config.sampler.seed)))
-            schema = complete_schema(config.schema.declared(), config.schema.maxima(), env, first)
+            schema = _schema(env, config, observe)
         except SchemaError as error:
+            if error.path == "max_agents":
+                raise ConfigError(f"env.id: {name!r} has no possible_agents. List every agent there.") from None
             if error.path in MAXIMA:
                 raise ConfigError(f"schema.{error}") from None
             missing = [key for key in MAXIMA if key in error.problem] or [error.path.partition(".")[0]]
             raise ConfigError(f"{error.path}: {error.problem}. Set schema.{missing[0]}.") from None
         observation_space = None if observe else getattr(env, "observation_space", None)
-        return Task(partial(factory, **kwargs), observe, schema, observation_space, getattr(env, "action_space", None))
+        action_space = None if isinstance(env, Roster) else getattr(env, "action_space", None)
+        vector = env.traits if isinstance(env, VectorSource) else None
+        return Task(partial(factory, **kwargs), observe, schema, observation_space, action_space, vector)
+
+
+def refuse_agents(config: Config, task: Task, command: str) -> None:
+    if task.has_agents:
+        raise ConfigError(
+            f"env.id: {config.env.id!r} gives a PettingZoo environment, which {command} does not take. "
+            "Give it to a sampler in Python, as docs/multi-agent.md shows."
+        )
+
+
+def _adapted(env: Any, config: Config) -> Any:
+    """The environment as a sampler holds it."""
+    name, B = config.env.id, config.batch.B
+    try:
+        if not is_vector(env):
+            return Roster(env) if is_multi_agent(env) else env
+        source = VectorSource(env)
+    except ConfigError as error:
+        raise ConfigError(f"env.id: {str(error).replace('make_env', repr(name))}") from None
+    if B % source.width:
+        raise ConfigError(
+            f"env.id: {name!r} gives a vector environment of {source.width}, but batch.B is {B}. "
+            f"Set batch.B to {source.width} or a multiple of it."
+        )
+    if source.traits.fixed_seeds and source.width != B:
+        raise ConfigError(
+            f"env.id: {name!r} gives an EnvPool of {source.width}, and several would have the same seeds. "
+            f"Set batch.B to {source.width}, or make a pool of {B}."
+        )
+    return source
+
+
+def _schema(env: Any, config: Config, observe: Callable[[Any, Any], Any] | None) -> dict[str, Schema]:
+    given, maxima, seed = config.schema.declared(), config.schema.maxima(), config.sampler.seed
+    if isinstance(env, Roster):
+        return env.describe(given, maxima, observe, seed)
+    first = None if observe is None else lambda: observe(*_first(env, seed))
+    return complete_schema(given, maxima, env, first)
+
+
+def _first(env: Any, seed: int) -> Any:
+    """One column's observation and info after a reset."""
+    if not isinstance(env, VectorSource):
+        return env.reset(seed=seed)
+    observations, infos = env.reset(Seeds(seed), range(env.width))
+    return env.pick(observations, 0), info_row(infos, 0)
 
 
 def import_callable(key: str, name: str) -> Any:

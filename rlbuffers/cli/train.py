@@ -19,8 +19,9 @@ from rlbuffers.cli.learners import choose_recipe, policy_info
 from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.stopping import Stop, outlasting_sigterm
-from rlbuffers.cli.task import Task, load_task
+from rlbuffers.cli.task import Task, load_task, refuse_agents
 from rlbuffers.cli.training import Training
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import format_table
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.settings import CloningSettings
@@ -52,6 +53,7 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         config = replace(config, learner=replace(settings, dataset=dataset))
     with Stop() as stop, contextlib.ExitStack() as stack:
         task = load_task(config)
+        _check_trainable(config, task)
         torch.set_num_threads(settings.threads)
         torch.manual_seed(seed)
         agent, make_learner = choose_recipe(config, task, saved)
@@ -73,10 +75,21 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         returns = {}
         for name, policy in (("learned", agent.eval()), ("random", agent.random_policy)):
             sampler.set_policy(policy)
-            episodes = sampler.evaluate(settings.eval_episodes, max_steps=_LONGEST_EPISODE, seed=seed)
-            returns[name] = np.array([episode.total_reward for episode in episodes])
+            returns[name] = _returns(sampler, task, settings.eval_episodes, seed)
     say()
     say(comparison(returns["learned"], returns["random"], config.env.cost))
+
+
+def _returns(sampler: Sampler, task: Task, count: int, seed: int) -> np.ndarray:
+    """On instances that depend on `seed` alone, and not on the policy.
+
+    A vector environment's columns play on while they wait for the slowest, which uses up their random numbers. So
+    each round of B episodes gets a seed of its own.
+    """
+    each, episodes = sampler.spec.B if task.vector else count, []
+    for done in range(0, count, each):
+        episodes += sampler.evaluate(min(each, count - done), max_steps=_LONGEST_EPISODE, seed=seed + done)
+    return np.array([episode.total_reward for episode in episodes])
 
 
 def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str:
@@ -90,6 +103,20 @@ def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str
         f"On {len(learned)} unseen instances:\n{format_table(rows)}\n"
         f"The learned policy is better on {wins}, equal on {len(learned) - wins - losses} and worse on {losses}."
     )
+
+
+def _check_trainable(config: Config, task: Task) -> None:
+    refuse_agents(config, task, "train")
+    if task.vector and task.vector.fixed_seeds:
+        raise ConfigError(
+            f"env.id: {config.env.id!r} gives an EnvPool, which cannot be seeded anew, so train has no unseen "
+            "instances to compare on. Name a Gymnasium environment, single or vector."
+        )
+    if task.vector and task.vector.lags:
+        raise ConfigError(
+            f"env.id: {config.env.id!r} gives a vector environment whose columns lag, so train would get steps of "
+            "ever older policies. Use same-step mode, or move its wrappers to the single environments."
+        )
 
 
 def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:

@@ -14,7 +14,7 @@ from rlbuffers.cli.config import Config, SamplerSection
 from rlbuffers.cli.display import kernel_status, say
 from rlbuffers.cli.learners import choose_recipe, policy_info
 from rlbuffers.cli.samplers import open_sampler
-from rlbuffers.cli.task import Task, load_task
+from rlbuffers.cli.task import Task, load_task, refuse_agents
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import RLBuffersError
 from rlbuffers.core.machine import usable_cores
@@ -26,6 +26,7 @@ Trial = dict[str, Any]  # keys of the [sampler] table
 
 def run(config: Config, seconds: float) -> None:
     task, spec = load_task(config), BatchSpec(config.batch.T, config.batch.B)
+    refuse_agents(config, task, "tune")
     torch.set_num_threads(config.learner.threads)
     torch.manual_seed(config.sampler.seed)
     agent, schema = choose_recipe(config, task, None)[0], {**task.schema, "policy_info": policy_info(config)}
@@ -33,11 +34,13 @@ def run(config: Config, seconds: float) -> None:
     cores, device = usable_cores(), config.sampler.device or ("cuda" if torch.cuda.is_available() else "cpu")
     say(printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernel_status()}"))
 
-    tried = list(trials(cores, spec.B, device))
+    tried = list(trials(cores, spec.B // task.width, device))
     width = max(len(_spelled(trial)) for trial in tried)
-    limit = _limit(plain, task, agent.random_policy, spec, cores, seconds)
-    say(f"\n{'':{width}}  {'steps/s':>10}  of the limit")
-    say(f"{'the limit: environments alone':{width}}  {limit:10,.0f}")
+    # A sampler reaches into a vector environment to reset columns, which a timing wrapper would miss or prevent.
+    limit = None if task.vector else _limit(plain, task, agent.random_policy, spec, cores, seconds)
+    say(f"\n{'':{width}}  {'steps/s':>10}" + ("  of the limit" if limit else ""))
+    if limit:
+        say(f"{'the limit: environments alone':{width}}  {limit:10,.0f}")
     results = []
     for trial in tried:
         try:
@@ -49,7 +52,7 @@ def run(config: Config, seconds: float) -> None:
                 raise
             say(f"{_spelled(trial):{width}}  failed: {printable(str(error).strip().splitlines()[0])}")
         else:
-            say(f"{_spelled(trial):{width}}  {rate:10,.0f}  {rate / limit:12.0%}")
+            say(f"{_spelled(trial):{width}}  {rate:10,.0f}" + (f"  {rate / limit:12.0%}" if limit else ""))
     best = max(results, key=lambda result: result[0])[1]
     # So that the settings hold when they are put over the config's own.
     resets = {key: getattr(plain, key) for key in ("pin", "groups", "cuda_graph") if key not in best}
