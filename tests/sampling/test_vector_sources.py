@@ -514,3 +514,14 @@ def test_rewards_and_flags_of_another_shape_are_refused(place, value):
     env.step = lambda chosen: tuple(value if i == place else part for i, part in enumerate(step(chosen)))
     with build("serial", env) as sampler, pytest.raises(rb.SchemaError, match=r"Return an array of shape \(4,\)"):
         sampler.collect()
+
+
+@pytest.mark.parametrize(("place", "name"), [(1, "reward"), (2, "terminated"), (3, "truncated")])
+@pytest.mark.parametrize("value", [np.zeros((4, 4), bool), [[False] * 4] * 4])
+def test_several_rewards_or_flags_for_each_environment_are_described_as_they_came(place, name, value):
+    env = walks("SameStep")()
+    step = env.step
+    env.step = lambda chosen: tuple(value if i == place else part for i, part in enumerate(step(chosen)))
+    message = rf"{name}: got the shape \(4, 4\) from a vector environment of 4\. Return .* \(4,\).* Combine"
+    with build("serial", env) as sampler, pytest.raises(rb.SchemaError, match=message):
+        sampler.collect()

@@ -15,7 +15,7 @@ from rlbuffers.core.tree import leaves, merge_axes
 from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.policy.actor import batch_writer
 from rlbuffers.sampling.vector.block import Block
-from rlbuffers.sampling.vector.infos import final_info, info_row, truncation_watch
+from rlbuffers.sampling.vector.infos import info_row, truncation_watch
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import Record
@@ -63,7 +63,7 @@ class Observations:
         try:
             observation = self._source.final_observation(infos, i)
             if self._observe is not None:
-                observation = self._observe(observation, final_info(infos, i))
+                observation = self._observe(observation, self._source.final_info(infos, i))
             self._write_final(slot, observation)
         except SchemaError as error:
             error.row = i
@@ -107,7 +107,7 @@ def info_writer(
         for i in range(count):
             try:
                 if not skipped[i]:
-                    info = final_info(infos, i) if i in in_final else info_row(infos, i, keys)
+                    info = block.source.final_info(infos, i) if i in in_final else info_row(infos, i, keys)
                     write_row(t * storage.B + start + i, info)
             except SchemaError as error:
                 error.row = i

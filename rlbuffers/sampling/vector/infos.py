@@ -88,7 +88,7 @@ def truncation_watch(kind: Field, node: Any) -> Callable[[Any], None]:
 
     def watch(infos: Any) -> None:
         for path in paths[:]:
-            found = [_member(infos, each) for each in (path, ("final_info", *path))]
+            found = [member(infos, each) for each in (path, ("final_info", *path))]
             if any(isinstance(array, np.ndarray) and array.dtype.kind in "biu" for array in found):
                 paths.remove(path)
                 warnings.warn(
@@ -110,7 +110,8 @@ def _float_paths(kind: Field, node: Any, path: tuple[Any, ...]) -> Iterator[tupl
         yield path
 
 
-def _member(infos: Any, path: tuple[Any, ...]) -> Any:
+def member(infos: Any, path: tuple[Any, ...]) -> Any:
+    """The entry at `path` in nested dicts, or None."""
     for key in path:
         infos = infos.get(key) if isinstance(infos, Mapping) else None
     return infos

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +15,8 @@ from rlbuffers.core.text import describe
 from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.envs.results import checked_reset
 from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.vector.infos import merging_exactly
+from rlbuffers.sampling.vector.infos import final_info, merging_exactly
+from rlbuffers.sampling.vector.same_step import WrapperWatch, warn_if_reused
 
 PROMISE = "resets_partially"  # an attribute by which an environment says whether `reset_mask` is safe to use
 
@@ -113,7 +113,6 @@ class VectorSource:
         self.action_space = env.single_action_space
         self.observation_space = getattr(env, "single_observation_space", None)
         self._pick = _picker(self.observation_space)
-        self.exact_step = partial(merging_exactly, self._base, env.step)
         self._reset = partial(merging_exactly, self._base, env.reset)
         self.has_exact_infos = any(kind.__module__ in _SEEDED_BY_LIST for kind in type(self._base).__mro__)
         self._keeps_mask = any(type(wrapper).__name__ == "RecordEpisodeStatistics" for wrapper in wrappers)
@@ -125,6 +124,8 @@ class VectorSource:
         )
         self.mode = Mode.ON_REQUEST if self.resets_partially else Mode.NEXT_STEP
         self.mode = Mode.SAME_STEP if declared == "SameStep" else self.mode
+        self._watch = WrapperWatch(_layers(env), self.pick) if wrappers and self.mode is Mode.SAME_STEP else None
+        self.final_info = final_info if self._watch is None else self._watch.last_info
 
     def _checked_width(self) -> int:
         width = as_int(getattr(self.env, "num_envs", None))
@@ -169,6 +170,11 @@ class VectorSource:
             return _pair(self._reset(seed=np.array(each) if self._home == _ALE else each))
         return _pair(self._reset(seed=seeds.environment(columns[0]) % (2**31 - self.width)))
 
+    def stepper(self, reads_infos: bool, stored: Sequence[Any]) -> Callable[[Any], Any]:
+        """The way to step every column. Infos are made exact only if read; `stored` has the keys of `env_info`."""
+        step = partial(merging_exactly, self._base, self.env.step) if reads_infos else self.env.step
+        return step if self._watch is None else self._watch.watching(step, reads_infos, stored)
+
     def partial_reset(self, with_infos: bool) -> Callable[[Sequence[int]], tuple[Any, Any, bool]]:
         """The way to reset some columns. It gives observations, infos, and whether those have only the chosen rows."""
         if self._is_cartpole:
@@ -212,14 +218,7 @@ class VectorSource:
         if finals is None:
             fix = "In same-step mode, put it in info['final_obs']; or correct metadata['autoreset_mode']."
             raise SchemaError("an episode ended, but its final observation did not come", fix, "step", i)
-        # SyncVectorEnv keeps the very object that the step returned, while the reset writes to it.
-        if isinstance(finals, np.ndarray | dict) and finals is getattr(self._base, "_env_obs", {i: None})[i]:
-            warnings.warn(
-                "An environment returns one object from both step and reset, so in same-step mode its reset "
-                "overwrites the final observation. Return copies, or use next-step mode.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        warn_if_reused(self._base, finals, i)
         return finals
 
     def reach(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -45,7 +46,8 @@ def compile_step(
     same_step, lagging = source.mode is Mode.SAME_STEP, source.mode is Mode.NEXT_STEP
     observations, write_infos = Observations(block, storage, observe, crops), info_writer(block, storage, crops)
     reads_infos = observe is not None or write_infos is not None
-    env_step = pulse.marking(source.exact_step if reads_infos else source.env.step, Activity.STEP, start)
+    info_keys = getattr(as_field(storage.schema["env_info"]), "keys", ()) if write_infos else ()
+    env_step = pulse.marking(source.stepper(reads_infos, info_keys), Activity.STEP, start)
     reset_some = pulse.marking(source.partial_reset(observe is not None), Activity.RESET, start)
     read_actions = action_reader(source.action_space, as_field(storage.schema["action"]), rows.action, clip_actions)
     write_batch = observations.write_batch
@@ -65,12 +67,16 @@ def compile_step(
                 raise SchemaError(f"returned {describe(result)}", fix, "step")
             batch, reward, terminated, truncated, infos = result
             after, base = t + 1, t * B + start
-            if type(reward) is np.ndarray and reward.dtype is _FLOAT32 and reward.shape == shape:
-                rewards[...] = reward  # the usual form, which a writer would widen only through its callback
-            else:
-                write_rewards(0, reward)
-            write_terminated(t, terminated)
-            write_truncated(t, truncated)
+            try:
+                if type(reward) is np.ndarray and reward.dtype is _FLOAT32 and reward.shape == shape:
+                    rewards[...] = reward  # the usual form, which a writer would widen only through its callback
+                else:
+                    write_rewards(0, reward)
+                write_terminated(t, terminated)
+                write_truncated(t, truncated)
+            except SchemaError as error:
+                _explain_outcome(error, result[1 + _OUTCOMES.index(error.path)], count)
+                raise
             if observe is None:
                 write_batch(after, batch)
             else:
@@ -94,9 +100,7 @@ def compile_step(
                     complete_ends(len(ended), cut, infos)
                 if chosen := cut if same_step else ended:
                     observations.write_some(after, chosen, *reset_some(chosen))
-        except BaseException as error:
-            if isinstance(error, SchemaError) and error.path in _OUTCOMES and error.row is None:
-                error.fix = f"Return an array of shape {shape}."  # the usual fixes are for fields that users declare
+        except BaseException:
             with blame_block(block.columns):
                 raise
 
@@ -129,6 +133,23 @@ def _not_next_step() -> ConfigError:
         "This vector environment says that it resets in the step after an end, but it does not. "
         "Correct its metadata['autoreset_mode']."
     )
+
+
+def _explain_outcome(error: SchemaError, value: Any, count: int) -> None:
+    """Reword an error about rewards or flags, since the usual words are for fields that users declare."""
+    is_reward = error.path == "reward"
+    try:
+        shape = tuple(np.shape(value))
+    except ValueError:  # the rows differ in length
+        shape = None
+    if shape != (count,):
+        came = f"the shape {shape}" if shape else describe(value)
+        error.problem, error.row = f"got {came} from a vector environment of {count}", None
+    if error.row is None:
+        error.fix = f"Return an array of shape ({count},), with one {'number' if is_reward else 'bool'} for each."
+        if shape and shape[0] == count and math.prod(shape) > count:
+            how = "a weighted sum" if is_reward else "any(axis=1)"
+            error.fix += f" Combine an environment's values in a wrapper, as by {how}; the parts can go in the info."
 
 
 def _fit_rewards(count: int, rewards: Any) -> np.ndarray:
