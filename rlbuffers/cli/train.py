@@ -75,21 +75,10 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         returns = {}
         for name, policy in (("learned", agent.eval()), ("random", agent.random_policy)):
             sampler.set_policy(policy)
-            returns[name] = _returns(sampler, task, settings.eval_episodes, seed)
+            episodes = sampler.evaluate(settings.eval_episodes, max_steps=_LONGEST_EPISODE, seed=seed)
+            returns[name] = np.array([episode.total_reward for episode in episodes])
     say()
     say(comparison(returns["learned"], returns["random"], config.env.cost))
-
-
-def _returns(sampler: Sampler, task: Task, count: int, seed: int) -> np.ndarray:
-    """On instances that depend on `seed` alone, and not on the policy.
-
-    A vector environment's columns play on while they wait for the slowest, which uses up their random numbers. So
-    each round of B episodes gets a seed of its own.
-    """
-    each, episodes = sampler.spec.B if task.vector else count, []
-    for done in range(0, count, each):
-        episodes += sampler.evaluate(min(each, count - done), max_steps=_LONGEST_EPISODE, seed=seed + done)
-    return np.array([episode.total_reward for episode in episodes])
 
 
 def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str:

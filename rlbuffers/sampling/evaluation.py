@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 
 from rlbuffers.buffers.rollout import End, Episode
-from rlbuffers.core.errors import WorkerError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import WorkerError
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.envs.factories import MakeEnv, factories_for
 from rlbuffers.sampling.host import EnvPlan
@@ -95,7 +96,8 @@ class Evaluation:
         while len(ends) < self._episodes:
             if collector.vectors:
                 ends += _one_each(collector, snapshot, min(self._episodes - len(ends), collector.B))
-                collector.reset(self._seeds, False)
+                # Columns that played on while they waited have used up random numbers, as many as the policy made them.
+                collector.reset(self._seeds.fresh(len(ends), 0), True)
             else:
                 ends += collector.prepare(snapshot)().ends
         return ends

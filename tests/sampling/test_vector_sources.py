@@ -228,6 +228,31 @@ def test_evaluation_has_quotas_and_a_step_limit(mode, kind):
         assert [episode.length for episode in sampler.evaluate(5, make_env=make_env)] == [2, 2, 20, 2, 20]
 
 
+class Lottery(gym.Env):
+    """Pays a number that each reset draws. The action 1 ends the episode at once, and 0 lets it last for 40 steps."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.prize, self.steps = self.np_random.random(), 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        over = bool(action) or self.steps == 40
+        return 0, self.prize * over, over, False, {}
+
+
+def test_two_policies_are_evaluated_on_the_same_distinct_instances():
+    with rb.SerialSampler(lambda: gym.vector.SyncVectorEnv([Lottery] * 2), None, rb.BatchSpec(8, 2), seed=0) as sampler:
+        quick, slow = (
+            [episode.total_reward for episode in sampler.evaluate(6, policy=lambda step, a=a: step.env_id * 0 + a)]
+            for a in (1, 0)
+        )
+    assert quick == slow and len(set(quick)) == 6
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_attributes_reach_the_single_environments(kind):
     with build(kind, lambda: wrappers.ClipReward(walks("NextStep", 2)(), 0, 1)) as sampler:
