@@ -11,7 +11,8 @@ import numpy as np
 
 from rlbuffers.buffers.arena import Arena
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing, share_through_multiprocessing
-from rlbuffers.core.errors import MemoryLimitError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import MemoryLimitError
 from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import leaves, named_leaves, tree_map, with_leaves

@@ -6,7 +6,8 @@ from typing import Any
 
 from rlbuffers.buffers.packing import pack
 from rlbuffers.buffers.tensors import to_torch
-from rlbuffers.core.errors import SchemaError, require
+from rlbuffers.core.checks import require
+from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import named_leaves

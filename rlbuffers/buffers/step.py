@@ -10,7 +10,7 @@ import numpy as np
 
 from rlbuffers import native
 from rlbuffers.core.arraytuple import namedarraytuple
-from rlbuffers.core.errors import whole_number
+from rlbuffers.core.checks import whole_number
 from rlbuffers.core.tree import as_numpy, is_tensor, namespace
 from rlbuffers.native.twins import GAMMA, MIX
 

@@ -11,7 +11,8 @@ from typing import NoReturn
 from rlbuffers import __version__
 from rlbuffers.cli.config import load_config
 from rlbuffers.cli.terminal import printable
-from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, real_number
+from rlbuffers.core.checks import real_number
+from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
 
 
 class _Parser(argparse.ArgumentParser):

@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from rlbuffers.core.errors import ClusterError, ConfigError, require
+from rlbuffers.core.checks import require
+from rlbuffers.core.errors import ClusterError, ConfigError
 from rlbuffers.core.text import describe
 
 _CONNECTING = 4.0  # seconds for the head to accept a connection and to answer on it

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlbuffers.cluster.joining import Session
-from rlbuffers.core.errors import ClusterError, ConfigError, real_number
+from rlbuffers.core.checks import real_number
+from rlbuffers.core.errors import ClusterError, ConfigError
 from rlbuffers.core.text import describe
 
 Bundle = dict[str, float]  # what one actor reserves

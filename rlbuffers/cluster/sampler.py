@@ -13,7 +13,8 @@ from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.placement import Bundle, checked_resources, room_for
 from rlbuffers.cluster.workers.pool import RayPool
 from rlbuffers.cluster.workers.weights import ClusterPolicy
-from rlbuffers.core.errors import ConfigError, real_number, whole_number
+from rlbuffers.core.checks import real_number, whole_number
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling.arguments import Options, checked_spec
 from rlbuffers.sampling.envs.factories import Factory, MakeEnv
 from rlbuffers.sampling.envs.group import Observe

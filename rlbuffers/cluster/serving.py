@@ -11,7 +11,8 @@ from rlbuffers.cluster.joining import Session, import_paths
 from rlbuffers.cluster.served.client import absolute, client_for
 from rlbuffers.cluster.served.connection import NAMESPACE, Connection
 from rlbuffers.cluster.served.messages import Settings
-from rlbuffers.core.errors import ClusterError, ConfigError, real_number, whole_number
+from rlbuffers.core.checks import real_number, whole_number
+from rlbuffers.core.errors import ClusterError, ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.replay.header import END
 from rlbuffers.replay.memory import FileMemory

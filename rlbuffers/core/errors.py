@@ -1,15 +1,6 @@
-"""The library's errors, and the common checks of arguments and extras that raise them."""
+"""The library's errors."""
 
 from __future__ import annotations
-
-import contextlib
-import importlib
-import math
-import operator
-from types import ModuleType
-from typing import Any
-
-import numpy as np
 
 
 class RLBuffersError(Exception):
@@ -83,48 +74,3 @@ class ClusterError(RLBuffersError):
 
 class MissingExtraError(RLBuffersError, ImportError):
     """An optional dependency is not installed."""
-
-
-def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        raise MissingExtraError(
-            f"{error.name} is not installed. It comes with the '{extra}' extra: pip install 'rlbuffers[{extra}]'"
-        ) from None
-
-
-def as_int(value: Any) -> int | None:
-    """`value` as an int, or None if it is not of an integer type."""
-    try:
-        return None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        return None
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    """`value` as an int, or a `ConfigError` that names the argument."""
-    number = as_int(value)
-    if number is None or number < least:
-        raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r}.")
-    return number
-
-
-def real_number(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
-    """`value` as a finite float, or a `ConfigError` that names the argument."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if not isinstance(value, bool | str | bytes) and least <= float(value) <= most and math.isfinite(value):
-            return float(value)
-    bounds = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
-    raise ConfigError(f"{name} must be a finite number {bounds}, got {value!r}.")
-
-
-def generator(seed: Any) -> np.random.Generator:
-    """The generator that a `seed` argument stands for, or a `ConfigError`."""
-    try:
-        return np.random.default_rng(seed)
-    except (TypeError, ValueError):
-        raise ConfigError(f"seed must be a whole number of at least 0, or a NumPy generator, got {seed!r}.") from None

@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import SchemaError, as_int
+from rlbuffers.core.checks import as_int
+from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.tree import is_tensor, leaves, namespace, tree_map
 
 

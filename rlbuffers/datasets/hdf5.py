@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.errors import FormatError, require
+from rlbuffers.core.checks import require
+from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.columns import TEXT, Key, info_advice, name_of, wanted
 from rlbuffers.datasets.reader import BLOCK_BYTES, Infos
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.allocate import nbytes, repeat
-from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, SchemaError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, SchemaError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import leaves, tree_map

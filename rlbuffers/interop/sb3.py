@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from rlbuffers.core.errors import ConfigError, SchemaError, as_int, require, whole_number
+from rlbuffers.core.checks import as_int, require, whole_number
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.interop.vector import sb3_calls
 from rlbuffers.interop.vector.infos import each_info

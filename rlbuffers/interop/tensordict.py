@@ -16,7 +16,8 @@ import numpy as np
 from rlbuffers.buffers.packing import Packed
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.arraytuple import namedarraytuple
-from rlbuffers.core.errors import ConfigError, SchemaError, require, whole_number
+from rlbuffers.core.checks import require, whole_number
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import is_tensor, join, leaves, named_leaves, with_leaves

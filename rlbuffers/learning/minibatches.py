@@ -12,7 +12,8 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.errors import SchemaError, generator, whole_number
+from rlbuffers.core.checks import generator, whole_number
+from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import assembler, is_tensor, leaves, merge_axes, named_leaves
 

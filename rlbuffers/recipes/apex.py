@@ -15,7 +15,8 @@ import torch
 from rlbuffers.cluster.joining import Session, adopt_paths, import_paths
 from rlbuffers.cluster.placement import Placement
 from rlbuffers.cluster.serving import serve
-from rlbuffers.core.errors import ConfigError, NotEnoughData, WorkerError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError, NotEnoughData, WorkerError
 from rlbuffers.core.tree import tree_map
 from rlbuffers.recipes.dqn import double_q_step, new_replay
 from rlbuffers.recipes.learner import Learner

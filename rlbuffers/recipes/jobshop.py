@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlbuffers.core.errors import require
+from rlbuffers.core.checks import require
 from rlbuffers.recipes.settings import span
 
 NODE_FEATURES = 10

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlbuffers.core.errors import whole_number
+from rlbuffers.core.checks import whole_number
 from rlbuffers.recipes.settings import span
 
 PARCEL_SHARE = 0.4  # of the towns

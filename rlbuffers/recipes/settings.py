@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlbuffers.core.errors import ConfigError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError
 
 _LARGEST_MINIBATCH = 2**24
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import carve, check_memory
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.errors import ConfigError, MissingKey, NotEnoughData, TableClosed, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError, MissingKey, NotEnoughData, TableClosed
 from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import tree_map
 from rlbuffers.replay import header, opening, saving, settings, sharing

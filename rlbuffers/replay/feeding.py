@@ -10,7 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from rlbuffers.buffers.tensors import to_torch
-from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, WaitTimeout, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, WaitTimeout
 from rlbuffers.core.tree import leaves, tree_map
 
 Batch = TypeVar("Batch")

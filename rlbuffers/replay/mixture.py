@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, generator, real_number, whole_number
+from rlbuffers.core.checks import generator, real_number, whole_number
+from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.drawn import Drawn, Outputs

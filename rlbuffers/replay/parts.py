@@ -6,10 +6,7 @@ import inspect
 import json
 from typing import Any, ClassVar
 
-import numpy as np
-
 from rlbuffers.core.errors import ConfigError
-from rlbuffers.core.text import describe
 
 
 class Part:
@@ -42,13 +39,6 @@ class Part:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.config().items())})"
-
-
-def as_flag(name: str, value: Any) -> bool:
-    """Not `bool(value)`, to which the text "false" is true."""
-    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
-        raise ConfigError(f"{name} must be True or False, got {describe(value)}.")
-    return bool(value)
 
 
 def part_to_data(part: Part) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.native.twins import chain as link
 from rlbuffers.replay.appender import Appender

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError, real_number
+from rlbuffers.core.checks import real_number, true_or_false
+from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.replay.parts import Part, as_flag
+from rlbuffers.replay.parts import Part
 from rlbuffers.replay.pool import ONE, ZERO, Pool
 
 Selection = np.ndarray | tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -72,7 +73,7 @@ class Uniform(Selector):
     adjustable = ("replace",)
 
     def __init__(self, replace: bool = True) -> None:
-        self.replace = as_flag("replace", replace)
+        self.replace = true_or_false("replace", replace)
 
     def needs(self, n: int) -> int:
         return 1 if self.replace else n

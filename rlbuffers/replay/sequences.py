@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError, generator, whole_number
+from rlbuffers.core.checks import generator, whole_number
+from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, named_leaves, tree_map
 from rlbuffers.replay.growing import Column, Ring, Values, in_one_dtype, unequal_ranks

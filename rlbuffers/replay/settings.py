@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from rlbuffers.core.errors import ConfigError, generator
+from rlbuffers.core.checks import generator
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.replay.parts import Part, is_alike, part_from_data, part_to_data
 from rlbuffers.replay.selectors import Selector
 from rlbuffers.schema import serialize

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.errors import ConfigError, SchemaError, as_int, whole_number
+from rlbuffers.core.checks import as_int, whole_number
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import join, named_leaves
 from rlbuffers.replay.intake import Columns
 from rlbuffers.schema.arrays import Array

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.core.errors import ConfigError, as_int
+from rlbuffers.core.checks import as_int
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.replay.header import STREAM_CHANGES, STREAM_COUNT, Header
 from rlbuffers.replay.intake import Columns

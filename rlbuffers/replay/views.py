@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rlbuffers.core.errors import real_number, whole_number
-from rlbuffers.replay.parts import Part, as_flag
+from rlbuffers.core.checks import real_number, true_or_false, whole_number
+from rlbuffers.replay.parts import Part
 from rlbuffers.replay.steps import Steps
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.field import MAX_LENGTH, Schema
@@ -103,7 +103,7 @@ class Windows(View):
 
     def __init__(self, length: int, burn_in: int = 0, stride: int = 1, pad: bool = False) -> None:
         self.length, self.burn_in = whole_number("length", length), whole_number("burn_in", burn_in, 0)
-        self.stride, self.pad = whole_number("stride", stride), as_flag("pad", pad)
+        self.stride, self.pad = whole_number("stride", stride), true_or_false("pad", pad)
         self.reach = Reach(self.length, self.burn_in, self.stride, "whole" if self.pad else "none")
 
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:

@@ -5,15 +5,8 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
-from rlbuffers.core.errors import (
-    ConfigError,
-    NotEnoughData,
-    RowsTimeout,
-    TableClosed,
-    WaitTimeout,
-    real_number,
-    whole_number,
-)
+from rlbuffers.core.checks import real_number, whole_number
+from rlbuffers.core.errors import ConfigError, NotEnoughData, RowsTimeout, TableClosed, WaitTimeout
 from rlbuffers.replay.header import CLOSED, INSERTED, SAMPLED, Header
 
 if TYPE_CHECKING:

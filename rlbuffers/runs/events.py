@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.errors import require
+from rlbuffers.core.checks import require
 
 
 class Events:

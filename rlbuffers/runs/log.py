@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from rlbuffers.buffers.rollout import Rollout
-from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, StorageError, as_int, require
+from rlbuffers.core.checks import as_int, require
+from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, StorageError
 from rlbuffers.core.files import replacing
 from rlbuffers.core.text import describe
 from rlbuffers.runs import names

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from importlib import resources
 
-from rlbuffers.core.errors import require
+from rlbuffers.core.checks import require
 from rlbuffers.runs.reader import Run
 from rlbuffers.runs.summary import summarise
 

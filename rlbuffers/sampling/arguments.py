@@ -7,7 +7,8 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from rlbuffers.core.errors import ConfigError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.sampling.envs.factories import Factory, MakeEnv, factories_for
 from rlbuffers.sampling.envs.group import Observe
@@ -60,13 +61,6 @@ def checked_policy(policy: Any) -> Any:
     if policy is not None and (not callable(policy) or isinstance(policy, type)):
         raise ConfigError(f"policy must be a function of a step, a module, or None, got {describe(policy)}.")
     return policy
-
-
-def checked_switch(name: str, value: Any) -> bool:
-    """A string such as "no" would count as true."""
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise ConfigError(f"{name} must be True or False, got {describe(value)}.")
-    return bool(value)
 
 
 def checked_observe(observe: Any) -> Observe | None:

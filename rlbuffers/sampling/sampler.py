@@ -15,7 +15,8 @@ import cloudpickle
 
 from rlbuffers.buffers.rollout import Episode, Rollout
 from rlbuffers.buffers.tensors import device_of
-from rlbuffers.core.errors import ConfigError, RLBuffersError, whole_number
+from rlbuffers.core.checks import true_or_false, whole_number
+from rlbuffers.core.errors import ConfigError, RLBuffersError
 from rlbuffers.core.tree import is_module
 from rlbuffers.sampling import limits, state
 from rlbuffers.sampling.agents.schema import one_agent
@@ -26,7 +27,6 @@ from rlbuffers.sampling.arguments import (
     checked_seed,
     checked_spec,
     checked_supervision,
-    checked_switch,
 )
 from rlbuffers.sampling.collector import Collector, Serving
 from rlbuffers.sampling.envs import attributes
@@ -111,7 +111,7 @@ class Sampler:
         limits.check_start(self.spec, given, self.workers)
         factories, listed = checked_factories([self._borrowed] if self._borrowed else make_env, self.spec.B)
         observe = checked_observe(observe)
-        self._clip_actions, self._sync = checked_switch("clip_actions", clip_actions), checked_switch("sync", sync)
+        self._clip_actions, self._sync = true_or_false("clip_actions", clip_actions), true_or_false("sync", sync)
         self._stagger = whole_number("stagger", stagger, 0)
         self._tracker = self._track(checked_policy(policy), sync, 0)
         timeout = checked_supervision(timeout, on_failure, bool(self._crew))

@@ -6,9 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from rlbuffers.core.errors import ConfigError, whole_number
+from rlbuffers.core.checks import true_or_false, whole_number
+from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import allowed_cpus, usable_cores
-from rlbuffers.sampling.arguments import Options, checked_spec, checked_switch
+from rlbuffers.sampling.arguments import Options, checked_spec
 from rlbuffers.sampling.collector import Serving
 from rlbuffers.sampling.envs.factories import MakeEnv
 from rlbuffers.sampling.limits import MAX_SIDE
@@ -80,7 +81,7 @@ class GpuSampler(Sampler):
     ) -> None:
         self.device = _device(device)
         self._crew = Crew(served_cpus(workers, spec, pin), start_method)
-        self._serving = Serving(self.device, whole_number("groups", groups), checked_switch("cuda_graph", cuda_graph))
+        self._serving = Serving(self.device, whole_number("groups", groups), true_or_false("cuda_graph", cuda_graph))
         super().__init__(make_env, policy, spec, **options)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from rlbuffers.core.errors import whole_number
+from rlbuffers.core.checks import whole_number
 
 
 @dataclass(frozen=True)

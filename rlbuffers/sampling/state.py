@@ -10,7 +10,8 @@ import numpy as np
 
 from rlbuffers.buffers.rollout import NO_TIME, End, Restart, Times
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, as_int
+from rlbuffers.core.checks import as_int
+from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, named_leaves
 from rlbuffers.sampling.envs.group import SavedEnv

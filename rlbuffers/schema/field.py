@@ -11,7 +11,8 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import SchemaError, as_int
+from rlbuffers.core.checks import as_int
+from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join, leaves, tree_map
 from rlbuffers.native import Writer

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.core.errors import require, whole_number
+from rlbuffers.core.checks import require, whole_number
 
 
 def test_a_missing_extra_is_named():

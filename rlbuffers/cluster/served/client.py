@@ -16,7 +16,8 @@ from rlbuffers.cluster.served.connection import Connection
 from rlbuffers.cluster.served.messages import Adjusted, Again, Description, adjust
 from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire, array_bytes
-from rlbuffers.core.errors import ClusterError, ConfigError, RowsTimeout, TableClosed, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ClusterError, ConfigError, RowsTimeout, TableClosed
 from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.drawn import Drawn, Outputs

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.errors import FormatError, require
+from rlbuffers.core.checks import require
+from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.columns import Column, Key, info_advice, name_of, wanted
 from rlbuffers.datasets.episodic import REWARDS, TERMINATIONS, TRUNCATIONS, Episode
 from rlbuffers.datasets.minari.images import JpegColumn

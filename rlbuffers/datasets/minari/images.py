@@ -6,7 +6,8 @@ import io
 
 import numpy as np
 
-from rlbuffers.core.errors import FormatError, require
+from rlbuffers.core.checks import require
+from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.columns import Column, Key, name_of
 
 JPEG_START = b"\xff\xd8\xff"

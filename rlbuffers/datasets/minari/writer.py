@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.errors import ConfigError, SchemaError, require
+from rlbuffers.core.checks import require
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import join
 from rlbuffers.datasets.minari.metadata import MAIN_FILE, METADATA
 from rlbuffers.schema import Array, Schema, Text, schema_from_space

@@ -11,7 +11,8 @@ import numpy as np
 from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core import arraytuple
-from rlbuffers.core.errors import RLBuffersError, SchemaError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, leaves, named_leaves
 from rlbuffers.schema.field import Slot

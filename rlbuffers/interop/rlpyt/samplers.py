@@ -14,7 +14,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlbuffers.core.errors import ConfigError, RLBuffersError, as_int, whole_number
+from rlbuffers.core.checks import as_int, whole_number
+from rlbuffers.core.errors import ConfigError, RLBuffersError
 from rlbuffers.core.machine import allowed_cpus
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves

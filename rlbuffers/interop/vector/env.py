@@ -13,7 +13,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import ConfigError, SchemaError, as_int, whole_number
+from rlbuffers.core.checks import as_int, whole_number
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, named_leaves
 from rlbuffers.interop.vector.infos import batch_infos

@@ -18,7 +18,8 @@ from gymnasium import spaces
 
 from rlbuffers import native
 from rlbuffers.buffers.allocate import allocate
-from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError, real_number, whole_number
+from rlbuffers.core.checks import real_number, whole_number
+from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.text import describe
 from rlbuffers.interop.vector.errors import AlreadyStepping, Closed, NotStepping, ResetNeeded, StepTimeout

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.agents import OBSERVATION, OUTCOME
-from rlbuffers.core.errors import ConfigError, SchemaError, whole_number
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.sampling.schemas import PARTS, observed_schema
 from rlbuffers.schema import Array, Maybe, OneOf, Ragged, Schema
 from rlbuffers.schema.per_agent import PerAgent

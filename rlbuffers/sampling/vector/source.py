@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.core.errors import ConfigError, SchemaError, as_int
+from rlbuffers.core.checks import as_int
+from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.sampling.envs.copies import NotCopyable, freeze, thaw
 from rlbuffers.sampling.envs.results import checked_reset
