@@ -54,7 +54,7 @@ def real_number(name: str, value: Any, least: float = 0.0, most: float = math.in
 
 def true_or_false(name: str, value: Any) -> bool:
     """A string such as "no" would count as true."""
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise ConfigError(f"{name} must be True or False, got {describe(value)}.")
     return bool(value)
 
