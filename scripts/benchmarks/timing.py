@@ -29,6 +29,9 @@ class Timing:
         rates: dict[str, list[float]] = {name: [] for name in sides}
         for turn in range(self.rounds):
             for name in list(sides)[:: -1 if turn % 2 else 1]:
+                # A core that the side before left idle is slow for a while, on a virtual machine above all.
+                if warming := repeats[name] // 2:
+                    sides[name](warming)
                 rates[name].append(_rate(sides[name], repeats[name]))
         return {name: np.array(turns) for name, turns in rates.items()}
 

@@ -33,6 +33,7 @@ class Trained(NamedTuple):
     seconds: float  # from making the environments, the workers and the networks, to the last update
     start: float  # of which, until the first rollout was there
     learning: float  # and in the updates
+    stepping: float  # and in the environments, averaged over the workers; NaN where it is not known
     steps: int
     updates: int
     weights: int
@@ -69,14 +70,17 @@ def _report(results: Results, name: str, steps: int, runs: dict[str, Any]) -> No
             "seconds": side.seconds,
             "of which to a rollout": side.start,
             "of which in updates": side.learning,
+            "of which in environments": side.stepping,
             "return": side.mean_return,
         }
         for what, turns in figures.items():
-            results.show(f"PPO, {steps:,} steps", f"{name}: {what}", {label: turns})
+            if not np.isnan(turns).any():
+                results.show(f"PPO, {steps:,} steps", f"{name}: {what}", {label: turns})
     if theirs := runs.pop("SB3", None):
         for label, side in runs.items():
             results.compare(f"PPO on {name}, {label}: wall time / SB3's", side.seconds, theirs.seconds, most=0.5)
-        results.compare(f"PPO on {name}: the updates alone / SB3's wall time", runs["fork"].learning, theirs.seconds)
+        floor = runs["fork"].learning + runs["fork"].stepping
+        results.compare(f"PPO on {name}: updates and environments alone / SB3's wall time", floor, theirs.seconds)
 
 
 def call(train: Callable[..., Trained], *args: Any) -> Trained:
@@ -102,14 +106,16 @@ def ours(start_method: str, streamed: bool) -> Iterator[Callable[..., Trained]]:
         options = {"seed": seed, "schema": schema, "clip_actions": True, "start_method": start_method}
         with rb.CpuSampler(make_env, agent, rb.BatchSpec(T, B), **options) as sampler:
             learner, updates, clock = Ppo(sampler, agent, replace(SETTINGS, steps=steps)), 0, _Clock()
+            stepping = 0.0
             next_rollout = sampler.stream().__next__ if streamed else sampler.collect
             while not learner.finished:
                 rollout = next_rollout()
+                stepping += rollout.times.environments
                 with clock.learning():
                     updates += len(list(learner.learn(rollout)))
             agent.eval()
             returns = [episode.total_reward for episode in sampler.evaluate(EPISODES[name])]
-        return Trained(*clock.since(start), learner.steps, updates, _size(agent), float(np.mean(returns)))
+        return Trained(*clock.since(start), stepping, learner.steps, updates, _size(agent), float(np.mean(returns)))
 
     _warm_up()
     yield train
@@ -156,7 +162,7 @@ def sb3() -> Iterator[Callable[..., Trained]]:
         trial.seed(1000 + seed)
         mean_return, _ = evaluate_policy(model, trial, EPISODES[name], warn=False)
         updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
-        return Trained(*clock.since(start), model.num_timesteps, updates, _size(model.policy), mean_return)
+        return Trained(*clock.since(start), np.nan, model.num_timesteps, updates, _size(model.policy), mean_return)
 
     _warm_up()
     yield train
