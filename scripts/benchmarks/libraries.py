@@ -82,6 +82,9 @@ def quiet_env(name: str) -> Any:
 
 
 class _Quiet(gym.Wrapper[Any, Any, Any, Any]):
+    def reset(self, **options: Any) -> Any:
+        return self.env.reset(**options)[0], {}  # TorchRL expects a reset's keys at every episode's end
+
     def step(self, action: Any) -> Any:
         return *self.env.step(action)[:4], {}
 
