@@ -58,6 +58,7 @@ def draw(found: dict[str, Any], folder: Path) -> list[str]:
 
 
 def _panel(axes: Any, title: str, unit: str, sides: dict[str, dict[str, float]]) -> None:
+    sides = {side: spread for side, spread in sides.items() if side != "limit in step"}  # which is no library
     if title.startswith("graphs"):  # its limit neither steps anything nor copies, and would flatten the other bars
         sides = {side: spread for side, spread in sides.items() if side != "limit"}
     ranked = sorted(sides, key=lambda side: -sides[side]["median"])
