@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from rlbuffers.sampling.spec import BatchSpec, split
 
 Trial = dict[str, Any]  # keys of the [sampler] table
 
+_UNTUNED: Trial = {"pin": False, "groups": 1, "cuda_graph": False}  # unless a trial says otherwise
+
 
 def run(config: Config, seconds: float) -> None:
     task, spec = load_task(config), BatchSpec(config.batch.T, config.batch.B)
@@ -30,7 +33,7 @@ def run(config: Config, seconds: float) -> None:
     torch.set_num_threads(config.learner.threads)
     torch.manual_seed(config.sampler.seed)
     agent, schema = choose_recipe(config, task, None)[0], {**task.schema, "policy_info": policy_info(config)}
-    plain = replace(config.sampler, pin=False, groups=1, cuda_graph=False, on_failure="raise")
+    plain = replace(config.sampler, **_UNTUNED, on_failure="raise")
     cores, device = usable_cores(), config.sampler.device or ("cuda" if torch.cuda.is_available() else "cpu")
     say(printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernel_status()}"))
 
@@ -54,10 +57,14 @@ def run(config: Config, seconds: float) -> None:
         else:
             say(f"{_spelled(trial):{width}}  {rate:10,.0f}" + (f"  {rate / limit:12.0%}" if limit else ""))
     best = max(results, key=lambda result: result[0])[1]
-    # So that the settings hold when they are put over the config's own.
-    resets = {key: getattr(plain, key) for key in ("pin", "groups", "cuda_graph") if key not in best}
-    best = {**best, **{key: value for key, value in resets.items() if value != getattr(config.sampler, key)}}
-    say("\n".join(["", "# The fastest:", "[sampler]", *(f"{key} = {_toml(value)}" for key, value in best.items())]))
+    lines = [f"{key} = {_toml(value)}" for key, value in _whole_table(config.sampler, best).items()]
+    say("\n".join(["", "# The fastest, to put in place of the config's own table:", "[sampler]", *lines]))
+
+
+def _whole_table(own: SamplerSection, best: Trial) -> Trial:
+    """`best`, and then each other key that the config has set, such as its seed."""
+    chosen, defaults = asdict(replace(own, **{**_UNTUNED, **best})), asdict(SamplerSection())
+    return best | {key: chosen[key] for key, value in asdict(own).items() if value != defaults[key]}
 
 
 def trials(cores: int, B: int, device: str) -> Iterator[Trial]:
@@ -134,4 +141,4 @@ def _spelled(trial: Trial) -> str:
 
 
 def _toml(value: Any) -> str:
-    return f'"{value}"' if isinstance(value, str) else str(value).lower()
+    return json.dumps(value, ensure_ascii=False)  # a string, a number or a bool is the same in both

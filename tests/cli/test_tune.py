@@ -12,16 +12,18 @@ from tests.cli.commands import run, sets
 
 
 def test_it_tries_each_setting_and_prints_the_fastest_as_a_config(tmp_path):
-    small = sets("batch.T=8", "batch.B=4", "sampler.start_method=fork", "sampler.device=cpu")
+    small = sets("batch.T=8", "batch.B=4", "sampler.start_method=fork", "sampler.device=cpu", "sampler.seed=7")
     result = run("tune", "--seconds", "0.05", *small, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    table, _, best = result.stdout.partition("# The fastest:")
+    table, _, best = result.stdout.partition("# The fastest, to put in place of the config's own table:")
     rows = [line.split() for line in table.splitlines() if line.startswith("kind=")]
     assert len(rows) == len(list(trials(usable_cores(), 4, "cpu"))) and "failed" not in table
     rates = {tuple(row[:-2]): int(row[-2].replace(",", "")) for row in rows}
     chosen = tomllib.loads(best)["sampler"]
     settings = tuple(f"{key}={str(value).lower()}" for key, value in chosen.items())
-    assert rates[settings] == max(rates.values())
+    fastest = [row for row, rate in rates.items() if rate == max(rates.values())]
+    assert any(settings[: len(row)] == row for row in fastest)
+    assert (chosen["seed"], chosen["start_method"]) == (7, "fork")  # the config's own, which no trial sets
     assert load_config(None, [f"sampler.{setting}" for setting in settings]).sampler.kind == chosen["kind"]
 
 
