@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.tree import is_tensor, named_leaves, namespace, tree_map
+from rlbuffers.core.tree import is_tensor, join, named_leaves, namespace, tree_map
+
+
+def padded_nodes(tree: Any, path: str = "", outer: Padded | None = None) -> Iterator[tuple[str, Padded, Padded | None]]:
+    """Each `Padded` in a nest, at any depth, with its path and the one whose values it lies in."""
+    for name, node in named_leaves(tree, path, stop=Padded):
+        if isinstance(node, Padded):
+            yield name, node, outer
+            yield from padded_nodes(node.values, join(name, "values"), node)
 
 
 def trim_padding(batch: Any) -> Any:
     """A nest in which each varying axis is as wide as the longest entry among axes of its width."""
     longest: dict[int, int] = {}
-
-    def measure(tree: Any) -> None:
-        for _, node in named_leaves(tree, stop=Padded):
-            if isinstance(node, Padded):
-                lengths = node.length.reshape(-1, len(node.axes))
-                most = namespace(lengths).amax(lengths, 0).tolist() if len(lengths) else [0] * len(node.axes)
-                for width, length in zip(node.widths, most, strict=True):
-                    longest[width] = max(longest.get(width, 0), length)
-                measure(node.values)
+    for _, node, _ in padded_nodes(batch):
+        lengths = node.length.reshape(-1, len(node.axes))
+        most = namespace(lengths).amax(lengths, 0).tolist() if len(lengths) else [0] * len(node.axes)
+        for width, length in zip(node.widths, most, strict=True):
+            longest[width] = max(longest.get(width, 0), length)
 
     def cut(node: Any) -> Any:
         if not isinstance(node, Padded):
@@ -33,7 +38,6 @@ def trim_padding(batch: Any) -> Any:
         values = tree_map(lambda leaf: _contiguous(leaf[index]), tree_map(cut, node.values, stop=Padded))
         return node._like((values, node.length))
 
-    measure(batch)
     return tree_map(cut, batch, stop=Padded)
 
 

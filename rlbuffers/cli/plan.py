@@ -11,6 +11,7 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import nbytes, repeat
 from rlbuffers.buffers.storage import samples_schema, storage_slots
+from rlbuffers.buffers.trim import padded_nodes
 from rlbuffers.cli.config import Config
 from rlbuffers.cli.display import kernel_status, say
 from rlbuffers.cli.learners import policy_info
@@ -78,18 +79,16 @@ def _probe(config: Config, task: Task, spec: BatchSpec) -> tuple[Any, Counter[st
         return rollout.samples, Counter(rollout.crops)
 
 
-def _varying(tree: Any, path: str = "", real: Any = ...) -> Iterator[tuple[str, Padded, np.ndarray, dict[str, float]]]:
+def _varying(tree: Any, real: Any) -> Iterator[tuple[str, Padded, np.ndarray, dict[str, float]]]:
     """Each `Padded` with its path, its lengths [rows, axes], and the share of padding in each array directly in it.
 
-    `real` picks the rows that are not an outer list's padding.
+    `real` picks the rows that count. Inside a list, they are those that are not its padding.
     """
-    for name, node in named_leaves(tree, path, stop=Padded):
-        if isinstance(node, Padded):
-            parts = named_leaves(node.values, join(name, "values"), stop=Padded)
-            arrays = [join(at, "length") if isinstance(part, Padded) else at for at, part in parts]
-            lengths = node.length[real].reshape(-1, len(node.axes))
-            yield name, node, lengths, dict.fromkeys(arrays, 1 - _filled(node))
-            yield from _varying(node.values, join(name, "values"), node.mask)
+    for name, node, outer in padded_nodes(tree):
+        parts = named_leaves(node.values, join(name, "values"), stop=Padded)
+        arrays = [join(at, "length") if isinstance(part, Padded) else at for at, part in parts]
+        lengths = node.length[real if outer is None else outer.mask].reshape(-1, len(node.axes))
+        yield name, node, lengths, dict.fromkeys(arrays, 1 - _filled(node))
 
 
 def _filled(padded: Padded) -> float:

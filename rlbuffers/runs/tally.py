@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from rlbuffers.buffers.rollout import Rollout
+from rlbuffers.buffers.trim import padded_nodes
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.tree import join, named_leaves
 from rlbuffers.runs.names import CROPS, FILL, TIME
 
 
@@ -52,11 +50,11 @@ class Tally:
             self.lengths.append(episode.length)
         for part, seconds in rollout.times._asdict().items():
             self.seconds[part] += seconds
-        for path, padded in _varying(samples):
+        for path, padded, _ in padded_nodes(samples):
             self._fills[path].add(padded)
-        if any(_varying(samples.observation)):  # those that are in no row must fit the maxima too
+        if any(padded_nodes(samples.observation)):  # those that are in no row must fit the maxima too
             for observations in (rollout.final_observations().observation, rollout.bootstrap_observation):
-                for path, padded in _varying(observations, "observation"):
+                for path, padded, _ in padded_nodes(observations, "observation"):
                     self._fills[path].note_longest(padded)
         self._crops.update(rollout.crops)
 
@@ -73,10 +71,3 @@ class Tally:
             columns[f"{FILL}{path}/Share"] = round(fill.real / fill.room, 6) if fill.room else math.nan
             columns[f"{FILL}{path}/Longest"], columns[f"{FILL}{path}/Limit"] = fill.longest, fill.limit
         return columns
-
-
-def _varying(tree: Any, path: str = "") -> Iterator[tuple[str, Padded]]:
-    for name, node in named_leaves(tree, path, stop=Padded):
-        if isinstance(node, Padded):
-            yield name, node
-            yield from _varying(node.values, join(name, "values"))
