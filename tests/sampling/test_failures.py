@@ -1,11 +1,13 @@
 """Failures come promptly and say where, and a sampler leaves nothing behind."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import time
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -184,3 +186,32 @@ def test_a_step_result_that_would_be_misread_is_refused(kind, result, message):
 def test_a_policy_that_answers_in_the_wrong_form_is_told_the_right_one(policy, fix):
     with build("serial", policy=policy) as sampler, pytest.raises(rb.SchemaError, match=fix):
         sampler.collect()
+
+
+class Litter:
+    """Garbage in a cycle, which says in which process it was finalised."""
+
+    def __init__(self, folder):
+        self.folder, self.itself = folder, self
+
+    def __del__(self):
+        (self.folder / str(os.getpid())).touch()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_worker_leaves_the_callers_garbage_alone_and_collects_its_own(tmp_path):
+    def make_env():
+        assert gc.isenabled()
+        Litter(tmp_path / "own")
+        gc.collect()
+        return gym.make("CartPole-v1")
+
+    for name in ("own", "callers"):
+        (tmp_path / name).mkdir()
+    litter = Litter(tmp_path / "callers")
+    gc.collect()  # which makes it old, so that only a full collection finds it
+    del litter
+    with rb.CpuSampler(make_env, None, rb.BatchSpec(1, 1), start_method="fork"):
+        assert gc.isenabled()
+    gc.collect()
+    assert os.listdir(tmp_path / "callers") == [str(os.getpid())] and len(os.listdir(tmp_path / "own")) == 1

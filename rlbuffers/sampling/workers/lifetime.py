@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -34,6 +35,13 @@ def stand_apart() -> None:
     if os.isatty(0):
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
+
+
+def disown_garbage() -> None:
+    """Never finalise what a fork has inherited. The caller's garbage may own files, or threads that the fork lacks:
+    a C++ environment that joins its threads here aborts the process."""
+    gc.freeze()
+    gc.enable()
 
 
 def keep_private(*connections: Any) -> None:

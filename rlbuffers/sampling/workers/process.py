@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -50,7 +51,7 @@ class WorkerProcess:
             arguments = (setup, their_connection, their_report, inherited, parcel, cell)
             # Not a daemon, so that environments may start processes of their own.
             self._process = context.Process(target=worker.main, args=arguments, name=f"rlbuffers-{self.index}")
-            with contextlib.nullcontext() if forked else _plain_start():
+            with _without_collections() if forked else _plain_start():
                 self._process.start()
             on_failure.pop_all()
         self.pid: int = self._process.pid
@@ -173,6 +174,16 @@ def end(workers: Collection[WorkerProcess], to_stop: float, to_close: float) -> 
         # An id is not reused while its group has members, so a process that has it now is a stranger.
         groups = [each.pid for each in workers if not psutil.pid_exists(each.pid)]
         offspring.end(groups, [stray for each in workers for stray in each.strays])
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """So that a forked worker collects nothing before `lifetime.disown_garbage`."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 @contextlib.contextmanager

@@ -47,6 +47,7 @@ def main(
     cell: np.ndarray,
 ) -> None:
     """Carry out commands until told to exit, or until the caller is gone."""
+    lifetime.disown_garbage()
     lifetime.stand_apart()
     for other in inherited:
         other.close()
