@@ -6,8 +6,7 @@ import warnings
 
 import numpy as np
 
-from rlbuffers import native
-from rlbuffers.replay.intake import Columns
+from rlbuffers.replay.intake import Columns, unequal_rows
 
 _ENOUGH = 8  # episodes
 
@@ -27,7 +26,7 @@ class AutoresetWatch:
         last, self._last = self._last, None
         if last is not None and last[0] == len(ended):
             self._count += len(last[1])
-            if _differs(_rows(observations, last[1]), last[2], len(last[1])).any():
+            if unequal_rows(_rows(observations, last[1]), last[2], len(last[1])).any():
                 self.active = False
             elif self._count >= _ENOUGH:
                 self.active = False
@@ -42,16 +41,9 @@ class AutoresetWatch:
         if len(columns := ended.nonzero()[0]):
             finals = _rows(successors, columns)
             # An observation that never changes, as a bandit's, says nothing.
-            moved = _differs(_rows(observations, columns), finals, len(columns))
+            moved = unequal_rows(_rows(observations, columns), finals, len(columns))
             self._last = (len(ended), columns[moved], _rows(finals, moved)) if moved.any() else None
 
 
 def _rows(columns: Columns, index: np.ndarray) -> Columns:
     return [column[index] for column in columns]
-
-
-def _differs(ours: Columns, theirs: Columns, count: int) -> np.ndarray:
-    marks = np.zeros(count, bool)
-    for a, b in zip(ours, theirs, strict=True):
-        native.mark_unequal(marks, a, b)
-    return marks

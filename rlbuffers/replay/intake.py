@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, leaves
@@ -125,6 +126,14 @@ def _plainly_fits_single(values: np.ndarray) -> bool:
 def _strides(slot: Slot) -> tuple[int, ...]:
     """Of a contiguous column."""
     return tuple(math.prod(slot.shape[axis:]) * slot.dtype.itemsize for axis in range(len(slot.shape) + 1))
+
+
+def unequal_rows(ours: Columns, theirs: Columns, count: int) -> np.ndarray:
+    """[count]: whether each row differs in any column, bit for bit."""
+    marks = np.zeros(count, bool)
+    for one, other in zip(ours, theirs, strict=True):
+        native.mark_unequal(marks, one, other)
+    return marks
 
 
 def row_priority(priority: Any, priorities: Any) -> Any:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers import native
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.drawn import Outputs
 from rlbuffers.replay.header import END, START, Header
-from rlbuffers.replay.intake import Columns
+from rlbuffers.replay.intake import Columns, unequal_rows
 from rlbuffers.replay.stacks import Stacks
 from rlbuffers.replay.store import Store
 
@@ -140,10 +139,8 @@ class Steps:
         if self._observation_mover:
             self._observation_mover.compare(marks, tips, observations, self._header[START] or 1)
             return
-        (last, newest), differs = self.successors(tips), np.zeros(len(tips), bool)
-        for old, new in zip(last, observations, strict=True):
-            native.mark_unequal(differs, old, new)
-        marks |= differs & (newest > 0)
+        last, newest = self.successors(tips)
+        marks |= unequal_rows(last, observations, len(tips)) & (newest > 0)
 
     def frames(self, keys: np.ndarray, successors: bool) -> np.ndarray:
         """The slots of each step's observation or successor, oldest frame first, flat."""
