@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.recipes.distributions import Distribution
 from rlbuffers.schema import Array
 
+_HIDDEN_GAIN = math.sqrt(2)
 POLICY_INFO = {"log_prob": Array((), "float32"), "value": Array((), "float32")}
 
 
@@ -36,9 +38,13 @@ class Agent(nn.Module):
         return self.assess(step.observation)[1]
 
 
-def output_layer(inputs: int, outputs: int) -> nn.Linear:
-    """A policy's last layer, whose small weights make the first policy nearly uniform."""
+def orthogonal_layer(inputs: int, outputs: int, gain: float = _HIDDEN_GAIN) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, 0.01)
+    nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
+
+
+def output_layer(inputs: int, outputs: int) -> nn.Linear:
+    """A policy's last layer, whose small weights make the first policy nearly uniform."""
+    return orthogonal_layer(inputs, outputs, 0.01)

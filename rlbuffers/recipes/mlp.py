@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Decision, Step
-from rlbuffers.recipes.agent import Agent, output_layer
+from rlbuffers.recipes.agent import Agent, orthogonal_layer, output_layer
 from rlbuffers.recipes.distributions import Categorical, Distribution, Gaussian
 from rlbuffers.recipes.inputs import Inputs
 
@@ -56,7 +56,8 @@ class QAgent(Agent):
     def __init__(self, inputs: Inputs, action_space: Any, hidden: int, layers: int) -> None:
         super().__init__()
         self.inputs, self.start, self.count = inputs, int(action_space.start), int(action_space.n)
-        body = [part for size in _input_sizes(inputs, hidden, layers) for part in (_layer(size, hidden), nn.ReLU())]
+        sizes = _input_sizes(inputs, hidden, layers)
+        body = [part for size in sizes for part in (orthogonal_layer(size, hidden), nn.ReLU())]
         self.network = nn.Sequential(*body, output_layer(hidden, self.count))
         self.register_buffer("epsilon", torch.tensor(1.0))
 
@@ -83,18 +84,11 @@ class _LayerPair(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.stack([_layer(inputs, outputs).weight.detach().T for _ in range(2)]))
+        self.weight = nn.Parameter(torch.stack([orthogonal_layer(inputs, outputs).weight.detach().T for _ in range(2)]))
         self.bias = nn.Parameter(torch.zeros(2, 1, outputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, inputs, self.weight).tanh_()
-
-
-def _layer(inputs: int, outputs: int) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, math.sqrt(2))
-    nn.init.zeros_(layer.bias)
-    return layer
 
 
 def _input_sizes(inputs: Inputs, hidden: int, layers: int) -> list[int]:
