@@ -63,8 +63,8 @@ def run(config: Config, seconds: float) -> None:
 
 def _whole_table(own: SamplerSection, best: Trial) -> Trial:
     """`best`, and then each other key that the config has set, such as its seed."""
-    chosen, defaults = asdict(replace(own, **{**_UNTUNED, **best})), asdict(SamplerSection())
-    return best | {key: chosen[key] for key, value in asdict(own).items() if value != defaults[key]}
+    defaults, tuned = asdict(SamplerSection()), _UNTUNED | best
+    return best | {key: tuned.get(key, value) for key, value in asdict(own).items() if value != defaults[key]}
 
 
 def trials(cores: int, B: int, device: str) -> Iterator[Trial]:
