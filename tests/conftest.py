@@ -1,10 +1,20 @@
-"""A shared fixture, and `--short`: no `slow` test and half of each long run of seeds, to keep within CI's time."""
+"""Shared fixtures, and `--short`: no `slow` test and half of each long run of seeds, to keep within CI's time."""
 
+import signal
 from collections import defaultdict
 
 import pytest
 
 _MANY_SEEDS = 12
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts a background job with SIGINT ignored, and every process that a test starts would inherit that.
+    With a handler here, they start with the default action."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture
