@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlbuffers.cli.config import Config
-from rlbuffers.cli.display import say
+from rlbuffers.cli.display import say, warn
 from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.stopping import Stop
 from rlbuffers.cli.task import Task, import_callable, load_task, refuse_agents
@@ -17,6 +17,7 @@ from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import format_bytes
 from rlbuffers.datasets.inspection.summary import disk_bytes
+from rlbuffers.datasets.minari.root import minari_place, minari_root
 from rlbuffers.datasets.minari.writer import MinariWriter
 from rlbuffers.datasets.output import DatasetFolder
 from rlbuffers.datasets.progress import Report, progress_bar
@@ -32,6 +33,10 @@ def run(config: Config, steps: int, out: str, format: str = "replay", policy: st
         refuse_agents(config, task, "collect")  # a Recording would not mark the agents of an episode that it cuts
         spaces = {"observation": task.observation_space, "action": task.action_space}
         minari = MinariWriter(task.schema, spaces, _env_spec(task)) if format == "minari" else None
+        place = minari_place(out)
+        if minari and place.problem:
+            problem = f"Minari will not list {out}, and may then fail to list any dataset: {place.problem}"
+            warn(printable(f"{problem}. Give --out a folder such as {minari_root() / 'namespace' / 'name-v0'}."))
         crops: Counter[str] = Counter()
         with _open_sampler(config, task, _policy(task, policy), steps) as sampler:
             recording = Recording(sampler.schema, steps, sampler.spec.B, folder.scratch)
@@ -42,9 +47,11 @@ def run(config: Config, steps: int, out: str, format: str = "replay", policy: st
         with folder.writing() as draft:
             report("Saving", 0, 1)
             if minari:
-                minari.write(draft, recording.episodes(), folder.path.name, policy or "random")
+                minari.write(draft, recording.episodes(), place.dataset_id, policy or "random")
             else:
                 _save_replay(recording, draft, folder.scratch, report)
+        if minari:
+            place.mark_namespaces()
     kind = "a Minari dataset" if minari else "a saved Replay"
     say(
         f"Saved {steps:,} steps in {recording.count_episodes():,} episodes to {printable(out)}: {kind} of"
@@ -52,6 +59,11 @@ def run(config: Config, steps: int, out: str, format: str = "replay", policy: st
     )
     for path, count in crops.items():
         say(f"{printable(path)} was cropped {count:,} times.")
+    if minari and "policy_info" in recording.schema:
+        say("policy_info was left out, since Minari has no place for it. --format replay keeps it.")
+    for key, unused in (("stagger", config.sampler.stagger), ("on_failure", config.sampler.on_failure != "raise")):
+        if unused:
+            say(f"sampler.{key} was not used, since it would cut episodes short.")
 
 
 def _policy(task: Task, name: str | None) -> Any:

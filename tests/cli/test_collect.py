@@ -3,10 +3,13 @@
 import json
 
 import gymnasium
+import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
 from minari import MinariDataset
+from minari.data_collector.callbacks import EpisodeMetadataCallback
+from minari.namespace import create_namespace, get_namespace_metadata, list_local_namespaces
 
 import rlbuffers as rb
 from rlbuffers.datasets import recording
@@ -46,6 +49,10 @@ class Counting(gymnasium.Env):
 
 def following_t(step):
     return step.observation.t + 2
+
+
+def with_info(step):
+    return rb.Decision(step.observation.t + 1, {"value": np.zeros(len(step.first), "float32")})
 
 
 def failing(step):
@@ -99,8 +106,6 @@ def test_both_formats_hold_the_same_steps_through_a_file_as_in_memory(collect, t
 
 
 def test_minari_recovers_the_environment_and_finds_the_dataset_by_name(tmp_path, monkeypatch):
-    import minari
-
     arguments = "--steps", "3e2", "--out", tmp_path / "pole-v3", "--format", "minari"
     result = run("collect", CONFIGS / "cartpole.toml", *arguments, *sets("sampler.kind=cpu", "sampler.workers=1"))
     assert (result.returncode, result.stderr) == (0, "")
@@ -109,6 +114,73 @@ def test_minari_recovers_the_environment_and_finds_the_dataset_by_name(tmp_path,
     assert list(minari.list_local_datasets()) == ["pole-v3"] and dataset.spec.total_steps == 300
     assert dataset.recover_environment().spec.id == "CartPole-v1"
     assert_equals_minari(load_dataset(tmp_path / "pole-v3"), tmp_path / "pole-v3")
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "root"))
+    return tmp_path / "root"
+
+
+@pytest.mark.filterwarnings("error:Misconfigured")
+@pytest.mark.parametrize(
+    ("name", "namespaces"), [("set-v0", []), ("lab/set-v2", ["lab"]), ("lab/arm/set-v0", ["lab", "lab/arm"])]
+)
+def test_under_minaris_root_a_datasets_place_is_its_id(collect, root, name, namespaces):
+    assert collect(22, root / name, "--format", "minari")[::2] == (0, "")
+    assert list(minari.list_local_datasets()) == [name] and list_local_namespaces() == namespaces
+    dataset = minari.load_dataset(name)
+    assert (dataset.spec.dataset_id, dataset.total_steps) == (name, 22)
+    described = dataset.storage.get_episode_metadata(range(dataset.total_episodes))
+    for number, (found, episode) in enumerate(zip(described, dataset, strict=True)):
+        expected = EpisodeMetadataCallback()({"rewards": episode.rewards})
+        assert found == pytest.approx(expected | {"id": number, "total_steps": len(episode)})
+
+
+@pytest.mark.parametrize("way", ["default root", "relative", "linked root", "linked namespace"])
+def test_minaris_root_is_found_however_the_folder_is_named(collect, root, tmp_path, monkeypatch, way):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    out = root / "lab" / "set-v0"
+    if way == "default root":
+        monkeypatch.delenv("MINARI_DATASETS_PATH")
+        monkeypatch.setenv("HOME", str(elsewhere))
+        out = "~/.minari/datasets/lab/set-v0"
+    elif way == "relative":
+        create_namespace("lab", "mine")
+        monkeypatch.chdir(root / "lab")
+        out = "set-v0/"
+    elif way == "linked root":
+        root.symlink_to(elsewhere)
+        out = elsewhere / "lab" / "set-v0"
+    else:
+        root.mkdir()
+        (root / "lab").symlink_to(elsewhere)
+    assert collect(4, out, "--format", "minari")[::2] == (0, "")
+    assert list(minari.list_local_datasets()) == ["lab/set-v0"]
+    assert get_namespace_metadata("lab") == ({"description": "mine"} if way == "relative" else {})
+
+
+def test_outside_minaris_root_the_id_is_the_folders_name(collect, root, tmp_path):
+    assert collect(4, tmp_path / "lab" / "my set", "--format", "minari")[::2] == (0, "")
+    assert MinariDataset(tmp_path / "lab" / "my set" / "data").spec.dataset_id == "my_set-v0"
+    assert [path.name for path in (tmp_path / "lab").iterdir()] == ["my set"] and not root.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("lab/set", "such as set-v0"), ("a/set-v0", "unlike 'a'"), ("data/set-v0", "named data")]
+)
+def test_a_place_that_minari_cannot_list_is_told(collect, root, name, cause):
+    status, _, errors = collect(4, root / name, "--format", "minari")
+    assert status == 0 and "Minari will not list" in errors and cause in errors and errors.count("\n") == 1
+    assert MinariDataset(root / name / "data").spec.total_steps == 4
+
+
+def test_what_is_not_used_is_said(collect, tmp_path):
+    unused = "--policy", f"{HERE}:with_info", *sets("sampler.stagger=2", "sampler.on_failure=restart")
+    out = collect(4, tmp_path / "a", "--format", "minari", *unused)[1]
+    assert all(words in out for words in ("policy_info was left out", "stagger was not", "on_failure was not"))
+    assert collect(4, tmp_path / "b", "--policy", f"{HERE}:with_info")[1].count("\n") == 1
+    assert "value" in load_dataset(tmp_path / "b").schema["policy_info"]
 
 
 def test_graphs_are_saved_as_a_replay_and_refused_as_minari(command, tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import string
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -41,14 +40,14 @@ class MinariWriter:
         if env_spec is not None and all(_describes(spaces.get(name), part) for name, part in self._schema.items()):
             self._metadata["env_spec"] = env_spec
 
-    def write(self, folder: Path, episodes: Iterable[Any], name: str, algorithm: str) -> None:
+    def write(self, folder: Path, episodes: Iterable[Any], dataset_id: str, algorithm: str) -> None:
         """Each episode is a buffer of [L] steps with `next_observation`. `folder` gets a new folder `data`."""
         (data := folder / "data").mkdir(parents=True)
         steps = count = 0
         with self._h5py.File(data / MAIN_FILE, "w", track_order=True) as file:
             for episode in episodes:
                 group = file.create_group(f"episode_{count}")
-                group.attrs.update(id=count, total_steps=len(episode.reward))
+                group.attrs.update(id=count, total_steps=len(episode.reward), **_statistics(episode.reward))
                 observations = [episode.observation, episode.next_observation[-1:]]
                 self._put(group, "observations", self._schema["observation"], observations)
                 self._put(group, "actions", self._schema["action"], [episode.action])
@@ -59,9 +58,8 @@ class MinariWriter:
                 else:
                     group.create_group("infos")
                 steps, count = steps + len(episode.reward), count + 1
-        name = re.sub(r"[^\w-]", "_", name)
         metadata = {
-            "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name or 'dataset'}-v0",
+            "dataset_id": dataset_id,
             "minari_version": _VERSION,
             "data_format": "hdf5",
             "jpeg_encoding": False,
@@ -88,6 +86,13 @@ class MinariWriter:
             for key, member in members:
                 stored, held = (str(key), key) if isinstance(schema, Mapping) else (f"_index_{key}", f"item{key}")
                 self._put(inner, stored, member, [None if part is None else part[held] for part in parts])
+
+
+def _statistics(rewards: np.ndarray) -> dict[str, float]:
+    """The attributes that Minari's own collector gives each episode."""
+    rewards = rewards.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return {f"rewards_{name}": float(getattr(rewards, name)()) for name in ("sum", "mean", "std", "max", "min")}
 
 
 def _texts(field: Text, node: Any) -> list[str]:
