@@ -1,18 +1,19 @@
-"""D4RL's and d3rlpy 1's HDF5: one array for each field, with every episode end to end."""
+"""D4RL's and d3rlpy 1's layout, in HDF5 or `.npz`: one array for each field, with every episode end to end."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from rlbuffers.core.errors import FormatError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.datasets import columns
+from rlbuffers.datasets.array_file import ArrayFile, StoredColumn
 from rlbuffers.datasets.columns import TEXT, Key, name_of
-from rlbuffers.datasets.hdf5 import Hdf5, Hdf5Column
-from rlbuffers.datasets.reader import Block, Counts, Infos, Reader, Watcher, block_rows
+from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, Watcher, block_rows
 
 _FLAGS = {
     "terminals": "terminal",
@@ -21,16 +22,27 @@ _FLAGS = {
     "truncations": "timeout",
     "episode_terminals": "boundary",
 }
+_D4RL_TIME_LIMIT = 1000  # steps, in its locomotion tasks
+
+
+class _EndFlags(NamedTuple):
+    terminated: np.ndarray
+    truncated: np.ndarray
+    ambiguous: np.ndarray  # `terminals` is set, and may only mean that the time was up
+
+
+def missing_flat_arrays(names: list[str]) -> list[str]:
+    """The arrays that this layout needs, and that are not among a file's `names`."""
+    needed = ("observations", "actions", "rewards", "terminations" if "terminations" in names else "terminals")
+    return [name for name in needed if name not in names]
 
 
 class FlatReader(Reader):
-    def __init__(self, path: Path, file: Hdf5, infos: Infos) -> None:
+    def __init__(self, path: Path, file: ArrayFile, infos: Infos, ends: Ends) -> None:
         names = file.top
-        super().__init__(path, "d3rlpy 1 HDF5" if "episode_terminals" in names else "D4RL HDF5", file.close)
-        if "terminals" not in names and "terminations" not in names:
-            raise FormatError("terminals is missing, so nothing says where its episodes end.")
+        super().__init__(path, f"{'d3rlpy 1' if 'episode_terminals' in names else 'D4RL'} {file.kind}", file.close)
 
-        def below(name: str) -> dict[Key, Hdf5Column]:
+        def below(name: str) -> dict[Key, StoredColumn]:
             found = dict(file.columns(file.root, name, (name,)))
             if not found:
                 raise FormatError(f"{name} is an empty group.")
@@ -44,9 +56,10 @@ class FlatReader(Reader):
         self._steps = self._check()
         self._block = block_rows(sum(map(columns.row_bytes, [*self._observations.values(), *self._others.values()])))
         self._stray = self._jumps = 0
+        self._ambiguous_as, self._marks_timeouts = ends, any(_FLAGS[name] != "terminal" for name in self._flags)
 
     def _check(self) -> int:
-        scalars: dict[Key, Hdf5Column] = {(name,): column for name, column in self._flags.items()}
+        scalars: dict[Key, StoredColumn] = {(name,): column for name, column in self._flags.items()}
         scalars["rewards",] = self._others["rewards",]
         first, column = next(iter(self._observations.items()))
         steps = columns.rows_of(first, column)
@@ -76,7 +89,7 @@ class FlatReader(Reader):
         fields["rewards",] = columns.reward_field(self._others["rewards",].dtype)
         self.schema = columns.step_fields(fields)
 
-    def _successor_of(self, key: Key) -> Hdf5Column:
+    def _successor_of(self, key: Key) -> StoredColumn:
         return self._successors["next_observations", *key[1:]]
 
     def survey(self, watcher: Watcher) -> Counts:
@@ -84,12 +97,14 @@ class FlatReader(Reader):
         watcher.admit(self._steps, self.schema)
         self._check_written()
         self._describe(measure_text=True)
-        counts, ended = Counts(self._steps), np.ones(1, bool)
+        counts, ended, last_end = Counts(self._steps), np.ones(1, bool), -1
         for start, stop in self._ranges():
             joined = self._observe(start, stop)[2] if self._successors else None
-            terminated, truncated = self._ends(start, stop, joined)
+            terminated, truncated, ambiguous = self._ends(start, stop, joined)
             ended = np.concatenate([ended[-1:], terminated | truncated])
-            counts.episodes += int(ended[1:].sum())
+            end_rows = np.append(last_end, start + np.flatnonzero(ended[1:]))
+            counts.add_ends(np.diff(end_rows), ambiguous[ended[1:]])
+            counts.episodes, last_end = counts.episodes + len(end_rows) - 1, end_rows[-1]
             if not self._successors:
                 counts.lost += int((lost := truncated & ~terminated).sum())
                 counts.lost_episodes += int((lost & ended[:-1]).sum())
@@ -104,6 +119,13 @@ class FlatReader(Reader):
                 f"next_observations differs {self._jumps:,} times from the next row of observations, with no flag"
                 " between them. Each such step ends an episode, as truncated."
             )
+        nothing_marks_ends = not (self._marks_timeouts or self._successors or counts.ambiguous_ends)
+        if nothing_marks_ends and self._steps > _D4RL_TIME_LIMIT:
+            self.notes.append(
+                f"It has no timeouts, and terminals is never set, so its {self._steps:,} steps load as one"
+                " episode. If the environment was reset at a time limit, steps lead across the resets: add a timeouts"
+                " array that is set on each episode's last row."
+            )
         return counts
 
     def _check_written(self) -> None:
@@ -117,7 +139,7 @@ class FlatReader(Reader):
     def blocks(self) -> Iterator[Block]:
         for start, stop in self._ranges():
             now, after, joined = self._observe(start, stop)
-            terminated, truncated = self._ends(start, stop, joined)
+            terminated, truncated, _ = self._ends(start, stop, joined)
             ends = terminated | truncated
             successors = {}
             for key, values in now.items():
@@ -145,8 +167,8 @@ class FlatReader(Reader):
             joined[: len(values) - 1] &= _same_rows(values[1:], after[key][: len(values) - 1])
         return now, after, joined
 
-    def _ends(self, start: int, stop: int, joined: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """`terminated` and `truncated`. An episode also ends where its observations jump, and where the file does."""
+    def _ends(self, start: int, stop: int, joined: np.ndarray | None) -> _EndFlags:
+        """Besides at a flag, an episode ends where its observations jump, and where the file does."""
         marks = {role: np.zeros(stop + 1 - start, bool) for role in _FLAGS.values()}
         for name, column in self._flags.items():
             values = columns.flags(name, column[start : stop + 1], start)
@@ -159,7 +181,10 @@ class FlatReader(Reader):
             ends |= ~joined
         # Some of d3rlpy's writers also flag the step before a terminal one.
         self._stray += int((terminal & ~ends & ~marks["terminal"][1:]).sum())
-        return terminal & ends, timeout | (ends & ~terminal)
+        # Some writers set terminals at every end, so it tells nothing where timeouts is set too, or is absent.
+        ambiguous = terminal & (timeout if self._marks_timeouts else ends)
+        terminated = terminal & ends & ~ambiguous if self._ambiguous_as == "truncated" else terminal & ends
+        return _EndFlags(terminated, timeout | (ends & ~terminated), ambiguous)
 
 
 def _same_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -6,8 +6,6 @@ This uses h5py's low-level interface, which opens an array several times faster.
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +13,11 @@ import numpy as np
 
 from rlbuffers.core.checks import require
 from rlbuffers.core.errors import FormatError
-from rlbuffers.datasets.columns import TEXT, Key, info_advice, name_of, wanted
-from rlbuffers.datasets.reader import BLOCK_BYTES, Infos
+from rlbuffers.datasets.array_file import DEEPEST, ArrayFile
+from rlbuffers.datasets.columns import TEXT, Key, info_advice, name_of
+from rlbuffers.datasets.reader import BLOCK_BYTES
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_DEEPEST = 32  # groups within groups, or links to links; either can be a loop
 _LARGEST_CACHE = 256 << 20
 _OUTSIDE = "Only data inside the file is read: copy it in, with h5repack --merge for one."
 
@@ -33,7 +31,9 @@ def is_hdf5(path: Path) -> bool:
     return False
 
 
-class Hdf5:
+class Hdf5(ArrayFile["Hdf5Column"]):
+    kind = "HDF5"
+
     def __init__(self, path: Path) -> None:
         self.h5py = require("h5py", "datasets")
         self.file = self.h5py.File(path, "r")
@@ -53,6 +53,9 @@ class Hdf5:
         found: list[bytes] = []
         group.links.iterate(found.append)
         return [name.decode() for name in found]
+
+    def has(self, group: Any, name: str) -> bool:
+        return group.links.exists(name.encode())
 
     def is_group(self, node: Any) -> bool:
         return isinstance(node, self.h5py.h5g.GroupID)
@@ -78,7 +81,7 @@ class Hdf5:
         return node
 
     def _follow(self, group: Any, path: str, depth: int) -> Any:
-        if depth > _DEEPEST:
+        if depth > DEEPEST:
             raise FormatError(f"the link to {path} leads in a circle.")
         node = self.root if path.startswith("/") else group
         for name in path.split("/"):
@@ -95,36 +98,8 @@ class Hdf5:
                     raise FormatError(f"{name} is a virtual dataset over another file. {_OUTSIDE}")
                 self._follow(self.root, layout.get_virtual_dsetname(source), depth + 1)
 
-    def column(self, group: Any, name: str) -> Hdf5Column:
-        node = self.open(group, name)
-        if self.is_group(node):
-            raise FormatError(f"{name} is a group, but must be an array.")
-        return Hdf5Column(self, node, (name,))
-
-    def columns(self, group: Any, name: str, key: Key) -> Iterator[tuple[Key, Hdf5Column]]:
-        """The arrays at and below a member, with their paths from `key`. Minari calls a tuple's `_index_0` etc."""
-        node = self.open(group, name)
-        if not self.is_group(node):
-            yield key, Hdf5Column(self, node, key)
-            return
-        if len(key) > _DEEPEST:
-            raise FormatError(f"{key[0]} holds groups within groups without end.")
-        names = self.names(node)
-        positional = all(re.fullmatch(r"_index_\d+", member) for member in names)
-        for place, member in enumerate(names):
-            yield from self.columns(
-                node, f"_index_{place}" if positional else member, (*key, place if positional else member)
-            )
-
-    def infos(self, group: Any, infos: Infos) -> Iterator[tuple[Key, Hdf5Column]]:
-        if infos and group.links.exists(b"infos"):
-            node = self.open(group, "infos")
-            if not self.is_group(node):
-                yield ("infos",), Hdf5Column(self, node, ("infos",))
-                return
-            for name in self.names(node):
-                if wanted(infos, name):
-                    yield from self.columns(node, name, ("infos", name))
+    def as_column(self, array: Any, key: Key) -> Hdf5Column:
+        return Hdf5Column(self, array, key)
 
     def types_of(self, array: Any) -> tuple[np.dtype, Any]:
         """The dtype to read an array as, and HDF5's name for it. Working those out takes longer than a short read."""

@@ -7,6 +7,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,17 @@ from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import leaves, tree_map
 from rlbuffers.datasets.progress import Report, progress_bar
-from rlbuffers.datasets.reader import Block, Counts, Infos, Reader, Watcher, blaming
+from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, Watcher, blaming
 from rlbuffers.datasets.recognise import open_reader
-from rlbuffers.datasets.saved import is_saved, load_saved, saved_settings
+from rlbuffers.datasets.saved import is_saved, load_saved, saved_notes, saved_settings
 from rlbuffers.replay.header import LOADING
-from rlbuffers.replay.memory import table_file
+from rlbuffers.replay.memory import is_table_file, table_file
 from rlbuffers.replay.replay import Replay
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site, blank
 
 _PARTS = ("observation", "action", "reward", "env_info")
+_ENDS_UNUSED = 'ends="{}" changes nothing, since the dataset says how each of its episodes ended. Leave it out.'
 
 
 def load_dataset(
@@ -37,10 +39,11 @@ def load_dataset(
     capacity: int | None = None,
     schema: Mapping[str, Schema] | None = None,
     infos: Infos = False,
+    ends: Ends = None,
     progress: bool = True,
     **options: Any,
 ) -> Replay:
-    """A `Replay` of every step in a D4RL, d3rlpy, Minari or imitation dataset, or in a saved folder.
+    """A `Replay` of every step in a D4RL, d3rlpy, Minari or imitation dataset, or in a saved `Replay`.
 
     The format is recognised by content, the file is read a block at a time, and nothing is unpickled. No episode is
     left open. A step whose successor the file lacks is counted in `stats()["unreachable"]`, unless it is terminal.
@@ -49,31 +52,55 @@ def load_dataset(
         capacity: by default, exactly what the dataset needs. Less than that is refused.
         schema: fields to use in place of the file's, such as `{"observation": rb.Array((17,), "float32")}`.
         infos: True, or a list of names, keeps the file's per-step infos as `env_info`.
+        ends: "truncated" or "terminated", for the ends that the file does not tell from a time limit: imitation's,
+            and D4RL's `terminals` where `timeouts` is absent or is set too. By default they are terminated.
         progress: whether to show a bar when standard error is a terminal.
         options: those of `Replay`, such as `view`, `selector`, `seed`, and `path` for data that exceeds memory.
     """
     path = dataset_path(source)
     capacity = None if capacity is None else whole_number("capacity", capacity)
-    if is_saved(path):
-        settings = saved_settings(path)
-        changes = {"capacity": capacity, "schema": None if schema is None else _merged(settings["schema"], schema)}
-        return load_saved(path, settings, options | {name: v for name, v in changes.items() if v is not None})
+    if ends is not None and (not isinstance(ends, str) or ends not in ("truncated", "terminated")):
+        raise ConfigError(f'ends must be "truncated", "terminated" or None, got {describe(ends)}.')
+    with progress_bar(progress) as report:
+        load = _from_saved if is_saved(path) else partial(_from_file, report=report)
+        replay, notes = load(path, capacity, schema, infos, ends, options)
+    for note in notes:
+        warnings.warn(f"{path}: {note}", stacklevel=2)
+    return replay
+
+
+def _from_saved(
+    path: Path, capacity: int | None, schema: Any, infos: Any, ends: Ends, options: dict[str, Any]
+) -> tuple[Replay, list[str]]:
+    """A saved folder or a `path=` file, and what to warn of."""
+    settings, notes = saved_settings(path), saved_notes(path)
+    if capacity is not None:
+        options["capacity"] = capacity
+    if schema is not None:
+        options["schema"] = _merged(settings["schema"], _used_parts(schema) if isinstance(schema, Mapping) else schema)
+    replay = load_saved(path, settings, options)
+    try:
+        notes += _check_infos_found(path, _checked_infos(infos or False, {}), settings["schema"])
+    except ConfigError:  # only a warning, since every field was loaded anyway
+        notes.append(f"infos={infos!r} does not name infos that it has. A saved Replay keeps all; leave infos= out.")
+    return replay, notes + ([_ENDS_UNUSED.format(ends)] if ends else [])
+
+
+def _from_file(
+    path: Path, capacity: int | None, schema: Any, infos: Any, ends: Ends, options: dict[str, Any], report: Report
+) -> tuple[Replay, list[str]]:
+    """Another library's file or folder, and what to warn of."""
     if options.get("path") is not None:
-        options["path"] = file = table_file(options["path"])
-        if file.exists() and file.stat().st_size:  # a Replay would reopen it, and add to what it holds
-            raise ConfigError(f"{file} exists, so it was left alone. Delete it, or open it with rb.load(path).")
+        options["path"] = _new_table_file(path, options["path"])
     if options.get("samples_per_insert") is not None:
         raise ConfigError("samples_per_insert would make the loading wait for draws. Leave it out.")
     overrides = _checked_overrides(schema)
     infos = _checked_infos(infos, overrides)
     with blaming(path):
-        reader = open_reader(path, infos)
-    with contextlib.closing(reader), progress_bar(progress) as report:
+        reader = open_reader(path, infos, ends)
+    with contextlib.closing(reader):
         counts = survey(path, reader, _Admission(path, overrides, options, report))
-        found = reader.schema.get("env_info")
-        for name in () if isinstance(infos, bool) else infos:
-            if not isinstance(found, dict) or name not in found:
-                raise ConfigError(f"{path} has no info named {name!r}. rlbuffers inspect lists those that it has.")
+        notes = notes_on_ends(counts, ends) + _check_infos_found(path, infos, reader.schema)
         needed = max(counts.slots, 2) + counts.episodes * _extra_frames(options)
         if capacity is not None and capacity < counts.slots:
             raise ConfigError(
@@ -81,9 +108,31 @@ def load_dataset(
                 " episode's last observation. Raise capacity or leave it out; path= keeps the data on disk."
             )
         replay = _filled(path, reader, counts, _merged(reader.schema, overrides), capacity or needed, options, report)
-    for note in reader.notes:
-        warnings.warn(f"{path}: {note}", stacklevel=2)
-    return replay
+    return replay, reader.notes + notes
+
+
+def _new_table_file(source: Path, path: Any) -> Path:
+    file = table_file(path)
+    if file.exists() and file.stat().st_size:  # a Replay would reopen it, and add to what it holds
+        if source.exists() and file.samefile(source):
+            raise ConfigError(f"{file} exists: it is the dataset itself, and was left alone. Give path= a new file.")
+        other = ", or open the table there with rb.load(path)" if is_table_file(file) else ""
+        raise ConfigError(f"{file} exists, so it was left alone. Give path= a new file{other}.")
+    return file
+
+
+def notes_on_ends(counts: Counts, ends: Ends = None) -> list[str]:
+    if ends is not None:
+        return [] if counts.ambiguous_ends else [_ENDS_UNUSED.format(ends)]
+    if not counts.suggests_time_limit:
+        return []
+    count = counts.ambiguous_ends
+    which = f"All its {count:,} episodes" if count == counts.episodes else f"Its {count:,} longest episodes all"
+    return [
+        f'{which} "terminate" at one length, {counts.longest:,} steps. That suggests a time limit, which this file'
+        " does not tell from a true end. They load as terminated, so their last steps have a discount of 0. If the"
+        ' time was up, give load_dataset ends="truncated"; if they truly ended, ends="terminated".'
+    ]
 
 
 def dataset_path(source: Any) -> Path:
@@ -139,8 +188,10 @@ def _filled(
         replay._header[LOADING] = 1  # so that the file of a load that was killed is not taken for the dataset
         if counts.lost:  # first, so that these slots are the first that later additions take
             replay.note_lost(counts.lost, episodes=counts.lost_episodes)
-        done = 0
+        done, bad_reward = 0, None
+        replay._checks_rewards = False  # its own warning would count steps from the start of a block
         for block in blocks(path, reader):
+            bad_reward = bad_reward or _first_bad_reward(block, done)
             try:
                 _add(replay, block, options)
             except SchemaError as error:
@@ -152,7 +203,12 @@ def _filled(
         if (held := replay.stats()["rows"]) != counts.steps:
             limit = "capacity" if options.get("packed_bytes") is None else "packed_bytes"
             raise ConfigError(f"Only {held:,} of the {counts.steps:,} steps in {path} fit. Raise {limit}.")
-        replay._header[LOADING] = 0
+        replay._header[LOADING], replay._checks_rewards = 0, bad_reward is None
+        if bad_reward:
+            reader.notes.append(
+                f"{bad_reward}. It was loaded, as any later such reward was, and spoils every return that includes it."
+                " Correct the file's rewards, as np.nan_to_num does."
+            )
     except BaseException:
         if replay is not None:
             replay.close()
@@ -161,6 +217,13 @@ def _filled(
                 options["path"].unlink()
         raise
     return replay
+
+
+def _first_bad_reward(block: Block, start: int) -> str | None:
+    """Words for the first reward that is NaN or infinite. That of a lost step does not count: it is never drawn."""
+    rewards = block.rows["reward"]
+    bad = np.flatnonzero(~np.isfinite(rewards) & (block.rows["terminated"] | ~block.unknown))
+    return f"The reward of step {start + bad[0]:,} is {rewards[bad[0]]}" if len(bad) else None
 
 
 def _add(replay: Replay, block: Block, options: Mapping[str, Any]) -> None:
@@ -195,12 +258,16 @@ def _extra_frames(options: Mapping[str, Any]) -> int:
 def _checked_overrides(schema: Any) -> Mapping[str, Schema]:
     if schema is not None and not isinstance(schema, Mapping):
         raise ConfigError(f"schema must be a dict with some of the keys {list(_PARTS)}, got {describe(schema)}.")
-    # A sampler's schema names its unused parts too.
-    overrides = {name: part for name, part in (schema or {}).items() if part is not None and part != {}}
+    overrides = _used_parts(schema or {})
     if unknown := [name for name in overrides if name not in _PARTS]:
         raise ConfigError(f"schema has {unknown[0]!r}, but a dataset only has {', '.join(_PARTS)}. Leave it out.")
     as_field(overrides)
     return overrides
+
+
+def _used_parts(schema: Mapping[str, Schema]) -> dict[str, Schema]:
+    """A sampler's schema names its unused parts too."""
+    return {name: part for name, part in schema.items() if part is not None and part != {}}
 
 
 def _checked_infos(infos: Any, overrides: Mapping[str, Schema]) -> Infos:
@@ -212,6 +279,17 @@ def _checked_infos(infos: Any, overrides: Mapping[str, Schema]) -> Infos:
     ):
         raise ConfigError(f"infos must be True, False or a list of names, got {describe(infos)}.")
     return names
+
+
+def _check_infos_found(path: Path, infos: Infos, schema: Mapping[str, Schema]) -> list[str]:
+    """Refuse the name of an info that the dataset lacks. Asking for all, where there are none, gives only a note."""
+    found = schema.get("env_info")
+    if isinstance(infos, bool):
+        return ["It has no infos, so infos=True gives no env_info. Leave it out."] if infos and not found else []
+    for name in infos:
+        if not isinstance(found, Mapping) or name not in found:
+            raise ConfigError(f"{path} has no info named {name!r}. rlbuffers inspect lists those that it has.")
+    return []
 
 
 def _merged(found: Schema, given: Schema) -> Schema:

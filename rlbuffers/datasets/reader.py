@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ BLOCK_BYTES = 4 << 20
 BLOCK_ROWS = 1 << 16
 
 Infos = bool | Collection[str]  # all, none, or some by name
+Ends = Literal["truncated", "terminated"] | None  # what an ambiguous end counts as; by default, terminated
 
 
 class Block(NamedTuple):
@@ -33,10 +34,32 @@ class Counts:
     episodes: int = 0
     lost: int = 0  # steps whose successor is unknown, and matters
     lost_episodes: int = 0  # episodes of nothing but such a step
+    # An end is ambiguous where its flag means either a true termination or a time limit.
+    ambiguous_ends: int = 0
+    # The greatest length of an episode, how many episodes have it, and how many of those end ambiguously.
+    longest: int = 0
+    longest_episodes: int = 0
+    longest_ambiguous: int = 0
 
     @property
     def slots(self) -> int:
         return self.steps + self.episodes - self.lost_episodes
+
+    def add_ends(self, lengths: np.ndarray, ambiguous: np.ndarray) -> None:
+        """Formats that can have ambiguous ends give each episode's length, and whether its end is one."""
+        if (longest := int(lengths.max(initial=0))) > self.longest:
+            self.longest, self.longest_episodes, self.longest_ambiguous = longest, 0, 0
+        self.ambiguous_ends += int(ambiguous.sum())
+        self.longest_episodes += int((lengths == self.longest).sum())
+        self.longest_ambiguous += int(ambiguous[lengths == self.longest].sum())
+
+    @property
+    def suggests_time_limit(self) -> bool:
+        """Whether the episodes that end ambiguously are exactly the longest ones, and more than one.
+
+        Episodes of a single step are a bandit's, whose ends are true.
+        """
+        return self.longest > 1 and 1 < self.ambiguous_ends == self.longest_episodes == self.longest_ambiguous
 
 
 class Watcher:

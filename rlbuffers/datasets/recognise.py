@@ -3,87 +3,135 @@
 from __future__ import annotations
 
 import contextlib
-import zipfile
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlbuffers.core.errors import FormatError
+from rlbuffers.datasets.array_file import ArrayFile
 from rlbuffers.datasets.d3rlpy import D3rlpyReader
-from rlbuffers.datasets.flat import FlatReader
+from rlbuffers.datasets.flat import FlatReader, missing_flat_arrays
 from rlbuffers.datasets.hdf5 import Hdf5, is_hdf5
-from rlbuffers.datasets.imitation import ImitationReader
-from rlbuffers.datasets.minari.arrow import ARROW_START, PARQUET_START, MinariArrowReader
+from rlbuffers.datasets.imitation import IMITATION_ARRAYS, ImitationReader
+from rlbuffers.datasets.minari.arrow import MinariArrowReader
 from rlbuffers.datasets.minari.hdf5 import EPISODE_GROUP, MinariHdf5Reader
 from rlbuffers.datasets.minari.metadata import MAIN_FILE, METADATA, SPACES, read_json
-from rlbuffers.datasets.reader import Infos, Reader
+from rlbuffers.datasets.minari.root import minari_root
+from rlbuffers.datasets.npz import ZIP_STARTS, Npz
+from rlbuffers.datasets.reader import Ends, Infos, Reader
+from rlbuffers.datasets.unknown import describe_members, describe_start, unknown_format
 
-_KNOWN = "The known formats are D4RL and d3rlpy HDF5, Minari, imitation's .npz, and a Replay's saved folder."
-_LOOKALIKES = {
-    b"\x80": "it is a pickle, and nothing is ever unpickled.",
-    b"version https://git-lfs": "it is a Git LFS pointer, not the data. Fetch that with git lfs pull.",
-    b"\x1f\x8b": "it is compressed with gzip. Unpack it first.",
-    ARROW_START: "it is a single Arrow file. If it belongs to a Minari dataset, give the dataset's folder.",
-    PARQUET_START: "it is a single Parquet file. If it belongs to a Minari dataset, give the dataset's folder.",
-}
+_MINARI_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
-def open_reader(path: Path, infos: Infos = False) -> Reader:
+def open_reader(path: Path, infos: Infos = False, ends: Ends = None) -> Reader:
     """A reader of another library's file or folder, which the caller closes. Errors do not yet name the path."""
     if path.is_dir():
-        return _open_folder(path, infos)
+        return _open_folder(path, infos, ends)
+    if not path.exists():
+        local = minari_root() / path
+        hint = f" For Minari's dataset of that id, give its folder, {local}." if minari_folder(local) else ""
+        raise FormatError(f"there is no such file or folder.{hint}")
     if not path.is_file():
-        raise FormatError("it is not a regular file." if path.exists() else "there is no such file or folder.")
+        raise unknown_format("it is not a regular file, but a pipe or a device.")
     if is_hdf5(path):
-        return _open_hdf5(path, infos)
-    if path.name == METADATA:
-        return _open_folder(path.parent, infos)
+        return _open_hdf5(path, infos, ends)
+    if path.name == METADATA and minari_folder(path.parent):
+        return _open_folder(path.parent, infos, ends)
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(b"PK"):
-        with contextlib.ExitStack() as stack:
-            reader = ImitationReader(path, stack.enter_context(zipfile.ZipFile(path)), infos)
-            stack.pop_all()
-        return reader
-    reasons = (reason for prefix, reason in _LOOKALIKES.items() if start.startswith(prefix))
-    raise FormatError(next(reasons, f"it is in no known format. {_KNOWN}") if start else "the file is empty.")
+    if start.startswith(ZIP_STARTS):
+        return _open_zip(path, infos, ends)
+    raise unknown_format(describe_start(start))
 
 
-def _minari_folder(path: Path) -> Path | None:
+def minari_folder(path: Path) -> Path | None:
     """The folder with a Minari dataset's files, given that folder or the one above it."""
-    folders = (path / "data", path)
-    return next((f for f in folders if (f / METADATA).is_file() or (f / MAIN_FILE).is_file()), None)
+    return next(filter(_is_minari, (path / "data", path)), None)
 
 
-def _open_folder(path: Path, infos: Infos) -> Reader:
-    if (folder := _minari_folder(path)) is None:
-        inside = (found.parent.parent for depth in range(1, 4) for found in path.glob(f"{'*/' * depth}data/{METADATA}"))
-        hint = f"Give one dataset, such as {first}." if (first := next(inside, None)) else _KNOWN
-        raise FormatError(f"this folder has neither manifest.json nor data/{METADATA}. {hint}")
+def _is_minari(folder: Path) -> bool:
+    if (folder / MAIN_FILE).is_file():
+        return True
+    if not (folder / METADATA).is_file():
+        return False
+    try:  # many other programs write a metadata.json
+        return not read_json(folder / METADATA).keys().isdisjoint(("minari_version", *SPACES.values()))
+    except FormatError:  # beside a first episode's folder, it is taken for Minari's, and reported as damaged
+        return (folder / "0").is_dir()
+
+
+def _open_folder(path: Path, infos: Infos, ends: Ends) -> Reader:
+    if (folder := minari_folder(path)) is None:
+        inside = (found.parent for depth in range(1, 4) for found in path.glob(f"{'*/' * depth}data/{METADATA}"))
+        first = next(filter(_is_minari, inside), None)
+        hint = f" Give one dataset, such as {first.parent}." if first else ""
+        raise unknown_format(f"{_describe_folder(path)}{hint}")
     if (main := folder / MAIN_FILE).is_file():
         if not is_hdf5(main):
             raise FormatError(f"{MAIN_FILE} is not an HDF5 file. It may be empty, damaged, or a Git LFS pointer.")
-        return _open_hdf5(main, infos)
+        return _open_hdf5(main, infos, ends)
     content = read_json(folder / METADATA)
     if content.get("data_format", "hdf5") == "hdf5" and not (folder / "0").is_dir():
-        raise FormatError(f"it has a {METADATA}, but neither {MAIN_FILE} nor a folder for each episode.")
+        lack = f"Beside its {METADATA}, Minari has {MAIN_FILE} or a folder for each episode."
+        raise unknown_format(f"{_describe_folder(path)} {lack}")
     return MinariArrowReader(folder, content, infos)
 
 
-def _open_hdf5(path: Path, infos: Infos) -> Reader:
+def _describe_folder(path: Path) -> str:
+    return describe_members("a folder", partial(_entries, path))
+
+
+def _entries(folder: Path, below: tuple[str, ...]) -> list[str]:
+    return sorted(os.listdir(folder.joinpath(*below)))
+
+
+def _open_hdf5(path: Path, infos: Infos, ends: Ends) -> Reader:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(contextlib.closing(Hdf5(path)))
-        names = file.top
         reader: Reader
-        if "observations" in names:
-            reader = FlatReader(path, file, infos)
-        elif "num_episodes" in names and "columns" in names:
+        if not missing_flat_arrays(file.top):
+            reader = FlatReader(path, file, infos, ends)
+        elif "num_episodes" in file.top and "columns" in file.top:
             reader = D3rlpyReader(path, file)
-        elif path.name == MAIN_FILE or any(map(EPISODE_GROUP.fullmatch, names)):
+        elif _has_minari_episodes(path, file):
             reader = MinariHdf5Reader(path, file, _metadata_beside(path), infos)
         else:
-            raise FormatError(f"it holds {names[:12]}, but neither observations nor episode_0. {_KNOWN}")
+            raise _unknown_arrays("an HDF5 file", file)
         stack.pop_all()
     return reader
+
+
+def _has_minari_episodes(path: Path, file: Hdf5) -> bool:
+    """Other programs call their groups episode_0 too, so under another name than Minari's the arrays must match."""
+    if (first := next(filter(EPISODE_GROUP.fullmatch, file.top), None)) is None:
+        return path.name == MAIN_FILE and not file.top
+    return path.name == MAIN_FILE or set(_MINARI_ARRAYS) <= set(file.names_below((first,)))
+
+
+def _open_zip(path: Path, infos: Infos, ends: Ends) -> Reader:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(contextlib.closing(Npz(path)))
+        reader: Reader
+        if set(IMITATION_ARRAYS) <= set(file.top):
+            reader = ImitationReader(path, file, infos, ends)
+        elif not missing_flat_arrays(file.top):
+            reader = FlatReader(path, file, infos, ends)
+        else:
+            raise _unknown_arrays("an .npz file" if file.has_arrays else "a zip archive", file)
+        stack.pop_all()
+    return reader
+
+
+def _unknown_arrays(container: str, file: ArrayFile) -> FormatError:
+    """Where a known layout lacks just one array, the refusal names it."""
+    seen = describe_members(container, file.names_below)
+    if len(missing := missing_flat_arrays(file.top)) == 1:
+        seen += f" For D4RL's layout, {missing[0]} is missing."
+    elif isinstance(file, Npz) and len(missing := [name for name in IMITATION_ARRAYS if name not in file.top]) == 1:
+        seen += f" An archive of imitation's also has {missing[0]}."
+    return unknown_format(seen)
 
 
 def _metadata_beside(path: Path) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from rlbuffers.datasets import reader
 from rlbuffers.datasets.inspection.files import summarise
 from rlbuffers.datasets.load import load_dataset
 from tests.cli.commands import row, run
-from tests.datasets.files import DATA, five_rows, real, write_hdf5
+from tests.datasets.files import DATA, Tripwire, five_rows, real, write_hdf5, write_npz
 
 
 def facts(output, *names):
@@ -16,11 +16,12 @@ def facts(output, *names):
 
 
 @pytest.mark.parametrize("block", [1, 2, 1000])
-def test_a_file_is_described_with_its_lost_rows(command, tmp_path, monkeypatch, block):
+@pytest.mark.parametrize(("write", "format"), [(write_hdf5, "D4RL HDF5"), (write_npz, "D4RL .npz")])
+def test_a_file_is_described_with_its_lost_rows(command, tmp_path, monkeypatch, block, write, format):
     monkeypatch.setattr(reader, "BLOCK_ROWS", block)
-    path = write_hdf5(tmp_path / "five", five_rows(next_observations=None) | {"infos/qpos": np.zeros((5, 3))})
+    path = write(tmp_path / "five", five_rows(next_observations=None) | {"infos/qpos": np.zeros((5, 3))})
     status, out, errors = command("inspect", path)
-    assert (status, errors) == (0, "") and out.startswith(f"{path}: D4RL HDF5\n")
+    assert (status, errors) == (0, "") and out.startswith(f"{path}: {format}\n")
     assert facts(out, "steps", "episodes", "ends", "length", "return", "reward", "env_info.qpos") == [
         "5",
         "2",
@@ -56,6 +57,19 @@ def test_a_replay_that_wrapped_is_described_by_what_it_holds(command, tmp_path, 
         "min 4.00, mean 81.33, max 200.00, total 244.00",
         "14",
     ]
+
+
+def test_a_likely_time_limit_and_pickled_infos_are_noted(command, tmp_path):
+    arrays = {name: np.arange(6) for name in ("observations", "actions", "rewards")}
+    arrays |= {"terminals": [0, 0, 1, 0, 0, 1], "infos": np.array([Tripwire()] * 6)}
+    status, out, errors = command("inspect", write_npz(tmp_path / "a", arrays))
+    assert (status, errors) == (0, "") and "at one length, 3 steps" in out and "cannot load its infos" in out
+
+
+def test_a_folder_with_a_save_and_a_path_file_says_so(command, tmp_path):
+    with rb.Table({"x": rb.Array()}, 8, path=tmp_path) as table:
+        table.save(tmp_path)
+    assert f"inspect {tmp_path / 'table.rlbuffers'}" in command("inspect", tmp_path)[1]
 
 
 def test_a_table_is_described_but_is_no_dataset(command, tmp_path):

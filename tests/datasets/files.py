@@ -27,6 +27,17 @@ def write_hdf5(path, arrays, **options):
     return path
 
 
+def write_npz(path, arrays, save=np.savez):
+    with path.open("wb") as file:
+        save(file, **arrays)
+    return path
+
+
+class Tripwire:
+    def __reduce__(self):
+        return pytest.fail, ("something was unpickled",)
+
+
 def five_rows(**changes):
     """Rows 0, 1 and 2 end in a timeout, and 10 and 11 terminate. None removes an array."""
     arrays = {

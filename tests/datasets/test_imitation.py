@@ -5,12 +5,7 @@ import pytest
 
 import rlbuffers as rb
 from rlbuffers.datasets.load import load_dataset
-from tests.datasets.files import DATA, counts, everything, real, transitions
-
-
-class Tripwire:
-    def __reduce__(self):
-        return pytest.fail, ("something was unpickled",)
+from tests.datasets.files import DATA, Tripwire, counts, everything, real, transitions
 
 
 def write(path, save=np.savez_compressed, **changes):

@@ -12,7 +12,7 @@ import pytest
 import rlbuffers as rb
 from rlbuffers.datasets.inspection.files import summarise
 from rlbuffers.datasets.load import load_dataset
-from tests.datasets.files import counts, everything, five_rows, transitions, write_hdf5
+from tests.datasets.files import counts, everything, five_rows, transitions, write_hdf5, write_npz
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_a_table_file_holds_it_all_or_does_not_exist(five, tmp_path):
     load_dataset(five, path=folder / "table").close()
     with pytest.raises(rb.RLBuffersError, match="exists"):
         load_dataset(five, path=folder / "table")
-    with pytest.raises(rb.RLBuffersError, match="exists"):
+    with pytest.raises(rb.RLBuffersError, match="exists: it is the dataset itself"):
         load_dataset(five, path=five)
     assert [path.name for path in folder.iterdir()] == ["table"]
     assert transitions(rb.load(folder / "table")) == transitions(load_dataset(five))
@@ -88,13 +88,17 @@ def test_a_file_that_declares_too_much_is_refused_at_once(tmp_path):
 def test_memory_stays_bounded(tmp_path):
     count = 8000
     observations = np.broadcast_to(np.arange(count, dtype="float32")[:, None], (count, 4096))  # 125 MiB
-    flat = {name: np.zeros(count) for name in ("actions", "rewards", "terminals")}
+    flat = {name: np.zeros(count) for name in ("actions", "rewards", "terminals", "timeouts")}
     one = {f"episode_0/{name}": np.zeros(count - 1) for name in ("actions", "rewards", "terminations", "truncations")}
     for name, arrays in (
         ("a", flat | {"observations": observations}),
         ("b", one | {"episode_0/observations": observations}),
+        ("npz", flat | {"observations": observations}),
     ):
-        path = write_hdf5(tmp_path / name, arrays, compression="lzf")
+        if name == "npz":
+            path = write_npz(tmp_path / name, arrays, np.savez_compressed)
+        else:
+            path = write_hdf5(tmp_path / name, arrays, compression="lzf")
         tracemalloc.start()
         with load_dataset(path, path=tmp_path / f"{name}.table") as replay:
             assert summarise(path).lengths.count == 1
@@ -182,11 +186,17 @@ def test_the_bar_needs_a_terminal_and_can_be_switched_off(five, capsys, monkeypa
     assert out == "" and ("Loading" in shown if terminal and wanted else shown == "")
 
 
-def test_a_saved_folder_is_a_dataset_with_no_episode_left_open(tmp_path):
-    replay = rb.Replay({"observation": rb.Array(), "action": rb.Array()}, 9, view=rb.Transitions(n_step=3))
-    for t in range(2):
-        replay.add([t], [0], [1], [t + 1], [False], [False])
-    replay.save(tmp_path / "saved")
-    loaded = load_dataset(tmp_path / "saved", capacity=30, schema={"action": rb.Array((), "int8")})
-    assert transitions(loaded) == [(0, 0, pytest.approx(1.99), 2, False, True), (1, 0, 1, 2, False, True)]
-    assert (len(replay.keys()), loaded.capacity, everything(loaded).action.dtype) == (0, 30, "int8")
+@pytest.mark.filterwarnings("error")
+def test_a_reward_that_is_not_finite_is_told_once_with_its_step(tmp_path, any_block_size):
+    rewards = np.array([0, 0, np.nan, -np.inf, np.nan])  # without its successor, step 2 is lost and never drawn
+    with pytest.warns(UserWarning, match="bad: The reward of step 3 is -inf") as told:
+        load_dataset(write_hdf5(tmp_path / "bad", five_rows(rewards=rewards, next_observations=None)))
+    assert [warning.filename for warning in told] == [__file__]
+    sound = load_dataset(write_hdf5(tmp_path / "sound", five_rows()))
+    with pytest.warns(RuntimeWarning, match="nan"):
+        sound.add_episode(np.zeros((2, 1)), [0], [np.nan])
+
+
+def test_asking_for_infos_that_a_file_lacks_is_told(five):
+    with pytest.warns(UserWarning, match="no infos, so infos=True gives no env_info"):
+        load_dataset(five, infos=True)

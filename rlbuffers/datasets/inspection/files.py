@@ -12,7 +12,7 @@ from rlbuffers.buffers.allocate import nbytes, repeat
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.inspection.saved import summarise_saved
 from rlbuffers.datasets.inspection.summary import Summary, disk_bytes
-from rlbuffers.datasets.load import blocks, dataset_path, survey
+from rlbuffers.datasets.load import blocks, dataset_path, notes_on_ends, survey
 from rlbuffers.datasets.progress import Report, progress_bar
 from rlbuffers.datasets.reader import Watcher, blaming
 from rlbuffers.datasets.recognise import open_reader
@@ -54,5 +54,5 @@ def _read_through(path: Path, infos: bool, report: Report) -> Summary:
             summary.add_episodes(lengths[:-1], returns[:-1], rows["terminated"][ends], ends[ends])
             length, total = lengths[-1], returns[-1]
             report("Reading", done := done + len(ends), counts.steps)
-    summary.notes += reader.notes
+    summary.notes += reader.notes + notes_on_ends(counts)
     return summary

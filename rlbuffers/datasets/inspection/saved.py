@@ -11,11 +11,12 @@ import numpy as np
 from rlbuffers.datasets.inspection.summary import Summary, disk_bytes
 from rlbuffers.datasets.progress import Report
 from rlbuffers.datasets.reader import blaming, block_rows
-from rlbuffers.datasets.saved import saved_settings
+from rlbuffers.datasets.saved import has_manifest, saved_notes, saved_settings
 from rlbuffers.native.twins import chain as link
 from rlbuffers.replay import header, saving
 from rlbuffers.replay.arrivals import stored_schema
-from rlbuffers.replay.manifest import MANIFEST, ArrayReader, opened
+from rlbuffers.replay.manifest import ArrayReader, opened
+from rlbuffers.replay.memory import is_table_file, table_file
 
 _FLAGS = ("terminated", "truncated", "first")
 
@@ -25,18 +26,20 @@ Slots = tuple[np.ndarray, np.ndarray]  # BACK, POSITION and FLAGS of consecutive
 def summarise_saved(path: Path, report: Report) -> Summary:
     settings = saved_settings(path)
     kind, frames = settings["kind"], settings.get("frame_stack") or 1
-    summary = Summary(f"a saved {kind}", settings["schema"], 0, disk_bytes(path), 0)
+    summary = Summary(f"a saved {kind}", settings["schema"], 0, disk_bytes(path), 0, notes=saved_notes(path))
     if kind == "Replay":
         summary.schema = {name: part for name, part in stored_schema(summary.schema).items() if name not in _FLAGS}
     summary.details = {"capacity": f"{settings['capacity']:,}"}
     summary.details |= {name: _part(settings[name]) for name in ("selector", "view") if name in settings}
     summary.details |= {name: f"{settings[name]:,}" for name in ("frame_stack", "packed_bytes") if settings.get(name)}
-    if not (path / MANIFEST).is_file():
+    if not has_manifest(path):
         summary.format, table = f"a {kind}'s path= file", saving.load(path)  # not closed: that would end others' waits
         summary.steps, summary.memory_bytes = len(table), table._memory.block.nbytes
         if kind == "Replay":
             table._hold(_tally, summary, _live_slots(table), frames)
         return summary
+    if is_table_file(path):
+        summary.notes.append(f"It also holds a path= file, which may be newer. For that, inspect {table_file(path)}.")
     with opened(path) as (manifest, arrays):
         for done, array in enumerate(arrays.values()):
             report("Checking", done, len(arrays))
