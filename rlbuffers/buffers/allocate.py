@@ -11,7 +11,7 @@ import numpy as np
 
 from rlbuffers.buffers.arena import Arena
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing, share_through_multiprocessing
-from rlbuffers.core.checks import whole_number
+from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import MemoryLimitError
 from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
 from rlbuffers.core.text import format_bytes
@@ -37,7 +37,7 @@ def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = 
     sizes: Any = shape if np.iterable(shape) else [shape]
     slots = repeat(as_field(schema).layout(Site()), *(whole_number("A leading axis", n, 0) for n in sizes))
     check_memory(slots)
-    buffer = carve(slots, new_memory(nbytes(slots), shared))
+    buffer = carve(slots, new_memory(nbytes(slots), switched_on("shared", shared)))
     fill(buffer, slots)
     return buffer
 

@@ -14,7 +14,7 @@ from typing import Self
 
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.files import sync_folder
-from rlbuffers.runs.lock import LOCK, locked
+from rlbuffers.runs.lock import LOCK, RunLock
 from rlbuffers.runs.log import has_rows
 from rlbuffers.runs.names import LOG
 
@@ -28,7 +28,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()  # an environment may change the working directory
         self.name = str(path)
-        self._lock = locked(path)
+        self._lock = RunLock(path)
 
     @classmethod
     def create(cls, path: str | Path) -> Self:

@@ -11,7 +11,7 @@ from rlbuffers.cluster.joining import Session, import_paths
 from rlbuffers.cluster.served.client import absolute, client_for
 from rlbuffers.cluster.served.connection import NAMESPACE, Connection
 from rlbuffers.cluster.served.messages import Settings
-from rlbuffers.core.checks import real_number, whole_number
+from rlbuffers.core.checks import real_number, switched_on, whole_number
 from rlbuffers.core.errors import ClusterError, ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.replay.header import END
@@ -48,6 +48,7 @@ def serve(
     """
     from rlbuffers.cluster.served.actor import TableActor  # with asyncio, which no sampler's worker should pay for
 
+    detached = switched_on("detached", detached)
     if type(table) not in (Table, Replay):
         raise ConfigError(f"serve takes an rb.Table or an rb.Replay, and no subclass of them, got {describe(table)}.")
     identity, in_file = uuid.uuid4().hex, isinstance(table._memory, FileMemory)

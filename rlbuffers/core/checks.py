@@ -35,9 +35,16 @@ def as_int(value: Any) -> int | None:
         return None
 
 
+def as_count(value: Any) -> int | None:
+    """`as_int`, which also takes a float that is exactly a whole number, since sizes are often written as 1e6."""
+    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(float(value)) <= 2**53:
+        return int(value)
+    return as_int(value)
+
+
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """`value` as an int, or a `ConfigError` that names the argument."""
-    number = as_int(value)
+    number = as_count(value)
     if number is None or number < least:
         raise ConfigError(f"{name} must be a whole number of at least {least}, got {value!r}.")
     return number
@@ -52,11 +59,16 @@ def real_number(name: str, value: Any, least: float = 0.0, most: float = math.in
     raise ConfigError(f"{name} must be a finite number {bounds}, got {value!r}.")
 
 
-def true_or_false(name: str, value: Any) -> bool:
-    """A string such as "no" would count as true."""
+def true_or_false(name: str, value: Any, fix: str = "") -> bool:
+    """A string such as "no", or a number meant as a size, would count as true."""
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
-        raise ConfigError(f"{name} must be True or False, got {describe(value)}.")
+        raise ConfigError(f"{name} must be True or False, got {describe(value)}. {fix}".rstrip())
     return bool(value)
+
+
+def switched_on(name: str, value: Any, fix: str = "") -> bool:
+    """`true_or_false` for an option that is off by default, and so stays off for None."""
+    return value is not None and true_or_false(name, value, fix)
 
 
 def generator(seed: Any) -> np.random.Generator:

@@ -1,6 +1,17 @@
-"""The library's errors."""
+"""The library's errors, and its way of warning."""
 
 from __future__ import annotations
+
+import sys
+import warnings
+
+
+def warn(message: str) -> None:
+    """A `RuntimeWarning` that points at the user's own line, however deep in the library it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("rlbuffers", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 class RLBuffersError(Exception):

@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 #include <math.h>
+#include <string.h>
 
 typedef struct {
     PyObject_HEAD
@@ -56,10 +57,29 @@ static PyObject *step_tally(PyObject *module, PyObject *args) {
     return tally;
 }
 
+static PyObject *all_finite(PyObject *module, PyObject *array) {
+    Py_buffer view;
+    if (hold_array(array, &view, 0, 0, 0) < 0) return NULL;
+    int known = element_kind(&view) == 'f' && (view.itemsize == 4 || view.itemsize == 8), finite = 1;
+    for (Py_ssize_t at = 0; known && at < view.len; at += view.itemsize) {
+        float narrow = 0;
+        double wide = 0;
+        if (view.itemsize == 4) memcpy(&narrow, (char *)view.buf + at, 4); /* the array may be misaligned */
+        else memcpy(&wide, (char *)view.buf + at, 8);
+        finite &= isfinite(narrow) && isfinite(wide);
+    }
+    drop_array(&view);
+    return known ? PyBool_FromLong(finite) : PyErr_Format(PyExc_ValueError, "all_finite needs float32 or float64");
+}
+
 static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {0, NULL}};
 static PyType_Spec spec = {"rlbuffers.native.Tally", sizeof(Tally), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-static PyMethodDef functions[] = {{"step_tally", step_tally, METH_VARARGS, NULL}, {NULL}};
+static PyMethodDef functions[] = {
+    {"step_tally", step_tally, METH_VARARGS, NULL},
+    {"all_finite", all_finite, METH_O, NULL},
+    {NULL},
+};
 
 int add_tally(PyObject *module) {
     return (tally_type = PyType_FromSpec(&spec)) ? PyModule_AddFunctions(module, functions) : -1;

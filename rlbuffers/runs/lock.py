@@ -4,38 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
+import weakref
 from pathlib import Path
-from typing import BinaryIO
 
 from rlbuffers.core.errors import RLBuffersError
+from rlbuffers.core.files import try_lock
+from rlbuffers.core.forks import watch_forks
 
 LOCK = "rlbuffers.lock"
 
+_held: weakref.WeakSet[RunLock] = weakref.WeakSet()
 
-def locked(folder: Path) -> BinaryIO:
-    """The system frees this lock when its process dies. Unlike `flock`'s, forked workers do not inherit it."""
-    file = open(folder / LOCK, "a+b", buffering=0)  # noqa: SIM115
-    file.seek(0)
-    try:
-        if sys.platform == "win32":
-            import msvcrt
 
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+class RunLock:
+    """Held until `close`, or until the process dies. The same process may take it again, as a notebook does when a
+    cell is run twice. Forked workers do not inherit it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = file = open(folder / LOCK, "a+b", buffering=0)  # noqa: SIM115
+        if (earlier := self._earlier_lock()) is not None:  # a duplicate of its descriptor shares its lock
+            os.dup2(earlier._file.fileno(), file.fileno(), inheritable=False)
         else:
-            import fcntl
+            self._take(folder)
+        _held.add(self)
+        watch_forks(self)
 
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        holder = b""
-        with file, contextlib.suppress(OSError):
-            holder = file.read(20).strip()
-        who = f"Process {holder.decode()}" if holder.isdigit() else "Another process"
-        raise RLBuffersError(f"{who} is training in {folder}. Stop it first, or use another folder.") from None
-    except OSError:
-        file.close()
-        raise
-    with contextlib.suppress(OSError):  # the number is only for the message above
-        file.truncate(0)
-        file.write(b"%d\n" % os.getpid())
-    return file
+    def _earlier_lock(self) -> RunLock | None:
+        return next((lock for lock in _held if os.path.sameopenfile(lock._file.fileno(), self._file.fileno())), None)
+
+    def _take(self, folder: Path) -> None:
+        file = self._file
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(file)
+            if not try_lock(file.fileno()):
+                file.seek(0)
+                holder = file.read(20).strip()
+                who = f"Process {holder.decode()}" if holder.isdigit() else "Another process"
+                raise RLBuffersError(f"{who} is training in {folder}. Stop it first, or use another folder.")
+            on_failure.pop_all()
+        with contextlib.suppress(OSError):  # the number is only for the message above
+            file.truncate(0)
+            file.write(b"%d\n" % os.getpid())
+
+    def close(self) -> None:
+        _held.discard(self)
+        self._file.close()
+
+    _after_fork = close

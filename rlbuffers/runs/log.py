@@ -13,16 +13,16 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 from rlbuffers.buffers.rollout import Rollout
-from rlbuffers.core.checks import as_int, require
+from rlbuffers.core.checks import as_int, require, switched_on, true_or_false
 from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, StorageError
 from rlbuffers.core.files import replacing
 from rlbuffers.core.text import describe
 from rlbuffers.runs import names
 from rlbuffers.runs.events import Events
-from rlbuffers.runs.lock import locked
+from rlbuffers.runs.lock import RunLock
 from rlbuffers.runs.names import EPISODES, ITERATION, LOG, PARAMS, RESTARTS, RUN_ID, SECONDS, STEPS, UPDATES
 from rlbuffers.runs.params import flatten, plain_params, read_params
 from rlbuffers.runs.sheet import Mark, Sheet
@@ -57,21 +57,22 @@ class RunLog:
         folder, given = Path(os.path.abspath(os.path.expanduser(folder))), plain_params(params)
         run_id = given.get(RUN_ID) if run_id is None else run_id
         mark, self.totals = _saved(resume) if not isinstance(resume, bool) else (None, {})
+        subfolder = switched_on("subfolder", subfolder)
         if resume and subfolder and run_id is None:
             raise ConfigError("resume needs the run_id of the run to continue.")
         if tensorboard is None:
             tensorboard = importlib.util.find_spec("tensorboard") is not None
-        elif tensorboard:
+        elif tensorboard := true_or_false("tensorboard", tensorboard):
             require("tensorboard", "tensorboard")
 
-        self._lock: BinaryIO | None = None
+        self._lock: RunLock | None = None
         try:
             if subfolder:
                 self.run_id, self.path = _claim(folder, run_id)
             else:
                 self.run_id, self.path = folder.name if run_id is None else _checked_id(run_id), folder
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = locked(self.path) if subfolder else None
+            self._lock = RunLock(self.path) if subfolder else None
             self._sheet = Sheet(self.path / LOG)
             self._open_sheet(bool(resume), mark)
             if params is not None or not resume or not (self.path / PARAMS).exists():

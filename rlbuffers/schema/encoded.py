@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rlbuffers import native
+from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.text import describe
+from rlbuffers.core.padded import Padded
+from rlbuffers.core.text import describe, dtype_name
+from rlbuffers.core.tree import leaves, named_as_dict
 from rlbuffers.schema.arrays import Ragged, dtype_argument
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
@@ -24,7 +28,8 @@ class CustomField(Field):
     """A kind of value of your own. Give it `storage`, `encode` and `decode`.
 
     Single values and lists of them are encoded. Any other batch, such as a policy returns or a buffer holds, is
-    taken to be in stored form already. Keep each argument of the constructor in an attribute of the same name.
+    taken to be in stored form already, with a warning if its dtype is not the storage's. Keep each argument of the
+    constructor in an attribute of the same name.
 
     >>> import rlbuffers as rb
     >>> class IntegerSet(rb.CustomField):
@@ -80,6 +85,25 @@ class CustomField(Field):
 
     def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
         self._stored.assign_columns(node, count, batch, site)
+        if unlike := next(_unlike_dtypes(batch, node), None):
+            kind = type(self).__name__
+            site.warn_once(
+                kind,
+                f"{site.path or kind}: a batch of {unlike[0]} was stored as it came, without {kind}.encode, though "
+                f"the field's storage is {unlike[1]}. To have values encoded, give a list of them, as list(batch) "
+                f"does. If they are encoded already, give them as {unlike[1]}.",
+            )
+
+
+def _unlike_dtypes(batch: Any, node: Any) -> Iterator[tuple[str, str]]:
+    """The dtype of each plain array of a batch that is not that of its storage in `node`, with the storage's."""
+    if isinstance(batch, Mapping | tuple) and not isinstance(batch, Padded) and isinstance(node, NamedArrayTuple):
+        members = named_as_dict(batch)
+        for name, part in members.items() if isinstance(members, Mapping) else zip(node._fields, members, strict=False):
+            if name in node:
+                yield from _unlike_dtypes(part, node[name])
+    elif hasattr(batch, "dtype") and (arrays := leaves(node)) and dtype_name(batch.dtype) != str(arrays[0].dtype):
+        yield dtype_name(batch.dtype), str(arrays[0].dtype)
 
 
 class Text(CustomField):

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.checks import as_int
-from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.checks import as_count
+from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join, leaves, tree_map
 from rlbuffers.native import Writer
@@ -51,15 +51,21 @@ class Site:
     crops: Counter[str] = field(default_factory=Counter)
     lenient: bool = False  # whether a dict may have keys that the schema lacks
     limit: str = "max_shape"  # what the user called the maximum that applies here
+    warned: set[str] = field(default_factory=set)  # the topics that its buffer or table has warned of
 
     def child(self, name: object, limit: str | None = None) -> Site:
-        return Site(join(self.path, name), self.crops, self.lenient, limit or self.limit)
+        return Site(join(self.path, name), self.crops, self.lenient, limit or self.limit, self.warned)
 
     def limited_by(self, limit: str) -> Site:
         return replace(self, limit=limit)
 
     def error(self, problem: str, fix: str = "", row: int | None = None) -> SchemaError:
         return SchemaError(problem, fix, self.path, row)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            warn(message)
 
     def overflow(self, came: str, maximum: object, crop: bool, row: int | None = None) -> None:
         """Count a value that is too large as cropped, or refuse it."""
@@ -193,7 +199,7 @@ def columns_of(batch: Any, *names: str) -> list[Any] | None:
 
 
 def size_argument(name: str, value: Any, least: int = 0) -> int:
-    number = as_int(value)
+    number = as_count(value)
     if number is None or not least <= number <= MAX_LENGTH:
         raise SchemaError(f"got {describe(value)}", f"Give a whole number from {least} to {MAX_LENGTH}.", name)
     return number

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlbuffers import native
 from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.checks import switched_on
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
@@ -38,7 +39,7 @@ class Sequence(Field):
 
     def __init__(self, item: Schema, max_length: int, *, stack: bool = False, overflow: str = "error") -> None:
         self.item, self.max_length = item, size_argument("max_length", max_length)
-        self.stack, self.overflow = bool(stack), overflow_argument(overflow)
+        self.stack, self.overflow = switched_on("stack", stack), overflow_argument(overflow)
         self.field = as_field(item, "item")
         self._extent = self._extent.holding(extent_of(self.field))
         self._item_layout = self.field.layout(Site())

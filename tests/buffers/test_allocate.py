@@ -39,7 +39,7 @@ def test_too_much_memory_is_refused_before_any_is_taken(shared):
         rb.allocate(SCHEMA, (10**6, 10**6), shared=shared)
 
 
-@pytest.mark.parametrize("shape", [-1, 2.0, (2, None), "22"])
+@pytest.mark.parametrize("shape", [-1, 2.5, (2, None), "22"])
 def test_bad_leading_axes(shape):
     with pytest.raises(rb.ConfigError, match="leading axis"):
         rb.allocate(SCHEMA, shape)

@@ -13,7 +13,7 @@ def test_a_missing_extra_is_named():
         require("not_a_module.part", "graphs")
 
 
-@pytest.mark.parametrize("value", [0, 1.0, True, "1", None, np.ones(2, int)])
+@pytest.mark.parametrize("value", [0, 0.0, 1.5, True, "1", None, np.ones(2, int)])
 def test_whole_numbers(value):
     with pytest.raises(rb.ConfigError, match="size must be a whole number of at least 1"):
         whole_number("size", value)

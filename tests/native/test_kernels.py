@@ -163,6 +163,16 @@ def test_a_tally_sums_stores_and_advances(module):
     assert tally(0) == 1
 
 
+@both
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_value_that_is_not_finite_is_found_anywhere(module, dtype):
+    assert module.all_finite(np.full((3, 7), np.finfo(dtype).max, dtype)) and module.all_finite(np.zeros(0, dtype))
+    for place in range(21):
+        values = np.zeros((3, 7), dtype)
+        values.flat[place] = (np.nan, np.inf, -np.inf)[place % 3]
+        assert not module.all_finite(values)
+
+
 def test_a_tally_stays_within_its_arrays():
     rewards, stored, keys = np.zeros(2), np.zeros(5, np.float32), np.zeros(2, np.int64)
     for row in (-1, 4):

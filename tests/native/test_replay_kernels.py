@@ -209,6 +209,7 @@ class Fuzzer:
                 number(1), a("f4", n)
             ),
             lambda: kernels.link_checker(a("i4", 3, 9, 2), a("i4", 3), a("i4", 3), a("i4", 3), id)(number(1), None),
+            lambda: kernels.all_finite(a("f4" if n % 2 else "f8", n, 2)),
             lambda: kernels.step_tally(a("f8", n), a("f8", n), a("f4", 9), keys(), number(1))(number(2)),
             lambda: kernels.episode_turnover(
                 (a("?", 3, 6), a("?", 3, 6), a("?", 4, 6)),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from rlbuffers.cluster.served.keys import Lives
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
-from rlbuffers.core.files import sync, sync_folder
+from rlbuffers.core.files import sync, sync_folder, try_lock
 from rlbuffers.replay import saving, settings
 from rlbuffers.replay.header import END
 from rlbuffers.replay.manifest import MANIFEST, read_manifest
@@ -106,15 +105,9 @@ class Checkpoint:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._claim = os.open(self.folder / _CLAIM, os.O_RDWR | os.O_CREAT, 0o666)
-            if sys.platform != "win32":
-                import fcntl
-
-                fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
+            return try_lock(self._claim)
         except OSError as error:
             raise self._unwritable(error) from None
-        return True
 
     def release(self) -> None:
         if self._claim is not None:

@@ -16,7 +16,7 @@ from rlbuffers.cluster.served.connection import Connection
 from rlbuffers.cluster.served.messages import Adjusted, Again, Description, adjust
 from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire, array_bytes
-from rlbuffers.core.checks import whole_number
+from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import ClusterError, ConfigError, RowsTimeout, TableClosed
 from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
 from rlbuffers.replay.base import BaseTable
@@ -79,6 +79,7 @@ class Client(Source[Drawn]):
         return self._ask("len")
 
     def sample(self, n: int, *, out: Any = None, trim: bool = False, timeout: float | None = None) -> Drawn:
+        trim = switched_on("trim", trim)
         """Draw `n` rows, as `Table.sample` does."""
         n, timeout, room = whole_number("n", n), self._seconds(timeout), None
         if out is not None:
@@ -128,7 +129,7 @@ class Client(Source[Drawn]):
         """The rows with these keys, as `drawn.data` would have them, without drawing."""
         packed, lead = self._ask("get", as_keys(keys), self._adjusted())
         data = self._outputs.assemble(self._wire.unpack(packed, *lead))
-        return trim_padding(data) if trim else data
+        return trim_padding(data) if switched_on("trim", trim) else data
 
     def stats(self) -> dict[str, Any]:
         """`Table.stats`, with this client's `crops`, and `pending_bytes`, `peak_pending_bytes`, `waiting_writers`,

@@ -134,6 +134,11 @@ def step_tally(
     return tally
 
 
+def all_finite(values: np.ndarray, /) -> bool:
+    """Whether contiguous float32 or float64 `values` have no NaN and no infinity."""
+    return bool(np.isfinite(values).all())
+
+
 def post(flags: np.ndarray, value: int, /) -> None:
     """Set `flags` [n, FLAG_WIDTH] to `value`. Whoever sees that also sees everything written before."""
     _fence()
