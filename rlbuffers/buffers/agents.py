@@ -59,6 +59,7 @@ class Agents:
         names = ("observation", "action", "reward", "terminated", "truncated", "first")
         columns = {name: samples[name] for name in names} | {"next_observation": self.next_observation(), **fields}
         for b, agent in np.argwhere(samples.mask.any(axis=0)).tolist():
+            self._rollout._check_current()
             yield (self._rollout.source, b, agent), _at(columns, (samples.mask[:, b, agent].nonzero()[0], b, agent))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.buffers.agents import Agents
 from rlbuffers.buffers.step import KEY_STRIDE, Step
 from rlbuffers.buffers.storage import Storage
@@ -66,6 +68,7 @@ class _Contents:
     following: Step  # the next rollout's first step
     finals: Any
     unsorted_ends: Iterable[End]
+    arena: Any = None  # the sampler's memory, unless this is a copy
 
     @cached_property
     def ends(self) -> list[End]:
@@ -79,6 +82,20 @@ class _Contents:
     @cached_property
     def bootstrap(self) -> Step:
         return _copy(self.following)  # the next rollout reads the original
+
+
+_in_samplers: weakref.WeakValueDictionary[int, Rollout] = weakref.WeakValueDictionary()  # the latest of each storage
+
+
+def rollouts_holding(arrays: Sequence[np.ndarray]) -> list[Rollout]:
+    """The rollouts that have not expired, and in whose samplers' memory some of the `arrays` lie."""
+    found = []
+    for rollout in filter(None, (reference() for reference in _in_samplers.valuerefs())):
+        if (contents := rollout._held) is not None:
+            memory = np.frombuffer(contents.arena, np.uint8)
+            if any(np.may_share_memory(array, memory) for array in arrays):
+                found.append(rollout)
+    return found
 
 
 class Rollout:
@@ -117,7 +134,9 @@ class Rollout:
             storage.following,
             storage.finals,
             ends,
+            storage.arena,
         )
+        _in_samplers[id(storage)] = self
 
     @property
     def _contents(self) -> _Contents:
@@ -126,6 +145,14 @@ class Rollout:
                 f"Rollout {self.index} is gone: a later one has reused its memory. Keep one with rollout.copy()."
             )
         return self._held
+
+    def _check_current(self) -> None:
+        """For an iterator over this rollout's memory: raise once a later rollout has reused it."""
+        _ = self._contents
+
+    def _has_bad_reward(self) -> bool:
+        """Whether an environment returned a reward that is NaN or infinite."""
+        return not native.all_finite(self._contents.reward)
 
     def _expire(self) -> None:
         """For the sampler, just before it reuses the memory."""
@@ -240,6 +267,7 @@ class Rollout:
             following=_copy(contents.bootstrap),
             finals=tree_map(lambda leaf: leaf[contents.places[2]], contents.finals),
             unsorted_ends=[(*end[:2], row, *end[3:]) for row, end in enumerate(contents.ends)],
+            arena=None,
         )
         return other
 

@@ -7,6 +7,7 @@ reaches neither the result nor a gradient.
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.padded import Padded
+from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_tensor, namespace
 
 Dim = int | tuple[int, ...] | None
@@ -48,11 +50,21 @@ def masked_softmax(values: Any, mask: Any = None, dim: Dim = None) -> Any:
     return weights / total
 
 
-def masked_log_softmax(values: Any, mask: Any = None, dim: Dim = None) -> Any:
-    """Log-probabilities over the real entries, and 0 in the padding, so that `p * log_p` is finite there."""
+def masked_log_softmax(values: Any, mask: Any = None, dim: Dim = None, *, fill: float = 0.0) -> Any:
+    """Log-probabilities over the real entries, and `fill` in the padding.
+
+    The default of 0 keeps `p * log_p` finite, but is larger than any real entry. So before `argmax`, or as the logits
+    of a distribution, give `fill=-math.inf`.
+
+    >>> masked_log_softmax([1.0, 5.0], [True, False], fill=-np.inf)
+    array([  0., -inf])
+    """
+    if not isinstance(fill, numbers.Real):
+        raise ConfigError(f"fill must be a number, such as -math.inf, got {describe(fill)}.")
     shifted, _, total, mask = _exponentials(values, mask, dim)
     library = namespace(shifted)
-    return library.where(mask, shifted - library.log(total), 0)
+    lowest = float(library.finfo(shifted.dtype).min)  # so that -1e9 serves in half precision too
+    return library.where(mask, shifted - library.log(total), lowest if -np.inf < fill < lowest else float(fill))
 
 
 def _exponentials(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, Any, Any]:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
+from rlbuffers.buffers.rollout import rollouts_holding
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.checks import generator, whole_number
+from rlbuffers.core.checks import generator, switched_on, whole_number
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import assembler, is_tensor, leaves, merge_axes, named_leaves
@@ -31,6 +32,7 @@ def minibatches(
     """`tree` in shuffled batches of tensors [size, ...], each row once an epoch; an epoch's last may be short.
 
     `tree` is any nest of [T, B, ...] arrays or tensors. The batches have its form and are the caller's own.
+    Over a rollout's own arrays, the iterator raises once the next `collect()` has reused their memory.
 
     Args:
         seed: an int or a NumPy generator. By default the order is fresh each time.
@@ -39,6 +41,8 @@ def minibatches(
         trim: pad only to the batch's longest. Fields with equal maxima get one width, so they still line up.
     """
     size, epochs = whole_number("size", size), whole_number("epochs", epochs, 0)
+    sequences = switched_on("sequences", sequences, "With True, a batch has `size` whole columns of T steps.")
+    trim = switched_on("trim", trim)
     T, B = _leading_shape(tree)
     rng = generator(seed)
     rows, assemble = _Rows(merge_axes(leaves(tree))), assembler(tree)
@@ -68,10 +72,13 @@ class _Rows:
             if tensor.is_cpu and not tensor.requires_grad and tensor.dtype is not torch.bfloat16
         }
         self._sources = list(self._on_host.values())
+        self._rollouts = rollouts_holding(self._sources)
         rows = [(source.shape[1:], source.dtype) for source in self._sources]
         self._targets = functools.cache(lambda count: [((count, *shape), dtype) for shape, dtype in rows])
 
     def take(self, index: np.ndarray) -> list[Any]:
+        for rollout in self._rollouts:
+            rollout._check_current()
         torch = self._torch
         targets = list(itertools.starmap(np.empty, self._targets(index.size)))
         native.gather(targets, self._sources, index.reshape(-1))

@@ -16,6 +16,7 @@ from rlbuffers.sampling.agents.roster import roster_of
 from rlbuffers.sampling.envs.factories import Factory
 from rlbuffers.sampling.envs.group import EnvGroup, Observe, SavedEnv, cut_sharers
 from rlbuffers.sampling.envs.quota import Quota
+from rlbuffers.sampling.envs.results import explaining_interface
 from rlbuffers.sampling.policy.actor import Actor, info_schema
 from rlbuffers.sampling.policy.random_actions import explaining_sizes, random_policy
 from rlbuffers.sampling.policy.snapshots import Snapshot
@@ -93,7 +94,8 @@ class Host:
             with group.inside(Activity.RESET, 0):
                 schema = roster.describe(given, maxima, self._observe, seeds.environment(0))
             return {**schema, "env_info": {}} if self._plan.quotas else schema
-        return complete_schema(given, maxima, group.envs[0], partial(group.peek, seeds) if group.observe else None)
+        with explaining_interface(group.envs[0]):
+            return complete_schema(given, maxima, group.envs[0], partial(group.peek, seeds) if group.observe else None)
 
     def attach(self, key: int, storage: Storage) -> None:
         self._storages[key] = storage

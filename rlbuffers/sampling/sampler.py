@@ -12,11 +12,12 @@ from multiprocessing.util import Finalize
 from typing import Any, Literal, NamedTuple, Self
 
 import cloudpickle
+import numpy as np
 
 from rlbuffers.buffers.rollout import Episode, Rollout
 from rlbuffers.buffers.tensors import device_of
-from rlbuffers.core.checks import true_or_false, whole_number
-from rlbuffers.core.errors import ConfigError, RLBuffersError
+from rlbuffers.core.checks import switched_on, true_or_false, whole_number
+from rlbuffers.core.errors import ConfigError, RLBuffersError, SchemaError, warn
 from rlbuffers.core.tree import is_module
 from rlbuffers.sampling import limits, state
 from rlbuffers.sampling.agents.schema import one_agent
@@ -69,7 +70,7 @@ class Sampler:
         maxima: the sizes that spaces do not declare, as for `schema_from_space`: `{"max_nodes": 64, ...}`.
         observe: `observe(observation, info)` makes the stored observation.
         clip_actions: hold the environment's copy of an action to its `Box` bounds.
-        sync: with False, the policy is copied once, and later changes to it are not followed.
+        sync: False freezes the policy as it is now, so that training does not reach the rollouts.
         stagger: truncate each environment once, 1 to `stagger` steps after a `reset()` or the start, so that
             episodes of equal length do not all end together.
         timeout: seconds for one constructor, reset or step, or one call of the policy in a worker. A worker that
@@ -118,7 +119,11 @@ class Sampler:
         max_restarts = whole_number("max_restarts", max_restarts, 0)
         self._rollout: Rollout | None = None
         self._ahead: _Started | None = None
-        self._closed_by = ""
+        self._closed_by, self._checks_rewards = "", True
+        # The parts of the schema that are taken from one example, each with what gave that.
+        self._inferred = {} if "policy_info" in given else {"policy_info": "one trial call of the policy"}
+        if observe is not None and "observation" not in given:
+            self._inferred["observation"] = "the space or from observe's first result"
 
         self._restarter: Restarter | None = None
         self._pool: LocalPool | WorkerPool
@@ -231,6 +236,14 @@ class Sampler:
         self._rollout = Rollout(
             storage, ends, crops, self.source, started.number, started.version, device, restarts, times, stale
         )
+        if self._checks_rewards and self._rollout._has_bad_reward():
+            self._checks_rewards = False
+            t, b = np.argwhere(~np.isfinite(storage.samples.reward))[0]
+            warn(
+                f"The reward of env {b} at step {t} of rollout {started.number} is {storage.samples.reward[t, b]}. It "
+                "was stored, and spoils every return that includes it. Correct it in the environment, or replace it "
+                "in a wrapper such as gymnasium.wrappers.TransformReward."
+            )
         return self._rollout
 
     def _expire(self) -> None:
@@ -308,7 +321,7 @@ class Sampler:
         with self._guard():
             self._settle()
             self._tracker.refresh()
-            envs, generators = self._collector.save(environments)
+            envs, generators = self._collector.save(switched_on("environments", environments))
             tracker, started, ahead = self._tracker, self._ahead, None
             if started and not any(env.data is None for env in envs):
                 ahead = state.ahead_of(started.result(), started.version)
@@ -391,10 +404,23 @@ class Sampler:
         except BaseException as error:
             if self._closed_by == "close()" and isinstance(error, Exception):  # by a signal handler or another thread
                 raise RLBuffersError("This sampler was closed by close() while it was at work.") from None
+            if isinstance(error, SchemaError):
+                self._explain_inferred(error)
             if fatal or (not self._collector.streaming and is_broken(self._pool, self._restarter)):
                 self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
                 self.close()
             raise
+
+    def _explain_inferred(self, error: SchemaError) -> None:
+        """A value that misses a field which the user never declared."""
+        part, *members = error.path.split(".")
+        if (origin := self._inferred.get(part)) and "schema={" not in error.fix:
+            field = "rb.Ragged((longest, ...), dtype)"
+            example = f"{{{members[0]!r}: {field}, ...}}" if members else field
+            error.fix = (
+                f"{error.fix} The shapes and dtypes of {part} were taken from {origin}. If they vary, declare them, "
+                f"as in schema={{{part!r}: {example}}}."
+            ).lstrip()
 
     def close(self) -> None:
         """Close the environments and end the workers. The last rollout stays readable."""

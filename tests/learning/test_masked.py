@@ -48,3 +48,20 @@ def test_bad_arguments():
             rb.masked_sum(*arguments)
     with pytest.raises(rb.ConfigError, match="dim must name"):
         rb.masked_sum(values, values, dim=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("fill", [-np.inf, -1e9])
+def test_log_probabilities_can_be_filled_so_that_nothing_illegal_is_chosen(dtype, fill):
+    logits = torch.tensor([[1.0, 3.0, np.nan], [9.0, 2.0, 9.0]], dtype=dtype, requires_grad=True)
+    mask = torch.tensor([[True, True, False], [False, True, False]])
+    filled = rb.masked_log_softmax(logits, mask, fill=fill)
+    assert filled.dtype == dtype and filled.argmax(-1).tolist() == [1, 1]
+    assert torch.equal(filled[mask], rb.masked_log_softmax(logits, mask)[mask])
+    distribution = torch.distributions.Categorical(logits=filled.float())
+    assert not distribution.probs[~mask].any()
+    (distribution.entropy() + distribution.log_prob(torch.tensor([0, 1]))).sum().backward()
+    assert logits.grad.isfinite().all() and not logits.grad[~mask].any()
+    assert rb.masked_log_softmax(logits.detach().numpy(), mask.numpy(), fill=fill).argmax(-1).tolist() == [1, 1]
+    with pytest.raises(rb.ConfigError, match="fill must be a number"):
+        rb.masked_log_softmax(logits, mask, fill="-inf")

@@ -25,6 +25,7 @@ from rlbuffers.sampling.envs.results import (
     checked_reset,
     checked_reward,
     explain_step_result,
+    explaining_interface,
 )
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.sampling.seeds import Seeds
@@ -140,7 +141,8 @@ class EnvGroup:
             self._count_down(i)
 
     def _start_episode(self, i: int, seed: int | None = None) -> Any:
-        result = checked_reset(self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed))
+        with explaining_interface(env := self.envs[i]):
+            result = checked_reset(env.reset() if seed is None else env.reset(seed=seed))
         return result[0] if self.observe is None else self.observe(*result)
 
     def _count_down(self, i: int) -> None:
@@ -223,7 +225,7 @@ class EnvGroup:
                 if (i := tally(base)) >= 0:
                     STORED_REWARD.fit(rewards[i], Site("reward"))  # which says that float32 cannot hold it
             except BaseException as error:
-                with blame(start + i):
+                with blame(start + i), explaining_interface(self.envs[i]):
                     explain_step_result(error)
                     raise
             remember(start, base, count)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.schema import Array
 from rlbuffers.schema.cast import to_numbers
@@ -51,6 +51,33 @@ def explain_step_result(error: BaseException) -> None:
     if in_the_loop and any(words in str(error) for words in ("to unpack", "cannot unpack", "truth value")):
         fix = "Return (observation, reward, terminated, truncated, info), with one bool for each flag."
         raise SchemaError(f"its result cannot be read: {str(error).split('.')[0]}", fix, "step") from error
+
+
+@contextlib.contextmanager
+def explaining_interface(env: Any) -> Iterator[None]:
+    """Note on an error which other interface than Gymnasium's the environment seems to have, if any."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, AssertionError, RLBuffersError) as error:
+        if (note := _other_interface(env, str(error))) and note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        raise
+
+
+def _other_interface(env: Any, problem: str) -> str:
+    if all(callable(getattr(env, name, None)) for name in ("observation_spec", "action_spec")):
+        return (
+            "This environment has the dm_env interface, and rlbuffers needs Gymnasium's. Convert it with the shimmy "
+            "package: shimmy.DmControlCompatibilityV0(env)."
+        )
+    signs = ("unexpected keyword argument 'seed'", "(expected 5, got 4)", "Return (observation, info).")
+    if any(sign in problem for sign in signs):
+        return (
+            "This environment seems to have the old gym interface, whose reset takes no seed and returns only the "
+            "observation, and whose step returns four values. rlbuffers needs Gymnasium's. Convert it with the shimmy "
+            "package: shimmy.GymV21CompatibilityV0(env=env)."
+        )
+    return ""
 
 
 @contextlib.contextmanager
