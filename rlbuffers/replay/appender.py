@@ -156,8 +156,11 @@ class Appender:
     def _remember_tips(self, floor: int) -> None:
         """Before a stream's last observation goes, keep enough to tell whether its next step follows from it."""
         used = self.streams.used
-        slots = self._steps.frames(used[:, streams.TIP].copy(), True).reshape(len(used), self._stacks.size)
-        going = np.flatnonzero((used[:, streams.TIP] > 0) & ((slots >= 0) & (slots < floor)).any(axis=1))
+        # Without stacks, an observation goes with its step's slot.
+        tips, frames = used[:, streams.TIP], self._stacks.size
+        going = np.flatnonzero((tips >= max(self._header[START], 1)) & ((tips < floor) | (frames > 1)))
+        slots = self._steps.frames(tips[going], True).reshape(len(going), frames)
+        going = going[((slots >= 0) & (slots < floor)).any(axis=1)]
         last = self._steps.successors(used[going, streams.TIP])[0]
         used[going, streams.DIGEST] = streams.digests(last, np.arange(len(going)))
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
+from rlbuffers.core.errors import warn
 from rlbuffers.replay.intake import Columns, unequal_rows
 
 _ENOUGH = 8  # episodes
@@ -30,13 +29,11 @@ class AutoresetWatch:
                 self.active = False
             elif self._count >= _ENOUGH:
                 self.active = False
-                warnings.warn(
+                warn(
                     f"Each of the first {self._count} new episodes started from the final observation of the one "
                     "before. If they come from a vector environment, its automatic resets are being stored as "
                     "transitions. Collect with a sampler and use extend, or disable autoreset and reset the ended "
-                    "environments after add.",
-                    RuntimeWarning,
-                    stacklevel=4,
+                    "environments after add."
                 )
         if len(columns := ended.nonzero()[0]):
             finals = _rows(successors, columns)

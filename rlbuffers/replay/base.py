@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from rlbuffers.buffers.allocate import carve, check_memory
+from rlbuffers.buffers.allocate import carve, check_memory, nbytes
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.checks import whole_number
-from rlbuffers.core.errors import ConfigError, MissingKey, NotEnoughData, TableClosed
+from rlbuffers.core.checks import switched_on, whole_number
+from rlbuffers.core.errors import ConfigError, FormatError, MissingKey, NotEnoughData, TableClosed, WaitTimeout, warn
+from rlbuffers.core.forks import watch_forks
 from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import tree_map
 from rlbuffers.replay import header, opening, saving, settings, sharing
@@ -20,7 +21,7 @@ from rlbuffers.replay.drawn import Drawn, Outputs, Room
 from rlbuffers.replay.feeding import Source
 from rlbuffers.replay.header import CLOSED, DIRTY, END, SAMPLED, START
 from rlbuffers.replay.intake import Columns, as_keys, as_priorities
-from rlbuffers.replay.lock import Lock, pause
+from rlbuffers.replay.lock import Lock, holds_any_lock, pause
 from rlbuffers.replay.memory import FileMemory, Memory
 from rlbuffers.replay.pool import Pool
 from rlbuffers.replay.selectors import Selection, Selector, Uniform, checked, is_built_in
@@ -75,6 +76,8 @@ class BaseTable(Source[Drawn]):
             raise ConfigError(f"selector must be one such as rb.Prioritized(), got {describe(selector)}.")
         self.schema, self.capacity = schema, whole_number("capacity", capacity)
         self._selector, self._site, self._closed = selector or Uniform(), Site(), False
+        self._seeded, self._repeats_draws = seed is not None and type(seed) is not settings.Seed, False
+        self._unused_draws: list[np.ndarray] = []  # keys that wait to be put back
         self._first_mass, self._trusts_selector = self._selector.first_mass(), is_built_in(self._selector)
         self.timeout = None if timeout is None else seconds(timeout)
         limits = Limits(self.capacity, min_size, samples_per_insert, max_lead)
@@ -91,7 +94,9 @@ class BaseTable(Source[Drawn]):
         trees = Pool.slots(self.capacity, "links" in own_slots, self._selector.has_masses)
         slots = {"header": header.SLOT, **own_slots, **trees, **self._store.slots}
         if not hasattr(self, "_memory"):
-            self._memory = opening.memory_for(self, slots, shared, path)
+            self._memory = opening.memory_for(self, slots, switched_on("shared", shared), path, seed is not None)
+        if (found := self._memory.block.nbytes) < nbytes(slots):
+            raise FormatError(f"The table's file is truncated: it has {found:,} of {nbytes(slots):,} bytes.")
         arrays = carve(slots, self._memory.block)
         for name in slots.keys() - {"records", "heap"}:  # those two are reserved as they fill
             self._memory.reserve(arrays[name], arrays[name].nbytes)
@@ -104,6 +109,16 @@ class BaseTable(Source[Drawn]):
         if isinstance(self._memory, FileMemory) and not self._memory.is_new and not self._joining:
             self._maker = None
             self._lock.hold(self.timeout, opening.reopen, self, self._memory)
+        watch_forks(self)
+
+    def _after_fork(self) -> None:
+        """A private table has been copied to another process, where its generator would repeat the original's draws."""
+        if self._closed or self._memory.open_lock is not None:
+            return
+        if self._seeded:
+            self._repeats_draws = True
+        else:
+            self._options["seed"] = self._pool.seed = settings.generator_key(None)
 
     # What a kind of table defines. All but the first two are called with the lock held.
 
@@ -140,6 +155,9 @@ class BaseTable(Source[Drawn]):
         """`episodes` and `unreachable`."""
         raise NotImplementedError
 
+    def _after_load(self) -> None:
+        """Warn of what the loaded rows lose under the table's new options. The lock is not held."""
+
     @staticmethod
     def _part_fields(arguments: dict[str, Any]) -> dict[str, Field]:
         """The field of each part of a slot, by the name that its arrays are saved under."""
@@ -158,7 +176,7 @@ class BaseTable(Source[Drawn]):
     )
 
     def __len__(self) -> int:
-        return self._hold(self._rows) if self._closed or self._header[DIRTY] else self._rows()
+        return self._inspect(self._rows, mid_write=True) if self._closed or self._header[DIRTY] else self._rows()
 
     def sample(self, n: int, *, out: Any = None, trim: bool = False, timeout: float | None = None) -> Drawn:
         """Draw `n` rows.
@@ -172,7 +190,13 @@ class BaseTable(Source[Drawn]):
             n = whole_number("n", n)
             if not self._selector.may_fall_short and self._selector.needs(n) <= self.capacity:
                 check_memory([Slot((n, 20), np.dtype(np.uint8))], "Draw fewer rows at once.")  # keys and weights
-        room = None
+        if self._repeats_draws:
+            self._repeats_draws = False
+            warn(
+                "This seeded table is a private copy from another process, so every such copy makes the same draws, "
+                "as a DataLoader's workers would in each epoch. Make it with shared=True, or without a seed."
+            )
+        room, trim = None, trim and switched_on("trim", trim)
         if out is not None:
             if trim:
                 raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
@@ -239,15 +263,14 @@ class BaseTable(Source[Drawn]):
         return self._hold(self._selector.may_draw_ahead, self._pool)
 
     def _put_back(self, keys: np.ndarray) -> None:
-        def put_back() -> None:
-            self._header[SAMPLED] -= len(keys)
-            self._selector.put_back(self._pool, keys)
-
-        self._hold(put_back)
+        """The garbage collector may call this in the middle of another call. The next call then does the work."""
+        self._unused_draws.append(keys)
+        if not holds_any_lock():
+            self._hold(lambda: None)
 
     def keys(self) -> np.ndarray:
         """The keys that can be drawn, oldest first."""
-        return self._hold(self._keys)
+        return self._inspect(self._keys)
 
     def _keys(self) -> np.ndarray:
         keys = np.arange(self._header[START], self._header[END])
@@ -256,11 +279,11 @@ class BaseTable(Source[Drawn]):
     def get(self, keys: Any, *, trim: bool = False) -> Any:
         """The rows with these keys, as `drawn.data` would have them, without drawing."""
         keys = as_keys(keys)
-        data = self._hold(self._get, keys.reshape(-1))
+        data = self._inspect(self._get, keys.reshape(-1))
         if keys.ndim != 1:
             axis = len(self._lead(0, None)) - 1
             data = tree_map(lambda rows: rows.reshape(rows.shape[:axis] + keys.shape + rows.shape[axis + 1 :]), data)
-        return trim_padding(data) if trim else data
+        return trim_padding(data) if switched_on("trim", trim) else data
 
     def _get(self, keys: np.ndarray) -> Any:
         if not (found := self._holds(keys, True)).all():
@@ -273,7 +296,7 @@ class BaseTable(Source[Drawn]):
     def stats(self) -> dict[str, Any]:
         """`rows`, `episodes`, `unreachable` (rows that no draw can return), `nbytes` (when full), and `crops` (by
         field, of this process's writes)."""
-        return self._hold(self._stats)
+        return self._inspect(self._stats)
 
     def _stats(self) -> dict[str, Any]:
         size = self._memory.block.nbytes
@@ -313,7 +336,10 @@ class BaseTable(Source[Drawn]):
     # Life.
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write everything to a folder, for `rb.load`. An earlier save there stays whole until this one is."""
+        """Write everything to a folder, for `rb.load`. An earlier save there stays whole until this one is.
+
+        A signal handler may call it, whatever call of the table the signal has interrupted.
+        """
         saving.save(self, folder)
 
     def close(self) -> None:
@@ -352,16 +378,40 @@ class BaseTable(Source[Drawn]):
     # The lock, and waiting.
 
     def _hold(self, work: Callable[..., Result], *args: Any) -> Result:
+        """`work(*args)` with the lock held."""
         return self._lock.hold(self.timeout, self._repaired, work, args)
+
+    def _inspect(self, work: Callable[..., Result], *args: Any, mid_write: bool = False) -> Result:
+        """`_hold` for work that changes nothing, and so may run in the middle of this thread's own call.
+
+        Work that needs only the published rows may run `mid_write` too.
+        """
+
+        def run() -> Result:
+            if self._lock.depth > 1 and not self._closed and (mid_write or not self._header[DIRTY]):
+                return work(*args)
+            return self._repaired(work, args)
+
+        return self._lock.hold(self.timeout, run)
 
     def _repaired(self, work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
         """`work(*args)`, after mending whatever a write that stopped halfway has left."""
         if self._closed:
             raise TableClosed("The table is closed.")
+        if self._lock.depth > 1:
+            raise WaitTimeout(
+                "This thread is in the middle of another call of the same table, so waiting would never end. During "
+                "a draw, as in a selector, the table can only be read and saved, and during a write only saved. In a "
+                "signal handler, set a flag, and make the call from your loop."
+            )
         if self._header[DIRTY]:
             self._header[END] = max(self._header[START], self._header[END])
             self._rebuild()
             self._header[DIRTY] = 0
+        while self._unused_draws:
+            keys = self._unused_draws.pop(0)
+            self._header[SAMPLED] -= len(keys)
+            self._selector.put_back(self._pool, keys)
         return work(*args)
 
     def _patiently(self, timeout: float | None, work: Callable[..., Result], *args: Any) -> Result:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from rlbuffers.buffers.tensors import to_torch
-from rlbuffers.core.checks import whole_number
+from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, WaitTimeout
 from rlbuffers.core.tree import leaves, tree_map
+from rlbuffers.replay.lock import holds_any_lock
 
 Batch = TypeVar("Batch")
+
+_THREAD_NAME = "rlbuffers-prefetch"
 
 
 class Source(Generic[Batch]):
@@ -48,6 +52,7 @@ class Source(Generic[Batch]):
         """
         n, prefetch = whole_number("n", n), whole_number("prefetch", prefetch, 0)
         count = None if count is None else whole_number("count", count, 0)
+        trim = switched_on("trim", trim)
         upload, hand_over = _uploader(device)
 
         def draw(timeout: float | None) -> Any:
@@ -76,8 +81,13 @@ def _prefetched(
         with contextlib.suppress(NotEnoughData, WaitTimeout, TableClosed):
             return draw(0) if source._may_draw_ahead() else None
 
+    def put_back(future: Future[Any]) -> None:
+        if not future.cancelled() and future.exception() is None and future.result() is not None:
+            with contextlib.suppress(TableClosed):
+                source._put_back(future.result().keys)
+
     pending: deque[Future[Any]] = deque()
-    thread = ThreadPoolExecutor(1, "rlbuffers-prefetch")
+    thread = ThreadPoolExecutor(1, _THREAD_NAME)
     try:
         for made in itertools.count(1) if count is None else range(1, count + 1):
             batch = None
@@ -90,11 +100,12 @@ def _prefetched(
             hand_over(batch)
             yield batch
     finally:
-        thread.shutdown(cancel_futures=True)
+        # The garbage collector may end this iterator anywhere: in the drawing thread itself, or in a call whose lock
+        # that thread waits for.
+        may_wait = not (holds_any_lock() or threading.current_thread().name.startswith(_THREAD_NAME))
+        thread.shutdown(wait=may_wait, cancel_futures=True)
         for future in pending:
-            if not future.cancelled() and future.exception() is None and future.result() is not None:
-                with contextlib.suppress(TableClosed):
-                    source._put_back(future.result().keys)
+            future.add_done_callback(put_back)
 
 
 def _uploader(device: Any) -> tuple[Callable[[Any], Any], Callable[[Any], None]]:

@@ -30,3 +30,4 @@ STREAM_COUNT = 13  # entries in use in a Replay's list of streams
 STREAM_CHANGES = 14  # rises when an entry goes to another stream
 LOADING = 15  # `rb.load` has not finished filling it
 WIDTH = 16  # of the tiles in which records are stored transposed
+STARVING = 17  # a process has waited long for the lock, and the others should let it go first

@@ -9,8 +9,12 @@ import os
 import re
 import secrets
 import shutil
+import sys
+import weakref
 import zlib
 from collections.abc import Iterator
+from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +22,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
-from rlbuffers.core.files import sync, sync_folder
+from rlbuffers.core.files import sync, sync_folder, try_lock
 from rlbuffers.replay import header
 from rlbuffers.replay.lock import Lock
 
@@ -28,6 +32,8 @@ MAX_MANIFEST = 16 << 20  # bytes
 CHUNK = 1 << 24  # bytes moved at a time
 _GENERATION = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(r"\w[\w.-]*\.npy", re.ASCII)
+
+_folder_locks: weakref.WeakValueDictionary[Path, Lock] = weakref.WeakValueDictionary()
 
 
 class ArrayWriter:
@@ -74,12 +80,11 @@ class Saving:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             _check_replaceable(self._folder)
-            # Two savers would each clear away the other's arrays.
-            lock = Lock([0] * header.SLOT.shape[0], lambda: _open_for_locking(self._folder), "folder")
-            try:
-                lock.hold(math.inf, self._save, write)
-            finally:
-                lock.close()
+            # Two savers would each clear away the other's arrays. A process has one lock for the folder, since a
+            # signal handler's save may interrupt another.
+            new_lock = Lock([0] * header.SLOT.shape[0], partial(_open_for_locking, self._folder), "folder")
+            self._lock = _folder_locks.setdefault(self._folder.resolve(), new_lock)
+            self._lock.hold(math.inf, self._save, write)
         except OSError as error:
             if isinstance(error, TimeoutError | StorageError):
                 raise
@@ -104,69 +109,106 @@ class Saving:
 
     def _clear(self) -> None:
         """Remove the arrays that the manifest does not name: an earlier save's, or those of one that failed."""
+        if self._lock.depth > 1:  # the interrupted save still needs its own
+            return
+        found = [child for child in self._folder.iterdir() if _GENERATION.fullmatch(child.name)]
         try:
             current = read_manifest(self._folder)["data"] if (self._folder / MANIFEST).exists() else None
         except FormatError:
             current = None
-        for child in self._folder.iterdir():
-            if _GENERATION.fullmatch(child.name) and child.name != current:
-                shutil.rmtree(child, ignore_errors=True)
+        for child in found:
+            if child.name != current:
+                _remove_unless_in_use(child)
 
 
 class ArrayReader:
-    """An array whose file has the form and the size that the manifest states. It stays open, so that a later
-    save to the same folder cannot take it away."""
+    """An array whose file has the form and the size that the manifest states. The file is open only during a read,
+    since a table may have more arrays than a process may have open files."""
 
-    def __init__(self, folder: Path, entry: dict[str, Any], files: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path, entry: dict[str, Any]) -> None:
         if not _FILE.fullmatch(entry["file"]):
             raise FormatError(f"{folder.parent / MANIFEST} names the file {entry['file']!r}, which is not its own.")
         self.path, self.shape, self._checksum = folder / entry["file"], tuple(entry["shape"]), entry["crc32"]
         self.dtype = np.dtype(entry["dtype"]).newbyteorder("<")
-        self._file = files.enter_context(open(self.path, "rb"))  # noqa: SIM115
-        try:
-            sound = npy.read_magic(self._file) == (1, 0)
-            sound = sound and npy.read_array_header_1_0(self._file) == (self.shape, False, self.dtype)
-        except Exception:  # NumPy's parser raises many kinds
-            sound = False
+        with open(self.path, "rb") as file:
+            try:
+                sound = npy.read_magic(file) == (1, 0)
+                sound = sound and npy.read_array_header_1_0(file) == (self.shape, False, self.dtype)
+            except Exception:  # NumPy's parser raises many kinds
+                sound = False
+            self._start = self._position = file.tell()
+            found = os.fstat(file.fileno()).st_size
         if not sound or self.dtype.kind not in "biufc":
             raise FormatError(f"{self.path} is corrupt or truncated: its header is not the one in the manifest.")
-        self._start = self._file.tell()
-        found, wanted = os.fstat(self._file.fileno()).st_size, self._start + math.prod(self.shape) * self.dtype.itemsize
-        if found != wanted:
+        if found != (wanted := self._start + math.prod(self.shape) * self.dtype.itemsize):
             cause = "truncated" if found < wanted else "corrupt"
             raise FormatError(f"{self.path} is {cause}: it has {found:,} bytes, not {wanted:,}.")
 
     def verify(self) -> None:
         checksum = 0
-        while data := self._file.read(CHUNK):
-            checksum = zlib.crc32(data, checksum)
+        with self._open_at(self._start) as file:
+            while data := file.read(CHUNK):
+                checksum = zlib.crc32(data, checksum)
         if checksum != self._checksum:
             raise FormatError(f"{self.path} is corrupt: its checksum is not the one in the manifest.")
-        self._file.seek(self._start)
 
     def read(self, count: int) -> np.ndarray:
         """The next rows."""
         rows = np.empty((count, *self.shape[1:]), self.dtype)
-        if self._file.readinto(rows.reshape(-1).view(np.uint8).data) != rows.nbytes:
-            raise FormatError(f"{self.path} has fewer rows than the rest of the folder calls for.")
+        with self._open_at(self._position) as file:
+            if file.readinto(rows.reshape(-1).view(np.uint8).data) != rows.nbytes:
+                raise FormatError(f"{self.path} has fewer rows than the rest of the folder calls for.")
+        self._position += rows.nbytes
         return rows.astype(self.dtype.newbyteorder("="), copy=False)
+
+    @contextlib.contextmanager
+    def _open_at(self, position: int) -> Iterator[BufferedReader]:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(position)
+                yield file
+        except OSError as error:
+            raise FormatError(f"{self.path} cannot be read: {error.strerror}.") from None
 
 
 @contextlib.contextmanager
 def opened(folder: Path) -> Iterator[tuple[dict[str, Any], dict[str, ArrayReader]]]:
-    """A folder's manifest and arrays, whose checksums have yet to be verified."""
+    """A folder's manifest and arrays, whose checksums have yet to be verified. A save meanwhile leaves them there."""
     while True:
         manifest = read_manifest(folder)
-        with contextlib.ExitStack() as files:
+        with contextlib.ExitStack() as stack:
             try:
-                entries = manifest["arrays"].items()
-                arrays = {name: ArrayReader(folder / manifest["data"], entry, files) for name, entry in entries}
+                stack.enter_context(_in_use(data := folder / manifest["data"]))
+                arrays = {name: ArrayReader(data, entry) for name, entry in manifest["arrays"].items()}
             except OSError as error:
                 if read_manifest(folder) != manifest:  # a save has just replaced it
                     continue
                 raise FormatError(f"{error.filename} cannot be read: {error.strerror}.") from None
             yield manifest, arrays
             return
+
+
+@contextlib.contextmanager
+def _in_use(data: Path) -> Iterator[None]:
+    """Hold a shared lock on a folder of arrays, where the system can."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(data, os.O_RDONLY))
+            with contextlib.suppress(OSError):  # some network file systems lock no folder
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+
+
+def _remove_unless_in_use(data: Path) -> None:
+    """Arrays that are being loaded are left for the next save to remove."""
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+        if sys.platform != "win32":
+            stack.callback(os.close, descriptor := os.open(data, os.O_RDONLY))
+            if not try_lock(descriptor):
+                return
+        shutil.rmtree(data, ignore_errors=True)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,6 @@ import shutil
 import struct
 import sys
 import tempfile
-import warnings
 import weakref
 import zlib
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.arena import Arena
-from rlbuffers.core.errors import ConfigError, FormatError, StorageError
+from rlbuffers.core.errors import ConfigError, FormatError, StorageError, warn
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.replay import header
@@ -32,6 +31,10 @@ _MAGIC = b"\x89rlbuffers table"
 _PREFIX = struct.Struct("<16sIII")  # the magic, the version, and the length and CRC-32 of the description
 _PAGE = 1 << 16  # the largest in use
 _RESERVATION = 1 << 24
+# Without MAP_NORESERVE, which Python names only from 3.13, Linux refuses a private mapping that exceeds its memory.
+_COPY_ON_WRITE: dict[str, int] = (
+    {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
+)
 
 
 class Memory:
@@ -102,7 +105,7 @@ class FileMemory(Memory):
                     file.write(_PREFIX.pack(_MAGIC, FILE_VERSION, len(text), zlib.crc32(text)) + text)
             self.description, described = read_description(self.path)
             check(self.description)
-            self._offset, found = -(-described // _PAGE) * _PAGE, os.fstat(self._descriptor).st_size
+            self._offset, found = _whole_pages(described), os.fstat(self._descriptor).st_size
             if found == described:  # new, or its maker died just here
                 os.ftruncate(self._descriptor, self._offset + size)
             elif found != self._offset + size:
@@ -113,8 +116,7 @@ class FileMemory(Memory):
             problem = f"{self.path} cannot be made {format_bytes(size)} long: {getattr(error, 'strerror', error)}."
             raise StorageError(f"{problem} Lower capacity, or use another disk.") from None
         if self.is_new and size > (free := shutil.disk_usage(self.path).free):
-            message = f"{self.path} will grow to {format_bytes(size)}, but its disk has {format_bytes(free)} free."
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
+            warn(f"{self.path} will grow to {format_bytes(size)}, but its disk has {format_bytes(free)} free.")
 
     def reserve(self, array: np.ndarray, count: int) -> None:
         done = self._reserved.get(id(array), 0)
@@ -133,6 +135,33 @@ class FileMemory(Memory):
 
     def flush(self) -> None:
         self._mapping.flush()
+
+
+class FileSnapshot(Memory):
+    """A table's file, opened only to be read: what this process writes, such as a repair, stays private.
+
+    Use it only inside `locked`, while no other process changes the file.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.description, described = read_description(path)
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size <= _whole_pages(described):
+                raise FormatError(f"{path} is truncated: it has a description, but no table.")
+            self._mapping = mmap.mmap(file.fileno(), 0, offset=_whole_pages(described), **_COPY_ON_WRITE)
+        self.block = np.frombuffer(self._mapping, np.uint8)
+
+    def locked(self, work: Callable[[], None]) -> None:
+        lock = Lock([0] * header.SLOT.shape[0], lambda: os.open(self._path, os.O_RDONLY))
+        try:
+            lock.hold(None, work)
+        finally:
+            lock.close()
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
 
 
 def table_file(path: Any) -> Path:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.checks import generator, real_number, whole_number
+from rlbuffers.core.checks import generator, real_number, switched_on, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.base import BaseTable
@@ -66,8 +66,8 @@ class Mixture(Source[Mixed]):
         layout = as_field(self.schema).layout(Site())
         self._outputs, self._slots = Outputs(layout), leaves(layout)
         # For each buffer, which of its arrays goes into each of ours.
-        theirs = [list(array_paths(field.layout(Site()))) for field in drawn]
-        self._origins = [[paths.index(path) for path in array_paths(layout)] for paths in theirs]
+        theirs = [{path: i for i, path in enumerate(array_paths(field.layout(Site())))} for field in drawn]
+        self._origins = [[places[path] for path in array_paths(layout)] for places in theirs]
         # A queue cannot take back what it gave, so it is asked once the others have answered.
         self._order = sorted(range(len(drawn)), key=lambda source: self.buffers[source].selector.consumes)
 
@@ -97,7 +97,7 @@ class Mixture(Source[Mixed]):
 
         A buffer that draws by `Epochs` goes on into its next epoch, so a batch is never short.
         """
-        n, shares = whole_number("n", n), self._shares
+        n, trim, shares = whole_number("n", n), switched_on("trim", trim), self._shares
         # One random offset for all the borders keeps the total, and makes each count's mean exact.
         borders = (np.round(shares.cumsum() * n, 9) + self._rng.random()).astype(np.int64).clip(max=n)
         borders[np.flatnonzero(shares)[-1] :] = n

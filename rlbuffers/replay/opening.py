@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlbuffers.buffers.allocate import check_memory, nbytes, new_memory
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _ADDRESS_SPACE = 1 << 47
 
 
-def memory_for(table: BaseTable, slots: dict[str, Slot], shared: bool, path: Any) -> Memory:
+def memory_for(table: BaseTable, slots: dict[str, Slot], shared: bool, path: Any, has_seed: bool) -> Memory:
     if path is not None:
         if nbytes(slots) > _ADDRESS_SPACE:
             raise MemoryLimitError(
@@ -28,7 +29,8 @@ def memory_for(table: BaseTable, slots: dict[str, Slot], shared: bool, path: Any
         memory = FileMemory(
             path, nbytes(slots), settings.to_data(table), lambda found: settings.check_alike(table, found, path)
         )
-        table._options["seed"] = memory.description["seed"]
+        if not has_seed:
+            table._options["seed"] = memory.description["seed"]
         return memory
     fix = "Lower capacity, store fields that vary with packed_bytes=, or keep the table in a file with path=."
     check_memory(slots, fix)
@@ -37,9 +39,13 @@ def memory_for(table: BaseTable, slots: dict[str, Slot], shared: bool, path: Any
 
 def reopen(table: BaseTable, memory: FileMemory) -> None:
     """Call it with the lock held."""
+    check_header(table, memory.path)
+    table._header[CLOSED] = 0
+
+
+def check_header(table: BaseTable, path: Path) -> None:
     start, end = table._header[START], table._header[END]
     if table._header[LOADING]:
-        raise FormatError(f"{memory.path} is incomplete: loading into it never finished. Delete it.")
+        raise FormatError(f"{path} is incomplete: loading into it never finished. Delete it.")
     if not (0 <= start < 1 << 61 and end - start <= table.capacity and (start <= end or table._header[DIRTY])):
-        raise FormatError(f"{memory.path} is corrupt: it claims the keys {start} to {end}.")
-    table._header[CLOSED] = 0
+        raise FormatError(f"{path} is corrupt: it claims the keys {start} to {end}.")

@@ -61,4 +61,7 @@ def part_from_data(data: dict[str, Any]) -> Part:
 def is_alike(part: Part, data: dict[str, Any]) -> bool:
     """Whether what was stored under the part that `data` describes holds under `part` too."""
     mine = part_to_data(part)
+    # A file from before an argument existed means its default.
+    arguments = inspect.signature(type(part)).parameters
+    data = {**{name: argument.default for name, argument in arguments.items() if name in mine}, **data}
     return all(mine.get(name) == data.get(name) for name in {*mine, *data} - set(part.adjustable))

@@ -22,7 +22,7 @@ class Pool:
     """
 
     def __init__(self, arrays: dict[str, np.ndarray], header: Header, capacity: int, seed: int) -> None:
-        self._header, self._floats, self._capacity, self._seed = header, header.cast("B").cast("d"), capacity, seed
+        self._header, self._floats, self._capacity, self.seed = header, header.cast("B").cast("d"), capacity, seed
         self._nodes = {name: arrays[name] for name in ("ranks", "masses") if name in arrays}
         trees = {name: native.mass_tree(nodes, capacity) for name, nodes in self._nodes.items()}
         self._ranks: Any = trees.get("ranks")
@@ -107,7 +107,7 @@ class Pool:
 
     def _stream(self) -> int:
         number = self._header[STREAMS_DRAWN] = self._header[STREAMS_DRAWN] + 1
-        return native.random_stream(self._seed, number)
+        return native.random_stream(self.seed, number)
 
     def _integers(self, n: int, low: int, count: int, distinct: bool) -> np.ndarray:
         if distinct and 2 * n > count:

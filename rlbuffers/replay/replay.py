@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
+from rlbuffers import native
+from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.checks import whole_number
-from rlbuffers.core.errors import ConfigError, SchemaError
+from rlbuffers.core.errors import ConfigError, SchemaError, warn
 from rlbuffers.core.text import describe
+from rlbuffers.core.tree import leaves
 from rlbuffers.native.twins import chain as link
 from rlbuffers.replay.appender import Appender
 from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
@@ -19,9 +21,9 @@ from rlbuffers.replay.header import END, START, STEPS
 from rlbuffers.replay.intake import Columns
 from rlbuffers.replay.settings import Options
 from rlbuffers.replay.stacks import Stacks
-from rlbuffers.replay.steps import Steps
+from rlbuffers.replay.steps import REWARD, TERMINATED, TRUNCATED, Steps
 from rlbuffers.replay.streams import Streams, source_id
-from rlbuffers.replay.views import Transitions, View
+from rlbuffers.replay.views import Episodes, Transitions, View, Windows
 from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site, Slot
 from rlbuffers.schema.record import as_field
 
@@ -76,6 +78,9 @@ class Replay(BaseTable):
             "stack_field": stack_field if stack_field is None or isinstance(stack_field, str) else list(stack_field),
         }
         self._widest = 1  # of the writes that have been checked
+        self._checks_rewards = True
+        self._checks_ends = isinstance(self._view, Windows) and self._view._may_miss_ends()
+        self._view_fills_everything = type(self._view) in (Transitions, Windows, Episodes)
         super().__init__(schema, capacity, **options)
 
     @property
@@ -97,6 +102,8 @@ class Replay(BaseTable):
             arrival = self._arrivals.rows(rows, fields)
             return self._append(arrival, priorities, (arrival.T,), source_id(source), None, timeout)
         arrival, source = self._arrivals.rollout(rows, fields), rows.source if source is None else source
+        if self._checks_rewards and isinstance(rows, Rollout) and rows._has_bad_reward():  # its sampler has warned
+            self._checks_rewards = False
         return self._append(arrival, priorities, (arrival.T, arrival.B), source_id(source), rows.index, timeout)
 
     def add(
@@ -163,7 +170,40 @@ class Replay(BaseTable):
             return np.zeros(shape, np.int64)
         if self._widest < arrival.B:
             self._check_width(arrival.B)
-        return self._patiently(timeout, self._insert, arrival, masses, source, index).reshape(shape)
+        keys = self._patiently(timeout, self._insert, arrival, masses, source, index)
+        if self._checks_rewards and not native.all_finite(arrival.steps[REWARD]):
+            self._warn_of_bad_reward(arrival)
+        if self._checks_ends and (ended := arrival.steps[TERMINATED] | arrival.steps[TRUNCATED]).any():
+            self._warn_of_missed_ends(self._inspect(self._lengths_up_to, keys[ended]))
+        return keys.reshape(shape)
+
+    def _warn_of_bad_reward(self, arrival: Arrival) -> None:
+        self._checks_rewards, rewards = False, arrival.steps[REWARD]
+        place = tuple(np.argwhere(~np.isfinite(rewards))[0])
+        step, env = divmod(int(place[0]), arrival.B)
+        warn(
+            f"The reward of env {env} at step {step} of this write is {rewards[place]}. It was stored, and spoils "
+            "every return that includes it. Correct it in the environment, or replace it first, as np.nan_to_num does."
+        )
+
+    def _lengths_up_to(self, keys: np.ndarray) -> np.ndarray:
+        """How long each held step's episode is, up to and including that step."""
+        return self._links[keys[self._holds(keys, False)] % self.capacity, link.POSITION].astype(np.int64) + 1
+
+    def _warn_of_missed_ends(self, lengths: np.ndarray) -> None:
+        """`lengths` are those of ended episodes."""
+        assert isinstance(self._view, Windows)
+        if len(missed := lengths[self._view._misses_ends(lengths)]):
+            self._checks_ends = False
+            warn(
+                f"No window of {self._view!r} holds the end of an episode of {missed[0]} steps, so its last reward "
+                'is never drawn. Give Windows tails="all", and a stride of at most its length.'
+            )
+
+    def _after_load(self) -> None:
+        if self._checks_ends:
+            start, slots = self._header[START], np.flatnonzero(self._links[:, link.FLAGS] & link.ENDED)
+            self._warn_of_missed_ends(self._inspect(self._lengths_up_to, start + (slots - start) % self.capacity))
 
     def _check_width(self, width: int) -> None:
         """A stream's slots lie `width` apart, so a small ring loses each step's start before its end has come."""
@@ -175,7 +215,7 @@ class Replay(BaseTable):
         if self.capacity <= width:
             raise ConfigError(f"{problem}. {fix}")
         if self.capacity <= width * span:
-            warnings.warn(f"{problem}: most steps can never be drawn. {fix}", RuntimeWarning, stacklevel=4)
+            warn(f"{problem}: most steps can never be drawn. {fix}")
         self._widest = width
 
     def _insert(self, arrival: Arrival, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
@@ -228,6 +268,9 @@ class Replay(BaseTable):
         return (*self._view.time_axes(self._steps, keys), n)
 
     def _read(self, keys: np.ndarray, columns: Columns, data: Any) -> None:
+        if not self._view_fills_everything:
+            for column, slot in zip(columns, leaves(self._outputs.layout), strict=True):
+                column[...] = slot.fill
         self._view.fill(self._steps, keys, data)
 
     def _rebuild(self) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlbuffers.buffers.allocate import nbytes
-from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError
+from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, StorageError, warn
 from rlbuffers.core.tree import leaves, named_leaves, with_leaves
 from rlbuffers.native.twins import chain as link
-from rlbuffers.replay import header, settings
+from rlbuffers.replay import header, opening, settings, sharing
 from rlbuffers.replay.intake import Columns, Intake
 from rlbuffers.replay.manifest import CHUNK, MANIFEST, ArrayReader, Saving, opened, read_manifest
-from rlbuffers.replay.memory import SharedMemory, is_table_file, read_description, table_file
+from rlbuffers.replay.memory import FileSnapshot, SharedMemory, is_table_file, read_description, table_file
 from rlbuffers.replay.parts import is_alike
 from rlbuffers.replay.runs import varying_columns
-from rlbuffers.replay.streams import COLUMN, DIGEST, MAX_STREAMS, TIP
+from rlbuffers.replay.streams import COLUMN, DIGEST, FEW_STREAMS, MAX_STREAMS, TIP
 from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.serialize import schema_from_data
 
@@ -33,22 +35,39 @@ _FIXED = ("frame_stack", "stack_axis", "stack_field")
 
 
 def save(table: BaseTable, folder: str | os.PathLike[str]) -> None:
-    Saving(_folder(folder)).run(lambda saving: table._hold(_write, table, saving))
+    # In the middle of a write too, since loading repairs a table as after a crash.
+    Saving(_folder(folder)).run(lambda saving: table._inspect(_write, table, saving, mid_write=True))
 
 
 def load(folder: str | os.PathLike[str], *, schema: Schema = None, **options: Any) -> Any:
     """The `Table` or `Replay` that was saved to a folder, or that lives in a `path=` file.
 
+    A saved table is read into a new one. A `path=` file is opened in place, so that writes go to it, unless `path=`
+    names another file for a copy.
+
     `schema` may have larger maxima than the saved one. `options` replace the constructor's saved arguments: `path=`,
     `shared=`, `view=`, a larger `capacity=` and so on. Another selector starts without the priorities.
     """
     folder, changes = _folder(folder), options if schema is None else {**options, "schema": schema}
-    if is_table_file(folder) and not (folder / MANIFEST).exists():
+    target = None if changes.get("path") is None else table_file(changes["path"])
+    is_mapped, is_saved = is_table_file(folder), (folder / MANIFEST).exists()
+    if is_mapped and not is_saved and (target is None or (target.exists() and target.samefile(table_file(folder)))):
         with _blamed_on(folder):
             kind, arguments = settings.from_data(read_description(table_file(folder))[0], changes)
         return kind(**{**arguments, "path": folder})
-    if changes.get("path") is not None and (file := table_file(changes["path"])).exists() and file.stat().st_size:
-        raise ConfigError(f"{file} exists, so it was left alone. Delete it, or open it with rb.load(path).")
+    if target is not None and target.exists() and target.stat().st_size:
+        raise ConfigError(f"{target} exists, so it was left alone. Delete it, or open it with rb.load(path).")
+    if is_mapped and is_saved:
+        warn(
+            f"{folder} holds two tables: a save, which is being loaded, and a path= file, which may be newer. For "
+            f"that one, load {table_file(folder)}. Save to a folder of its own to keep them apart."
+        )
+    elif is_mapped and target is not None:
+        return _copy_file(table_file(folder), target, changes)
+    return _load_saved(folder, changes)
+
+
+def _load_saved(folder: Path, changes: dict[str, Any]) -> Any:
     with _blamed_on(folder / MANIFEST), opened(folder) as (manifest, arrays):
         table = _empty_table(manifest, changes)
         try:
@@ -61,7 +80,30 @@ def load(folder: str | os.PathLike[str], *, schema: Schema = None, **options: An
             if changes.get("path") is not None:
                 table_file(changes["path"]).unlink(missing_ok=True)
             raise
+    table._after_load()
     return table
+
+
+def _copy_file(source: Path, target: Path, changes: dict[str, Any]) -> Any:
+    """By way of a save beside `target`, so that every option can change. No byte of `source` does."""
+
+    def save_source() -> None:
+        kind, arguments = settings.from_data(snapshot.description, {})
+        table = sharing.joined(kind, arguments, snapshot)
+        opening.check_header(table, source)
+        save(table, scratch)
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".rlbuffers-", dir=target.parent) as scratch:
+            with _blamed_on(source):
+                snapshot = FileSnapshot(source)
+                snapshot.locked(save_source)
+            return _load_saved(Path(scratch), changes)
+    except OSError as error:
+        if isinstance(error, RLBuffersError):
+            raise
+        raise StorageError(f"{source} cannot be copied to {target}: {error.strerror}.") from None
 
 
 def describe(folder: str | os.PathLike[str]) -> dict[str, Any]:
@@ -74,7 +116,7 @@ def describe(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _write(table: Any, saving: Saving) -> dict[str, Any]:
     words, is_replay = table._header, table.kind == "Replay"
-    start, end = words[header.START], words[header.END]
+    start, end = words[header.START], max(words[header.START], words[header.END])
     parts = [_SavedPart(name, field) for name, field in table._part_fields(table._arguments()).items()]
     writers = [[saving.array(*described) for described in part.arrays] for part in parts]
     readers = [table._store.reader(number) for number in range(len(parts))]
@@ -100,7 +142,14 @@ def _write(table: Any, saving: Saving) -> dict[str, Any]:
     state = {"start": start, "end": end, **{name: words[place] for name, place in _COUNTERS.items()}}
     state.update(highest_mass=repr(table._pool._floats[header.HIGHEST]), mark=words[header.MARK])
     saved = {**settings.to_data(table), "shared": isinstance(table._memory, SharedMemory)}
-    return {"settings": saved, "state": state, "stats": table._stats()}
+    return {"settings": saved, "state": state, "stats": _stats(table)}
+
+
+def _stats(table: Any) -> dict[str, Any]:
+    """In the middle of a write, the counts that follow from the links are not known."""
+    if not table._header[header.DIRTY]:
+        return dict(table._stats())
+    return {"rows": table._rows(), "episodes": 0, "unreachable": 0, "nbytes": table._memory.block.nbytes, "crops": {}}
 
 
 def _empty_table(manifest: dict[str, Any], changes: dict[str, Any]) -> Any:
@@ -155,10 +204,12 @@ def _fill(table: Any, manifest: dict[str, Any], arrays: dict[str, ArrayReader], 
 
 def _fill_streams(table: Any, saved: ArrayReader) -> None:
     entries, streams = table._appender.streams.entries, saved.read(min(saved.shape[0], MAX_STREAMS))
+    table._store.expect_streams(int(streams[:, COLUMN].max(initial=0)) + 1)
+    if len(streams) > FEW_STREAMS:
+        streams = streams[streams[:, TIP] > 0]
     if len(streams) > len(entries):  # after a change of capacity; the episodes of the rest are cut
         streams = streams[streams[:, TIP].argsort()[-len(entries) :]]
     entries[: len(streams)], table._header[header.STREAM_COUNT] = streams, len(streams)
-    table._store.expect_streams(int(streams[:, COLUMN].max(initial=0)) + 1)
 
 
 class _SavedPart:
@@ -170,7 +221,8 @@ class _SavedPart:
         self._flat = {runs.column for runs in self._runs}
         paths = [f"{name}.{path}".rstrip(".") for path, _ in named_leaves(self.layout)]
         # Keys with dots in them can give two arrays one path.
-        self._names = [path if paths.count(path) == 1 else f"{path}#{i}" for i, path in enumerate(paths)]
+        uses = Counter(paths)
+        self._names = [path if uses[path] == 1 else f"{path}#{i}" for i, path in enumerate(paths)]
         self.arrays = [
             (name, slot.dtype, () if i in self._flat else slot.shape)
             for i, (name, slot) in enumerate(zip(self._names, self._slots, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing.context
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.checks import generator, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError
+from rlbuffers.core.forks import watch_forks
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, named_leaves, tree_map
 from rlbuffers.replay.growing import Column, Ring, Values, in_one_dtype, unequal_ranks
@@ -48,7 +50,14 @@ class SequenceReplayBuffer:
         self._spans = Ring((2,), np.dtype(np.int64))  # each sequence's length, and the steps ever added before it
         self._added = 0
         self._columns: dict[Any, Any] = {}  # nested as a step is
+        self._seeded, self._lock = seed is not None, threading.Lock()
+        watch_forks(self)
+
+    def _after_fork(self) -> None:
+        """A copy in another process would repeat the original's draws."""
         self._lock = threading.Lock()
+        if not self._seeded:
+            self._rng = generator(None)
 
     def __len__(self) -> int:
         return self._spans.count
@@ -123,10 +132,13 @@ class SequenceReplayBuffer:
         return steps
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_lock"}
+        state = {name: value for name, value in self.__dict__.items() if name != "_lock"}
+        starts_a_process = multiprocessing.context.get_spawning_popen() is not None
+        return {**state, "_rng": generator(None)} if starts_a_process and not self._seeded else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
+        self.__dict__.update({"_seeded": True, **state}, _lock=threading.Lock())
+        watch_forks(self)
 
     def __repr__(self) -> str:
         keys = [path for path, _ in named_leaves(self._columns)]

@@ -37,6 +37,10 @@ class Seed(int):
     """The generator's own key, which is not mixed again."""
 
 
+class ChosenSeed(Seed):
+    """A key that came from a seed of the user's, who may rely on its draws."""
+
+
 def generator_key(seed: Any) -> int:
     """63 bits for a table's generator."""
     return int(seed if isinstance(seed, Seed) else generator(seed).integers(1 << 63))
@@ -72,5 +76,6 @@ def check_alike(table: BaseTable, found: dict[str, Any], path: Any) -> None:
         name = differing[0]
         raise ConfigError(
             f"{path} holds a table whose {name} is {found.get(name)}, not {mine.get(name)}, so it was left alone. "
-            "Open it as it is with rb.load(path), delete it, or give another path. To change it, save it and load that."
+            "Open it as it is with rb.load(file), delete it, or give another path. For a copy with other options, "
+            "call rb.load(file, path=new_file, ...)."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from multiprocessing import reduction
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,14 @@ def reduce_by_reference(table: BaseTable) -> tuple[Any, ...]:
     """For `multiprocessing`."""
     if isinstance(table._memory, SharedMemory):
         return _over_arena, (type(table), _arguments(table), table._memory.arena)
-    return reduce_by_copy(table)
+    return _received, reduce_by_copy(table)
+
+
+def _received(make: Callable[..., BaseTable], arguments: tuple[Any, ...]) -> BaseTable:
+    """A copy that `multiprocessing` has sent is treated as a forked one is."""
+    table = make(*arguments)
+    table._after_fork()
+    return table
 
 
 def reduce_by_copy(table: BaseTable) -> tuple[Any, ...]:
@@ -37,7 +45,7 @@ def reduce_by_copy(table: BaseTable) -> tuple[Any, ...]:
     if isinstance(table._memory, FileMemory):
         return _over_file, (type(table), _arguments(table), table._memory.path)
     check_memory(Slot(table._memory.block.shape, np.dtype(np.uint8)), "Use save, or share the table.")
-    return _over_copy, (type(table), _arguments(table), table._hold(table._memory.block.copy))
+    return _over_copy, (type(table), _arguments(table), table._inspect(table._memory.block.copy, mid_write=True))
 
 
 def to_handle(table: BaseTable) -> dict[str, Any]:
@@ -60,29 +68,29 @@ OPENERS["table"] = _from_handle
 
 def _arguments(table: BaseTable) -> dict[str, Any]:
     arguments = table._arguments()
-    return {**arguments, "seed": settings.Seed(arguments["seed"])}
+    return {**arguments, "seed": (settings.ChosenSeed if table._seeded else settings.Seed)(arguments["seed"])}
 
 
 def _over_arena(kind: type[BaseTable], arguments: dict[str, Any], arena: Arena) -> BaseTable:
     share_through_multiprocessing()
-    return _joined(kind, arguments, SharedMemory(arena))
+    return joined(kind, arguments, SharedMemory(arena))
 
 
 def _over_file(kind: type[BaseTable], arguments: dict[str, Any], path: Any) -> BaseTable:
     if not is_table_file(path):
         raise FormatError(f"{path} no longer holds a table. Keep the file until others have opened it.")
-    return _joined(kind, {**arguments, "path": path}, None)
+    return joined(kind, {**arguments, "path": path}, None)
 
 
 def _over_copy(kind: type[BaseTable], arguments: dict[str, Any], block: np.ndarray) -> BaseTable:
     memory = Memory(len(block))
     memory.block[:] = block
-    table = _joined(kind, arguments, memory)
+    table = joined(kind, arguments, memory)
     table._header[CLOSED] = 0
     return table
 
 
-def _joined(kind: type[BaseTable], arguments: dict[str, Any], memory: Memory | None) -> BaseTable:
+def joined(kind: type[BaseTable], arguments: dict[str, Any], memory: Memory | None) -> BaseTable:
     """One more handle on a table. A subclass's own constructor, which may take other arguments, is passed over."""
     table = kind.__new__(kind)
     table._joining = True

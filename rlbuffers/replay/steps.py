@@ -60,8 +60,8 @@ class Steps:
         self._read_stored(_contiguous(keys), leaves(data))
 
     def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: Any) -> None:
-        """Fill a batch that ends with `next_observation` and `discount`, for `keys` [n]."""
-        columns = leaves(data)
+        """Fill a batch's stored fields, `next_observation` and `discount`, for `keys` [n]."""
+        columns = self._columns(data, "discount")
         discount = columns.pop()
         if n_step > 1:
             self._read_returns(keys, n_step, gamma, columns, discount)
@@ -84,8 +84,8 @@ class Steps:
         self._read_successors(last, columns[self._total :])
 
     def read_sequences(self, keys: np.ndarray, behind: int, data: Any) -> None:
-        """Fill a batch [L, n] that ends with `next_observation` and `mask`, with `keys` [n] in row `behind`."""
-        columns = leaves(data)
+        """Fill the stored fields, `next_observation` and `mask` of a batch [L, n], with `keys` [n] in row `behind`."""
+        columns = self._columns(data, "mask")
         if not (mask := columns.pop()).size:
             return
         steps = np.empty(mask.shape, np.int64)
@@ -108,6 +108,13 @@ class Steps:
         self._read_observations(steps[0], [column[0] for column in observations], False)
         for column, successor in zip(observations, successors, strict=True):
             column[1:] = successor[:-1]
+
+    def _columns(self, data: Any, last: str) -> Columns:
+        """The arrays of the stored fields, `next_observation` and `last`, without those that a subclass has added."""
+        columns = leaves(data)
+        if len(columns) == self._total + self._split + 1 and data._fields[-1] == last:
+            return columns
+        return columns[: self._total] + leaves([data.next_observation, data[last]])
 
     def _read_stored(self, keys: np.ndarray, columns: Columns) -> None:
         if self._step_mover:

@@ -17,7 +17,9 @@ from rlbuffers.replay.intake import Columns
 from rlbuffers.schema.field import Slot
 
 MAX_STREAMS = 1 << 16
+FEW_STREAMS = 256  # a list of this many is searched in no time
 _INT = np.dtype(np.int64)
+_NEWEST = np.iinfo(np.int64).max
 
 # An entry: the source's hash, the column, the key of the open episode's last step or 0, the next step's place in that
 # episode, the index that the source's next rollout should have, and a digest of its last observation, if evicted.
@@ -25,8 +27,9 @@ SOURCE, COLUMN, TIP, POSITION, NEXT_INDEX, DIGEST = range(6)
 
 
 class Streams:
-    """A list in the table's memory, so that any process can continue any stream. When it is full, the streams that
-    have no open episode give up their entries, and then those silent for longest, whose episodes are cut."""
+    """A list in the table's memory, so that any process can continue any stream. A stream with no open episode needs
+    no entry, so such entries are used again, and the list stays in proportion to the open episodes. When it is full of
+    those, the streams that have been silent for longest give up their entries, and their episodes are cut."""
 
     def __init__(self, entries: np.ndarray, header: Header) -> None:
         self.entries, self._header = entries, header
@@ -39,7 +42,7 @@ class Streams:
 
     @staticmethod
     def slot(capacity: int) -> Slot:
-        return Slot((min(max(capacity, 256), MAX_STREAMS), DIGEST + 1), np.dtype(np.int64))
+        return Slot((min(max(capacity, FEW_STREAMS), MAX_STREAMS), DIGEST + 1), np.dtype(np.int64))
 
     @property
     def used(self) -> np.ndarray:
@@ -59,7 +62,8 @@ class Streams:
         if (places := self._found.get((source, width))) is not None:
             return places, True
         used, places = self.used, np.full(width, -1, np.int64)
-        own = np.flatnonzero((used[:, SOURCE] == source) & (used[:, COLUMN] < width))
+        own = np.flatnonzero(used[:, SOURCE] == source)
+        own = own[used[own, COLUMN] < width]
         places[used[own, COLUMN]] = own
         if complete := bool(places.min() >= 0):
             self._found[source, width] = places
@@ -79,16 +83,22 @@ class Streams:
     def claim(self, source: int, places: np.ndarray, cut: Callable[[np.ndarray], None]) -> None:
         """Give an entry to each column that has none in `places`."""
         count, columns = self._header[STREAM_COUNT], np.flatnonzero(places < 0)
-        new = np.arange(count, min(count + len(columns), len(self.entries)))
-        if len(new) < len(columns):
-            others = np.setdiff1d(np.arange(count), places)
-            taken = others[self.entries[others, TIP].argsort(kind="stable")[: len(columns) - len(new)]]
+        tips = self.used[:, TIP].copy()
+        tips[places[places >= 0]] = _NEWEST  # the source's own entries stay
+        idle = np.flatnonzero(tips == 0)
+        # Samplers whose columns are idle only for a moment should not take each other's entries at every write.
+        reused = min(len(idle), len(columns)) if count >= FEW_STREAMS and 2 * len(idle) >= count else 0
+        new = np.arange(count, min(count + len(columns) - reused, len(self.entries)))
+        grown = count + len(new)
+        if wanted := len(columns) - len(new):
+            taken = idle[:wanted] if wanted <= len(idle) else np.sort(tips.argpartition(wanted - 1)[:wanted])
             self._header[STREAM_CHANGES] += 1
-            cut(self.entries[taken, TIP])
+            if wanted > len(idle):
+                cut(self.entries[taken, TIP])
             new = np.concatenate([new, taken])
         self.entries[new] = 0
         self.entries[new, COLUMN], self.entries[new, SOURCE] = columns, source
-        self._header[STREAM_COUNT] = min(count + len(columns), len(self.entries))
+        self._header[STREAM_COUNT] = grown
         places[columns] = new
 
 

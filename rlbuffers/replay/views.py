@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from rlbuffers.core.checks import real_number, true_or_false, whole_number
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.text import describe
 from rlbuffers.replay.parts import Part
 from rlbuffers.replay.steps import Steps
 from rlbuffers.schema.arrays import Array
@@ -58,7 +60,7 @@ class View(Part):
         return ()
 
     def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
-        """Write the whole of `data`, for the drawable `keys` [n]."""
+        """Write `data`, which starts as empty rows, for the drawable `keys` [n]."""
         raise NotImplementedError
 
     def reachable(self, steps: Steps, keys: np.ndarray) -> int:
@@ -99,12 +101,31 @@ class Windows(View):
 
     A window's key is its first step after the burn-in, and those lie `stride` apart from the episode's start. Burn-in
     before that start is masked. `pad=True` admits an episode that is shorter than `length`, masked at its end.
+    `tails="all"` also starts windows where fewer than `length` steps of an ended episode remain, so that with a stride
+    of at most `length`, every step is in some window.
     """
 
-    def __init__(self, length: int, burn_in: int = 0, stride: int = 1, pad: bool = False) -> None:
+    tails = "none"  # for a view that was pickled before it had this argument
+
+    def __init__(
+        self, length: int, burn_in: int = 0, stride: int = 1, pad: bool = False, tails: Literal["none", "all"] = "none"
+    ) -> None:
+        if not isinstance(tails, str) or tails not in ("none", "all"):
+            raise ConfigError(f'tails must be "none" or "all", got {describe(tails)}.')
         self.length, self.burn_in = whole_number("length", length), whole_number("burn_in", burn_in, 0)
         self.stride, self.pad = whole_number("stride", stride), true_or_false("pad", pad)
-        self.reach = Reach(self.length, self.burn_in, self.stride, "whole" if self.pad else "none")
+        self.tails = tails
+        self.reach = Reach(self.length, self.burn_in, self.stride, "whole" if self.pad and tails == "none" else tails)
+
+    def _may_miss_ends(self) -> bool:
+        return self.stride > (self.length if self.tails == "all" else 1) or (
+            self.reach.tails == "none" and self.length > 1
+        )
+
+    def _misses_ends(self, lengths: np.ndarray) -> np.ndarray:
+        """For ended episodes of these `lengths`, whether no window has the last step."""
+        latest_start = (lengths - (1 if self.tails == "all" else self.length)) // self.stride * self.stride
+        return np.where(latest_start < 0, not self.pad, latest_start + self.length < lengths)
 
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
         return _sequence_fields(schema)

@@ -131,7 +131,7 @@ def _bystander(open_table: Callable[[], Any], desk: Any, seed: int) -> None:
 def _victim(open_table: Callable[[], Any], desk: Any, seed: int, fault: str | None) -> None:
     table, rng = open_table(), np.random.default_rng(seed)
     # Outside the lock's own code, which is not traced, the thread lock is held just when the file lock is.
-    jobs, holding = _jobs(table, desk, rng, 1), table._lock._threads.locked
+    jobs, holding = _jobs(table, desk, rng, 1), table._lock.is_held_here
     for job in itertools.islice(jobs, rng.integers(30)):
         job()
     while fault and not desk.struck[0]:
