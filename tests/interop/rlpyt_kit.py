@@ -144,6 +144,37 @@ class Agent:
         self._enter("eval", itr)
 
 
+class Counter:
+    """The least that an environment can be. `results` replaces parts of its third step."""
+
+    def __init__(self, info=(), **results):
+        self.info, self.results = info, results
+        self.action_space = Box((), "int64", 0)
+        self.spaces = rlpyt.EnvSpaces(Box((1,), "float32", 0), self.action_space)
+
+    def reset(self):
+        self.t = 0
+        return np.zeros(1, np.float32)
+
+    def step(self, action):
+        self.t += 1
+        step = rlpyt.EnvStep(np.full(1, self.t, np.float32), int(action), self.t == 4, self.info)
+        return step._replace(**self.results) if self.t == 3 else step
+
+
+class Bare:
+    """The least that an agent can be. It ignores `share_memory`."""
+
+    def __init__(self, info=None):
+        self.info = info
+
+    def initialize(self, env_spaces, **_):
+        self.model = torch.nn.Linear(1, 1)
+
+    def step(self, observation, prev_action, prev_reward):
+        return self.model.weight.long().reshape(1).expand(len(observation)), self.info
+
+
 class Diary(rlpyt.TrajInfo):
     _scale = 1
 

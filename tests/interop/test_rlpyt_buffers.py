@@ -4,6 +4,8 @@ import pickle
 import subprocess
 import sys
 from collections import namedtuple
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,6 +49,62 @@ def test_a_buffer_takes_its_examples_form():
         rlpyt.buffer_from_example(EXAMPLE._replace(lives=Lives(object(), 1)), 1)
     with pytest.raises(rb.MemoryLimitError):
         rlpyt.buffer_from_example(EXAMPLE, (10**7, 10**7))
+
+
+class SchemaTuple(tuple):
+    """Like the tuples that rlpyt's schemas make: one class for all, whose instances have the name and the fields."""
+
+    def __new__(cls, typename, fields, values):
+        self = super().__new__(cls, values)
+        self._typename, self._fields = typename, fields
+        return self
+
+    def _make(self, values):
+        return SchemaTuple(self._typename, self._fields, values)
+
+    __setitem__ = Foreign.__setitem__
+
+
+def test_use_natschema_gives_tuples_that_pickle_wherever_the_examples_types_were_made():
+    class Local(Foreign):
+        pass
+
+    buffer = rlpyt.buffer_from_example(Local(Local(1.0, 2), EXAMPLE), 3, False, True)
+    buffer[1] = 7
+    other = pickle.loads(pickle.dumps(buffer))
+    np.testing.assert_equal(flat(other), flat(buffer))
+    assert (other._typename, other[1].y.lives._typename, other[1].x.y) == ("Local", "Lives", 7)
+    assert rlpyt.buffer_from_example(0.5, 3, use_NatSchema=True).shape == (3,)
+
+
+def test_a_schemas_tuple_keeps_its_type_unless_use_natschema_is_false():
+    example = SchemaTuple("Pair", ("x", "y"), (1.0, Foreign(2, 3)))
+    assert type(rlpyt.buffer_from_example(example, 3, use_NatSchema=None)) is SchemaTuple
+    buffer = rlpyt.buffer_from_example(example, 3, use_NatSchema=False)
+    assert type(buffer) is rlpyt.namedarraytuple("Pair", "x y") and type(buffer.y) is Foreign
+
+
+Pair_nat, Pair_nt = rlpyt.namedarraytuple("Pair", "x y", True, True)
+
+
+def test_the_tuple_helpers_take_what_rlpyts_take():
+    assert rlpyt.namedarraytuple_like(SimpleNamespace(_typename="Pair", _fields=("x", "y")), True) is Pair_nat
+    assert rlpyt.is_namedtuple(obj=Pair_nt(1, 2)) and rlpyt.is_namedarraytuple(obj=Pair_nat(1, 2))
+    assert type(pickle.loads(pickle.dumps(Pair_nt(1, 2)))) is Pair_nt
+
+
+def test_a_flag_that_is_no_bool_is_told():
+    env, agent = Game(), Agent()
+    agent.initialize(env.spaces)
+    for function, names in [
+        (partial(rlpyt.buffer_from_example, EXAMPLE, 2), "share_memory use_NatSchema"),
+        (partial(rlpyt.namedarraytuple, "Pair", "x"), "return_namedtuple_cls classname_suffix"),
+        (partial(rlpyt.build_samples_buffer, agent, env, (2.0, 1.0)), "bootstrap_value agent_shared env_shared"),
+    ]:
+        for name in names.split():
+            with pytest.warns(RuntimeWarning, match=f"{name} must be True or False") as caught:
+                function(**{name: "no"})
+            assert len(caught) == 1
 
 
 def test_the_helpers_keep_types_and_memory():

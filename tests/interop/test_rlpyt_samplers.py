@@ -1,6 +1,7 @@
 import contextlib
 import multiprocessing
 from collections import namedtuple
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import rlbuffers as rb
 from rlbuffers.interop import rlpyt
-from tests.interop.rlpyt_kit import Agent, AgentInfo, Box, Column, Diary, Game, Observation, flat, in_order
+from tests.interop.rlpyt_kit import Agent, AgentInfo, Bare, Column, Counter, Diary, Game, Observation, flat, in_order
 
 KINDS = [rlpyt.SerialSampler, rlpyt.CpuSampler, rlpyt.GpuSampler]
 TWO = {"workers_cpus": [0, 1], "set_affinity": False}
@@ -127,37 +128,6 @@ def test_the_layout_and_the_examples(kind):
 Score = namedtuple("Score", "score")
 
 
-class Counter:
-    """The least that an environment can be. `results` replaces parts of its third step."""
-
-    def __init__(self, info=(), **results):
-        self.info, self.results = info, results
-        self.action_space = Box((), "int64", 0)
-        self.spaces = rlpyt.EnvSpaces(Box((1,), "float32", 0), self.action_space)
-
-    def reset(self):
-        self.t = 0
-        return np.zeros(1, np.float32)
-
-    def step(self, action):
-        self.t += 1
-        step = rlpyt.EnvStep(np.full(1, self.t, np.float32), int(action), self.t == 4, self.info)
-        return step._replace(**self.results) if self.t == 3 else step
-
-
-class Bare:
-    """The least that an agent can be. It ignores `share_memory`."""
-
-    def __init__(self, info=None):
-        self.info = info
-
-    def initialize(self, env_spaces, **_):
-        self.model = torch.nn.Linear(1, 1)
-
-    def step(self, observation, prev_action, prev_reward):
-        return self.model.weight.long().reshape(1).expand(len(observation)), self.info
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("info", [None, (), rlpyt.namedarraytuple("Empty", [])()])
 def test_plain_arrays_no_infos_and_no_hooks(kind, info):
@@ -199,6 +169,83 @@ def test_a_value_that_does_not_fit_the_first_is_refused(kind, results, message):
             sampler.obtain_samples(1)
 
 
+Inner = namedtuple("Inner", "hit where unused")
+Outer = namedtuple("Outer", "grid inner")
+PRESENT = Outer(np.full((2, 3), 0.5, np.float32), Inner(True, np.array([4, 5], np.uint8), None))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "third",
+    [
+        Outer(0, PRESENT.inner),
+        Outer(PRESENT.grid, 0),
+        Outer(np.float32(2), Inner(0, 0, None)),
+        Outer([1, 2, 3], Inner(np.array(False), torch.tensor([7]), None)),
+        1,
+    ],
+)
+def test_an_info_is_spread_as_by_assignment(kind, third):
+    """rlpyt's `GymEnvWrapper` gives 0 for whatever an info lacks."""
+    expected = rlpyt.buffer_from_example(PRESENT, 4)
+    expected[:] = PRESENT
+    expected[2] = third
+    sampler = kind(Counter, {"info": PRESENT, "env_info": third}, 4, 2, 0)
+    with running(sampler, Bare()):
+        got = flat(sampler.obtain_samples(0)[0].env.env_info[:, 1])
+    np.testing.assert_equal(got, flat(expected))
+
+
+@pytest.mark.parametrize("third", [None, ()])
+def test_an_absent_info_is_zeros(third):
+    sampler = rlpyt.SerialSampler(Counter, {"info": PRESENT, "env_info": third}, 4, 1, 0)
+    with running(sampler, Bare()):
+        assert sampler.obtain_samples(0)[0].env.env_info.grid.sum((1, 2, 3)).tolist() == [3, 3, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("third", "message"),
+    [
+        (Outer(np.zeros(2), 0), r"env_info.grid: got the shape \(2,\)"),
+        (Outer(0, Inner(0, 0.5, None)), "env_info.inner.where: got 0.5"),
+        (Outer(None, 0), "env_info.grid: got None"),
+    ],
+)
+def test_an_info_that_spreading_would_change_is_refused(third, message):
+    sampler = rlpyt.SerialSampler(Counter, {"info": PRESENT, "env_info": third}, 4, 1, 0)
+    with running(sampler, Bare()), pytest.raises(rb.SchemaError, match=message):
+        sampler.obtain_samples(0)
+
+
+@pytest.mark.parametrize("collector", [rlpyt.CpuResetCollector, rlpyt.CpuWaitResetCollector])
+@pytest.mark.parametrize("last", [None, 0])
+def test_a_trajectorys_last_observation_may_be_anything(collector, last):
+    sampler = rlpyt.SerialSampler(Counter, {"observation": last, "done": True}, 3, 1, 0, CollectorCls=collector)
+    with running(sampler, Bare()):
+        for itr in range(2):
+            assert sampler.obtain_samples(itr)[0].env.observation.flatten().tolist() == [0, 1, 2]
+
+
+def test_arguments_as_rlpyt_takes_them():
+    sampler = rlpyt.CpuSampler(Counter, {}, 2, 1, 0, eval_n_envs=1, eval_max_steps=25 / 3, eval_max_trajectories=2.5)
+    with running(sampler, Bare(), worker_process=None):
+        assert (sampler.eval_max_steps, sampler.eval_max_trajectories, len(sampler.evaluate_agent(0))) == (8, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bootstrap_value": "no"}, "bootstrap_value must be True or False"),
+        ({"affinity": {"workers_cpus": [None], "set_affinity": "no"}}, "set_affinity.* counts as True"),
+        ({"traj_info_kwargs": {"discount": 0.5}}, "TrajInfoCls is no class"),
+    ],
+)
+def test_an_argument_that_does_not_do_what_it_says_is_told(options, message):
+    sampler = rlpyt.CpuSampler(Game, {}, 2, 1, 0, partial(rlpyt.TrajInfo))
+    with pytest.warns(RuntimeWarning, match=message), running(sampler, Agent(), **options):
+        pass
+
+
 class Failing(Agent):
     def sample_mode(self, itr):
         super().sample_mode(1 // (1 - itr))
@@ -234,6 +281,8 @@ def test_bad_arguments():
         (lambda: start(affinity={"workers_cpus": []}), "workers_cpus"),
         (lambda: start(bootstrap_value=True), r"value\(\)"),
         (lambda: start(rank=1), "below world_size"),
+        (lambda: start(world_size=0, rank=1), "Give both by name"),
+        (lambda: start(worker_process=print), "worker_process must be None"),
         (lambda: start(gymnasium.make, {"id": "CartPole-v1"}), "use rb.CpuSampler"),
         (lambda: start(kwargs={"info": {"a": 1}}), "env_info: .* Use a namedtuple"),
         (lambda: start(kwargs={"info": Score("high")}), "env_info.score: .* Use numbers"),

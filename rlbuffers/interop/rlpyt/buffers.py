@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, leaves, named_leaves
+from rlbuffers.interop.arguments import flag
 from rlbuffers.schema.field import Slot
 
 
@@ -26,26 +28,31 @@ def namedarraytuple(
     typename: str, field_names: str | Iterable[str], return_namedtuple_cls: bool = False, classname_suffix: bool = False
 ) -> Any:
     """`rb.namedarraytuple` with rlpyt's arguments. It can also return a plain namedtuple with the same fields."""
-    kind = arraytuple.namedarraytuple(typename + "_nat" * classname_suffix, field_names)
-    if return_namedtuple_cls:
-        return kind, collections.namedtuple(typename + "_nt" * classname_suffix, kind._fields)
+    suffix = flag("classname_suffix", classname_suffix or False)
+    kind = arraytuple.namedarraytuple(typename + "_nat" * suffix, field_names)
+    if flag("return_namedtuple_cls", return_namedtuple_cls or False):
+        module = sys._getframe(1).f_globals.get("__name__")  # where pickle will look for the plain type
+        return kind, collections.namedtuple(typename + "_nt" * suffix, kind._fields, module=module)
     return kind
 
 
-def is_namedarraytuple(value: Any) -> bool:
+def is_namedarraytuple(value: Any = None, *, obj: Any = None) -> bool:
+    """`obj` is rlpyt's name for the one argument."""
+    value = value if obj is None else obj
     return is_named(value) and hasattr(value, "__setitem__")
 
 
-def is_namedtuple(value: Any) -> bool:
-    """False for a namedarraytuple."""
+def is_namedtuple(value: Any = None, *, obj: Any = None) -> bool:
+    """False for a namedarraytuple. `obj` is rlpyt's name for the one argument."""
+    value = value if obj is None else obj
     return is_named(value) and not is_namedarraytuple(value)
 
 
 def namedarraytuple_like(namedtuple_or_class: Any, classname_suffix: bool = False) -> Any:
-    """The namedarraytuple type with the name and fields of a namedtuple, or of its type."""
+    """The namedarraytuple type with the name and fields of a namedtuple, of its type, or of an rlpyt tuple schema."""
     given = namedtuple_or_class
     kind = given if isinstance(given, type) else type(given)
-    if not (issubclass(kind, tuple) and hasattr(given, "_fields")):
+    if not (hasattr(given, "_fields") and (issubclass(kind, tuple) or hasattr(given, "_typename"))):
         raise WrongType(f"namedarraytuple_like needs a namedtuple or its type, got {describe(given)}.")
     if hasattr(kind, "__setitem__") and hasattr(kind, "_fields"):
         return kind
@@ -79,8 +86,14 @@ def map_example(function: Callable[[np.ndarray], Any], example: Any, path: str =
     return function(array)
 
 
-def buffer_from_example(example: Any, leading_dims: int | Iterable[int], share_memory: bool = False) -> Any:
+def buffer_from_example(
+    example: Any, leading_dims: int | Iterable[int], share_memory: bool = False, use_NatSchema: bool | None = None
+) -> Any:
     """Zeroed NumPy arrays [*leading_dims, ...] in one arena, nested as `example` is. None stays None.
+
+    With `use_NatSchema=True`, the tuples pickle wherever the example's types were defined, and have a `_typename`.
+    With False, each is of a class of its own, even where the example came from one of rlpyt's tuple schemas. With
+    None, the example's namedarraytuples keep their types.
 
     >>> Info = collections.namedtuple("Info", "score position")
     >>> buffer_from_example(Info(0, [0.5, 0.5]), (4, 3))[0].position.shape
@@ -88,10 +101,27 @@ def buffer_from_example(example: Any, leading_dims: int | Iterable[int], share_m
     """
     sizes: Any = leading_dims if np.iterable(leading_dims) else [leading_dims]
     lead = [whole_number("A leading dimension", size, 0) for size in sizes]
+    shared = flag("share_memory", share_memory or False)
     layout = map_example(lambda array: Slot((*lead, *array.shape), array.dtype), example)
+    if use_NatSchema is not None:
+        layout = _retyped(layout, flag("use_NatSchema", use_NatSchema))
     slots = dict(named_leaves(layout))
     check_memory(slots, "Lower the leading dimensions, or use a narrower dtype.")
-    return with_arrays(layout, carve(leaves(layout), new_memory(nbytes(layout), share_memory)))
+    return with_arrays(layout, carve(leaves(layout), new_memory(nbytes(layout), shared)))
+
+
+def _retyped(node: Any, as_schema: bool) -> Any:
+    """A nest of namedarraytuples in the types that `use_NatSchema` asks for."""
+    if not is_namedarraytuple(node):
+        return node
+    parts = [_retyped(part, as_schema) for part in node]
+    if not as_schema:
+        return namedarraytuple_like(node)._make(parts)
+    # Like rlpyt's schema tuples, this library's types are rebuilt from their name and fields when unpickled.
+    name = getattr(node, "_typename", type(node).__name__)
+    result = arraytuple.namedarraytuple(name, node._fields)._make(parts)
+    vars(result)["_typename"] = name
+    return result
 
 
 def with_arrays(buffer_: Any, arrays: Iterable[Any]) -> Any:

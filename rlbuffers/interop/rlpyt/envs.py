@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.tree import is_named, leaves
+from rlbuffers.core.tree import as_numpy, is_named, leaves
 from rlbuffers.interop.rlpyt.buffers import buffer_func, torchify_buffer, with_arrays
 from rlbuffers.interop.rlpyt.records import TrajInfo
 from rlbuffers.interop.rlpyt.samples import call_if_present, env_step
@@ -34,12 +34,15 @@ class EnvAdapter:
             for name in ("observation", "action", "reward")
         )
         self._blank, self._blank_info = (_zeros(stage.schema[name]) for name in ("observation", "env_info"))
+        info = as_field(stage.schema["env_info"])
+        self._try_info = info.writer(blank(info.layout(Site()), 1), Site("env_info"))
         self._named_actions = is_named(self._current.action)
         self._only_totals = getattr(stage.TrajInfoCls, "step", None) is TrajInfo.step
         self._finished: list[Finished] = []
         self._t, self._done, self._traj_done, self._waiting = 0, False, False, False
         self._observation = self._blank
         self._traj_info: Any = None
+        stage.placement.pin(column, len(stage.seeds))
         self._env: Any = stage.make_env()
         if driver is not None:
             driver.columns.append(column)
@@ -77,7 +80,20 @@ class EnvAdapter:
             self._traj_info = stage.TrajInfoCls()
         elif not self._done:
             self._write_observation(b, self._observation)
-        return None if stage.evaluating else self._observation, reward, self._done, self._traj_done, env_info
+        if stage.evaluating:
+            return None, reward, self._done, self._traj_done, None
+        # rlpyt stores no trajectory's last observation, so an environment may return anything for it.
+        observation = self._blank if self._traj_done else self._observation
+        return observation, reward, self._done, self._traj_done, self._full_info(env_info)
+
+    def _full_info(self, env_info: Any) -> Any:
+        """`env_info` in the form of the first. Most are in that form already, and trying costs less than spreading."""
+        try:
+            self._try_info(0, env_info)
+        except SchemaError:
+            absent = env_info is None or (isinstance(env_info, tuple | dict) and not env_info)
+            return self._blank_info if absent else _broadcast(env_info, self._stage.schema["env_info"])
+        return env_info
 
     def _advance(self, action: Any, acted: bool) -> tuple[Any, Any]:
         """Step the real environment, and count the step. `current` keeps the observation from before it."""
@@ -101,6 +117,7 @@ class EnvAdapter:
 
     def _open(self) -> None:
         stage, env, seed = self._stage, self._env, self._stage.seeds[self.column]
+        stage.placement.set_torch_threads()
         if seed is not None:
             for target in (env, env.action_space, getattr(env, "observation_space", None)):
                 call_if_present(target, "seed", seed)
@@ -147,6 +164,27 @@ class EnvAdapter:
 
     def close(self) -> None:
         call_if_present(self._env, "close")
+
+
+def _broadcast(value: Any, schema: Any) -> Any:
+    """`value` in the form of `schema`, as assigning it to a row of a namedarraytuple would spread it. rlpyt's
+    `GymEnvWrapper` relies on that: it gives the number 0 for any key that an info lacks, be it an array or a dict.
+
+    A value that cannot be spread is returned as it is, for the sampler to refuse.
+    """
+    if isinstance(schema, dict):
+        if is_named(value):
+            members = zip(value._fields, value, strict=True)
+            return {name: _broadcast(member, schema.get(name)) for name, member in members}
+        if isinstance(value, int | float) or getattr(value, "shape", None) == ():
+            return {name: None if part is None else _broadcast(value, part) for name, part in schema.items()}
+    elif schema is not None and value is not None:
+        with contextlib.suppress(ValueError, TypeError):
+            array = as_numpy(value)
+            spread = np.empty(schema.shape, array.dtype)  # the sampler checks the dtype
+            spread[...] = array
+            return spread
+    return value
 
 
 def _zeros(schema: Any) -> Any:

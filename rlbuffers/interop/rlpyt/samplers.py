@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import sys
 import uuid
 from collections.abc import Callable, Mapping
@@ -14,12 +13,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlbuffers.core.checks import as_int, whole_number
-from rlbuffers.core.errors import ConfigError, RLBuffersError
-from rlbuffers.core.machine import allowed_cpus
+from rlbuffers.core.checks import whole_number
+from rlbuffers.core.errors import ConfigError, RLBuffersError, warn
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves
+from rlbuffers.interop.arguments import flag
 from rlbuffers.interop.rlpyt import collectors
+from rlbuffers.interop.rlpyt.affinity import Placement, placement_from
 from rlbuffers.interop.rlpyt.agents import share_weights
 from rlbuffers.interop.rlpyt.buffers import buffer_from_example, map_example, torchify_buffer, with_arrays
 from rlbuffers.interop.rlpyt.envs import Finished, without_schema_advice
@@ -67,18 +67,20 @@ class BaseSampler:
         self.start_method = start_method or ("fork" if sys.platform == "linux" else "spawn")
         self.env_kwargs = _keywords("env_kwargs", env_kwargs)
         self.eval_env_kwargs = _keywords("eval_env_kwargs", env_kwargs if eval_env_kwargs is None else eval_env_kwargs)
-        self.batch_T, self.batch_B = self.batch_spec = BatchSpec(_count("batch_T", batch_T), _count("batch_B", batch_B))
-        self.max_decorrelation_steps = _count("max_decorrelation_steps", max_decorrelation_steps, 0)
+        self.batch_T, self.batch_B = self.batch_spec = BatchSpec(
+            whole_number("batch_T", batch_T), whole_number("batch_B", batch_B)
+        )
+        self.max_decorrelation_steps = whole_number("max_decorrelation_steps", max_decorrelation_steps, 0)
         training, evaluation = CollectorCls or self._collectors[0], eval_CollectorCls or self._collectors[1]
         self.CollectorCls = collectors.checked_collector("CollectorCls", training, collectors.TRAINING)
         self.eval_CollectorCls = collectors.checked_collector("eval_CollectorCls", evaluation, collectors.EVALUATION)
         self.mid_batch_reset = self.CollectorCls.mid_batch_reset
-        self.eval_n_envs = _count("eval_n_envs", eval_n_envs or 0, 0)
+        self.eval_n_envs = whole_number("eval_n_envs", eval_n_envs or 0, 0)
         self.eval_max_steps = self.eval_max_trajectories = None
         if eval_max_steps is not None:
-            self.eval_max_steps = _count("eval_max_steps", eval_max_steps, self.eval_n_envs)
+            self.eval_max_steps = _limit("eval_max_steps", eval_max_steps, self.eval_n_envs)
         if eval_max_trajectories is not None:
-            self.eval_max_trajectories = _count("eval_max_trajectories", eval_max_trajectories, self.eval_n_envs > 0)
+            self.eval_max_trajectories = _limit("eval_max_trajectories", eval_max_trajectories, self.eval_n_envs > 0)
         if self.eval_n_envs and eval_max_steps is None and eval_max_trajectories is None:
             raise ConfigError("An evaluation would never end. Give eval_max_steps or eval_max_trajectories.")
         self._training: Session | None = None
@@ -97,17 +99,30 @@ class BaseSampler:
         traj_info_kwargs: Mapping[str, Any] | None = None,
         world_size: int = 1,
         rank: int = 0,
+        worker_process: None = None,
     ) -> dict[str, Any]:
         """Initialize the agent, start the environments and decorrelate them. The result has one example each of
         `observation`, `reward`, `done`, `env_info`, `action` and `agent_info`."""
-        for method in ("initialize", "step", *["value"] * bool(bootstrap_value)):
+        if worker_process is not None:
+            raise ConfigError(
+                "worker_process must be None, since the workers run a loop of their own. Move its work into the "
+                "agent, an environment wrapper or TrajInfoCls."
+            )
+        bootstrap_value = flag("bootstrap_value", bootstrap_value or False)
+        for method in ("initialize", "step", *["value"] * bootstrap_value):
             if not callable(getattr(agent, method, None)):
                 raise ConfigError(f"The agent must have the method {method}(), got {describe(agent)}.")
         seed = None if seed is None else whole_number("seed", seed, 0)
-        world_size, rank = whole_number("world_size", world_size), whole_number("rank", rank, 0)
+        world_size, rank = whole_number("world_size", world_size, 0), whole_number("rank", rank, 0)
         if rank >= world_size:
-            raise ConfigError(f"rank must be below world_size, which is {world_size}, got {rank}.")
-        options, kwargs = self._options(affinity), _keywords("traj_info_kwargs", traj_info_kwargs)
+            raise ConfigError(f"rank must be below world_size, which is {world_size}, got {rank}. Give both by name.")
+        placement, kwargs = self._placement(affinity), _keywords("traj_info_kwargs", traj_info_kwargs)
+        options = self._options(placement)
+        if kwargs and not isinstance(self.TrajInfoCls, type):
+            warn(
+                f"traj_info_kwargs has {list(kwargs)}, but TrajInfoCls is no class, so the objects that it makes do "
+                "not get them. Give a subclass of TrajInfo."
+            )
         self.shutdown()
         self.agent, self.world_size, self.rank = agent, world_size, rank
         T, B = self.batch_spec
@@ -129,6 +144,7 @@ class BaseSampler:
             TrajInfoCls=self.TrajInfoCls,
             traj_info_kwargs=kwargs,
             tensor_infos=self._native is not samplers.GpuSampler,
+            placement=placement,
             schema={name: schema_of(part, name) for name, part in (*row.items(), ("env_info", examples["env_info"]))},
             current=buffer_from_example(row, B, bool(options)),
         )
@@ -146,18 +162,12 @@ class BaseSampler:
             raise
         return examples
 
-    def _options(self, affinity: Any) -> dict[str, Any]:
-        """The arguments that say where our sampler's workers run."""
-        affinity = _keywords("affinity", affinity)
-        cpus = affinity.get("workers_cpus")
-        if cpus is None:
-            return {"start_method": self.start_method}
-        if isinstance(cpus, str) or not hasattr(cpus, "__len__") or not len(cpus):
-            raise ConfigError(f"affinity['workers_cpus'] must list the cores of each worker, got {cpus!r}.")
-        cores = [as_int(np.ravel(own)[0]) if np.size(own) == 1 else None for own in cpus]
-        can_pin = hasattr(os, "sched_setaffinity") and set(cores) <= set(allowed_cpus())
-        pin = cores if can_pin and affinity.get("set_affinity", True) else False
-        return {"start_method": self.start_method, "workers": len(cpus), "pin": pin}
+    def _placement(self, affinity: Any) -> Placement:
+        return placement_from(_keywords("affinity", affinity), self.start_method)
+
+    def _options(self, placement: Placement) -> dict[str, Any]:
+        """The arguments that start our sampler's workers. Each pins itself, as it makes its first environment."""
+        return {"start_method": self.start_method, "workers": len(placement.cores) or None}
 
     def _initialize_agent(self, ranks: range) -> dict[str, Any]:
         """Initialize the agent and take the examples, with an environment that is made for the purpose."""
@@ -263,7 +273,10 @@ class SerialSampler(BaseSampler):
     _native = samplers.SerialSampler
     _collectors = collectors.CpuResetCollector, collectors.SerialEvalCollector
 
-    def _options(self, affinity: Any) -> dict[str, Any]:
+    def _placement(self, affinity: Any) -> Placement:
+        return Placement()
+
+    def _options(self, placement: Placement) -> dict[str, Any]:
         return {}
 
 
@@ -280,17 +293,18 @@ class GpuSampler(BaseSampler):
     _native = samplers.GpuSampler
     _collectors = collectors.GpuResetCollector, collectors.GpuEvalCollector
 
-    def _options(self, affinity: Any) -> dict[str, Any]:
-        return {**super()._options(affinity), "device": "cpu"}  # an rlpyt agent moves its inputs itself
+    def _options(self, placement: Placement) -> dict[str, Any]:
+        return {**super()._options(placement), "device": "cpu"}  # an rlpyt agent moves its inputs itself
 
 
 def _seeds(seed: int | None, offsets: range) -> list[int | None]:
     return [None if seed is None else (seed + offset) % 2**32 for offset in offsets]
 
 
-def _count(name: str, value: Any, least: int = 1) -> int:
-    """rlpyt's configurations write large counts as floats, such as 125e3."""
-    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, int(least))
+def _limit(name: str, value: Any, least: int) -> int:
+    """rlpyt rounds an evaluation's limits down, so a configuration may compute them, as in 1e4 / 3."""
+    is_float = isinstance(value, float | np.floating) and math.isfinite(value)
+    return whole_number(name, int(value) if is_float else value, int(least))
 
 
 def _keywords(name: str, value: Any) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_named, named_leaves
+from rlbuffers.interop.arguments import flag
 from rlbuffers.interop.rlpyt.buffers import buffer_from_example, buffer_func, map_example, torchify_buffer
 from rlbuffers.interop.rlpyt.records import AgentSamples, AgentSamplesBsv, EnvSamples, Samples
 from rlbuffers.schema import Array, Schema
@@ -31,7 +33,9 @@ def build_samples_buffer(
     Without `examples`, it steps `env` and the initialized `agent` once. That happens in the caller whatever
     `subprocess` says: the samplers' workers are safe to start after torch has run.
     """
-    T, B = batch_spec
+    T, B = (whole_number("A size in batch_spec", size, 0) for size in batch_spec)
+    bootstrap_value = flag("bootstrap_value", bootstrap_value or False)
+    agent_shared, env_shared = flag("agent_shared", agent_shared), flag("env_shared", env_shared)
     examples = trial_step(agent, env, B) if examples is None else examples
     samples = assemble(
         actions=buffer_from_example(examples["action"], (T + 1, B), agent_shared),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlbuffers.core.arraytuple import namedarraytuple
+from rlbuffers.interop.rlpyt.affinity import Placement
 from rlbuffers.interop.rlpyt.collectors import Collector
 from rlbuffers.schema import Schema
 
@@ -32,6 +33,7 @@ class Stage:
     TrajInfoCls: Any
     traj_info_kwargs: Mapping[str, Any]
     tensor_infos: bool  # whether TrajInfo.step gets agent_info as tensors
+    placement: Placement
     schema: Mapping[str, Schema]
     current: Any  # a `Current` [B], shared with the workers
 
