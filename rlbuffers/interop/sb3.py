@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -29,7 +29,8 @@ class VecEnv(vec_env.VecEnv):
     """Returns what `DummyVecEnv` would, from worker processes that each step a group of environments.
 
     `env_fns` and the options (`num_envs`, `workers`, `start_method`, `pin`, `timeout`) are as for `rb.VectorEnv`.
-    A failure in a reset or a step closes it.
+    A simulator with one instance for each process, such as PyBullet's default client, needs a worker for each
+    environment. A failure in a reset or a step closes it.
     """
 
     def __init__(self, env_fns: Any, start_method: str | None = None, **options: Unpack[TeamOptions]) -> None:
@@ -57,7 +58,7 @@ class VecEnv(vec_env.VecEnv):
     def step_async(self, actions: Any) -> None:
         rows: Any = actions
         if type(actions) is not np.ndarray or not actions.ndim:
-            rows = list(actions) if np.iterable(actions) and not isinstance(actions, dict) else []
+            rows = list(actions) if np.iterable(actions) and not isinstance(actions, Mapping | Set) else []
         if len(rows) != self.num_envs:
             raise SchemaError(f"got {describe(actions)}", f"Give one for each of {self.num_envs} envs.", "action")
         self._team.send(rows, self._team.everyone)

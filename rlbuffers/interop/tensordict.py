@@ -21,6 +21,7 @@ from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import is_tensor, join, leaves, named_leaves, with_leaves
+from rlbuffers.interop.arguments import flag
 from rlbuffers.schema import Array, Field, Ragged, Schema, Sequence, as_field
 from rlbuffers.schema.binding import bind, binding_of
 from rlbuffers.schema.field import Site, Slot
@@ -46,10 +47,10 @@ def to_tensordict(tree: Any, *, batch_dims: int | None = None, tensors_only: boo
     tree = to_torch(tree)
     batch = _shared_axes(tree)
     if batch_dims is not None:
-        if whole_number("batch_dims", batch_dims, 0) > len(batch):
+        if (batch_dims := whole_number("batch_dims", batch_dims, 0)) > len(batch):
             raise ConfigError(f"batch_dims is {batch_dims}, but the leading axes that all fields share are {batch}.")
         batch = batch[:batch_dims]
-    return _group(tree, batch, "", tensors_only)
+    return _group(tree, batch, "", flag("tensors_only", tensors_only or False))
 
 
 def from_tensordict(tensordict: Any, schema: Schema = None) -> Any:

@@ -211,3 +211,8 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensordict", None)
     with pytest.raises(rb.MissingExtraError, match=r"rlbuffers\[tensordict\]"):
         to_tensordict({})
+
+
+def test_tensors_only_that_is_no_bool_is_told():
+    with pytest.warns(RuntimeWarning, match="tensors_only must be True or False.* counts as True"):
+        to_tensordict(rb.allocate(SCHEMA, 2), tensors_only="no")

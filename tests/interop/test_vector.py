@@ -111,11 +111,13 @@ def sharing(space):
 
 
 @pytest.mark.parametrize("name", ["text", "sequence", "graph", "graph without edges", "one of", "nested"])
+@pytest.mark.filterwarnings("ignore:maxima has")
 def test_maxima_change_nothing_that_fits(name):
     assert agree([sampled(SPACES[name])] * 3, AutoresetMode.SAME_STEP, maxima=MAXIMA)
 
 
 @pytest.mark.parametrize("name", [name for name in SPACES if name != "custom"])
+@pytest.mark.filterwarnings("ignore:maxima has")
 def test_padded_buffers_hold_the_same_values(name):
     space, mode = SPACES[name], AutoresetMode.SAME_STEP
     schema, theirs = rb.schema_from_space(space, **MAXIMA), SyncVectorEnv([sampled(space)] * 3, autoreset_mode=mode)

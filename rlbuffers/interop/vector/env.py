@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
@@ -17,9 +17,10 @@ from rlbuffers.core.checks import as_int, whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, named_leaves
+from rlbuffers.interop.arguments import flag
 from rlbuffers.interop.vector.infos import batch_infos
 from rlbuffers.interop.vector.observations import Observations
-from rlbuffers.interop.vector.spaces import check_observation_mode, common_space, observation_spaces
+from rlbuffers.interop.vector.spaces import check_observation_mode, common_space, observation_spaces, warn_of_unused
 from rlbuffers.interop.vector.team import CLOSING, Results, Team, TeamOptions, check_options
 from rlbuffers.sampling.envs import attributes
 from rlbuffers.sampling.schemas import checked_schema
@@ -53,8 +54,10 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         schema, maxima: as for a sampler, with `observation` and `action` only. `padded` needs the maxima that the
             spaces lack. Without it they are optional, and enforced if given.
         workers: by default the cores that this process may use, less one from four up. Never more than `num_envs`.
+            A simulator with one instance for each process, such as PyBullet's default client, needs `num_envs`.
         start_method, pin, timeout: as for a `CpuSampler`.
         context, shared_memory, daemon: `AsyncVectorEnv`'s. `context` is `start_method`; the others have no effect.
+        max_concurrency, worker: `AsyncVectorEnv`'s. The first limits `workers`, and the second must be None.
 
     A failure in a reset or a step closes it, since the other environments are then in mid-step.
     """
@@ -73,18 +76,30 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         context: str | None = None,
         shared_memory: bool = True,
         daemon: bool = True,
+        max_concurrency: int | None = None,
+        worker: None = None,
         **options: Unpack[TeamOptions],
     ) -> None:
         check_options(VectorEnv, options)
+        if worker is not None:
+            raise ConfigError(
+                "VectorEnv takes no argument 'worker' other than None, since its workers run a loop of their own. "
+                "Move that code into a wrapper of the environment. For the number of processes, give workers."
+            )
         if None not in (context, start_method) and context != start_method:
             raise ConfigError(f"context is {context!r}, but start_method is {start_method!r}. Give only one of them.")
         self.autoreset_mode, self.observation_mode = _checked_mode(autoreset_mode), observation_mode
-        self.copy, self.padded = copy, padded
+        self._copy = copy = flag("copy", copy)
+        self.padded = padded = flag("padded", padded or False, "Sizes go in maxima, as in {'max_length': 4}.")
+        self.context, self.shared_memory, self.daemon = context, shared_memory, daemon
         check_observation_mode(observation_mode)
         given, self._maxima = checked_schema(schema, maxima)
         if unknown := [name for name in given if name not in ("observation", "action")]:
             raise ConfigError(f"A vector environment's schema has only observation and action, got {unknown[0]!r}.")
-        self._team = team = Team(env_fns, start_method=start_method or context, **options)
+        self._team = team = Team(
+            env_fns, start_method=start_method or context, max_concurrency=max_concurrency, **options
+        )
+        self.env_fns, self.max_concurrency = team.factories, max_concurrency
         self.num_envs, self.groups, self.workers = team.count, tuple(team.groups), len(team.groups)
         self._no_finals, self._none_ended = np.empty(team.count, object), np.zeros(team.count, bool)
         with team.closing_on_failure():
@@ -96,6 +111,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             self.action_space = batch_space(self.single_action_space, self.num_envs)
             self._plain_actions = iterate.dispatch(type(self.action_space)) is iterate.dispatch(spaces.Box)
             check_paths(self._maxima, lambda name: [getattr(self, f"single_{name}_space")])
+            warn_of_unused(self._maxima, [self.single_observation_space, self.single_action_space])
             space, declared = self.single_observation_space, given.get("observation")
             observations = Observations(space, declared, self._maxima, padded, self.num_envs)
             self.schema = {"observation": observations.schema, "action": given.get("action")}
@@ -106,17 +122,33 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
         `seed` and `options` may also be lists, with an entry for each environment.
         """
+        results = self._team.reset(self._reset_arguments(seed, options))
+        return results.observations, self._infos(results)
+
+    def reset_async(self, seed: Any = None, options: Any = None) -> None:
+        """Start a `reset`. Until `reset_wait` has returned, nothing else may be started."""
+        self._team.check_idle()
+        self._team.start_reset(self._reset_arguments(seed, options))
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """The results of `reset_async`. After a `WaitTimeout` they can be waited for again."""
+        results = self._team.finish_reset(timeout)
+        return results.observations, self._infos(results)
+
+    def _reset_arguments(self, seed: Any, options: Any) -> dict[int, dict[str, Any]]:
+        """The keyword arguments of each environment that is to be reset."""
         rows: Sequence[int] = range(self.num_envs)
         if isinstance(options, Mapping) and "reset_mask" in options:
             # The caller's dict keeps its mask, since wrappers look for it afterwards.
             rows = self._masked(options["reset_mask"])
             options = {key: value for key, value in options.items() if key != "reset_mask"}
+        if isinstance(seed, Mapping | Set):
+            raise ConfigError(f"seed must be a whole number, or a list of one for each environment, got {seed!r}.")
         if seed is None or not np.iterable(seed):
             seed = [None if seed is None else whole_number("seed", seed, 0) + i for i in range(self.num_envs)]
         seeds = [None if own is None else whole_number("A seed", own, 0) for own in self._one_each("seed", list(seed))]
         options = self._one_each("options", options)
-        results = self._team.reset({b: {"seed": seeds[b], "options": options[b]} for b in rows})
-        return results.observations, self._infos(results)
+        return {b: {"seed": seeds[b], "options": options[b]} for b in rows}
 
     def step(self, actions: Any) -> StepResult:
         self.step_async(actions)
@@ -161,6 +193,15 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         """Call a method of every environment, or read an attribute. Wrappers are looked through."""
         return tuple(self._team.each(partial(attributes.call, name, args, kwargs), range(self.num_envs)))
 
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start a `call`. Until `call_wait` has returned, nothing else may be started."""
+        self._team.check_idle()
+        self._team.start_each(partial(attributes.call, name, args, kwargs), range(self.num_envs))
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """The results of `call_async`. After a `WaitTimeout` they can be waited for again."""
+        return tuple(self._team.finish_each(timeout))
+
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """An attribute of every environment. As in Gymnasium, a callable one is called."""
         return self.call(name)
@@ -182,6 +223,16 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         return self.get_attr("np_random_seed")
 
     @property
+    def copy(self) -> bool:
+        """As in Gymnasium, it may be set at any time."""
+        return self._copy
+
+    @copy.setter
+    def copy(self, copy: bool) -> None:
+        self._copy = flag("copy", copy)
+        self._team.set_copy(self._copy)
+
+    @property
     def crops(self) -> dict[str, int]:
         """How many observations have been cropped so far, by field."""
         return dict(self._team.crops)
@@ -200,7 +251,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def close_extras(self, timeout: float | None = CLOSING, terminate: bool = False) -> None:
         """Environments get `timeout` seconds to close. With `terminate`, or in mid-step, they get about three."""
-        self._team.close(0 if terminate else timeout)
+        self._team.close(0 if flag("terminate", terminate or False) else timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -228,6 +279,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             actions = as_numpy(actions)
         if self._plain_actions and type(actions) is np.ndarray and actions.ndim:
             rows: Any = actions
+        elif self._plain_actions and isinstance(actions, Mapping | Set):  # whose keys would be taken for the actions
+            raise SchemaError(f"got {describe(actions)}", "Give an array or a list, in the envs' order.", "action")
         elif isinstance(actions, tuple | Mapping) and _has_buffers(actions):
             schema = self.schema["action"] or convert_space(self.single_action_space, "action", self._maxima)
             form = space_form(self.single_action_space)

@@ -18,11 +18,11 @@ class ResetNeeded(RLBuffersError, error.ResetNeeded):
 
 
 class AlreadyStepping(RLBuffersError, error.AlreadyPendingCallError):
-    """An environment was sent an action before its last result was received."""
+    """A step, a reset or a call was started before the results of the last were received."""
 
 
 class NotStepping(RLBuffersError, error.NoAsyncCallError):
-    """A result was asked for, but no action has been sent."""
+    """Results were asked for, but their step, reset or call has not been started."""
 
 
 class StepTimeout(WaitTimeout, multiprocessing.TimeoutError):

@@ -19,7 +19,7 @@ from rlbuffers.interop.vector.infos import freeze_part
 from rlbuffers.interop.vector.mail import STEP, freeze, thaw
 from rlbuffers.interop.vector.stepper import Desk, Stepper
 from rlbuffers.sampling.envs.factories import Factory, make_new
-from rlbuffers.sampling.envs.results import blame
+from rlbuffers.sampling.envs.results import blame, explaining_interface
 from rlbuffers.sampling.seeds import ProcessSeeder
 from rlbuffers.sampling.workers.pulse import Activity, Pulse
 
@@ -49,13 +49,8 @@ class VectorHost:
             self._pulse.mark(Activity.CONSTRUCTOR, column)
             with blame(column):
                 self._envs[column] = env = make_new(self._factories[column], taken)
-                if hasattr(env, "single_action_space") or not all(
-                    hasattr(getattr(env, name, None), "np_random") for name in ("observation_space", "action_space")
-                ):
-                    raise ConfigError(
-                        "Each of env_fns must return one environment whose observation_space and action_space are "
-                        f"Gymnasium spaces, got {describe(env)}."
-                    )
+                with explaining_interface(env):
+                    _check_spaces(env)
         self._pulse.mark(Activity.CHORE)
         self._seeder.catch_up()
         return [
@@ -112,6 +107,21 @@ class VectorHost:
         with contextlib.ExitStack() as stack:  # which goes on to the others if one fails
             while self._envs:
                 stack.callback(getattr(self._envs.popitem()[1], "close", lambda: None))
+
+
+def _check_spaces(env: Any) -> None:
+    if hasattr(env, "single_action_space") or not all(
+        hasattr(getattr(env, name, None), "np_random") for name in ("observation_space", "action_space")
+    ):
+        raise ConfigError(
+            "Each of env_fns must return one environment whose observation_space and action_space are "
+            f"Gymnasium spaces, got {describe(env)}."
+        )
+    if type(env.observation_space).__module__.startswith("gym."):
+        raise ConfigError(
+            "This environment has the spaces of the old gym package, and rlbuffers needs Gymnasium's. Convert it with "
+            "the shimmy package: shimmy.GymV21CompatibilityV0(env=env), or GymV26CompatibilityV0 from gym 0.26 on."
+        )
 
 
 def _idle(go: np.ndarray) -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gymnasium import spaces
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.errors import ConfigError, warn
+from rlbuffers.schema.spaces import _places
 
 
 def common_space(name: str, found: Sequence[Any], fix: str = "Give every environment the same one.") -> Any:
@@ -41,6 +42,17 @@ def check_observation_mode(mode: Any) -> None:
     if not pair and not (isinstance(mode, str) and mode in ("same", "different")):
         raise ConfigError(
             f'observation_mode must be "same", "different", or the batch\'s space and a single one, got {mode!r}.'
+        )
+
+
+def warn_of_unused(maxima: Mapping[str, Any], found: Sequence[Any]) -> None:
+    """Tell of the keys of `maxima` that no part of these spaces takes."""
+    taken = sorted({name for space in found for name, _ in _places(space, "")})
+    used = [*taken, "overflow"] if taken else []
+    if unused := [name for name, value in maxima.items() if value is not None and name not in used]:
+        warn(
+            f"maxima has {unused}, which has no effect: these spaces take {taken or 'no maximum'}. Leave it out. "
+            "For arrays that vary in size, give schema={'observation': ...}; for several agents, use a sampler."
         )
 
 

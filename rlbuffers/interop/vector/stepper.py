@@ -14,7 +14,7 @@ from rlbuffers.core.text import describe
 from rlbuffers.interop.vector.infos import InfoPacker, freeze_part
 from rlbuffers.interop.vector.mail import Switchboard, thaw
 from rlbuffers.interop.vector.observations import Observations
-from rlbuffers.sampling.envs.results import blame, checked_reward, explain_step_result
+from rlbuffers.sampling.envs.results import blame, checked_reward, explain_step_result, explaining_interface
 from rlbuffers.sampling.seeds import ProcessSeeder, Seeds
 from rlbuffers.sampling.workers.pulse import Activity, Pulse
 
@@ -66,7 +66,7 @@ class Stepper:
         if seed is not None:
             self._seeder.seed(Seeds(seed).process(self._columns.start))
         for b, env in self._envs.items():
-            with blame(b):
+            with blame(b), explaining_interface(env):
                 if b not in arguments:
                     # With copy=False the caller may have written over it. Its crops have been counted.
                     counted = self._crops.copy()
@@ -124,7 +124,7 @@ class Stepper:
                     else:
                         add_info(b, info)
         except BaseException as error:
-            with blame(b):
+            with blame(b), explaining_interface(self._envs[b]):
                 explain_step_result(error)
                 raise
         if waiting:

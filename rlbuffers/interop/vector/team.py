@@ -72,6 +72,14 @@ class Results(NamedTuple):
     rows: np.ndarray | None  # which environments, unless all
 
 
+class _Pending(NamedTuple):
+    """A reset or a call that has been started, and whose replies have not been received."""
+
+    name: str  # "reset" or "call", as in Gymnasium's errors
+    workers: Sequence[int]
+    columns: Sequence[int]  # the environments, in the order in which they were asked for
+
+
 class Team:
     """Each worker steps one group of consecutive environments. It stays in one command of the pool for its whole life,
     and takes orders through shared memory; the pool is left to tell of failures.
@@ -88,11 +96,20 @@ class Team:
         start_method: str | None = None,
         pin: bool | Sequence[int] = False,
         timeout: float | None = None,
+        max_concurrency: int | None = None,
     ) -> None:
-        factories = _factories(env_fns, num_envs)
+        self.factories = factories = _factories(env_fns, num_envs)
         self.count, cores = len(factories), usable_cores()
         spec = BatchSpec(1, self.count)
         cpus = served_cpus(workers, spec, pin)
+        # A worker steps one environment at a time, so the number of workers is the concurrency.
+        if max_concurrency is not None and len(cpus) > (most := whole_number("max_concurrency", max_concurrency)):
+            if workers is not None:
+                raise ConfigError(
+                    f"max_concurrency is {most}, but {len(cpus)} workers step that many environments at once. "
+                    "Lower workers, or leave one of the two out."
+                )
+            cpus = cpus[:most]
         limits.check_start(spec, {}, len(cpus))
         if timeout is not None and not real_number("timeout", timeout):
             raise ConfigError("timeout must be a number of seconds above 0, or None, got 0.")
@@ -103,6 +120,7 @@ class Team:
         self._patience = (_SPIN if cores > len(cpus) else 0.0, _GIVE_WAY)
         self._stepping: dict[int, None] = {}  # the workers whose results are owed, the longest owed first
         self._held: dict[int, Report | None] = {}  # results that were taken in to make way for another order
+        self._pending: _Pending | None = None
         self._was_reset, self._checked, self._owner = False, time.monotonic(), os.getpid()
 
         crew, seeds = Crew(cpus, start_method or "spawn"), Seeds(int(np.random.default_rng().integers(2**63)))
@@ -129,10 +147,15 @@ class Team:
         arrays = allocate((action, Array((), "float64"), flag, flag, final), self.count, shared=True)
         self._desk = Desk(board, self._patience, observations, *arrays, autoreset)  # type: ignore[call-arg]
         self._go, self._done = np.split(board.go, len(self.groups)), np.split(board.done, len(self.groups))
-        self._read = observations.reader(copy)
+        self.set_copy(copy)
         self._parts.callback(board.halt)
         self._pool.send(dict.fromkeys(self.everyone, (_HOST, "serve", (self._desk,))))
         self._await(board.done)
+
+    def set_copy(self, copy: bool) -> None:
+        """Whether results have observations of their own, or views of the shared memory."""
+        self._check_open()
+        self._read = self._desk.observations.reader(copy)
 
     @contextlib.contextmanager
     def closing_on_failure(self) -> Iterator[None]:
@@ -154,9 +177,25 @@ class Team:
         if self.closed_by:
             raise Closed(f"This vector environment was closed by {self.closed_by}. Make a new one.")
 
-    def reset(self, arguments: Mapping[int, Mapping[str, Any]]) -> Results:
-        """Call `reset(**arguments[b])` of some environments, or of all, which drops any results that are owed."""
+    def _check_nothing_pending(self) -> None:
         self._check_open()
+        if self._pending is not None:
+            name = self._pending.name
+            raise AlreadyStepping(f"A {name} is still pending. Call {name}_wait first.", name)
+
+    def check_idle(self) -> None:
+        """Refuse to go on while any step, reset or call is pending."""
+        self._check_nothing_pending()
+        if self._stepping:
+            raise AlreadyStepping("A step is still pending. Call step_wait or recv first.", "step")
+
+    def reset(self, arguments: Mapping[int, Mapping[str, Any]]) -> Results:
+        self.start_reset(arguments)
+        return self.finish_reset()
+
+    def start_reset(self, arguments: Mapping[int, Mapping[str, Any]]) -> None:
+        """Start `reset(**arguments[b])` of some environments, or of all, which drops any results that are owed."""
+        self._check_nothing_pending()
         whole = len(arguments) == self.count
         if not whole and not self._was_reset:
             raise ResetNeeded("The first reset must be of every environment. Leave reset_mask out of it.")
@@ -168,8 +207,14 @@ class Team:
             for w, group in enumerate(self.groups)
         }
         with self.closing_on_failure():
-            results = self._results(self.everyone, self._ask(orders))
+            self._post(orders)
             self._stepping, self._held = {}, {}
+            self._pending = _Pending("reset", self.everyone, list(arguments))
+
+    def finish_reset(self, timeout: float | None = None) -> Results:
+        _, reports = self._finish("reset", timeout)
+        with self.closing_on_failure():
+            results = self._results(self.everyone, reports)
             if not self._was_reset:
                 self._pool.note_strays()
             self._was_reset = True
@@ -200,7 +245,7 @@ class Team:
             raise
 
     def _check_sendable(self, workers: Sequence[int]) -> None:
-        self._check_open()
+        self._check_nothing_pending()
         if not self._was_reset:
             raise ResetNeeded("Call reset before the first step.")
         if self._stepping and (busy := [b for w in workers if w in self._stepping for b in self.groups[w]]):
@@ -219,7 +264,7 @@ class Team:
         if len(self._stepping) < groups:
             counts = f"{len(self._stepping)} of {len(self.groups)} groups are stepping"
             raise NotStepping(f"The results of {groups} were asked for, but {counts}. Send actions first.", "step")
-        deadline = math.inf if timeout is None else time.monotonic() + real_number("timeout", timeout)
+        deadline = _deadline(timeout)
         try:
             workers: Sequence[int] | None = self.everyone
             if groups == len(self.groups) and time.monotonic() < self._sent + _AT_ONCE:
@@ -242,33 +287,57 @@ class Team:
 
     def each(self, function: Callable[[Any, int], Any], columns: Sequence[int]) -> list[Any]:
         """`function(env, column)` for some environments, where they live. Its exceptions do no harm."""
-        self._check_open()
+        self.start_each(function, columns)
+        return self.finish_each()
+
+    def start_each(self, function: Callable[[Any, int], Any], columns: Sequence[int]) -> None:
+        self._check_nothing_pending()
         frozen = _frozen(function, "An argument")
         shares = {w: own for w, group in enumerate(self.groups) if (own := [b for b in columns if b in group])}
         with self.closing_on_failure():
-            replies = self._ask({w: ("each", frozen, own) for w, own in shares.items()})
-        results = {w: iter(_outcome(reply)) for w, reply in zip(shares, replies, strict=True)}
-        owners = {b: w for w, own in shares.items() for b in own}
-        return [thaw(next(results[owners[b]])) for b in columns]
+            self._post({w: ("each", frozen, own) for w, own in shares.items()})
+            self._pending = _Pending("call", list(shares), columns)
+
+    def finish_each(self, timeout: float | None = None) -> list[Any]:
+        pending, replies = self._finish("call", timeout)
+        results = {w: iter(_outcome(reply)) for w, reply in zip(pending.workers, replies, strict=True)}
+        owners = {b: w for w in pending.workers for b in self.groups[w]}
+        return [thaw(next(results[owners[b]])) for b in pending.columns]
+
+    def _finish(self, name: str, timeout: float | None) -> tuple[_Pending, list[Any]]:
+        """The pending reset or call, and its workers' replies. After a `StepTimeout` it is still pending."""
+        self._check_open()
+        if (pending := self._pending) is None or pending.name != name:
+            raise NotStepping(f"No {name} is pending. Call {name}_async before {name}_wait.", name)
+        deadline = _deadline(timeout)
+        with self.closing_on_failure():
+            if (replies := self._replies(pending.workers, deadline)) is not None:
+                self._pending = None
+                return pending, replies
+        late = [b for w in pending.workers if not self._done[w][0, 0] for b in self.groups[w]]
+        raise StepTimeout(f"Envs {late} were still in the {name} after {timeout:g} s. Wait again, or close.")
 
     def close(self, timeout: float | None = CLOSING) -> None:
-        """Give the idle environments that long to close, and end the workers."""
+        """End the workers. A pending reset or call, and then the idle environments' `close`, get that long in all."""
         if self.closed_by:
             return
-        seconds = math.inf if timeout is None else real_number("timeout", timeout)
+        deadline = _deadline(timeout)
         self.closed_by, replies = "close()", []
         try:
             if self._shut_down.still_active() and self._owner == os.getpid():  # a forked child has only a copy
-                idle = {w: ("close",) for w in self.everyone if self._done[w][0, 0]}
                 with contextlib.suppress(RLBuffersError):  # a worker that has failed has nothing more to close
-                    replies = self._ask(idle, time.monotonic() + seconds)
+                    if self._pending is not None:
+                        self._replies(self._pending.workers, deadline)
+                    idle = {w: ("close",) for w in self.everyone if self._done[w][0, 0]}
+                    self._post(idle)
+                    replies = self._replies(idle, deadline) or []
         finally:
             self._abandon(None)
         for reply in replies:
             _outcome(reply)
 
-    def _ask(self, orders: Mapping[int, Any], deadline: float = math.inf) -> list[Any]:
-        """Each worker's reply, or none if they are late. A step that one is in is finished first."""
+    def _post(self, orders: Mapping[int, Any]) -> None:
+        """Give some workers an order each. If a worker is in a step, this waits for the step and keeps its result."""
         board = self._desk.board
         for w, order in orders.items():
             if w in self._stepping and w not in self._held:
@@ -277,9 +346,12 @@ class Team:
             board.orders[w].put(order)
             native.post(self._done[w], 0)
             native.post(self._go[w], READ_MAIL)
-        if not all(self._await(self._done[w], deadline) for w in orders):
-            return []
-        return [self._take(board.replies[w]) for w in orders]
+
+    def _replies(self, workers: Collection[int], deadline: float) -> list[Any] | None:
+        """Each worker's reply to its order, or None if any is late."""
+        if not all(self._await(self._done[w], deadline) for w in workers):
+            return None
+        return [self._take(self._desk.board.replies[w]) for w in workers]
 
     def _take(self, mailbox: Any) -> Any:
         try:
@@ -359,6 +431,10 @@ def _factories(env_fns: Any, count: int | None) -> list[Any]:
     count = whole_number("num_envs", len(env_fns) if count is None else count)
     limits.check_start(BatchSpec(1, count), {}, 0)
     return factories_for(env_fns, count)
+
+
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + real_number("timeout", timeout)
 
 
 def _frozen(value: Any, subject: str) -> Any:
