@@ -11,9 +11,9 @@ from typing import Any
 
 import rlbuffers as rb
 from benchmarks import chart
+from benchmarks.machine import CORES
 from benchmarks.suites import SUITES, measure
 from benchmarks.timing import Timing
-from rlbuffers.core.machine import usable_cores
 
 QUICK_ROUNDS, QUICK_SECONDS = 3, 0.1
 
@@ -92,7 +92,7 @@ def _machine() -> dict[str, Any]:
     ]
     return {
         "processor": models[0].partition(":")[2].strip() if models else platform.processor() or platform.machine(),
-        "cores": usable_cores(),
+        "cores": CORES,
         "python": platform.python_version(),
         "kernels": rb.native.ENABLED,
         "versions": {name: metadata.version(name) for name in ("rlbuffers", "numpy", "torch", "gymnasium")},

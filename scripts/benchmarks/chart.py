@@ -14,6 +14,7 @@ _NAMES = {
     "NumPy": "plain NumPy",
     "limit": "bare-loop limit",
 }
+_LEFT_OUT = ("limit in step", "VectorEnv, copy=False")  # neither is a library at its defaults
 _REPLAY_ROWS = {
     "draw 256, uniform": "replay, uniform",
     "draw 256 by priority, then update": "replay, prioritised",
@@ -58,7 +59,7 @@ def draw(found: dict[str, Any], folder: Path) -> list[str]:
 
 
 def _panel(axes: Any, title: str, unit: str, sides: dict[str, dict[str, float]]) -> None:
-    sides = {side: spread for side, spread in sides.items() if side != "limit in step"}  # which is no library
+    sides = {side: spread for side, spread in sides.items() if side not in _LEFT_OUT}
     if title.startswith("graphs"):  # its limit neither steps anything nor copies, and would flatten the other bars
         sides = {side: spread for side, spread in sides.items() if side != "limit"}
     ranked = sorted(sides, key=lambda side: -sides[side]["median"])

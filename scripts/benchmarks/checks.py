@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS, Pixels, T
+from benchmarks.workloads import WORKLOADS, T
 
 
 class WrongData(Exception):
@@ -40,6 +40,15 @@ class Collector:
 def check(holds: Any, side: str, claim: str) -> None:
     if not holds:
         raise WrongData(f"{side} is not doing the job: it is not so that {claim}.")
+
+
+def array_bytes(nest: Any) -> int:
+    """The bytes of the arrays in nested tuples, lists and dicts."""
+    if isinstance(nest, Mapping):
+        nest = list(nest.values())
+    if isinstance(nest, tuple | list):
+        return sum(map(array_bytes, nest))
+    return nest.nbytes if isinstance(nest, np.ndarray) else 0
 
 
 def real_share(side: str, name: str, rows: Collected) -> float:
@@ -86,7 +95,8 @@ def _pong(now: np.ndarray, then: np.ndarray, reward: np.ndarray, ends: float) ->
 
 
 def _pixels(now: np.ndarray, then: np.ndarray, reward: np.ndarray, ends: float) -> dict[str, Any]:
-    return {"each observation is whole": (now == Pixels().reset()[0]).all(), "each reward is 1": (reward == 1).all()}
+    frames = WORKLOADS["pixels"].make_env().reset()[0]
+    return {"each observation is whole": (now == frames).all(), "each reward is 1": (reward == 1).all()}
 
 
 def _graphs(now: np.ndarray, then: np.ndarray, reward: np.ndarray, ends: float) -> dict[str, Any]:

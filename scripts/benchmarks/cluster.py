@@ -17,13 +17,13 @@ import psutil
 
 import rlbuffers as rb
 from benchmarks import cluster_nodes
+from benchmarks.checks import array_bytes
 from benchmarks.cluster_nodes import Cluster, Node
+from benchmarks.machine import CORES
 from benchmarks.results import Results
 from benchmarks.sampling import SPEED, sampler
 from benchmarks.timing import Timing, progress, repeated
-from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
-from rlbuffers.cluster.wire import array_bytes
-from rlbuffers.core.machine import usable_cores
+from benchmarks.workloads import WORKLOADS, T, policies
 
 ROWS = ("halfcheetah", "traffic", "costs", "table")
 FAR = {"far": 1}  # the resource that only the second node has
@@ -35,7 +35,8 @@ def run(timing: Timing, only: Sequence[str] | None) -> Results:
         return Results(absent={"the cluster": obstacle})
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        command = [sys.executable, "-m", __name__, folder, str(timing.rounds), str(timing.seconds), *(only or ROWS)]
+        program = f"import sys, {__name__} as suite; suite.serve(*sys.argv[1:])"
+        command = [sys.executable, "-c", program, folder, str(timing.rounds), str(timing.seconds), *(only or ROWS)]
         inside = cluster_nodes.isolated(command, cwd=folder, stdout=sys.stderr)
         try:
             if status := inside.wait():
@@ -52,22 +53,15 @@ def _measure(cluster: Cluster, timing: Timing, rows: Sequence[str]) -> Results:
         if row == "halfcheetah":
             _race(results, timing)
         else:
-            node = node or cluster.add_node(usable_cores())
+            node = node or cluster.add_node(CORES)
             {"traffic": _traffic, "costs": _costs, "table": _table}[row](results, node, timing)
     results.notes.append("Ray's own processes share the cores throughout. The link is a veth pair on this machine.")
     return results
 
 
-class _Changing(FixedPolicy):
-    """Has 64 KiB of weights, which change before every rollout."""
-
-    def __init__(self, workload: Workload) -> None:
-        super().__init__(workload)
-        self.weights = bytearray(1 << 16)
-
-
 def _race(results: Results, timing: Timing) -> None:
-    workload, policy = WORKLOADS["halfcheetah"], _Changing(WORKLOADS["halfcheetah"])
+    workload, policy = WORKLOADS["halfcheetah"], policies.FixedPolicy(WORKLOADS["halfcheetah"].actions)
+    policy.weights = bytearray(1 << 16)
     with sampler(rb.CpuSampler, workload, policy) as local, sampler(rb.RaySampler, workload, policy) as remote:
 
         def learning(running: Any) -> None:
@@ -139,7 +133,7 @@ def _cpu_times(node: Node) -> list[float]:
     near += [each for each in psutil.process_iter() if _name(each) == "raylet" and each not in theirs]
     actors = [each for each in theirs if _name(each).startswith(("ray::SamplerActor", "ray::TableActor"))]
     far = actors + [each for each in theirs if _name(each) == "raylet"]
-    workers = [worker for actor in actors for worker in actor.children()]
+    workers = [worker for actor in actors for worker in actor.children(recursive=True)]
     return [1e6 * sum(sum(each.cpu_times()[:2]) for each in group) for group in (near, far, workers)]
 
 
@@ -149,7 +143,6 @@ def _name(process: psutil.Process) -> str:
     return ""
 
 
-if __name__ == "__main__":
-    folder, rounds, seconds, *rows = sys.argv[1:]
-    found = _measure(Cluster(usable_cores(), folder), Timing(int(rounds), float(seconds)), rows)
+def serve(folder: str, rounds: str, seconds: str, *rows: str) -> None:
+    found = _measure(Cluster(CORES, folder), Timing(int(rounds), float(seconds)), rows)
     Path(folder, "results").write_bytes(pickle.dumps(found))

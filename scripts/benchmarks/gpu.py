@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,16 +14,14 @@ import torch
 
 import rlbuffers as rb
 from benchmarks import peers
-from benchmarks.networks import Convolutions
 from benchmarks.results import Results
-from benchmarks.sampling import SPEED, collecting
-from benchmarks.timing import Timing, progress, repeated
+from benchmarks.sampling import SPEED, collecting, sampler
+from benchmarks.script import define
+from benchmarks.timing import Timing, progress
 from benchmarks.workloads import FRAMES, WORKLOADS, T, Workload
-from rlbuffers.buffers.cuda import PageLock, Uploader
-from rlbuffers.buffers.storage import Storage, step_at
-from rlbuffers.core.tree import leaves
 
 B = 128
+networks = define("networks")
 OURS = {
     "groups=1": {},
     "groups=2": {"groups": 2},
@@ -50,7 +49,7 @@ def run(timing: Timing, only: Sequence[str] | None) -> Results:
 
 
 def _race(workload: Workload, timing: Timing) -> Any:
-    network = Convolutions().cuda()
+    network = networks.Convolutions().cuda()
     staging = torch.empty((B, *FRAMES), dtype=torch.uint8).pin_memory()
 
     @torch.no_grad()
@@ -58,36 +57,27 @@ def _race(workload: Workload, timing: Timing) -> Any:
         staging.numpy()[:] = observation  # quicker than uploading from pageable memory
         return network.act(staging.cuda(non_blocking=True)).cpu().numpy()
 
-    sides = {name: collecting(rb.GpuSampler, workload, network, device="cuda", **own) for name, own in OURS.items()}
-    sides["Async"] = peers.vector_env(workload, asynchronous=True, act=act)
+    sides = {name: collecting(rb.GpuSampler, workload, network, **own) for name, own in OURS.items()}
+    sides["Async"] = peers.gymnasium("Async", workload, act)
     sides["limit"] = peers.limit(workload)  # with no network and no storage
     with contextlib.ExitStack() as stack:
         return timing.race({name: stack.enter_context(side) for name, side in sides.items()})
 
 
 def _uploads(results: Results, timing: Timing) -> None:
-    """Each step's whole input from a page-locked arena, beside its observations alone from pinned memory."""
-    device = torch.device("cuda", torch.cuda.current_device())
-    schema = {"observation": rb.Array(FRAMES, "uint8"), "action": rb.Array((), "int64")}
-    storage = Storage({**schema, "env_info": {}, "policy_info": {}, "state": None}, T, B, shared=True)
-    lock, inputs = PageLock(storage.arena, device), rb.to_torch(storage.inputs())
-    uploader, steps = Uploader(step_at(inputs, 0), device), [leaves(step_at(inputs, t)) for t in range(T)]
+    """A sampler's time in a policy that computes nothing, beside bare copies of the frames up and the actions down."""
     pinned = list(torch.zeros((T, B, *FRAMES), dtype=torch.uint8).pin_memory())
-    target = torch.empty_like(pinned[0], device=device)
+    target, actions = pinned[0].cuda(), torch.zeros(B, dtype=torch.int64).cuda()
 
-    def ours() -> None:
-        for step in steps:
-            uploader.upload(step)
-            torch.cuda.synchronize()
-
-    def bare() -> None:
+    def bare() -> float:
+        start = time.perf_counter()
         for frames in pinned:
             target.copy_(frames, non_blocking=True)
-            torch.cuda.synchronize()
+            actions.cpu()  # which waits for the upload
+        return time.perf_counter() - start
 
-    try:
-        rates = timing.race({"ours": repeated(ours), "bare": repeated(bare)})
-    finally:
-        lock.release()
-    speed = np.median(rates["bare"]) * T * target.nbytes / 1e9
-    results.compare(f"uploading a step / a bare pinned copy at {speed:.0f} GB/s", rates["ours"], rates["bare"], 0.8)
+    with sampler(rb.GpuSampler, replace(WORKLOADS["pixels"], B=B), networks.RepeatAction().cuda()) as running:
+        turns = [(bare(), running.collect().times.policy) for _ in range(1 + timing.rounds)]
+    theirs, ours = np.transpose(turns[1:])  # the first turn was cold
+    speed = T * target.nbytes / np.median(theirs) / 1e9
+    results.compare(f"serving a step with no network / bare pinned copies at {speed:.0f} GB/s", theirs, ours, 0.8)

@@ -20,6 +20,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
+import cloudpickle
+
 _SCRIPTS = Path(__file__).parents[1]
 _PATIENCE = 180  # seconds for one order
 
@@ -55,8 +57,9 @@ class Guest:
         python = environment_of(package) / "bin/python" if package else sys.executable
         self._pipe, theirs = multiprocessing.Pipe()
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        # One torch thread is the best setting for work this small, and makes it safe to fork.
-        variables = {"PYTHONPATH": os.pathsep.join(map(str, (_SCRIPTS, _SCRIPTS.parent))), "OMP_NUM_THREADS": "1"}
+        variables = {"PYTHONPATH": os.pathsep.join(map(str, (_SCRIPTS, _SCRIPTS.parent)))}
+        if package:  # one torch thread is a peer's best setting for work this small, and makes it safe to fork
+            variables["OMP_NUM_THREADS"] = "1"
         with theirs:
             self._process = subprocess.Popen(
                 [python, "-P", "-c", f"import benchmarks.guests as guests; guests.serve({theirs.fileno()})"],
@@ -87,7 +90,7 @@ class Guest:
     def _ask(self, *order: Any) -> Any:
         self._signal(signal.SIGCONT)
         try:
-            self._pipe.send(order)
+            self._pipe.send_bytes(cloudpickle.dumps(order))  # which may hold what the running script defines
             if not self._pipe.poll(_PATIENCE):
                 self._signal(signal.SIGKILL)
                 raise Unavailable(f"it gave no answer in {_PATIENCE} s")

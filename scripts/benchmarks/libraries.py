@@ -11,9 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.checks import Collected, Collector, real_share
+from benchmarks.machine import CORES
 from benchmarks.timing import repeated
 from benchmarks.workloads import WORKLOADS, T, Workload
-from rlbuffers.core.machine import usable_cores
 
 
 class Library(NamedTuple):
@@ -40,7 +40,7 @@ def sb3(name: str, setting: str) -> Iterator[Collector]:
     from stable_baselines3.common import vec_env
 
     workload, options = WORKLOADS[name], {"start_method": "fork"} if setting == "SubprocVecEnv" else {}
-    with contextlib.closing(getattr(vec_env, setting)([partial(quiet_env, name)] * workload.B, **options)) as envs:
+    with contextlib.closing(getattr(vec_env, setting)([workload.make_peer_env] * workload.B, **options)) as envs:
         envs.seed(0)
         yield _filling(workload, envs.reset(), envs.step, flags=1, reset_steps=False)
 
@@ -67,26 +67,12 @@ def pufferlib(name: str, setting: str) -> Iterator[Collector]:
     workers = max(count for count in range(1, _cores(setting) + 1) if workload.B % count == 0)
     options = {"backend": vector.Multiprocessing, "num_workers": workers, "overwork": True}
     envs = vector.make(
-        lambda: emulation.GymnasiumPufferEnv(quiet_env(name)),
+        lambda: emulation.GymnasiumPufferEnv(workload.make_peer_env()),
         num_envs=workload.B,
         **({"backend": vector.Serial} if setting == "Serial" else options),
     )
     with contextlib.closing(envs):
         yield _filling(workload, envs.reset(seed=0)[0], envs.step, flags=2, reset_steps=True)
-
-
-def quiet_env(name: str) -> Any:
-    """Without its info, if it has any: the job does not need it, and these libraries would copy or pickle it."""
-    env = WORKLOADS[name].make_env()
-    return _Quiet(env) if name in ("halfcheetah", "pong") else env
-
-
-class _Quiet(gym.Wrapper[Any, Any, Any, Any]):
-    def reset(self, **options: Any) -> Any:
-        return self.env.reset(**options)[0], {}  # TorchRL expects a reset's keys at every episode's end
-
-    def step(self, action: Any) -> Any:
-        return *self.env.step(action)[:4], {}
 
 
 @contextlib.contextmanager
@@ -96,7 +82,7 @@ def torchrl(name: str, setting: str) -> Iterator[Collector]:
     from torchrl import collectors
 
     workload, several = WORKLOADS[name], setting == "MultiSyncCollector"
-    workers = max(count for count in range(1, usable_cores() + 1) if workload.B % count == 0) if several else 1
+    workers = max(count for count in range(1, CORES + 1) if workload.B % count == 0) if several else 1
     make_env = partial(_torchrl_env, name, workload.B // workers)
     policy = partial(_torchrl_policy, torch.from_numpy(workload.actions[: workload.B // workers]))
     options = {"frames_per_batch": T * workload.B, "trust_policy": True}
@@ -126,8 +112,9 @@ def torchrl(name: str, setting: str) -> Iterator[Collector]:
 def _torchrl_env(name: str, count: int) -> Any:
     from torchrl.envs import GymWrapper
 
-    makers, mode = [partial(quiet_env, name)] * count, gym.vector.AutoresetMode.SAME_STEP
-    return GymWrapper(gym.vector.SyncVectorEnv(makers, autoreset_mode=mode), categorical_action_encoding=True)
+    makers, mode = [WORKLOADS[name].make_peer_env] * count, gym.vector.AutoresetMode.SAME_STEP
+    envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=mode)  # with copy=False, TorchRL stores wrong observations
+    return GymWrapper(envs, categorical_action_encoding=True)
 
 
 def _torchrl_policy(actions: Any, step: Any) -> Any:
@@ -135,7 +122,7 @@ def _torchrl_policy(actions: Any, step: Any) -> Any:
 
 
 def _cores(setting: str) -> int:
-    return max(1, usable_cores() - (setting == "a core spare"))
+    return max(1, CORES - (setting == "a core spare"))
 
 
 def _filling(workload: Workload, observation: Any, step: Any, flags: int, reset_steps: bool) -> Collector:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import time
@@ -19,17 +20,20 @@ from benchmarks.checks import check
 from benchmarks.guests import Unavailable
 from benchmarks.replay_data import EPISODE, ROWS, STREAMS, checked_rows, priorities, vector_steps
 from benchmarks.replay_sides import BATCH, WINDOW, WINDOWS
+from benchmarks.replay_writer import with_a_writer
 from benchmarks.results import Results
 from benchmarks.timing import Rates, Timing, progress, repeated
 
 LIBRARIES = ("cpprb", "Tianshou", "TorchRL")
 COLUMNS = ("Table", "Replay", *LIBRARIES, "NumPy")
 HUGE = 1e15  # a priority that leaves the other million rows next to no chance
+WRITER_TURNS = 3  # a turn beside a writer is this many times as long, since cpprb's draws take milliseconds
 
 FOOTNOTES = (
     f"Replay is filled by vector steps of {STREAMS} environments, and stores each observation once.",
     "TorchRL is left out of the rows with priorities: its compiled tree does not load under this project's torch.",
-    "The shared buffers are timed with no other process at work. Every side's batches were checked against its input.",
+    f"The writer is a second process that adds {STREAMS} rows at a time, as fast as it can.",
+    "Every side's batches were checked against its input.",
 )
 
 
@@ -70,7 +74,7 @@ class Report:
 
 
 def run(timing: Timing, only: Sequence[str] | None) -> Results:
-    torch.set_num_threads(1)  # batches this small only lose by more
+    torch.set_num_threads(1)  # the peers' best for batches this small. Our sides do not compute with torch
     report = Report(timing)
     for row in (uniform, priority, shared, add, windows, distinct, scale, minibatches, memory):
         if not only or row.__name__ in only:
@@ -92,7 +96,7 @@ def uniform(report: Report) -> None:
     buffers = report.available(makers)
     rates = _race_draws(report, buffers)
     report.show(f"draw {BATCH}, uniform", rates)
-    report.against_the_best("uniform", rates, {"Table": 3.5, "Replay": None})
+    report.against_the_best("uniform", rates, {"Table": 3.5, "Replay": 4.5})
     report.against_numpy("uniform", rates, "Table", 1)
     report.against_numpy("uniform", rates, "Replay")
 
@@ -115,9 +119,26 @@ def priority(report: Report) -> None:
 def shared(report: Report) -> None:
     kinds = {"Table": sides.Table, "cpprb": sides.Cpprb, "Replay": sides.Replay}
     makers = {name: partial(kind, prioritized=True, shared=True) for name, kind in kinds.items()}
-    rates = _race_updates(report, report.available(makers))
-    report.show("the same, shared between processes", rates)
-    report.against_the_best("shared", rates, {"Table": 40, "Replay": None})
+    buffers = report.available(makers)
+    rates = report.race(_draws_and_updates(buffers))
+    report.show("the same, shared, with no other process at work", rates)
+    report.against_the_best("shared, no other process", rates, {"Table": 40, "Replay": None})
+
+    seconds, measured = WRITER_TURNS * report.timing.seconds, {name: [] for name in buffers}
+    with contextlib.ExitStack() as stack:
+        turns = {name: stack.enter_context(with_a_writer(buffer)) for name, buffer in buffers.items()}
+        for number in range(report.timing.rounds):
+            for name in list(turns)[:: -1 if number % 2 else 1]:
+                turns[name](seconds / 2)  # untimed, since a core that has been idle is slow for a while
+                measured[name].append(turns[name](seconds))
+    # Both processes' speeds, since either can gain by keeping the other waiting.
+    draws = {name: np.array([each.draws for each in measured[name]]) for name in buffers}
+    adds = {name: np.array([each.adds for each in measured[name]]) for name in buffers}
+    report.show("the same, shared, while a writer adds", draws)
+    report.show(f"  the writer's add of {STREAMS} rows meanwhile", adds)
+    report.against_the_best("shared, draws beside a writer", draws, {"Table": None, "Replay": None})
+    report.against_the_best("shared, adds beside a reader", adds, {"Table": None, "Replay": None})
+    _check_updates(buffers)
 
 
 def add(report: Report) -> None:
@@ -137,7 +158,7 @@ def add(report: Report) -> None:
         _, counts = np.unique(_drawn_rows(name, buffer, buffer.draw()), return_counts=True)
         check(np.sort(counts)[-STREAMS:].sum() > 0.95 * BATCH, name, "added rows are drawn by their priorities")
     report.show(f"add {STREAMS} rows, with priorities", rates)
-    report.against_the_best("add", rates, {"Table": 2.5, "Replay": None})
+    report.against_the_best("add", rates, {"Table": 2.5, "Replay": 2.5})
     report.against_numpy("add", rates, "Table")
 
 
@@ -233,15 +254,24 @@ def _race_draws(report: Report, buffers: Mapping[str, Any], size: int = BATCH) -
 
 
 def _race_updates(report: Report, buffers: Mapping[str, Any]) -> Rates:
+    rates = report.race(_draws_and_updates(buffers))
+    _check_updates(buffers)
+    return rates
+
+
+def _draws_and_updates(buffers: Mapping[str, Any]) -> dict[str, Callable[[], object]]:
     values = priorities(BATCH)
-    rates = report.race({name: lambda b=b: b.update(b.draw(), values) for name, b in buffers.items()})
+    return {name: lambda b=b: b.update(b.draw(), values) for name, b in buffers.items()}
+
+
+def _check_updates(buffers: Mapping[str, Any]) -> None:
+    """This leaves huge priorities behind, so it comes after the timing."""
     for name, buffer in buffers.items():
         batch = buffer.draw()
         weights, rows = np.asarray(buffer.columns(batch)["weights"]), _drawn_rows(name, buffer, batch)
         check(0 < weights.min() < weights.max() <= 1 + 1e-6, name, "it gives weights")
         buffer.update(batch, np.full(BATCH, HUGE, np.float32))
         check(np.isin(_drawn_rows(name, buffer, buffer.draw()), rows).mean() > 0.95, name, "an update takes effect")
-    return rates
 
 
 def _block(job: Callable[[], object]) -> int:

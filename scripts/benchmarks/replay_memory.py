@@ -11,10 +11,9 @@ import numpy as np
 import psutil
 
 import rlbuffers as rb
-from benchmarks.checks import check
+from benchmarks.checks import array_bytes, check
 from benchmarks.replay_data import EPISODE, STREAMS
-from benchmarks.workloads import FRAMES, Graphs
-from rlbuffers.core.tree import leaves
+from benchmarks.workloads import FRAMES, WORKLOADS
 
 CAPACITY = 50_000
 
@@ -49,9 +48,9 @@ def atari(n_step: int) -> dict[str, float]:
 
 def graphs() -> dict[str, float]:
     """Graphs of 34.5 nodes on average under a maximum of five times that, against their arrays' bytes."""
-    env = Graphs()
+    env = WORKLOADS["graphs"].make_env()
     pool = [env.reset(seed=i)[0] for i in range(60)]
-    sizes = np.array([sum(array.nbytes for array in leaves(graph)) for graph in pool])
+    sizes = np.array([array_bytes(graph) for graph in pool])
     graph = rb.Graph(rb.Array((8,), "float32"), rb.Array((2,), "float32"), max_nodes=173, max_edges=690)
     before = _resident()
     table = rb.Table({"graph": graph}, CAPACITY, packed_bytes=int(CAPACITY * sizes.mean()), seed=0)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.text import format_table
+from benchmarks.timing import Rates
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,22 @@ class Results:
         met = ratio.median >= least if least is not None else ratio.median <= most if most is not None else None
         self.verdicts.append(Verdict(label, ratio, least, most, met))
 
+    def keep_fastest(self, row: str, rates: Rates) -> Rates:
+        """`rates` with the sides that are named "peer: setting" merged into "peer", at its fastest setting."""
+        kept: Rates = {}
+        for side, turns in rates.items():
+            peer, _, setting = side.partition(": ")
+            if peer not in kept or np.median(turns) > np.median(kept[peer]):
+                kept[peer] = turns
+                if setting:
+                    self.settings.setdefault(peer, {})[row] = setting
+        return kept
+
     def __str__(self) -> str:
         parts = [_table(unit, rows) for unit, rows in self.figures.items()]
         if self.verdicts:
             header = ("ratio", "median", "quartiles", "target", "")
-            parts.append(format_table([header, *(verdict.cells() for verdict in self.verdicts)]))
+            parts.append(_aligned([header, *(verdict.cells() for verdict in self.verdicts)]))
         lines = [f"Not measured: {what}: {why}" for what, why in self.absent.items()]
         for peer, rows in self.settings.items():
             lines.append(f"{peer}'s fastest settings: {'; '.join(f'{row}: {best}' for row, best in rows.items())}.")
@@ -76,7 +87,12 @@ def _table(unit: str, rows: Mapping[str, Mapping[str, Spread]]) -> str:
     """Whichever of rows and sides are fewer go across."""
     sides = list(dict.fromkeys(side for figures in rows.values() for side in figures))
     table = [(unit, *sides), *((row, *(str(rows[row].get(side, "")) for side in sides)) for row in rows)]
-    return format_table(list(zip(*table, strict=True)) if len(sides) > len(rows) else table)
+    return _aligned(list(zip(*table, strict=True)) if len(sides) > len(rows) else table)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _short(number: float) -> str:

@@ -14,23 +14,24 @@ import psutil
 
 import rlbuffers as rb
 from benchmarks import peers
-from benchmarks.checks import Collected, Collector, real_share
+from benchmarks.checks import Collected, Collector, array_bytes, real_share
 from benchmarks.guests import Guest, Unavailable
 from benchmarks.libraries import LIBRARIES
 from benchmarks.results import Results
+from benchmarks.script import from_script
 from benchmarks.timing import Rates, Timing, progress, repeated
-from benchmarks.workloads import WORKLOADS, FixedPolicy, T, Workload
-from rlbuffers.core.tree import leaves
+from benchmarks.workloads import WORKLOADS, T, Workload, policies
 
-IN_STEP, CACHED = "limit in step", "limit, copying into one cached row"
-COLUMNS = ("limit", IN_STEP, "CpuSampler", "GpuSampler", "VectorEnv", "SerialSampler", "Sync", "Async", *LIBRARIES)
+IN_STEP, CACHED, NO_COPY = "limit in step", "limit, copying into one cached row", "VectorEnv, copy=False"
+OURS = ("CpuSampler", "GpuSampler", "VectorEnv", NO_COPY, "SerialSampler")
+COLUMNS = ("limit", IN_STEP, *OURS, "Sync", "Async", *LIBRARIES)
 _ROLLOUTS_A_TURN = 4
 SPEED = "thousand steps a second"
 
 # Our side, the side that it is measured against, and the least ratio that is acceptable.
 TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
     "cartpole": [
-        ("CpuSampler", "limit", 0.85),
+        ("CpuSampler", "limit", 0.9),
         ("SerialSampler", "Sync", 1.1),
         ("GpuSampler", "Sync", 1.5),
         ("GpuSampler", "Async", 15),
@@ -40,14 +41,14 @@ TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
         (IN_STEP, "Async", None),
     ],
     "halfcheetah": [
-        ("CpuSampler", "limit", 0.92),
+        ("CpuSampler", "limit", 0.95),
         ("SerialSampler", "Sync", 1),
         ("GpuSampler", "limit", 0.8),
         ("VectorEnv", "limit", 0.8),
         (IN_STEP, "limit", None),
     ],
-    "pong": [("CpuSampler", "limit", 0.92), ("SerialSampler", "Sync", 1)],
-    "pixels": [("CpuSampler", "limit", 0.7), ("CpuSampler", CACHED, None), ("SerialSampler", "Sync", 1)],
+    "pong": [("CpuSampler", "limit", 0.99), ("SerialSampler", "Sync", 1)],
+    "pixels": [("CpuSampler", "limit", 0.85), ("CpuSampler", CACHED, None), ("SerialSampler", "Sync", 1)],
     "graphs": [("CpuSampler", "Sync", 4)],
 }
 
@@ -58,6 +59,7 @@ def run(timing: Timing, only: Sequence[str] | None) -> Results:
         results.notes.append(
             'GpuSampler has device="cpu". The limit for pixels copies each observation into a rollout.'
         )
+        results.notes.append("Graphs from Sync, Async and VectorEnv are padded by hand, into preallocated arrays.")
         results.notes.append("Each side's last rollout was checked. Steps that are spent on a reset do not count.")
     with contextlib.ExitStack() as stack:
         for label, library in LIBRARIES.items() if names else ():
@@ -90,9 +92,10 @@ def _report(results: Results, name: str, rates: Rates) -> None:
         results.compare(f"{name}: CpuSampler / {best}, the best peer", rates["CpuSampler"], rates[best])
 
 
-def sampler(kind: Any, workload: Workload, policy: Any = None, **options: Any) -> Any:
-    policy, spec = policy or FixedPolicy(workload), rb.BatchSpec(T, workload.B)
-    return kind(workload.make_env, policy, spec, seed=0, maxima=workload.maxima, **options)
+def sampler(kind: Any, workload: Workload, policy: Any = None, steps: int = T, **options: Any) -> Any:
+    """A sampler of `kind`, by default under the workload's fixed action."""
+    policy, spec = from_script(policy or policies.FixedPolicy(workload.actions)), rb.BatchSpec(steps, workload.B)
+    return kind(from_script(workload.make_env), policy, spec, seed=0, maxima=workload.maxima, **options)
 
 
 @contextlib.contextmanager
@@ -111,14 +114,15 @@ def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Gues
     """Rollouts' worth of real transitions a second."""
     workload, failures = WORKLOADS[name], {}
     sides = {  # those that are compared are close together, since the machine's speed drifts
-        "Async": peers.vector_env(workload, asynchronous=True),
+        **peers.gymnasium_sides("Async", workload),
         **({IN_STEP: peers.limit(workload, in_step=True)} if name in ("cartpole", "halfcheetah") else {}),
         "GpuSampler": collecting(rb.GpuSampler, workload, device="cpu"),
-        "VectorEnv": peers.filling(rb.VectorEnv, workload),
+        "VectorEnv": peers.filling(rb.VectorEnv, workload.make_env, workload),
+        **({NO_COPY: peers.filling(rb.VectorEnv, workload.make_env, workload, copy=False)} if name == "pixels" else {}),
         "limit": peers.limit(workload, copy_rows=T if name == "pixels" else 0),
         "CpuSampler": collecting(rb.CpuSampler, workload),
         **({CACHED: peers.limit(workload, copy_rows=1)} if name == "pixels" else {}),
-        "Sync": peers.vector_env(workload, asynchronous=False),
+        **peers.gymnasium_sides("Sync", workload),
         "SerialSampler": collecting(rb.SerialSampler, workload),
     }
     with contextlib.ExitStack() as stack:
@@ -140,7 +144,7 @@ def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Gues
                 rates[label] *= real_share(label, name, side.last())
         for label, guest in guests.items():
             rates[label] *= attempt(label, guest.apply, "libraries:checked", label, name) or 0
-    return {label: turns for label, turns in rates.items() if label not in failures}
+    return results.keep_fastest(name, {label: turns for label, turns in rates.items() if label not in failures})
 
 
 def _open_at_its_best(results: Results, label: str, guest: Guest, name: str, timing: Timing) -> None:
@@ -162,17 +166,9 @@ def _open_at_its_best(results: Results, label: str, guest: Guest, name: str, tim
     results.settings.setdefault(label, {})[name] = best
 
 
-class _SlowPolicy(FixedPolicy):
-    seconds_a_row = 0.0
-
-    def __call__(self, step: Any) -> np.ndarray:
-        time.sleep(self.seconds_a_row * len(step.first))
-        return super().__call__(step)
-
-
 def _groups(results: Results, timing: Timing) -> None:
     """Serving a group takes as long as stepping it."""
-    workload, policy = WORKLOADS["pong"], _SlowPolicy(WORKLOADS["pong"])
+    workload, policy = WORKLOADS["pong"], policies.SlowPolicy(WORKLOADS["pong"].actions)
     with (
         collecting(rb.GpuSampler, workload, policy, device="cpu", groups=1) as one,
         collecting(rb.GpuSampler, workload, policy, device="cpu", groups=2) as two,
@@ -211,15 +207,15 @@ def _stream(results: Results, timing: Timing) -> None:
 
 def _footprint(results: Results, name: str) -> None:
     """The memory that a `CpuSampler`'s arenas have really taken, and the CPU time that it uses when idle."""
-    others, finals = set(psutil.Process().children()), 0
+    others, finals = set(psutil.Process().children(recursive=True)), 0
     with sampler(rb.CpuSampler, WORKLOADS[name]) as running:
         for _ in range(10):
             rollout = running.collect()
-            finals = max(finals, sum(leaf.nbytes for leaf in leaves(rollout.final_observations().observation)))
-        payload = sum(leaf.nbytes for leaf in leaves(rollout.samples)) * (T + 1) / T + finals
+            finals = max(finals, array_bytes(rollout.final_observations().observation))
+        payload = array_bytes(rollout.samples) * (T + 1) / T + finals
         arenas = [path.stat() for path in Path("/proc/self/fd").glob("*") if "memfd:rlbuffers" in str(path.resolve())]
         touched = sum({stat.st_ino: 512 * stat.st_blocks for stat in arenas}.values())
-        workers = set(psutil.Process().children()) - others
+        workers = set(psutil.Process().children(recursive=True)) - others
         before = sum(sum(worker.cpu_times()[:2]) for worker in workers)
         time.sleep(1)
         idle = sum(sum(worker.cpu_times()[:2]) for worker in workers) - before

@@ -13,9 +13,12 @@ import numpy as np
 
 import rlbuffers as rb
 from benchmarks.results import Results
+from benchmarks.script import from_script
 from benchmarks.timing import Timing, progress, repeated
+from benchmarks.workloads import T, policies
 
-T, TARGET = 64, 0.9
+TARGET = 0.9
+DRAWN_STEPS = T - 3  # of actions, which then repeat out of step with the rollouts
 
 
 def _cartpole(vectorization: str, B: int, mode: str | None = None) -> Any:
@@ -65,19 +68,6 @@ SOURCES: dict[str, dict[str, Callable[[], Any]]] = {
 }
 
 
-class Drawn:
-    """Random actions that were drawn in advance, so that episodes end at different steps."""
-
-    def __init__(self, env: Any) -> None:
-        space = env.single_action_space
-        space.seed(0)
-        self.steps, self.count = [np.array([space.sample() for _ in range(env.num_envs)]) for _ in range(T - 3)], 0
-
-    def __call__(self, _: Any = None) -> np.ndarray:
-        self.count += 1
-        return self.steps[self.count % len(self.steps)]
-
-
 def run(timing: Timing, only: Sequence[str] | None) -> Results:
     results = Results(notes=["Actions are random. The bare loop's steps that are spent on a reset do not count."])
     warnings.filterwarnings("ignore", "Env .* steps ahead")
@@ -93,14 +83,17 @@ def run(timing: Timing, only: Sequence[str] | None) -> Results:
 
 def _race(results: Results, name: str, make_env: Callable[[], Any], timing: Timing) -> None:
     with contextlib.closing(make_env()) as bare, contextlib.closing(make_env()) as source:
-        B, draw = bare.num_envs, Drawn(bare)
+        B, draw = bare.num_envs, policies.RandomActions(bare, DRAWN_STEPS)
+        if isinstance(bare, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+            bare.copy = False
         bare.reset()
 
         def steps() -> None:
             for _ in range(T):
                 bare.step(draw())
 
-        with rb.SerialSampler(source, Drawn(source), rb.BatchSpec(T, B), seed=0, sync=False) as sampler:
+        policy = from_script(policies.RandomActions(source, DRAWN_STEPS))
+        with rb.SerialSampler(source, policy, rb.BatchSpec(T, B), seed=0) as sampler:
             rates = timing.race({"bare": repeated(steps), "SerialSampler": repeated(sampler.collect)})
         if "same-step" not in name:
             rates["bare"] *= 1 - np.mean([np.logical_or(*bare.step(draw())[2:4]) for _ in range(T)])

@@ -13,84 +13,83 @@ import torch
 import rlbuffers as rb
 from benchmarks import peers
 from benchmarks.checks import check
-from benchmarks.networks import MessagePassing, Mlp
 from benchmarks.results import Results
 from benchmarks.sampling import SPEED, sampler
+from benchmarks.script import define
 from benchmarks.timing import Side, Timing, repeated
 from benchmarks.workloads import WORKLOADS, T, Workload
-from rlbuffers.core.machine import usable_cores
-from rlbuffers.core.tree import merge_axes
+
+DEFAULT_THREADS = torch.get_num_threads()
+networks = define("networks")
 
 
 def mlp(results: Results, timing: Timing) -> None:
     torch.manual_seed(0)
-    for name, network in (("cartpole", Mlp(4, 2, discrete=True)), ("halfcheetah", Mlp(17, 6, discrete=False))):
+    for name, network in (("cartpole", networks.Mlp(4, 2, True)), ("halfcheetah", networks.Mlp(17, 6, False))):
         _race(results, timing, f"{name}, MLP", WORKLOADS[name], network, torch.from_numpy)
 
 
 def graphnet(results: Results, timing: Timing) -> None:
     torch.manual_seed(0)
-    workload = WORKLOADS["graphs"]
-    _race(results, timing, "graphs, graph network", workload, MessagePassing(workload.maxima), _padder(workload))
+    _race(results, timing, "graphs, graph network", WORKLOADS["graphs"], networks.MessagePassing(), _graph_tensors)
 
 
-def _padder(workload: Workload) -> Callable[[Any], Any]:
-    """What a user of Gymnasium writes by hand: each step's graphs, copied into arrays that were made in advance."""
-    B, nodes, edges = workload.B, workload.maxima["max_nodes"], workload.maxima["max_edges"]
-    parts = np.zeros((B, nodes, 8), np.float32), np.zeros((B, edges, 2), np.float32), np.zeros((B, edges, 2), np.int32)
-    lengths = np.zeros((3, B), np.int32)
-    padded = (rb.Padded(torch.from_numpy(p), torch.from_numpy(n)) for p, n in zip(parts, lengths, strict=True))
-    batch = SimpleNamespace(**dict(zip(("nodes", "edges", "links"), padded, strict=True)))
-
-    def pad(graphs: Any) -> Any:
-        for part, length, rows in zip(parts, lengths, zip(*graphs, strict=True), strict=True):
-            part.fill(0)
-            length[:] = sizes = list(map(len, rows))
-            for b, size in enumerate(sizes):
-                part[b, :size] = rows[b]
-        return batch
-
-    return pad
+def on_threads(side: Side, threads: int) -> Side:
+    return lambda count: (torch.set_num_threads(threads), side(count))
 
 
-def _race(results: Results, timing: Timing, row: str, workload: Workload, network: Any, convert: Any) -> None:
+def on_either_threads(name: str, side: Side) -> dict[str, Side]:
+    """A peer with one torch thread and with the default, under names that `Results.keep_fastest` merges."""
+    return {f"{name}: torch threads = {threads}": on_threads(side, threads) for threads in (1, DEFAULT_THREADS)}
+
+
+def _graph_tensors(padded: tuple[np.ndarray, ...]) -> Any:
+    """A step of `peers.PaddedGraphs`, in the form that the network takes."""
+    nodes, edges, links, node_counts, edge_counts = map(torch.from_numpy, padded)
+    return SimpleNamespace(
+        nodes=rb.Padded(nodes, node_counts), edges=rb.Padded(edges, edge_counts), links=rb.Padded(links, edge_counts)
+    )
+
+
+def _race(
+    results: Results, timing: Timing, row: str, workload: Workload, network: Any, to_tensors: Callable[[Any], Any]
+) -> None:
     @torch.no_grad()
-    def act(observation: Any) -> np.ndarray:
+    def act(observation: Any, convert: Callable[[Any], Any] = to_tensors) -> np.ndarray:
         return network.act(convert(observation)).numpy()
 
-    torch.set_num_threads(1)
+    kinds = ("Sync",) if timing.quick else ("Sync", "Async")
     with contextlib.ExitStack() as stack:
         ours = {
             "CpuSampler": stack.enter_context(sampler(rb.CpuSampler, workload, network)),
             "GpuSampler": stack.enter_context(sampler(rb.GpuSampler, workload, network, device="cpu")),
         }
-        theirs = {"Sync": stack.enter_context(peers.vector_env(workload, False, act))}
-        if not timing.quick:
-            theirs["Async"] = stack.enter_context(peers.vector_env(workload, True, act))
-        sides = {name: repeated(running.collect) for name, running in ours.items()} | theirs
-        # The MLP is faster on one thread. The graph network may gain by more, so the sides that call it here try both.
-        threaded = ("GpuSampler", "Sync") if workload.maxima and not timing.quick else ()
-        many = {f"{name}+": _on_threads(sides[name], usable_cores()) for name in threaded}
-        rates = timing.race({name: _on_threads(side, 1) for name, side in sides.items()} | many)
-        for name in many:
-            rates[name[:-1]] = max(rates[name[:-1]], rates.pop(name), key=np.median)
+        theirs = {
+            name: stack.enter_context(side)
+            for kind in kinds
+            for name, side in peers.gymnasium_sides(kind, workload, act).items()
+        }
+        sides = {name: on_threads(repeated(running.collect), DEFAULT_THREADS) for name, running in ours.items()}
+        sides["GpuSampler, one torch thread"] = on_threads(repeated(ours["GpuSampler"].collect), 1)
+        for name, side in theirs.items():  # the MLP is faster on one thread, and the graph network may gain by more
+            sides |= on_either_threads(name, side) if workload.maxima else {name: on_threads(side, 1)}
+        rates = timing.race(sides)
 
         torch.set_num_threads(1)
-        with torch.no_grad():
-            for name, running in ours.items():
-                rows = rb.to_torch(merge_axes(running.collect().samples))
-                _check_actions(name, rows.action.numpy(), network.act(rows.observation).numpy())
+        for name, running in ours.items():
+            rows = running.collect().samples
+            _check_actions(name, rows.action, [act(rows.observation[t], rb.to_torch) for t in range(T)])
         for name, side in theirs.items():
-            _check_actions(name, side.last().action, np.stack([act(seen) for seen in side.observations]))
+            collected = side.last()
+            _check_actions(name, collected.action, [act(side.observations[t]) for t in range(T)])
+            if collected.reset_steps:
+                rates[name] *= 1 - collected.ended.mean()
+    rates = results.keep_fastest(row, rates)
     results.show(SPEED, row, {name: turns * T * workload.B / 1000 for name, turns in rates.items()})
-    best = max(theirs, key=lambda name: np.median(rates[name]))
+    best = max(kinds, key=lambda name: np.median(rates[name]))
     results.compare(f"{row}: CpuSampler / {best}", rates["CpuSampler"], rates[best])
 
 
-def _on_threads(side: Side, threads: int) -> Side:
-    return lambda count: (torch.set_num_threads(threads), side(count))
-
-
-def _check_actions(side: str, stored: np.ndarray, expected: np.ndarray) -> None:
+def _check_actions(side: str, stored: np.ndarray, expected: list[np.ndarray]) -> None:
     """A product's last bits depend on the batch's size, so a near tie may fall the other way."""
     check(np.isclose(stored, expected, atol=1e-4).mean() > 0.995, side, "each action is the network's answer")

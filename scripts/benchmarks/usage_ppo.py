@@ -1,12 +1,16 @@
-"""The wall time of one PPO configuration, in the recipe and in Stable-Baselines3, and the returns that each reaches."""
+"""PPO as a whole command: `rlbuffers train` beside Stable-Baselines3 with the same settings, and their returns."""
 
 from __future__ import annotations
 
 import contextlib
+import json
+import subprocess
+import sys
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,184 +20,138 @@ from benchmarks.guests import Guest, Unavailable
 from benchmarks.results import Results
 from benchmarks.timing import Timing
 from benchmarks.workloads import WORKLOADS, T
-from rlbuffers.recipes.settings import PpoSettings
 
-B, ROLLOUTS, QUICK_ROLLOUTS = 32, 40, 4
-SETTINGS = PpoSettings()  # the recipe's defaults, which Stable-Baselines3 is given too
-SIDES = {
-    "default": (None, "usage_ppo:ours", "spawn", False),
-    "fork": (None, "usage_ppo:ours", "fork", False),
-    "SB3": ("stable-baselines3", "usage_ppo:sb3"),
-    "fork, stream": (None, "usage_ppo:ours", "fork", True),
+B, QUICK_ROLLOUTS = 32, 4
+
+
+class Task(NamedTuple):
+    env_id: str
+    rollouts: int
+    target: float  # the least speed, as a multiple of Stable-Baselines3's
+    sides: dict[str, list[str]]  # ours, each with the settings in which it departs from the defaults
+
+
+TASKS = {
+    "cartpole": Task("CartPole-v1", 40, 2, {"default": [], "fork": ["sampler.start_method=fork"]}),
+    "halfcheetah": Task("HalfCheetah-v5", 200, 2.2, {"default": []}),
 }
-EPISODES = {"cartpole": 16, "halfcheetah": 4}
 
 
 class Trained(NamedTuple):
-    seconds: float  # from making the environments, the workers and the networks, to the last update
-    start: float  # of which, until the first rollout was there
-    learning: float  # and in the updates
-    stepping: float  # and in the environments, averaged over the workers; NaN where it is not known
+    seconds: float  # from launching the interpreter to the end of training
     steps: int
     updates: int
     weights: int
-    mean_return: float
+    mean_return: float  # of the last B or so episodes of training; NaN if none has ended
 
 
 def run(results: Results, timing: Timing) -> None:
-    steps = T * B * (QUICK_ROLLOUTS if timing.quick else ROLLOUTS)
-    with contextlib.ExitStack() as stack:
-        guests = {}
-        for label, (package, *side) in SIDES.items():
-            try:
-                guest = stack.enter_context(Guest(package))
-                guest.open(*side)
-                guests[label] = guest
-            except Unavailable as reason:
-                if package is None:
-                    raise
-                results.absent[f"{label}'s PPO"] = str(reason)
-        for name in EPISODES:
-            runs = defaultdict(list)
-            for seed in range(max(1, timing.rounds // 2)):
-                for label in list(guests)[:: -1 if seed % 2 else 1]:
-                    runs[label].append(guests[label].apply("usage_ppo:call", name, steps, seed))
-            _report(results, name, steps, {label: Trained(*np.transpose(runs[label])) for label in guests})
+    for name, task in TASKS.items():
+        runs, steps = defaultdict(list), T * B * (QUICK_ROLLOUTS if timing.quick else task.rollouts)
+        settings: dict[str, Any] = {}  # the recipe's defaults. Our first run gives them, and SB3's first comes later
+        for seed in range(max(1, timing.rounds // 3)):
+            for label in [*task.sides, "SB3"][:: -1 if seed % 2 else 1]:
+                try:
+                    if label == "SB3":
+                        trained = _theirs(name, seed, settings)
+                    else:
+                        trained, settings = _ours(task, label, steps, seed)
+                except Unavailable as reason:
+                    results.absent[f"{label}'s PPO"] = str(reason)
+                    continue
+                check(trained.steps == steps, label, f"it took {steps} steps")
+                updates = steps * settings["epochs"] // settings["minibatch"]
+                check(trained.updates == updates, label, "it made every update")
+                runs[label].append(trained)
+        _report(results, f"{name}, {steps:,} steps", task, {side: Trained(*np.transpose(runs[side])) for side in runs})
 
 
-def _report(results: Results, name: str, steps: int, runs: dict[str, Any]) -> None:
+def _report(results: Results, row: str, task: Task, runs: dict[str, Any]) -> None:
     for label, side in runs.items():
-        check((side.steps == steps).all(), label, f"it took {steps} steps")
-        check((side.updates == steps * SETTINGS.epochs // SETTINGS.minibatch).all(), label, "it made every update")
         check((side.weights == runs["default"].weights).all(), label, "the networks have one size")
-        figures = {
-            "seconds": side.seconds,
-            "of which to a rollout": side.start,
-            "of which in updates": side.learning,
-            "of which in environments": side.stepping,
-            "return": side.mean_return,
-        }
-        for what, turns in figures.items():
-            if not np.isnan(turns).any():
-                results.show(f"PPO, {steps:,} steps", f"{name}: {what}", {label: turns})
-    if theirs := runs.pop("SB3", None):
-        for label, side in runs.items():
-            results.compare(f"PPO on {name}, {label}: wall time / SB3's", side.seconds, theirs.seconds, most=0.5)
-        floor = runs["fork"].learning + runs["fork"].stepping
-        results.compare(f"PPO on {name}: updates and environments alone / SB3's wall time", floor, theirs.seconds)
+        results.show("PPO, the whole command", f"{row}: seconds", {label: side.seconds})
+        if not np.isnan(side.mean_return).any():
+            results.show("PPO, the whole command", f"{row}: return", {label: side.mean_return})
+        if "SB3" in runs and label != "SB3":
+            results.compare(f"PPO on {row}: {label} / SB3", runs["SB3"].seconds, side.seconds, task.target)
 
 
-def call(train: Callable[..., Trained], *args: Any) -> Trained:
-    return train(*args)
-
-
-@contextlib.contextmanager
-def ours(start_method: str, streamed: bool) -> Iterator[Callable[..., Trained]]:
+def _ours(task: Task, label: str, steps: int, seed: int) -> tuple[Trained, dict[str, Any]]:
+    """A run of `rlbuffers train`, and the learner's settings in it."""
     import torch
 
     import rlbuffers as rb
-    from rlbuffers.recipes.agent import POLICY_INFO
-    from rlbuffers.recipes.matching import make_agent
-    from rlbuffers.recipes.ppo import Ppo
 
-    def train(name: str, steps: int, seed: int) -> Trained:
-        start, make_env = time.perf_counter(), WORKLOADS[name].make_env
-        torch.manual_seed(seed)
-        env = make_env()
-        spaces = {"observation": env.observation_space, "action": env.action_space}
-        schema = {part: rb.schema_from_space(space) for part, space in spaces.items()} | {"policy_info": POLICY_INFO}
-        agent = make_agent(schema, *spaces.values(), SETTINGS.hidden, SETTINGS.layers)
-        options = {"seed": seed, "schema": schema, "clip_actions": True, "start_method": start_method}
-        with rb.CpuSampler(make_env, agent, rb.BatchSpec(T, B), **options) as sampler:
-            learner, updates, clock = Ppo(sampler, agent, replace(SETTINGS, steps=steps)), 0, _Clock()
-            stepping = 0.0
-            next_rollout = sampler.stream().__next__ if streamed else sampler.collect
-            while not learner.finished:
-                rollout = next_rollout()
-                stepping += rollout.times.environments
-                with clock.learning():
-                    updates += len(list(learner.learn(rollout)))
-            agent.eval()
-            returns = [episode.total_reward for episode in sampler.evaluate(EPISODES[name])]
-        return Trained(*clock.since(start), stepping, learner.steps, updates, _size(agent), float(np.mean(returns)))
+    with tempfile.TemporaryDirectory() as folder:
+        config, out = Path(folder, "config.toml"), Path(folder, "run")
+        config.write_text(f'[env]\nid = "{task.env_id}"\n')
+        job = [f"batch.T={T}", f"batch.B={B}", f"sampler.seed={seed}", f"learner.steps={steps}"]
+        job.append("learner.eval_episodes=2")  # the fewest: Stable-Baselines3 ends with no evaluation
+        command = [sys.executable, "-m", "rlbuffers", "train", config, "--out", out]
+        command += [word for setting in job + task.sides[label] for word in ("--set", setting)]
+        start = time.perf_counter()
+        ended = subprocess.run(command, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+        if ended.returncode:
+            raise RuntimeError(f"rlbuffers train failed:\n{ended.stderr}")
 
-    _warm_up()
-    yield train
+        settings, log = json.loads((out / "params.json").read_text())["learner"], rb.read_run(out).columns
+        optimizer = torch.load(max(out.glob("checkpoint-*")) / "learner.pt", weights_only=True)["optimizer"]
+    nothing = np.full(len(log["Diagnostics/CumSteps"]), np.nan)
+    episodes = log["Diagnostics/NewCompletedTrajs"].astype(int)
+    returns = np.repeat(log.get("ReturnAverage", nothing), episodes)  # each episode as its rollout's mean
+    return Trained(seconds, int(log["Diagnostics/CumSteps"][-1]), *_counts(optimizer), _recent(returns)), settings
+
+
+def _theirs(name: str, seed: int, settings: dict[str, Any]) -> Trained:
+    start = time.perf_counter()
+    with Guest("stable-baselines3") as guest:
+        guest.open("usage_ppo:sb3", name, seed, settings)
+        return Trained(time.perf_counter() - start, *guest.apply("usage_ppo:outcome"))
 
 
 @contextlib.contextmanager
-def sb3() -> Iterator[Callable[..., Trained]]:
-    """Over a `DummyVecEnv`, which is its faster one on both tasks."""
+def sb3(name: str, seed: int, settings: dict[str, Any]) -> Iterator[Any]:
+    """A model that has been trained over a `DummyVecEnv`, which is Stable-Baselines3's faster one on both tasks."""
     from stable_baselines3 import PPO
-    from stable_baselines3.common.evaluation import evaluate_policy
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
 
-    from benchmarks.libraries import quiet_env
-
-    def train(name: str, steps: int, seed: int) -> Trained:
-        start, make_env = time.perf_counter(), lambda: quiet_env(name)
-        envs = VecNormalize(DummyVecEnv([make_env] * B), norm_reward=False)
-        model = PPO(
-            "MlpPolicy",
-            envs,
-            learning_rate=lambda left: SETTINGS.learning_rate * (left + T * B / steps),  # it counts a rollout sooner
-            n_steps=T,
-            batch_size=SETTINGS.minibatch,
-            n_epochs=SETTINGS.epochs,
-            gamma=SETTINGS.gamma,
-            gae_lambda=SETTINGS.lam,
-            clip_range=SETTINGS.clip,
-            ent_coef=SETTINGS.entropy_weight,
-            vf_coef=SETTINGS.value_weight,
-            max_grad_norm=SETTINGS.max_grad_norm,
-            policy_kwargs={
-                "net_arch": [SETTINGS.hidden] * SETTINGS.layers,
-                "log_std_init": -0.5,
-                "optimizer_kwargs": {"eps": 1e-5, "fused": True},
-            },
-            seed=seed,
-            device="cpu",
-        )
-        clock = _Clock()
-        model.train = clock.learning()(model.train)
-        model.learn(steps)
-        trial = VecNormalize(DummyVecEnv([make_env] * EPISODES[name]), training=False, norm_reward=False)
-        trial.obs_rms = envs.obs_rms
-        trial.seed(1000 + seed)
-        mean_return, _ = evaluate_policy(model, trial, EPISODES[name], warn=False)
-        updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
-        return Trained(*clock.since(start), np.nan, model.num_timesteps, updates, _size(model.policy), mean_return)
-
-    _warm_up()
-    yield train
+    envs, steps = VecMonitor(DummyVecEnv([WORKLOADS[name].make_peer_env] * B)), settings["steps"]
+    model = PPO(
+        "MlpPolicy",
+        VecNormalize(envs, norm_reward=False),
+        learning_rate=lambda left: settings["learning_rate"] * (left + T * B / steps),  # it counts a rollout sooner
+        n_steps=T,
+        batch_size=settings["minibatch"],
+        n_epochs=settings["epochs"],
+        gamma=settings["gamma"],
+        gae_lambda=settings["lam"],
+        clip_range=settings["clip"],
+        ent_coef=settings["entropy_weight"],
+        vf_coef=settings["value_weight"],
+        max_grad_norm=settings["max_grad_norm"],
+        policy_kwargs={
+            "net_arch": [settings["hidden"]] * settings["layers"],
+            "log_std_init": -0.5,
+            "optimizer_kwargs": {"eps": 1e-5, "fused": True},
+        },
+        seed=seed,
+        device="cpu",
+    )
+    yield model.learn(steps)
 
 
-class _Clock:
-    """When each rollout's updates began and ended."""
-
-    def __init__(self) -> None:
-        self._spans: list[tuple[float, float]] = []
-
-    @contextlib.contextmanager
-    def learning(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._spans.append((began, time.perf_counter()))
-
-    def since(self, start: float) -> tuple[float, float, float]:
-        """The three times of a `Trained`."""
-        spans = self._spans
-        return spans[-1][1] - start, spans[0][0] - start, sum(ended - began for began, ended in spans)
+def outcome(model: Any) -> tuple[int, int, int, float]:
+    """The members of a `Trained` after `seconds`, for a Stable-Baselines3 model."""
+    returns = [episode["r"] for episode in model.ep_info_buffer]
+    return model.num_timesteps, *_counts(model.policy.optimizer.state_dict()), _recent(returns)
 
 
-def _warm_up() -> None:
-    """What both sides import on first use, an optimizer's second or more above all, is left out of the timing."""
-    import torch
-
-    torch.optim.Adam([torch.zeros(1, requires_grad=True)]).step()
-    for name in EPISODES:
-        WORKLOADS[name].make_env()
+def _counts(adam_state: dict[str, Any]) -> tuple[int, int]:
+    """The updates that Adam has made, and the weights that it trains."""
+    parameters = adam_state["state"].values()
+    return int(min(each["step"] for each in parameters)), sum(each["exp_avg"].numel() for each in parameters)
 
 
-def _size(network: Any) -> int:
-    return sum(weight.numel() for weight in network.parameters())
+def _recent(returns: Any) -> float:
+    return float(np.mean(returns[-B:])) if len(returns) else np.nan

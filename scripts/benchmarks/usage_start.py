@@ -12,16 +12,17 @@ import psutil
 from benchmarks.guests import Guest, Unavailable
 from benchmarks.libraries import LIBRARIES
 from benchmarks.results import Results
+from benchmarks.script import define
 from benchmarks.timing import Timing
 from benchmarks.workloads import WORKLOADS
 
 NAME, MIB = "cartpole", 2**20
 # The peer's package, the function that opens the side, and its arguments.
 SIDES: dict[str, tuple[Any, ...]] = {
-    "CpuSampler": (None, "usage_start:ours", False, "spawn"),
-    "CpuSampler, torch policy": (None, "usage_start:ours", True, "spawn"),
-    "CpuSampler, torch policy, fork": (None, "usage_start:ours", True, "fork"),
-    "Async": (None, "peers:vector_env", WORKLOADS[NAME], True, None, "fork"),
+    "CpuSampler": (None, "usage_start:ours", False, {}),
+    "CpuSampler, torch policy": (None, "usage_start:ours", True, {}),
+    "CpuSampler, torch policy, fork": (None, "usage_start:ours", True, {"start_method": "fork"}),
+    "Async": (None, "peers:gymnasium", "Async", WORKLOADS[NAME], None, "same-step", "fork"),
     **{
         label: (library.package, library.function, NAME, library.settings[-1])
         for label, library in LIBRARIES.items()
@@ -46,16 +47,12 @@ def run(results: Results, timing: Timing) -> None:
     results.notes.append("Only the sides named so call torch in their policy. SB3 and TorchRL import it anyway.")
 
 
-def ours(torch_policy: bool, start_method: str) -> contextlib.AbstractContextManager[Any]:
+def ours(torch_policy: bool, options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
     import rlbuffers as rb
     from benchmarks.sampling import collecting
 
-    policy = None
-    if torch_policy:
-        from benchmarks.networks import pushing_left
-
-        policy = pushing_left()
-    return collecting(rb.CpuSampler, WORKLOADS[NAME], policy, start_method=start_method)
+    policy = define("networks").pushing_left() if torch_policy else None
+    return collecting(rb.CpuSampler, WORKLOADS[NAME], policy, **options)
 
 
 def _start(label: str, package: str | None, function: str, *args: Any) -> dict[str, float]:
@@ -66,7 +63,7 @@ def _start(label: str, package: str | None, function: str, *args: Any) -> dict[s
         figures = {"seconds to a rollout": time.perf_counter() - start}
         caller = psutil.Process(guest.pid)
         memory = {child: child.memory_full_info() for child in caller.children(recursive=True)}
-        workers = [used.uss for child, used in memory.items() if "resource_tracker" not in "".join(child.cmdline())]
+        workers = [used.uss for child, used in memory.items() if _is_worker(child)]
         figures["workers"] = len(workers)
         if workers:
             figures["private MiB a worker"] = sum(workers) / len(workers) / MIB
@@ -75,3 +72,8 @@ def _start(label: str, package: str | None, function: str, *args: Any) -> dict[s
         figures["MiB in all"] = sum(getattr(used, "pss", used.uss) for used in everyone) / MIB
         guest.apply("libraries:checked", label, NAME)
     return figures
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    """Neither a process that workers are started from, nor multiprocessing's tracker."""
+    return not process.children() and "resource_tracker" not in "".join(process.cmdline())
