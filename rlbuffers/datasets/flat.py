@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,10 +19,14 @@ from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, Watche
 _FLAGS = {
     "terminals": "terminal",
     "terminations": "terminal",
+    "terminated": "terminal",
     "timeouts": "timeout",
     "truncations": "timeout",
+    "truncated": "timeout",
     "episode_terminals": "boundary",
 }
+_READ = {*_FLAGS, "next_observations"}
+_LOOKS_LIKE_AN_END = re.compile("done|term|trunc|time_?(out|limit)|next_|_start|first|last|_end", re.IGNORECASE)
 _D4RL_TIME_LIMIT = 1000  # steps, in its locomotion tasks
 
 
@@ -33,7 +38,12 @@ class _EndFlags(NamedTuple):
 
 def missing_flat_arrays(names: list[str]) -> list[str]:
     """The arrays that this layout needs, and that are not among a file's `names`."""
-    needed = ("observations", "actions", "rewards", "terminations" if "terminations" in names else "terminals")
+    needed = (
+        "observations",
+        "actions",
+        "rewards",
+        next((n for n in names if _FLAGS.get(n) == "terminal"), "terminals"),
+    )
     return [name for name in needed if name not in names]
 
 
@@ -56,6 +66,12 @@ class FlatReader(Reader):
         self._steps = self._check()
         self._block = block_rows(sum(map(columns.row_bytes, [*self._observations.values(), *self._others.values()])))
         self._stray = self._jumps = 0
+        # A flag or a successor under another name would be lost together with the episodes' ends.
+        if unread := [name for name in names if name not in _READ and _LOOKS_LIKE_AN_END.search(name)]:
+            self.notes.append(
+                f"{', '.join(unread)} was not read. If it tells where episodes end, name it terminals, timeouts or"
+                " next_observations."
+            )
         self._ambiguous_as, self._marks_timeouts = ends, any(_FLAGS[name] != "terminal" for name in self._flags)
 
     def _check(self) -> int:

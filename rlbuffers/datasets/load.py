@@ -189,7 +189,7 @@ def _filled(
         if counts.lost:  # first, so that these slots are the first that later additions take
             replay.note_lost(counts.lost, episodes=counts.lost_episodes)
         done, bad_reward = 0, None
-        replay._checks_rewards = False  # its own warning would count steps from the start of a block
+        replay._arrivals.checks_rewards = False  # its own warning would count steps from the start of a block
         for block in blocks(path, reader):
             bad_reward = bad_reward or _first_bad_reward(block, done)
             try:
@@ -203,7 +203,7 @@ def _filled(
         if (held := replay.stats()["rows"]) != counts.steps:
             limit = "capacity" if options.get("packed_bytes") is None else "packed_bytes"
             raise ConfigError(f"Only {held:,} of the {counts.steps:,} steps in {path} fit. Raise {limit}.")
-        replay._header[LOADING], replay._checks_rewards = 0, bad_reward is None
+        replay._header[LOADING], replay._arrivals.checks_rewards = 0, bad_reward is None
         if bad_reward:
             reader.notes.append(
                 f"{bad_reward}. It was loaded, as any later such reward was, and spoils every return that includes it."

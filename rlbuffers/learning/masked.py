@@ -98,6 +98,9 @@ def _aligned(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, tuple[int, ...
         mask = mask if is_tensor(mask) else np.asarray(mask)
         covered = tuple(range(mask.ndim))
         varying = covered[-1:]
+    # A mask on a GPU is not looked into, since that would wait for the device.
+    if "float" in str(mask.dtype) and getattr(mask, "is_cpu", True) and (mask < 0).any():
+        raise SchemaError("has negative entries, as an additive mask does", "Give True where real: mask == 0.", "mask")
     if is_tensor(values) or is_tensor(mask):
         values, mask = to_torch((values, mask), (values if is_tensor(values) else mask).device)
     sizes = dict(zip(covered, mask.shape, strict=True))

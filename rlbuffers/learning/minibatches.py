@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.buffers.rollout import rollouts_holding
+from rlbuffers.buffers.rollout import Rollout, rollouts_holding
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.core.checks import generator, switched_on, whole_number
@@ -95,6 +95,8 @@ class _Rows:
 
 def _leading_shape(tree: Any) -> tuple[int, int]:
     shape, first = None, ""
+    if isinstance(tree, Rollout):
+        raise SchemaError("is a Rollout", "Give its arrays: rollout.samples.", "tree")
     for path, leaf in named_leaves(tree):
         numeric = is_tensor(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc")
         if not numeric or leaf.ndim < 2:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
+from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
 from rlbuffers.replay.autoreset import AutoresetWatch
 from rlbuffers.replay.intake import Columns, Intake
 from rlbuffers.replay.stacks import Stacks
-from rlbuffers.replay.steps import FIRST, TERMINATED, TRUNCATED
+from rlbuffers.replay.steps import FIRST, REWARD, TERMINATED, TRUNCATED
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.record import Record, as_field
@@ -59,6 +60,7 @@ class Arrivals:
 
     def __init__(self, schema: dict[str, Schema], stacks: Stacks, site: Site) -> None:
         self._stacks, self._watch = stacks, AutoresetWatch()
+        self.checks_rewards = True  # until a reward that is not finite has been warned of
         self._intakes = {name: Intake(as_field(part, name), site.child(name)) for name, part in schema.items()}
         self._observation = self._intakes.pop("observation")
         self._successor = Intake(self._observation.field, site.child("next_observation"))
@@ -77,6 +79,8 @@ class Arrivals:
     def rollout(self, rollout: Any, extra: dict[str, Any]) -> Arrival:
         samples = rollout.samples
         T, B = samples.reward.shape
+        if self.checks_rewards and isinstance(rollout, Rollout) and rollout._has_bad_reward():
+            self.checks_rewards = False  # its sampler has warned
         fields = {
             name: merge_axes(_declared(samples[name], intake.field) if name in _INFOS else samples[name])
             for name, intake in self._intakes.items()
@@ -144,6 +148,8 @@ class Arrivals:
                 steps.append(np.zeros(count, bool))
             elif name not in self._empty:
                 raise SchemaError("is missing", f"Give it as {name}=, or leave it out of the schema.", name)
+        if self.checks_rewards and not native.all_finite(steps[REWARD]):
+            self._warn_of_bad_reward(steps[REWARD], B)
         if self._stacks.axes:
             self._stacks.check_shift(observations, successors)
         starts = steps[FIRST].copy() if jumps is None else steps[FIRST] | jumps
@@ -153,6 +159,14 @@ class Arrivals:
             steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
             starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
         return Arrival(T, B, observations, successors, steps, starts)
+
+    def _warn_of_bad_reward(self, rewards: np.ndarray, B: int) -> None:
+        self.checks_rewards, place = False, tuple(np.argwhere(~np.isfinite(rewards))[0])
+        step, env = divmod(int(place[0]), B)
+        warn(
+            f"The reward of env {env} at step {step} of this write is {rewards[place]}. It is stored, and spoils "
+            "every return that includes it. Correct it in the environment, or replace it first, as np.nan_to_num does."
+        )
 
 
 def _declared(node: Any, field: Field) -> Any:

@@ -32,6 +32,13 @@ from rlbuffers.schema.field import Field, Schema, Site, Slot
 Result = TypeVar("Result")
 
 _WEIGHT = np.dtype(np.float32)
+# What looks as if it could be assigned, as `beta` can, and the way to change each.
+_SETTINGS = {
+    "gamma": "Set replay.view.gamma.",
+    **dict.fromkeys(
+        ("capacity", "schema", "alpha", "eps", "n_step"), "Save the table, and load it with other options."
+    ),
+}
 
 
 class _Released:
@@ -174,6 +181,13 @@ class BaseTable(Source[Drawn]):
         property(lambda self, name=name: self._options[name])  # type: ignore[misc]
         for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes")
     )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS and "_pool" in self.__dict__ and type(self).__name__ == self.kind:
+            warn(f"Setting {name} on a {self.kind} changes nothing that it stores or draws. {_SETTINGS[name]}")
+            if name in self.__dict__:
+                return
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return self._inspect(self._rows, mid_write=True) if self._closed or self._header[DIRTY] else self._rows()

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlbuffers.buffers.allocate import check_memory, nbytes, new_memory
-from rlbuffers.core.errors import FormatError, MemoryLimitError
+from rlbuffers.core.errors import FormatError, MemoryLimitError, warn
 from rlbuffers.core.text import format_bytes
 from rlbuffers.replay import settings
 from rlbuffers.replay.header import CLOSED, DIRTY, END, LOADING, START
+from rlbuffers.replay.manifest import MANIFEST
 from rlbuffers.replay.memory import FileMemory, Memory, SharedMemory
 from rlbuffers.schema.field import Slot
 
@@ -29,6 +30,8 @@ def memory_for(table: BaseTable, slots: dict[str, Slot], shared: bool, path: Any
         memory = FileMemory(
             path, nbytes(slots), settings.to_data(table), lambda found: settings.check_alike(table, found, path)
         )
+        if memory.is_new and (memory.path.parent / MANIFEST).is_file() and Path(path).expanduser().is_dir():
+            warn(f"{path} holds a save, beside which this table starts empty. To go on from the save, use rb.load.")
         if not has_seed:
             table._options["seed"] = memory.description["seed"]
         return memory

@@ -7,8 +7,6 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from rlbuffers import native
-from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError, warn
 from rlbuffers.core.text import describe
@@ -21,7 +19,7 @@ from rlbuffers.replay.header import END, START, STEPS
 from rlbuffers.replay.intake import Columns
 from rlbuffers.replay.settings import Options
 from rlbuffers.replay.stacks import Stacks
-from rlbuffers.replay.steps import REWARD, TERMINATED, TRUNCATED, Steps
+from rlbuffers.replay.steps import TERMINATED, TRUNCATED, Steps
 from rlbuffers.replay.streams import Streams, source_id
 from rlbuffers.replay.views import Episodes, Transitions, View, Windows
 from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site, Slot
@@ -78,7 +76,6 @@ class Replay(BaseTable):
             "stack_field": stack_field if stack_field is None or isinstance(stack_field, str) else list(stack_field),
         }
         self._widest = 1  # of the writes that have been checked
-        self._checks_rewards = True
         self._checks_ends = isinstance(self._view, Windows) and self._view._may_miss_ends()
         self._view_fills_everything = type(self._view) in (Transitions, Windows, Episodes)
         super().__init__(schema, capacity, **options)
@@ -102,8 +99,6 @@ class Replay(BaseTable):
             arrival = self._arrivals.rows(rows, fields)
             return self._append(arrival, priorities, (arrival.T,), source_id(source), None, timeout)
         arrival, source = self._arrivals.rollout(rows, fields), rows.source if source is None else source
-        if self._checks_rewards and isinstance(rows, Rollout) and rows._has_bad_reward():  # its sampler has warned
-            self._checks_rewards = False
         return self._append(arrival, priorities, (arrival.T, arrival.B), source_id(source), rows.index, timeout)
 
     def add(
@@ -171,20 +166,9 @@ class Replay(BaseTable):
         if self._widest < arrival.B:
             self._check_width(arrival.B)
         keys = self._patiently(timeout, self._insert, arrival, masses, source, index)
-        if self._checks_rewards and not native.all_finite(arrival.steps[REWARD]):
-            self._warn_of_bad_reward(arrival)
         if self._checks_ends and (ended := arrival.steps[TERMINATED] | arrival.steps[TRUNCATED]).any():
             self._warn_of_missed_ends(self._inspect(self._lengths_up_to, keys[ended]))
         return keys.reshape(shape)
-
-    def _warn_of_bad_reward(self, arrival: Arrival) -> None:
-        self._checks_rewards, rewards = False, arrival.steps[REWARD]
-        place = tuple(np.argwhere(~np.isfinite(rewards))[0])
-        step, env = divmod(int(place[0]), arrival.B)
-        warn(
-            f"The reward of env {env} at step {step} of this write is {rewards[place]}. It was stored, and spoils "
-            "every return that includes it. Correct it in the environment, or replace it first, as np.nan_to_num does."
-        )
 
     def _lengths_up_to(self, keys: np.ndarray) -> np.ndarray:
         """How long each held step's episode is, up to and including that step."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -52,6 +53,8 @@ def load(folder: str | os.PathLike[str], *, schema: Schema = None, **options: An
     target = None if changes.get("path") is None else table_file(changes["path"])
     is_mapped, is_saved = is_table_file(folder), (folder / MANIFEST).exists()
     if is_mapped and not is_saved and (target is None or (target.exists() and target.samefile(table_file(folder)))):
+        if changes.get("shared") is False:
+            warn(f"{folder} is a table's file, which is always shared. For a copy, give path=another_file.")
         with _blamed_on(folder):
             kind, arguments = settings.from_data(read_description(table_file(folder))[0], changes)
         return kind(**{**arguments, "path": folder})
@@ -80,6 +83,8 @@ def _load_saved(folder: Path, changes: dict[str, Any]) -> Any:
             if changes.get("path") is not None:
                 table_file(changes["path"]).unlink(missing_ok=True)
             raise
+    if "seed" not in changes and getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)():
+        table._after_fork()  # every worker of a DataLoader loads the same generator, in every epoch
     table._after_load()
     return table
 

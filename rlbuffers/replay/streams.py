@@ -91,7 +91,7 @@ class Streams:
         new = np.arange(count, min(count + len(columns) - reused, len(self.entries)))
         grown = count + len(new)
         if wanted := len(columns) - len(new):
-            taken = idle[:wanted] if wanted <= len(idle) else np.sort(tips.argpartition(wanted - 1)[:wanted])
+            taken = idle[:wanted] if wanted <= len(idle) else _least(tips, wanted)
             self._header[STREAM_CHANGES] += 1
             if wanted > len(idle):
                 cut(self.entries[taken, TIP])
@@ -100,6 +100,11 @@ class Streams:
         self.entries[new, COLUMN], self.entries[new, SOURCE] = columns, source
         self._header[STREAM_COUNT] = grown
         places[columns] = new
+
+
+def _least(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` least values, in ascending order of place."""
+    return values.argmin(0, keepdims=True) if count == 1 else np.sort(values.argpartition(count - 1)[:count])
 
 
 def source_id(source: Any) -> int:

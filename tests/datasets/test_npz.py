@@ -75,3 +75,12 @@ def test_a_changed_byte_is_found(tmp_path, any_block_size, name):
     (tmp_path / "a").write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
     with pytest.raises(rb.FormatError, match=f"{name} is damaged.*CRC"):
         load_dataset(tmp_path / "a")
+
+
+def test_ends_under_other_names_are_read_or_told(tmp_path):
+    steps = {"observations": np.arange(6.0), "actions": np.zeros(6), "rewards": np.ones(6)}
+    np.savez(tmp_path / "a.npz", **steps, terminated=np.arange(6) == 5, truncated=np.arange(6) == 2)
+    assert rb.load_dataset(tmp_path / "a.npz").stats()["episodes"] == 2
+    np.savez(tmp_path / "b.npz", **steps, terminals=np.arange(6) == 5, timeout=np.arange(6) == 2)
+    with pytest.warns(Warning, match="timeout was not read.*name it terminals, timeouts"):
+        rb.load_dataset(tmp_path / "b.npz")

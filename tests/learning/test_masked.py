@@ -65,3 +65,8 @@ def test_log_probabilities_can_be_filled_so_that_nothing_illegal_is_chosen(dtype
     assert rb.masked_log_softmax(logits.detach().numpy(), mask.numpy(), fill=fill).argmax(-1).tolist() == [1, 1]
     with pytest.raises(rb.ConfigError, match="fill must be a number"):
         rb.masked_log_softmax(logits, mask, fill="-inf")
+
+
+def test_an_additive_mask_is_refused():
+    with pytest.raises(rb.SchemaError, match=r"additive mask.*mask == 0"):
+        rb.masked_log_softmax(np.array([1.0, 2, 3]), np.array([0, -np.inf, 0]))

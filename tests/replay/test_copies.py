@@ -108,7 +108,7 @@ class Draws:
     def __getitem__(self, _):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            drawn = self.buffer.sample(8)
+            drawn = (rb.load(self.buffer) if isinstance(self.buffer, str) else self.buffer).sample(8)
         keys = drawn["x"][:, 0] if isinstance(drawn, dict) else drawn.keys
         return str(keys.tolist()), "".join(str(warning.message) for warning in caught)
 
@@ -127,12 +127,12 @@ def thousand(**options):
     return table
 
 
-@pytest.mark.parametrize("kind", ["private", "copied", "loaded", "shared", "sequences"])
+@pytest.mark.parametrize("kind", ["private", "copied", "loaded", "lazy", "shared", "sequences"])
 def test_a_data_loader_draws_anew_in_each_worker_and_epoch(kind, tmp_path):
     buffer = thousand(shared=True, seed=0) if kind == "shared" else thousand()
-    if kind == "loaded":
+    if kind in ("loaded", "lazy"):
         buffer.save(tmp_path)
-        buffer = rb.load(tmp_path)
+        buffer = rb.load(tmp_path) if kind == "loaded" else str(tmp_path)
     if kind == "sequences":
         buffer = rb.SequenceReplayBuffer()
         for x in range(200):

@@ -23,7 +23,7 @@ def add_episode(replay, length):
     replay.add_episode(np.arange(length + 1), np.arange(length), np.arange(length) == length - 1, terminated=True)
 
 
-class Percent(rb.CustomField):
+class InHundredths(rb.CustomField):
     def __init__(self, storage):
         self.storage = storage
 
@@ -36,7 +36,7 @@ class Percent(rb.CustomField):
 
 @pytest.mark.parametrize("storage", [rb.Array((2,)), rb.Ragged((2,))])
 def test_a_batch_that_does_not_look_encoded(told, storage):
-    table = rb.Table({"o": Percent(storage)}, 10)
+    table = rb.Table({"o": InHundredths(storage)}, 10)
     table.extend({"o": [[50, 50]]})
     table.extend({"o": np.array([[0.5, 0.5]], np.float32)})
     table.extend(table.get([0]))
@@ -48,15 +48,15 @@ def test_a_batch_that_does_not_look_encoded(told, storage):
 
 
 def test_a_replay_and_a_buffer_say_so_once_too(told):
-    replay = rb.Replay({"observation": Percent({"a": rb.Array((2,))}), "action": rb.Array()}, 10)
+    replay = rb.Replay({"observation": InHundredths({"a": rb.Array((2,))}), "action": rb.Array()}, 10)
     raw = {"a": np.full((1, 2), 50, np.uint8)}
     replay.add(raw, [0], [0], raw, [False], [False])
     assert len(told) == 1
-    rb.allocate({"o": Percent(rb.Array((2,)))}, 1)[:] = {"o": raw["a"]}
+    rb.allocate({"o": InHundredths(rb.Array((2,)))}, 1)[:] = {"o": raw["a"]}
     assert len(told) == 2
 
 
-class Forgetful(rb.View):
+class FillsOnlyStored(rb.View):
     def fields(self, schema):
         return {"extra": rb.Array((64,)), "list": rb.Ragged((3,), pad=-1)}
 
@@ -64,12 +64,12 @@ class Forgetful(rb.View):
         steps.read(keys, data)
 
 
-class WithExtra(rb.Transitions):
+class TransitionsAndMore(rb.Transitions):
     def fields(self, schema):
         return {"list": rb.Ragged((3,), pad=-1), **super().fields(schema), "extra": rb.Array((64,))}
 
 
-@pytest.mark.parametrize("view", [Forgetful(), WithExtra(), WithExtra(2)])
+@pytest.mark.parametrize("view", [FillsOnlyStored(), TransitionsAndMore(), TransitionsAndMore(2)])
 def test_fields_that_a_view_leaves_unfilled_are_empty(view):
     replay = rb.Replay(STEPS, 100, view=view)
     add_episode(replay, 9)
@@ -80,7 +80,7 @@ def test_fields_that_a_view_leaves_unfilled_are_empty(view):
         data = replay.sample(8, out=out).data
         assert not data.extra.any() and not data.list.length.any() and (data.list.values == -1).all()
         assert (data.observation == data.action).all()
-        if isinstance(view, WithExtra):
+        if isinstance(view, TransitionsAndMore):
             assert (data.next_observation == np.minimum(data.action + view.n_step, 9)).all()
 
 
@@ -178,3 +178,13 @@ def test_a_switch_is_not_taken_from_a_word_or_a_size(value, tmp_path):
             with pytest.raises(rb.ConfigError, match=f"{name} must be True or False"):
                 call(**{name: value})
     assert table.sample(1, trim=None).data.tolist() == [1]
+
+
+def test_settings_that_would_be_ignored_are_told(told, tmp_path):
+    replay = rb.Replay(STEPS, 10)
+    replay.gamma, replay.capacity = 0.5, 5
+    assert replay.capacity == 10 and "replay.view.gamma" in str(told[0].message) and len(told) == 2
+    replay.save(tmp_path)
+    rb.Replay(STEPS, 10, path=tmp_path)
+    rb.load(tmp_path / "table.rlbuffers", shared=False)
+    assert "starts empty" in str(told[2].message) and "always shared" in str(told[3].message)

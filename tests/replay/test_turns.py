@@ -45,7 +45,7 @@ def with_handler_at(line, work, handler):
     return bool(fired)
 
 
-class Calling(rb.Uniform):
+class CallsBack(rb.Uniform):
     """Calls `during()` in the middle of each draw."""
 
     during = None
@@ -57,8 +57,8 @@ class Calling(rb.Uniform):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_sigterm_handler_saves_a_table_that_is_being_drawn_from(tmp_path, monkeypatch, shared):
-    table = numbered(selector=Calling(), shared=shared)
-    monkeypatch.setattr(Calling, "during", lambda: signal.raise_signal(signal.SIGTERM))
+    table = numbered(selector=CallsBack(), shared=shared)
+    monkeypatch.setattr(CallsBack, "during", lambda: signal.raise_signal(signal.SIGTERM))
     before = signal.signal(signal.SIGTERM, lambda *_: table.save(tmp_path))
     try:
         drawn = table.sample(4)
@@ -111,20 +111,20 @@ def test_a_save_at_any_line_of_another_save(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_selector_may_read_its_table_but_not_change_it(monkeypatch, shared):
-    table, seen = numbered(selector=Calling(), shared=shared), []
+    table, seen = numbered(selector=CallsBack(), shared=shared), []
     read = lambda: seen.append((table.get([3]).item(), len(table.keys()), len(copy.deepcopy(table))))  # noqa: E731
-    monkeypatch.setattr(Calling, "during", read)
+    monkeypatch.setattr(CallsBack, "during", read)
     table.sample(2)
     assert seen == [(3, 20, 20)]
     for call in (lambda: table.add(7), lambda: table.sample(1), lambda: table.update_priorities([0], 1)):
-        monkeypatch.setattr(Calling, "during", call)
+        monkeypatch.setattr(CallsBack, "during", call)
         with pytest.raises(rb.WaitTimeout, match=r"This thread is in the middle of another call.*set a flag"):
             table.sample(2)
     assert table.add(20) == 20
 
 
 def test_a_call_within_a_call_keeps_other_processes_out(monkeypatch):
-    table = numbered(selector=Calling(), shared=True)
+    table = numbered(selector=CallsBack(), shared=True)
     other = rb.attach(rb.handle(table))  # with an OS lock of its own
 
     def during():
@@ -132,19 +132,19 @@ def test_a_call_within_a_call_keeps_other_processes_out(monkeypatch):
         with pytest.raises(rb.WaitTimeout, match=f"process {os.getpid()} holds"):
             other.add(1, timeout=0)
 
-    monkeypatch.setattr(Calling, "during", during)
+    monkeypatch.setattr(CallsBack, "during", during)
     table.sample(1)
     assert other.add(20) == 20
 
 
 def test_batches_that_are_collected_during_a_draw_give_their_rows_back():
-    class Collecting(rb.Epochs):
+    class CollectsGarbage(rb.Epochs):
         def select(self, pool, n):
             if threading.current_thread() is threading.main_thread():
                 gc.collect()
             return super().select(pool, n)
 
-    table = numbered(selector=Collecting())
+    table = numbered(selector=CollectsGarbage())
     cycle = [table.batches(2, prefetch=3)]
     cycle.append(cycle)
     seen = next(cycle[0]).keys.tolist()
@@ -159,7 +159,7 @@ def test_batches_that_are_collected_during_a_draw_give_their_rows_back():
     assert sorted(seen + table.sample(20).keys.tolist()) == list(range(20))
 
 
-class Slow(rb.Uniform):
+class Unhurried(rb.Uniform):
     def select(self, pool, n):
         time.sleep(0.002)
         return super().select(pool, n)
@@ -174,7 +174,7 @@ def draw_until_full(table, drawing, draws):
 
 @pytest.mark.parametrize("apart", ["thread", "process"])
 def test_a_writer_gets_its_turns_beside_a_reader_that_never_pauses(apart):
-    table = rb.Table(rb.Array((), "int64"), 100, selector=Slow(), shared=apart == "process")
+    table = rb.Table(rb.Array((), "int64"), 100, selector=Unhurried(), shared=apart == "process")
     table.add(0)
     context = multiprocessing.get_context("fork")
     drawing, draws = context.Event(), context.RawValue("i")
