@@ -5,9 +5,20 @@ from __future__ import annotations
 import sys
 import warnings
 
+_collected: list[list[str]] = []
+
+
+def collect_warnings() -> list[str]:
+    """For a worker: from now on `warn` only adds to the list that this returns, for the caller to show."""
+    _collected[:] = [[]]
+    return _collected[0]
+
 
 def warn(message: str) -> None:
     """A `RuntimeWarning` that points at the user's own line, however deep in the library it arises."""
+    if _collected:
+        _collected[0].append(message)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("rlbuffers", "contextlib"):
         frame, level = frame.f_back, level + 1

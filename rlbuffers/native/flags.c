@@ -114,7 +114,7 @@ static struct {
 
 static void *await_parent(void *unused) {
     struct pollfd end = {parent.sentinel, POLLIN, 0};
-    while (getppid() == parent.starter && !(end.revents & POLLHUP)) {
+    while ((!parent.starter || getppid() == parent.starter) && !(end.revents & POLLHUP)) {
         if (end.revents) end.fd = -1; /* the descriptor has been closed, or put to another use */
         end.revents = 0;
         poll(&end, 1, 1000);
@@ -124,14 +124,14 @@ static void *await_parent(void *unused) {
     return NULL;
 }
 
-/* end_with_parent(sentinel): in a sampler's worker, which leads its process group, kill that group soon after the
- * parent is gone. It has no twin, since its point is to work while an environment holds the GIL. */
+/* end_with_parent(sentinel, caller): in a sampler's worker, which leads its process group, kill that group soon after
+ * the process `caller` is gone. It has no twin, since its point is to work while an environment holds the GIL. */
 static PyObject *end_with_parent(PyObject *module, PyObject *args) {
-    int sentinel;
-    if (!PyArg_ParseTuple(args, "i", &sentinel)) return NULL;
+    int sentinel, caller;
+    if (!PyArg_ParseTuple(args, "ii", &sentinel, &caller)) return NULL;
     if (sentinel <= 2 || getpgrp() != getpid()) return PyErr_Format(PyExc_ValueError, "this is no sampler's worker");
     parent.sentinel = sentinel;
-    parent.starter = getppid();
+    parent.starter = getppid() == caller ? caller : 0; /* a fork server's end does not matter */
     pthread_t thread;
     sigset_t all, before;
     sigfillset(&all);

@@ -1,9 +1,19 @@
 """Filling rollouts.
 
-A `Sampler` drives a `Collector`, which sends commands to each member of a pool: the caller itself, or worker processes.
-A member is a `Station`, whose `Host` steps groups of environments. An `Actor` runs the policy, in each host or in the
-caller's `Server`. Both sides go through `loop.run`.
+The path of a step, from the top:
+    sampler, samplers       the interface, and the three kinds
+    collector               one set of environments with its storages: the training ones, or an evaluation's
+    worker                  `RolloutWorker`, which runs beside some environments, in the caller or in a worker process
+    loop                    the one loop: act, then step the environments, until the stop rule says so
+    recorder, actions       writing what the environments return into a storage, and reading their actions from it
+    policy/                 following, copying and calling the policy
 
-The modules here are that spine. `envs` steps single environments, `vector` and `agents` adapt the other kinds, `policy`
-follows and calls the policy, and `workers` has the processes.
+Beside it:
+    worker_groups           a collector's workers, and replacing those that fail
+    evaluation, stream      `evaluate`, and the thread of `stream`
+    backlog                 rectangular rollouts from vector environments whose columns lag
+    state, old_paths        `state_dict`, and the modules that earlier states name
+    spec, arguments, limits `BatchSpec`, and checks on what a sampler is given
 """
+
+from rlbuffers.sampling import old_paths as old_paths

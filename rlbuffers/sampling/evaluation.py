@@ -1,24 +1,30 @@
-"""`sampler.evaluate`: whole episodes from new environments, which are made beside the training ones."""
+"""`sampler.evaluate`: whole episodes from new environments, in processes of their own if the sampler has workers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from rlbuffers.buffers.rollout import End, Episode
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import WorkerError
-from rlbuffers.sampling.collector import Collector, Serving
-from rlbuffers.sampling.envs.factories import MakeEnv, factories_for
-from rlbuffers.sampling.host import EnvPlan
-from rlbuffers.sampling.policy.snapshots import Snapshot
-from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.envs.copies import layers_of_env
+from rlbuffers.envs.factories import MakeEnv, factories_for
+from rlbuffers.envs.seeds import Seeds
+from rlbuffers.envs.source import Env
+from rlbuffers.envs.vector.vendors import VectorAdapter
+from rlbuffers.sampling.collector import Collector
+from rlbuffers.sampling.policy.module_globals import Changes
+from rlbuffers.sampling.policy.server import Serving
+from rlbuffers.sampling.policy.tracker import PolicyTracker, warn_of_lost_writes
 from rlbuffers.sampling.spec import BatchSpec, split
-from rlbuffers.sampling.workers.pool import LocalPool, WorkerPool
-from rlbuffers.sampling.workers.restarts import Restarter, is_broken, log
+from rlbuffers.sampling.worker import EnvPlan
+from rlbuffers.sampling.worker_groups import InCaller, InPool, given_up, log
 from rlbuffers.schema import Schema
 
 _STEPS = 32  # between looks at whether every quota is met
+_STOPPING = 2.0  # seconds for workers to notice that they should stop
 
 
 class Evaluation:
@@ -38,76 +44,101 @@ class Evaluation:
         self._listed = len(make_env) if isinstance(make_env, list | tuple) else 0
         available = self._listed or spec.B
         quotas = [len(share) for share in split(range(self._episodes), available)]
-        factories = None if make_env is None else factories_for(make_env, available)
-        limit = None if max_steps is None else whole_number("max_steps", max_steps)
-        self._plan = EnvPlan(clip_actions, factories, quotas, limit)
+        self.factories = None if make_env is None else factories_for(make_env, available)
+        self._plan = EnvPlan(clip_actions, quotas, None if max_steps is None else whole_number("max_steps", max_steps))
         self._spec = BatchSpec(min(spec.T, _STEPS), len(quotas))
         self._schema = {**schema, "env_info": {}, "policy_info": {}}
+        self.halt: Callable[[], None] = lambda: None  # for a sampler that is closed meanwhile
 
     def run(
         self,
-        pool: LocalPool | WorkerPool,
+        workers: InCaller | InPool,
         serving: Serving | None,
-        restarter: Restarter | None,
-        training: Collector,
-        snapshot: Callable[[], Snapshot | None],
+        max_restarts: int | None,
+        tracker: PolicyTracker,
+        changes: Changes,
     ) -> list[Episode]:
         """With restarts, an evaluation that fails begins again, so that its episodes are always the same."""
-        failures = 0
-        while True:
-            training.mend()
+        for failures in range(1, (max_restarts or 0) + 2):
+            collector = Collector(workers, self._spec, serving)
+            collector.changes, self.halt = changes, collector.halt
             try:
-                ends = self._attempt(pool, serving, restarter, snapshot)
+                ends = self._attempt(collector, tracker, may_retry=max_restarts is not None)
+                return [Episode(b, length, total) for _, b, _, length, total, _ in sorted(ends, key=lambda end: end[1])]
             except WorkerError as error:
-                if restarter is None:
+                if max_restarts is None:
                     raise
-                if (failures := failures + 1) > restarter.limit:
-                    raise restarter.given_up("The evaluation", error) from None
+                if failures > max_restarts:
+                    raise given_up("The evaluation", max_restarts, error) from None
                 log.warning("Beginning the evaluation again. %s", str(error))
-            else:
-                return [Episode(b, n, total) for _, b, _, n, total, _ in sorted(ends, key=lambda end: end[1])]
+            finally:
+                collector.release()
+        raise AssertionError
 
-    def _attempt(
-        self,
-        pool: LocalPool | WorkerPool,
-        serving: Serving | None,
-        restarter: Restarter | None,
-        snapshot: Callable[[], Snapshot | None],
-    ) -> list[End]:
-        collector = Collector(pool, "evaluation", self._spec, serving)
+    def _attempt(self, collector: Collector, tracker: PolicyTracker, may_retry: bool) -> list[End]:
+        workers = collector.workers
         try:
             collector.open(self._plan, self._schema, {}, self._seeds, self._listed)
+            self._check_statistics(collector, tracker)
             collector.reset(self._seeds, True)
-            return self._play(collector, snapshot())
-        except Exception as error:
-            # Training is unharmed, and can go on if the workers come to rest.
-            if restarter and isinstance(error, WorkerError):
-                collector.wind_down(math.inf)
-            elif not pool.dead:
-                collector.wind_down()
+            ends = self._play(collector, tracker)
+            collector.close_envs()
+            return ends
+        except BaseException:
+            collector.halt()
+            if isinstance(workers, InCaller):
+                workers.worker.close()
+            else:  # training is unharmed, and can go on without them
+                workers.pool.abandon(math.inf if may_retry else _STOPPING)
+                workers.dismiss(workers.running)
             raise
-        finally:
-            collector.stop()
-            if not is_broken(pool, restarter):
-                collector.dismiss()
 
-    def _play(self, collector: Collector, snapshot: Snapshot | None) -> list[End]:
-        ends: list[End] = []
+    def _check_statistics(self, collector: Collector, tracker: PolicyTracker) -> None:
+        if "statistics" not in tracker.warned and (wrapper := next(filter(None, collector.each(_fresh_statistics)), None)):
+            tracker.warn_once(
+                "statistics",
+                f"evaluate makes new environments, whose {wrapper} starts without the statistics that training has "
+                "gathered, so the policy sees other values than it was trained on. Give evaluate a make_env that sets "
+                'them, as from sampler.get_attr("obs_rms"), with update_running_mean = False; or normalise in the policy.',
+            )
+
+    def _play(self, collector: Collector, tracker: PolicyTracker) -> list[End]:
+        snapshot, ends = tracker.snapshot(counts=False), list[End]()
+
+        def play_on() -> list[End]:
+            filled = collector.prepare(snapshot)()
+            warn_of_lost_writes(filled.lost_writes, tracker.warned)
+            return list(filled.ends)
+
         while len(ends) < self._episodes:
             if collector.vectors:
-                ends += _one_each(collector, snapshot, min(self._episodes - len(ends), collector.B))
+                ends += _first_of_each(play_on, min(self._episodes - len(ends), collector.B))
                 # Columns that played on while they waited have used up random numbers, as many as the policy made them.
                 collector.reset(self._seeds.fresh(len(ends), 0), True)
             else:
-                ends += collector.prepare(snapshot)().ends
+                ends += play_on()
         return ends
 
 
-def _one_each(collector: Collector, snapshot: Snapshot | None, count: int) -> list[End]:
+def _first_of_each(play_on: Callable[[], list[End]], count: int) -> list[End]:
     """The first episode of each of `count` columns. Those of a vector environment cannot stand still after it."""
     ends: dict[int, End] = {}
     while len(ends) < count:
-        for end in sorted(collector.prepare(snapshot)().ends):
+        for end in sorted(play_on()):
             if end[1] < count:
                 ends.setdefault(end[1], end)
     return list(ends.values())
+
+
+def _fresh_statistics(env: Env, columns: int | range) -> Any:
+    """The name of a wrapper that normalises by running statistics, and has seen nothing yet. One for each column."""
+    layers = layers_of_env(env)
+    if isinstance(env, VectorAdapter):
+        layers += [layer for single in getattr(env.base, "envs", ())[:1] for layer in layers_of_env(single)]
+    fresh = (
+        type(layer).__name__
+        for layer in layers
+        for name in ("obs_rms", "return_rms")
+        if (statistics := getattr(layer, "__dict__", {}).get(name)) is not None and getattr(statistics, "count", 0) < 1
+    )
+    return [next(fresh, None)] * len(columns) if isinstance(columns, range) else next(fresh, None)

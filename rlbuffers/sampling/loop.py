@@ -1,41 +1,36 @@
-"""The one rollout loop, and the flags by which its two halves meet when they are in different processes."""
+"""The one rollout loop, its stop rules, and the flags by which its halves meet when they are in different processes."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from rlbuffers import native
 from rlbuffers.buffers.allocate import allocate
-from rlbuffers.sampling.spec import Lane
+from rlbuffers.envs.source import EnvSource
+from rlbuffers.sampling.spec import EnvSlice
 from rlbuffers.schema import Array
+from rlbuffers.workers.channel import Patience
+from rlbuffers.workers.messages import Stopped
+from rlbuffers.workers.pool import LOOK_AROUND
 
-Phase = Callable[[int], None]
-
-# Seconds of spinning, then of yielding the core, before a waiter sleeps.
-_WITH_SPARE_CORES = (100e-6, 2e-3)
-_WITHOUT_SPARE_CORES = (0.0, 2e-3)
-_LOOK_AROUND = 0.05  # seconds between a sleeper's checks on the other side
+Phase = Callable[[int], None]  # a part of one step, given the step's number
 
 
-class Stopped(Exception):
-    """The sampler is closing, so the rollout was abandoned."""
+def run(steps: Iterable[int], phases: Sequence[Phase], signals: Signals) -> list[float]:
+    """At each of `steps`, for each group: act, then step the environments. `phases` holds those in order.
 
-
-def run(T: int, phases: Sequence[Phase], signals: Signals) -> list[float]:
-    """For each step, for each group: act, then step the environments. `phases` holds those in order.
-
-    The result has the seconds spent in each phase.
+    `steps` is the stop rule: `range(T)`, or `until_episodes_end`. The result has the seconds spent in each phase.
     """
-    stopped, clock = signals.stop[0].data, time.perf_counter
-    numbered, spent, before = list(enumerate(phases)), [0.0] * len(phases), clock()
-    for t in range(T):
+    stopped, clock = signals.stop_word, time.perf_counter
+    spent, before = [0.0] * len(phases), clock()
+    for t in steps:
         if stopped[0]:
             raise Stopped
         try:
-            for place, phase in numbered:
+            for place, phase in enumerate(phases):
                 phase(t)
                 now = clock()
                 spent[place] += now - before
@@ -46,21 +41,32 @@ def run(T: int, phases: Sequence[Phase], signals: Signals) -> list[float]:
     return spent
 
 
-class Signals:
-    """Counters in a cache line each: a stop flag, the steps served to each group, and those ready in each lane."""
+def until_episodes_end(T: int, sources: Sequence[EnvSource]) -> Iterator[int]:
+    """Steps until every source has played its episodes, or until a storage of `T` steps is full."""
+    for t in range(T):
+        if all(source.finished for source in sources):
+            return
+        yield t
 
-    def __init__(self, lanes: Sequence[Lane], shared: bool, spare_cores: bool) -> None:
-        self._lanes = list(lanes)
-        self._patience = _WITH_SPARE_CORES if spare_cores else _WITHOUT_SPARE_CORES
-        flags = allocate(Array(native.FLAG_WIDTH, "int32"), 2 + lanes[-1].group + len(lanes), shared=shared)
-        self.stop, self._ready, self._served = np.split(flags, [1, 1 + len(lanes)])
+
+class Signals:
+    """Counters in a cache line each: a stop flag, the steps served to each group, and those ready in each slice."""
+
+    def __init__(self, slices: Sequence[EnvSlice], shared: bool, spare_core: bool) -> None:
+        self._slices, self._patience = list(slices), Patience.given(spare_core)
+        flags = allocate(Array(native.FLAG_WIDTH, "int32"), 2 + slices[-1].group + len(slices), shared=shared)
+        self.stop, self._ready, self._served = np.split(flags, [1, 1 + len(slices)])
+
+    @property
+    def stop_word(self) -> memoryview:
+        return self.stop[0].data
 
     def served(self, group: int) -> np.ndarray:
         return self._served[group : group + 1]
 
     def ready(self, group: int, worker: int | None = None) -> np.ndarray:
-        """The flags of a group's lanes, or of one worker's lane in it."""
-        rows = [i for i, lane in enumerate(self._lanes) if lane.group == group and worker in (None, lane.worker)]
+        """The flags of a group's slices, or of one worker's slice in it."""
+        rows = [i for i, each in enumerate(self._slices) if each.group == group and worker in (None, each.worker)]
         return self._ready[rows[0] : rows[-1] + 1]
 
     def rewind(self) -> None:
@@ -75,9 +81,9 @@ class Signals:
         wait, (spin, give_way), stop = native.wait, self._patience, self.stop
 
         def phase(t: int) -> None:
-            if wait(flags, t + 1, spin, give_way, _LOOK_AROUND):
+            if wait(flags, t + 1, spin, give_way, LOOK_AROUND):
                 return
-            while not wait(flags, t + 1, 0.0, 0.0, 0.0 if stop[0, 0] else _LOOK_AROUND):
+            while not wait(flags, t + 1, 0.0, 0.0, 0.0 if stop[0, 0] else LOOK_AROUND):
                 if stop[0, 0]:
                     raise Stopped
                 look_around()

@@ -1,179 +1,161 @@
-"""Pickling a policy: whole, for workers, or as an outline from which the caller makes a replica."""
+"""A policy as an outline: a pickle that leaves out its arrays' contents, and whatever every copy has in common."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import pickle
-import random
 import sys
 import types
-import warnings
-from functools import cache
-from operator import attrgetter
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from rlbuffers.core.tree import is_module, is_tensor
-from rlbuffers.sampling.pickling import Pickler
-from rlbuffers.sampling.policy.reach import Reach
-
-_CODE = (type, types.FunctionType, types.ModuleType)
-_BUILT_IN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set})
-_MAKE_ARRAY = np.zeros(1).__reduce_ex__(pickle.HIGHEST_PROTOCOL)[0]
+from rlbuffers.sampling.policy.reach import Binding, CachedFunction, is_array, is_kept_whole
+from rlbuffers.workers.namespaces import is_users, is_users_module
+from rlbuffers.workers.pickling import CallPickler, Made, Reduction, dumps, with_globals
 
 
-class _PolicyPickler(Pickler):
-    def __init__(self, file: io.BytesIO, reach: Reach | None) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._reach = reach
-        self.parts: dict[int, tuple[int, Any]] = {}
+class Outline(NamedTuple):
+    """`data` pickles a value and some bindings, and names the entries of the two lists by their places."""
+
+    data: bytes
+    arrays: list[Any]
+    references: list[Any]  # the user's classes, modules and namespaces; generators; shared buffers
+    functions: list[types.FunctionType]  # the user's, which went by value and without their globals
+    needs_torch: bool
+
+
+def outline_of(value: Any, bindings: Iterable[Binding] = (), by_name: bool = False) -> Outline:
+    """With `by_name`, the functions of importable modules go as pickle sends them, and changes to them are missed."""
+    pickler = _OutlinePickler(file := io.BytesIO(), by_name)
+    owned = [(pickler.reference_to(owner), name, value) for owner, name, value in bindings]
+    pickler.dump((value, owned))
+    arrays, references = ([obj for _, obj in found.values()] for found in (pickler.arrays, pickler.references))
+    return Outline(file.getvalue(), arrays, references, pickler.functions, pickler.needs_torch)
+
+
+def load_outline(
+    data: bytes, array: Callable[[int], Any], reference: Callable[[int], Any], device: str | None
+) -> tuple[Any, list[Binding]]:
+    """The value and the bindings. Every `torch.device` in them becomes `device`, if that is given."""
+    torch = sys.modules.get("torch")
+    stand_ins = {_array: array, _reference: reference, _device: lambda own: _device(device or own)}
+    with torch.inference_mode(False) if torch else contextlib.nullcontext():  # whose tensors do not count writes
+        value, bindings = _OutlineUnpickler(data, stand_ins).load()
+    return value, [Binding(*binding) for binding in bindings]
+
+
+class _OutlinePickler(CallPickler):
+    def __init__(self, file: io.BytesIO, by_name: bool) -> None:
+        super().__init__(file)
+        self._by_name = by_name
+        self.arrays: dict[int, tuple[int, Any]] = {}
+        self.references: dict[int, tuple[int, Any]] = {}
+        self.functions: list[types.FunctionType] = []
+
+    def reference_to(self, obj: Any) -> Made:
+        return Made(_reference, self.references.setdefault(id(obj), (len(self.references), obj))[0])
 
     def reducer_override(self, obj: Any) -> Any:
-        if self._reach and isinstance(obj, _CODE):
-            return self._reach.reduce(obj, super().reducer_override)
-        if is_module(obj) and "parametrizations" in obj._modules:  # weight_norm and its kin refuse plain pickle
-            return object.__new__, (type(obj),), obj.__dict__
+        if isinstance(obj, types.FunctionType):
+            return self._reduce_function(obj)
+        is_users_code = (isinstance(obj, type) and is_users_module(obj.__module__)) or (
+            isinstance(obj, types.ModuleType) and is_users(vars(obj))
+        )
+        if is_users_code or is_kept_whole(obj):
+            return self.reference_to(obj).__reduce__()
+        if is_array(obj):
+            return self._reduce_array(obj)
+        if isinstance(obj, CachedFunction) and is_users_module(obj.__module__):
+            return _cached, (obj.cache_parameters(), obj.__wrapped__)  # type: ignore[attr-defined]
+        if type(obj).__module__.startswith("torch") or is_module(obj):
+            self.needs_torch = True
+            if reduction := _reduce_torch_object(obj):
+                return reduction
         return super().reducer_override(obj)
 
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        reduction = super().reducer_override(function)
+        has_users_globals = is_users(function.__globals__)
+        if reduction is NotImplemented:
+            if self._by_name or not (has_users_globals or is_users_module(function.__module__)):
+                return reduction
+            reduction = self._dynamic_function_reduce(function)
+        if not has_users_globals:  # a library's decorator, say
+            return reduction
+        self.functions.append(function)
+        return with_globals(reduction, self.reference_to(function.__globals__), keep_values=False)
 
-class ToWorkers(_PolicyPickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if obj is np.dtype or obj is _MAKE_ARRAY or isinstance(obj, np.dtype):  # the workers wait while this runs
-            return NotImplemented
-        if _is_plain_tensor(obj):
-            return _tensor, (
-                raw_bytes(obj).cpu().numpy().tobytes(),
-                obj.dtype,
-                tuple(obj.shape),
-                type(obj),
-                obj.requires_grad,
-            )
-        if _is_torch(obj, "device"):
-            return type(obj), ("cpu",)
-        if _is_torch(obj, "jit.ScriptModule"):
-            sys.modules["torch"].jit.save(obj, file := io.BytesIO())
-            return _script_module, (file.getvalue(),)
-        if _is_generator(obj):
-            return _fresh_generator, (type(obj), type(getattr(obj, "bit_generator", None)))
-        return super().reducer_override(obj)
-
-
-class Outliner(_PolicyPickler):
-    """Leaves tensors, classes and generators out of the pickle, and gathers them in `parts`."""
-
-    def persistent_id(self, obj: Any) -> Any:
-        if type(obj) in _BUILT_IN:  # this is called for every entry of a table
-            return None
-        if _is_plain_tensor(obj):
-            summary: Any = (tuple(obj.shape), str(obj.dtype), str(obj.device), type(obj).__name__)
-        elif isinstance(obj, type) or _is_generator(obj):
-            summary = id(obj)
-        elif _is_torch(obj, "device"):
-            summary = str(obj)
-        else:
-            return None
-        return self.parts.setdefault(id(obj), (len(self.parts), obj))[0], summary
+    def _reduce_array(self, array: Any) -> Reduction:
+        place = self.arrays.setdefault(id(array), (len(self.arrays), array))[0]
+        if not is_tensor(array):
+            return _array, (place,)
+        self.needs_torch = True
+        attributes = {name: value for name, value in vars(array).items() if _can_travel(value)}
+        arguments = Made(_array, place), type(array), array.requires_grad
+        return (_tensor, arguments, attributes, None, None, _set_attributes) if attributes else (_tensor, arguments)
 
 
-class Rebuilder(pickle.Unpickler):
-    """Makes a policy from its outline and some parts."""
+class _OutlineUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, stand_ins: dict[Any, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._stand_ins = stand_ins
 
-    def __init__(self, outline: bytes, parts: list[Any], device: Any) -> None:
-        super().__init__(io.BytesIO(outline))
-        self._parts, self._device = parts, device
-
-    def persistent_load(self, key: Any) -> Any:
-        part = self._parts[key[0]]
-        return type(part)(self._device) if self._device is not None and _is_torch(part, "device") else part
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._stand_ins.get(found, found) if module == __name__ else found
 
 
-class Packer:
-    """Pickles one policy again and again, with the user's code that it reaches for as long as that can be pickled."""
-
-    def __init__(self, pickler: type[_PolicyPickler]) -> None:
-        self._pickler = pickler
-        self._reach: Reach | None = Reach()
-
-    def __call__(self, policy: Any) -> tuple[bytes, list[Any]]:
-        """The pickle, and the parts that it leaves out."""
-        try:
-            return self._pack(policy, self._reach)
-        except Exception as error:
-            if self._reach is None:
-                raise
-            packed, self._reach = self._pack(policy, None), None
-            if self._pickler is ToWorkers:
-                warnings.warn(
-                    f"The policy's code reads a global or class attribute that cannot be pickled ({error}). Workers "
-                    "will read their own imports of its modules, and miss the changes that you make to them.",
-                    RuntimeWarning,
-                    stacklevel=5,
-                )
-            return packed
-
-    def _pack(self, policy: Any, reach: Reach | None) -> tuple[bytes, list[Any]]:
-        while True:  # a module may have been pickled before all the names that are read from it were known
-            known = len(reach.names) if reach else 0
-            pickler = self._pickler(file := io.BytesIO(), reach)
-            pickler.dump(policy)
-            if not reach or len(reach.names) == known:
-                return file.getvalue(), [part for _, part in pickler.parts.values()]
-
-
-def _is_torch(obj: Any, name: str) -> bool:
-    return "torch" in sys.modules and isinstance(obj, _torch_type(name))
-
-
-@cache
-def _torch_type(name: str) -> type:
-    return attrgetter(name)(sys.modules["torch"])
-
-
-def _is_plain_tensor(obj: Any) -> bool:
-    if not is_tensor(obj):
-        return False
+def _reduce_torch_object(obj: Any) -> Reduction | None:
     torch = sys.modules["torch"]
-    return type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.layout is torch.strided and not obj.is_quantized
+    if isinstance(obj, torch.device):
+        return _device, (str(obj),)
+    if isinstance(obj, torch.jit.ScriptModule):
+        torch.jit.save(obj, file := io.BytesIO())
+        return _script_module, (file.getvalue(), torch.device("cpu"))
+    if isinstance(obj, torch.nn.parallel.DistributedDataParallel):  # a copy has no part in the process group
+        from rlbuffers.sampling.policy.unwrapped import Unwrapped
+
+        return Unwrapped, (obj.module, obj.training)
+    if is_module(obj) and "parametrizations" in obj._modules:  # weight_norm and its kin refuse plain pickle
+        return object.__new__, (type(obj),), obj.__dict__
+    return None
 
 
-def _is_generator(obj: Any) -> bool:
-    return type(obj) in (np.random.Generator, np.random.RandomState, random.Random) or _is_torch(obj, "Generator")
+def _can_travel(attribute: Any) -> bool:
+    """Libraries hang hooks and handles on parameters, which a copy can do without."""
+    with contextlib.suppress(Exception):
+        return is_tensor(attribute) or bool(dumps(attribute))
+    return False
 
 
-def _fresh_generator(kind: Any, bits: Any) -> Any:
-    """A copy of the caller's generator would repeat the same numbers in every worker and every rollout."""
-    seed = random.getrandbits(32)
-    if kind is np.random.Generator:
-        return kind(bits(seed))
-    return kind().manual_seed(seed) if hasattr(kind, "manual_seed") else kind(seed)
+def _array(place: int) -> Any:
+    raise NotImplementedError("load_outline stands in for this")
 
 
-def raw_bytes(tensor: Any) -> Any:
-    """A tensor's bytes, in which NaN equals itself."""
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
-    return flat.as_strided(flat.shape, (1,)).view(sys.modules["torch"].uint8)  # a lone element has any stride
+def _reference(place: int) -> Any:
+    raise NotImplementedError("load_outline stands in for this")
 
 
-def clone(tensor: Any, device: Any) -> Any:
-    with sys.modules["torch"].inference_mode(False):  # such a tensor could not be updated outside that mode
-        copy = tensor.detach().to(device or tensor.device, copy=True)
-        return _as_kind(copy, type(tensor), tensor.requires_grad)
-
-
-def _tensor(data: bytes, dtype: Any, shape: tuple[int, ...], kind: type, requires_grad: bool) -> Any:
+def _device(name: str) -> Any:
     import torch
 
-    tensor = torch.empty(shape, dtype=dtype)  # aligned as the caller's is, which a product's last bits depend on
-    tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8)
-    return _as_kind(tensor, kind, requires_grad)
+    return torch.device(name)
 
 
-def _as_kind(tensor: Any, kind: type, requires_grad: bool) -> Any:
-    return tensor if kind is type(tensor) else kind(tensor, requires_grad)
+def _tensor(data: Any, kind: type, requires_grad: bool) -> Any:
+    return data if kind is type(data) else kind(data, requires_grad)
 
 
-def _script_module(data: bytes) -> Any:
-    import torch
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
-    return torch.jit.load(io.BytesIO(data), map_location="cpu")
+
+def _cached(parameters: dict[str, Any], function: Callable[..., Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _script_module(data: bytes, device: Any) -> Any:
+    return sys.modules["torch"].jit.load(io.BytesIO(data), map_location=device)

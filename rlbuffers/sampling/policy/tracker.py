@@ -1,0 +1,304 @@
+"""The policy as it is when a rollout starts: noticing that it has changed, and copying it to where it runs."""
+
+from __future__ import annotations
+
+import pickle
+import types
+import uuid
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
+
+from rlbuffers.buffers.tensors import device_of
+from rlbuffers.core.errors import ConfigError, warn
+from rlbuffers.core.text import format_bytes
+from rlbuffers.core.tree import is_module, is_tensor
+from rlbuffers.sampling.policy.arrays import ArraySpec, ArrayStore
+from rlbuffers.sampling.policy.module_globals import Change, as_they_are, is_plain
+from rlbuffers.sampling.policy.pickling import Outline, outline_of
+from rlbuffers.sampling.policy.reach import Binding, Key, Reach, is_generator
+from rlbuffers.sampling.policy.replica import (
+    Description,
+    Policy,
+    PolicyCopy,
+    Writes,
+    pickled_reference,
+    replica_in_caller,
+)
+from rlbuffers.workers.pickling import SharedTensor, is_importable
+
+Sync = bool | Literal["live"]
+
+_COSTLY_BYTES = 4 << 20  # to copy at every rollout
+
+
+class Placement(NamedTuple):
+    """Where a sampler's policy runs. In the caller, a module runs on `device`."""
+
+    place: Literal["caller", "workers", "cluster"]
+    device: str = "cpu"
+
+
+class LocalPolicy(NamedTuple):
+    """A policy that runs in the caller for one rollout: the user's own object, or a replica."""
+
+    policy: Policy
+    identity: Any = None  # equal for two that run the same code on the same tensors, so that a CUDA graph serves both
+
+
+Snapshot = LocalPolicy | PolicyCopy | None  # None acts at random
+
+
+class PolicyTracker:
+    """Follows one policy. `version` counts the changes between the rollouts that have `used` it.
+
+    `warned` has what the sampler has warned of already, and `initial_globals` the plain values that the policy names.
+    """
+
+    def __init__(self, policy: Policy | None, sync: Sync, placement: Placement, version: int, warned: set[str]) -> None:
+        self.policy, self.sync, self.version, self.used = policy, sync, version, False
+        self.initial_globals: dict[Key, Change] = {}
+        self.needs_torch = False
+        self._placement, self._warned, self._remote = placement, warned, placement.place != "caller"
+        self._device = placement.device if is_module(policy) and not self._remote else None
+        self._store = ArrayStore(placement.place == "workers", "cpu" if self._remote else self._device)
+        self._reach: Reach | None = None
+        self._outline: Outline | None = None
+        self._failure: Exception | None = None  # of pickling, which a policy in the caller can do without
+        self._left_behind: set[Key] = set()  # globals that cannot be pickled
+        self._by_name = False
+        self._pickled_references: dict[int, tuple[Any, bytes]] = {}
+        self._live_tensors: dict[int, SharedTensor] = {}
+        self._token, self._seen_modules = uuid.uuid4().hex, set[int]()
+        self._snapshots: dict[bool, Snapshot] = {}  # by whether it is a replica
+        self._replica_writes: Writes | None = None
+        if policy is not None and (sync != "live" or self._remote):
+            self._look()
+        self._find_home()
+        if sync == "live" and placement.device != "cpu" and self._is_elsewhere:
+            raise ConfigError(
+                f'sync="live" runs the policy itself, but it is on {self.home} and device is {placement.device}. '
+                "Move it there first."
+            )
+
+    def refresh(self) -> None:
+        """Look at the policy again, while no rollout is under way."""
+        if self.sync is False or self.policy is None:
+            return
+        if self.sync == "live" or self._look():
+            self.version += self.used
+            self.used = False
+
+    def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
+        """What is to act. `frozen` keeps later changes to the policy out. A `trial` leaves it untouched, if it can."""
+        self.used |= not trial
+        if self.policy is None:
+            return None
+        if self._remote:
+            return self._snapshots.get(True) or self._snapshots.setdefault(True, self._for_workers())
+        if self._failure and (frozen or self._is_elsewhere):
+            reason = f"it must run on {self._device}" if self._is_elsewhere else "stream() runs a copy of it"
+            raise _unpicklable(self._failure, reason) from self._failure
+        copied = self._outline is not None and (frozen or trial or self._is_elsewhere or self.sync is False)
+        if trial and copied:
+            return self._in_caller(copied=True, watched=False)
+        if copied not in self._snapshots:
+            self._snapshots[copied] = self._in_caller(copied, watched=self.sync is True)
+        return self._snapshots[copied]
+
+    def _in_caller(self, copied: bool, watched: bool) -> LocalPolicy:
+        policy = self.policy
+        assert policy is not None
+        if copied:
+            assert self._outline is not None
+            policy = replica_in_caller(self._outline, self._store, self._device)
+            self._replica_writes = Writes(policy) if watched else self._replica_writes
+        return LocalPolicy(policy, self._identity(copied))
+
+    def _identity(self, copied: bool) -> Any:
+        if self._outline is None:
+            return self._token if self.sync == "live" else None
+        store = self._store
+        on_gpu = store.on_device if copied else {i: each for i, each in enumerate(store.originals) if getattr(each, "is_cuda", False)}
+        # A CUDA graph keeps whatever was read on the host when it was captured.
+        host_stamps = [stamp for i, stamp in enumerate(store.stamps.tolist()) if i not in on_gpu]
+        return self._token, [each.data_ptr() for each in on_gpu.values()], host_stamps
+
+    def _for_workers(self) -> PolicyCopy:
+        memory = self._store.memory.copy() if self._store.arena is None else self._store.arena
+        return PolicyCopy(self._token, memory, self.sync is True, self._live_tensors)
+
+    def _look(self) -> bool:
+        """Whether the policy has changed."""
+        self._check_replica()
+        reach, store = self._reach, self._store
+        changed = False
+        if reach is None or reach.opaque or reach.has_changed() or reach.has_new_variables() or store.has_other_forms():
+            changed = self._outline_again()
+            self._find_home()
+        if self._failure is None and store.update():
+            changed = True
+            if self._placement.place == "cluster":  # an earlier rollout's copy may still be wanted
+                self._snapshots.clear()
+            elif self._placement.device != "cpu":
+                self._renew_identities()
+        return changed
+
+    def _renew_identities(self) -> None:
+        for copied, snapshot in self._snapshots.items():
+            assert isinstance(snapshot, LocalPolicy)
+            self._snapshots[copied] = snapshot._replace(identity=self._identity(copied))
+
+    def _find_home(self) -> None:
+        self.home = (device_of(self.policy) or "cpu") if is_module(self.policy) else None
+        has_tensors = self._device is not None and device_of(self.policy) is not None
+        self._is_elsewhere = has_tensors and str(self.home) != self._device
+
+    def _check_replica(self) -> None:
+        """A replica in the caller is like a worker's: its own writes are undone."""
+        if (writes := self._replica_writes) is not None:
+            paths = [writes.reach.path_of(tensor) for tensor in writes.to_tensors()]
+            if (changed := writes.reach.has_changed()) or writes.reach.opaque:
+                paths += writes.to_objects() if changed else ()
+                self._replica_writes = None
+                self._snapshots.pop(True, None)
+            warn_of_lost_writes(paths, self._warned)
+
+    def _outline_again(self) -> bool:
+        """Whether the outline differs from the last. If the policy cannot be pickled, that cannot be known."""
+        before = self._outline
+        try:
+            reach, outline = self._pickle()
+            self._warn_if_costly(reach, outline)
+            arrays = self._share_tensors(outline.arrays) if self.sync == "live" else outline.arrays
+            specs = self._store.plan(arrays)
+            differs = before is None or specs != self._store.specs or not _alike(before, outline)
+            description = self._describe(outline, specs) if self._remote else b""
+        except Exception as error:
+            if isinstance(error, ConfigError | Warning):
+                raise
+            if self._remote:
+                raise _unpicklable(error, "CpuSampler sends it to its workers") from error
+            self._reach, self._outline, self._failure, self._replica_writes = None, None, error, None
+            self._snapshots.clear()
+            return True
+        self._reach, self._outline, self._failure = reach, outline, None
+        self.needs_torch = outline.needs_torch or reach.uses_torch
+        if self._store.assign(arrays, specs, description) or differs:
+            self._token, self._replica_writes = uuid.uuid4().hex, None
+            self._snapshots.clear()
+        elif not self._remote:
+            self._renew_identities()
+        self._note_plain_globals(reach)
+        return differs
+
+    def _pickle(self) -> tuple[Reach, Outline]:
+        try:
+            return self._reach_and_outline()
+        except Exception as error:
+            # A worker can import the globals of a module, and can take its functions by name.
+            bindings = Reach([self.policy], self._left_behind).bindings.values()
+            stuck = {each.key for each in bindings if is_importable(each.key[0]) and not _can_pickle(each)}
+            earlier = self._left_behind, self._by_name
+            self._left_behind, self._by_name = self._left_behind | stuck, self._by_name or not _can_pickle(self.policy)
+            try:
+                result = self._reach_and_outline()
+            except Exception:
+                self._left_behind, self._by_name = earlier
+                raise
+            if self._remote and "left behind" not in self._warned:
+                self._warned.add("left behind")
+                names = ", ".join(sorted(".".join(filter(None, key)) for key in stuck)) or "something"
+                warn(
+                    f"The policy's code reads {names}, which cannot be pickled ({error}). Workers will read their own "
+                    "imports of that, and miss the changes that you make to it."
+                )
+            return result
+
+    def _reach_and_outline(self) -> tuple[Reach, Outline]:
+        reach = Reach([self.policy], self._left_behind)
+        while True:  # only pickling shows the code that an opaque object holds
+            outline = outline_of(self.policy, reach.bindings.values(), self._by_name)
+            code = [*outline.functions, *(each for each in outline.references if isinstance(each, type | types.ModuleType))]
+            if not (unseen := [each for each in code if id(each) not in reach.parents]):
+                return reach, outline
+            reach.extend(unseen)
+
+    def _describe(self, outline: Outline, specs: list[ArraySpec]) -> bytes:
+        known = self._pickled_references
+        self._pickled_references = known = {
+            id(each): known.get(id(each)) or (each, pickled_reference(each)) for each in outline.references
+        }
+        generators = [place for place, each in enumerate(outline.references) if is_generator(each)]
+        return pickle.dumps(Description(outline.data, specs, [data for _, data in known.values()], generators))
+
+    def _share_tensors(self, arrays: list[Any]) -> list[Any]:
+        """For `sync="live"`. The result has nothing in place of each tensor, for the store."""
+        if device := next((each.device for each in arrays if is_tensor(each) and not each.is_cpu), None):
+            raise ConfigError(
+                f'sync="live" shares the policy\'s memory with the workers, but it has tensors on {device}. '
+                "Use a GpuSampler, or sync=True."
+            )
+        self._live_tensors = {i: SharedTensor(each.detach().share_memory_()) for i, each in enumerate(arrays) if is_tensor(each)}
+        return [each.new_empty(0) if is_tensor(each) else each for each in arrays]
+
+    def _note_plain_globals(self, reach: Reach) -> None:
+        """The caller may have changed them before the sampler was made, and the environments may read them too."""
+        new = {
+            binding.key: Change(0, pickle.dumps(binding.value))
+            for binding in reach.bindings.values()
+            if binding.key not in self.initial_globals and is_plain(binding.value)
+        }
+        for variables in reach.named_modules:
+            if id(variables) not in self._seen_modules:
+                self._seen_modules.add(id(variables))
+                new |= as_they_are(variables)
+        if new:
+            self.initial_globals = new | self.initial_globals
+
+    def _warn_if_costly(self, reach: Reach, outline: Outline) -> None:
+        if not reach.opaque or self._outline is None or "costly" in self._warned:
+            return
+        lasting = set(map(id, self._outline.arrays))
+        size = len(outline.data) + sum(array.nbytes for array in outline.arrays if id(array) not in lasting)
+        if size > _COSTLY_BYTES:
+            self._warned.add("costly")
+            culprit = max(reach.opaque, key=_pickled_size)
+            warn(
+                f"The policy reads {reach.path_of(culprit)}, a {type(culprit).__name__}, which is copied at every "
+                f"rollout to see whether it has changed: {format_bytes(size)} in all. Have the policy read only what "
+                "it needs of that, from a variable that your loop sets, such as size = len(replay)."
+            )
+
+
+def warn_of_lost_writes(paths: Collection[str], warned: set[str]) -> None:
+    if new := sorted(set(paths) - warned):
+        warned.update(new)
+        warn(
+            f"The policy changed {', '.join(new[:8])}{' and more' * (len(new) > 8)} while it acted, but that was a "
+            "copy of it. Each rollout starts from your own policy, so those changes are lost. Update such values in "
+            "the learner, from the rollout, and keep memory between steps in rb.Decision's state. For a layer such as "
+            "BatchNorm, call eval() before collecting."
+        )
+
+
+def _alike(one: Outline, other: Outline) -> bool:
+    def marks(outline: Outline) -> list[Any]:
+        return [type(each) if is_generator(each) else id(each) for each in outline.references]
+
+    return one.data == other.data and marks(one) == marks(other)
+
+
+def _can_pickle(value: Any) -> bool:
+    return _pickled_size(value.value if isinstance(value, Binding) else value) >= 0
+
+
+def _pickled_size(value: Any) -> int:
+    try:
+        outline = outline_of(value)
+    except Exception:
+        return -1
+    return len(outline.data) + sum(array.nbytes for array in outline.arrays)
+
+
+def _unpicklable(error: Exception, reason: str) -> ConfigError:
+    return ConfigError(f"The policy cannot be pickled, but {reason}: {error}. Keep that object out of the policy.")

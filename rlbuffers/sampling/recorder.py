@@ -1,0 +1,270 @@
+"""Writing what the environments return into a rollout's storage, and keeping count of their episodes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.buffers.rollout import End
+from rlbuffers.buffers.step import KEY_STRIDE
+from rlbuffers.buffers.storage import Storage, step_at
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import leaves, merge_axes
+from rlbuffers.envs.results import REWARD, STORED_REWARD, checked_flag, checked_reward
+from rlbuffers.envs.source import EnvSource
+from rlbuffers.sampling import actions
+from rlbuffers.sampling.policy.actor import batch_writer
+from rlbuffers.schema import Array, as_field
+from rlbuffers.schema.field import Site
+
+_FLAG, _FLOAT32 = Array((), "bool"), np.dtype(np.float32)
+
+
+class Episodes:
+    """The running episodes of one source's columns. Kernels hold these arrays, so they change only in place."""
+
+    def __init__(self, count: int) -> None:
+        self.totals = np.zeros(count)
+        self.starts = np.zeros(count, np.int64)  # the step of the current rollout at which each episode began
+        self.resetting = np.zeros(count, bool)  # where columns lag, whether the next step is only a reset
+        self.ends: list[Any] = []  # of this rollout, each in the form of `End`
+        self.at_limit: list[Any] = []  # those of `report_every_episode`, which have no final observation
+
+    def resume(self, i: int, length: int, total_reward: float) -> None:
+        """Column `i` is that far into its episode."""
+        self.starts[i], self.totals[i], self.resetting[i] = -length, total_reward, False
+
+    def finish_rollout(self, T: int) -> list[End]:
+        """The episodes that ended in the rollout just made."""
+        ends = self.ends + self.at_limit
+        self.ends.clear()
+        self.at_limit.clear()
+        self.starts -= T
+        return ends
+
+
+class StorageRecorder:
+    """The `BatchRecorder` for one source's columns of one storage. Each writer is compiled when it is first used."""
+
+    def __init__(
+        self, storage: Storage, source: EnvSource, episodes: Episodes, clip_actions: bool, crops: Counter[str]
+    ) -> None:
+        self.schema, self._storage, self._source, self._episodes = storage.schema, storage, source, episodes
+        self._clip_actions, self._crops, self._count = clip_actions, crops, len(source.columns)
+        self.first_row, self.rows_per_step, self.observation_lead = source.columns.start, storage.B, storage.B
+        self._columns = slice(source.columns.start, source.columns.stop)
+        self._own = storage.rows[:, self._columns]
+        self._rewards = np.zeros(self._count)  # of the current step, as the episodes' totals need them
+        self._finals_written = 0  # in the current step
+        self._ended: Sequence[int] = ()
+
+    # Actions.
+
+    def action_reader(self, spaces: Sequence[Any]) -> actions.ActionReader:
+        field, stored = as_field(self.schema["action"]), self._storage.rows.action
+        return actions.for_single_envs(spaces, field, stored, self._source.columns, self._clip_actions)
+
+    def batch_action_reader(self, space: Any) -> actions.ActionReader:
+        return actions.for_vector_env(space, as_field(self.schema["action"]), self._own.action, self._clip_actions)
+
+    # One environment's results.
+
+    @cached_property
+    def write_observation(self) -> native.Writer:
+        return self._row_writer("observation", merge_axes(self._storage.rows.observation))
+
+    @cached_property
+    def write_reward(self) -> native.Writer:
+        return native.array_writer(self._rewards, lambda reward: np.array(checked_reward(reward)))
+
+    @cached_property
+    def write_info(self) -> native.Writer | None:
+        infos = self._storage.rows.env_info
+        return self._row_writer("env_info", merge_axes(infos)) if leaves(infos) else None
+
+    def write_last_info(self, row: int, info: Any) -> None:
+        if self.write_info is not None:
+            self.write_info(row, info)
+
+    def write_end(self, row: int, observation: Any, terminated: Any, truncated: Any) -> None:
+        self._write_final(self._next_final_row + self._finals_written, observation)
+        self._finals_written += 1
+        if type(terminated) is not bool or terminated:
+            self._write_flags[0](row, terminated or False)
+        if type(truncated) is not bool or truncated:
+            self._write_flags[1](row, truncated or False)
+
+    def write_reset_info(self, row: int, info: Any) -> None:
+        """A rollout does not keep it."""
+
+    @property
+    def _next_final_row(self) -> int:
+        """Each source has room for its columns to end at every step, and fills it from the front."""
+        return self.first_row * self._storage.T + len(self._episodes.ends)
+
+    @cached_property
+    def _write_final(self) -> native.Writer:
+        return self._row_writer("observation", self._storage.finals["observation"])
+
+    @cached_property
+    def _write_flags(self) -> list[native.Writer]:
+        rows = self._storage.rows
+        return [native.array_writer(rows[name].reshape(-1), partial(checked_flag, name)) for name in ("terminated", "truncated")]
+
+    def _row_writer(self, name: str, node: Any) -> native.Writer:
+        return as_field(self.schema[name]).writer(node, self._site(name))
+
+    def _site(self, name: str) -> Site:
+        return Site(name, self._crops, lenient=name == "env_info")
+
+    # A vector environment's results.
+
+    @cached_property
+    def write_observations(self) -> native.Writer:
+        return batch_writer(as_field(self.schema["observation"]), self._own.observation, self._count, self._site("observation"))
+
+    @cached_property
+    def write_infos(self) -> native.Writer:
+        return batch_writer(as_field(self.schema["env_info"]), self._own.env_info, self._count, self._site("env_info"))
+
+    @cached_property
+    def write_outcomes(self) -> Callable[[int, Any, Any, Any], None]:
+        count, own_rewards, shape = self._count, self._rewards, self._rewards.shape
+        write_rewards = native.array_writer(own_rewards[None], partial(_fit_rewards, count))
+        write_terminated = batch_writer(_FLAG, self._own.terminated, count, Site("terminated"))
+        write_truncated = batch_writer(_FLAG, self._own.truncated, count, Site("truncated"))
+
+        def write(t: int, rewards: Any, terminated: Any, truncated: Any) -> None:
+            try:
+                if type(rewards) is np.ndarray and rewards.dtype is _FLOAT32 and rewards.shape == shape:
+                    own_rewards[...] = rewards  # the usual form, which a writer would widen only through its callback
+                else:
+                    write_rewards(0, rewards)
+                write_terminated(t, terminated)
+                write_truncated(t, truncated)
+            except SchemaError as error:
+                _explain_outcome(error, {"reward": rewards, "terminated": terminated}.get(error.path, truncated), count)
+                raise
+
+        return write
+
+    def ended(self, t: int) -> np.ndarray:
+        return np.logical_or(self._own.terminated[t], self._own.truncated[t])
+
+    def truncate(self, t: int, cut: Sequence[int]) -> None:
+        self._own.truncated[t, list(cut)] = True
+
+    def replace_final_observation(self, i: int, observation: Any) -> None:
+        self._write_final(self._next_final_row - len(self._ended) + self._ended.index(i), observation)
+
+    def report_every_episode(self, t: int, length: int) -> None:
+        totals = (self._episodes.totals + self._rewards).tolist()
+        self._episodes.at_limit += [(t, b, 0, length, total, True) for b, total in zip(self._source.columns, totals, strict=True)]
+
+    # The end of a step, and the start of an episode or a rollout.
+
+    @cached_property
+    def finish_step(self) -> Callable[[int, Sequence[int]], Sequence[int] | None]:
+        storage, start, count, ends = self._storage, self.first_row, self._count, self._episodes.ends
+        rows, carry, B = storage.rows, storage.carry, storage.B
+        stored, keys = rows.reward.reshape(-1), carry.key[self._columns]
+        add_rewards = native.step_tally(self._rewards, self._episodes.totals, stored, keys, int(KEY_STRIDE))
+        previous = leaves([carry.prev_action, carry.prev_reward])
+        copy_previous = native.row_copier(previous, leaves(merge_axes([rows.action, rows.reward])))
+        finish_episodes = self._compile_episode_ends()
+
+        def finish_step(t: int, cut: Sequence[int]) -> Sequence[int] | None:
+            if (too_large := add_rewards(row := t * B + start)) >= 0:
+                self._refuse_reward(too_large)
+            copy_previous(start, row, count)
+            if ended := finish_episodes(t):
+                self._ended, self._finals_written = ended, 0
+                for i in cut:  # such an episode is not listed
+                    place = ended.index(i) - len(ended)
+                    ends[place] = (*ends[place][:-1], False)
+            return ended
+
+        return finish_step
+
+    def _compile_episode_ends(self) -> Callable[[int], list[int] | None]:
+        storage, source, episodes = self._storage, self._source, self._episodes
+        # At an end, these go from the next row to the finals. Where columns lag, the backlog takes them from the rows.
+        kept = () if source.lags else ("observation", "state") if source.finals_in_next_row else ("state",)
+        rows, finals = storage.rows, leaves([storage.finals[name] for name in kept])
+        keep_final = native.row_copier(finals, leaves([merge_axes(rows[name]) for name in kept])) if finals else None
+        return native.episode_turnover(  # type: ignore[no-any-return]
+            (rows.terminated, rows.truncated, rows.first),
+            self.first_row,
+            (episodes.totals, episodes.starts, episodes.ends),
+            (keep_final, self._clear_previous, self._clear_state if leaves(rows.state) else None),
+            (episodes.resetting if source.lags else None, storage.carry.key[self._columns], int(KEY_STRIDE)),
+        )
+
+    @cached_property
+    def _clear_previous(self) -> native.Copier:
+        """From an empty row, over a column's previous action and reward."""
+        carry, empty = self._storage.carry, [self._storage.blanks["action"], np.zeros(1, np.float32)]
+        return native.row_copier(leaves([carry.prev_action, carry.prev_reward]), leaves(empty))
+
+    @cached_property
+    def _clear_state(self) -> native.Copier:
+        return native.row_copier(leaves(merge_axes(self._storage.rows.state)), leaves(self._storage.blanks["state"]))
+
+    def _refuse_reward(self, i: int) -> None:
+        try:
+            STORED_REWARD.fit(self._rewards[i], Site("reward"))
+        except SchemaError as error:
+            error.row, error.env = i, self._source.columns[i]
+            raise
+
+    def start_episode(self, column: int) -> None:
+        """After a reset into a storage of no steps: the policy's inputs, but for the observation and the random key."""
+        self._clear_previous(column, 0, 1)
+        self._clear_state(column, 0, 1)
+        self._storage.rows.first[0, column] = True
+        self._episodes.resume(column - self.first_row, 0, 0.0)
+
+    def compile_start(self, previous: Storage) -> Callable[[], None]:
+        """The start of a rollout, from where the one in `previous` ended."""
+        storage, start, count = self._storage, self.first_row, self._count
+        opening = leaves([step_at(storage.inputs(), 0), storage.opening])
+        copy = native.row_copier(opening, leaves([previous.following, previous.carry]))
+        terminated, truncated = self._own.terminated, self._own.truncated
+
+        def start_rollout() -> None:
+            copy(start, start, count)
+            terminated.fill(False)
+            truncated.fill(False)
+
+        return start_rollout
+
+
+def _explain_outcome(error: SchemaError, value: Any, count: int) -> None:
+    """Reword an error about rewards or flags, since the usual words are for fields that users declare."""
+    is_reward = error.path == "reward"
+    try:
+        shape = tuple(np.shape(value))
+    except ValueError:  # the rows differ in length
+        shape = None
+    if shape != (count,):
+        came = f"the shape {shape}" if shape else describe(value)
+        error.problem, error.row = f"got {came} from a vector environment of {count}", None
+    if error.row is None:
+        error.fix = f"Return an array of shape ({count},), with one {'number' if is_reward else 'bool'} for each."
+        if shape and shape[0] == count and math.prod(shape) > count:
+            how = "a weighted sum" if is_reward else "any(axis=1)"
+            error.fix += f" Combine an environment's values in a wrapper, as by {how}; the parts can go in the info."
+
+
+def _fit_rewards(count: int, rewards: Any) -> np.ndarray:
+    if type(rewards) is np.ndarray and rewards.shape == (count,) and rewards.dtype.char in "fi":
+        return rewards.astype(np.float64)
+    REWARD.assign(fitted := np.empty(count), count, rewards, Site("reward"))
+    return fitted

@@ -1,1 +1,0 @@
-"""Worker processes: starting, commanding, watching, replacing and ending them."""
