@@ -15,8 +15,8 @@ PROGRAM = """
 import os, sys, rlbuffers as rb
 from faults import rounds
 from faults.__main__ import main
-from rlbuffers.sampling.workers import process
-from rlbuffers.sampling import seeds
+from rlbuffers.workers import process
+from rlbuffers.envs import seeds
 exec(sys.argv[1])
 sys.exit(main(sys.argv[2:]))
 """

@@ -10,6 +10,8 @@ ROWS = [
     ["native"],
     ["schema"],
     ["buffers"],
+    ["workers"],
+    ["envs"],
     ["sampling", "replay", "learning", "runs"],
     ["datasets", "interop", "cluster"],
     ["recipes"],

@@ -15,12 +15,13 @@ import gymnasium
 
 from rlbuffers.cli.config import Config
 from rlbuffers.core.errors import ConfigError, MissingExtraError, SchemaError
-from rlbuffers.sampling.agents.roster import Roster, is_multi_agent
-from rlbuffers.sampling.agents.schema import has_agents
-from rlbuffers.sampling.schemas import complete_schema
-from rlbuffers.sampling.seeds import Seeds
-from rlbuffers.sampling.vector.infos import info_row
-from rlbuffers.sampling.vector.source import Traits, VectorSource, is_vector
+from rlbuffers.envs.agents.parallel import ParallelEnvAdapter
+from rlbuffers.envs.agents.schema import has_agents
+from rlbuffers.envs.opening import adapted
+from rlbuffers.envs.schemas import complete_schema
+from rlbuffers.envs.seeds import Seeds
+from rlbuffers.envs.vector.infos import info_row
+from rlbuffers.envs.vector.vendors import VectorAdapter, VectorTraits
 from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.spaces import MAXIMA
 
@@ -32,7 +33,7 @@ class Task:
     schema: dict[str, Schema]
     observation_space: Any  # None where `observe` stores something else
     action_space: Any  # of one column; both spaces are None where there are agents
-    vector: Traits | None  # where `make_env` gives a vector environment
+    vector: VectorTraits | None  # where `make_env` gives a vector environment
 
     @property
     def width(self) -> int:
@@ -82,8 +83,8 @@ def load_task(config: Config) -> Task:
             missing = [key for key in MAXIMA if key in error.problem] or [error.path.partition(".")[0]]
             raise ConfigError(f"{error.path}: {error.problem}. Set schema.{missing[0]}.") from None
         observation_space = None if observe else getattr(env, "observation_space", None)
-        action_space = None if isinstance(env, Roster) else getattr(env, "action_space", None)
-        vector = env.traits if isinstance(env, VectorSource) else None
+        action_space = None if isinstance(env, ParallelEnvAdapter) else getattr(env, "action_space", None)
+        vector = env.traits if isinstance(env, VectorAdapter) else None
         return Task(partial(factory, **kwargs), observe, schema, observation_space, action_space, vector)
 
 
@@ -99,11 +100,11 @@ def _adapted(env: Any, config: Config) -> Any:
     """The environment as a sampler holds it."""
     name, B = config.env.id, config.batch.B
     try:
-        if not is_vector(env):
-            return Roster(env) if is_multi_agent(env) else env
-        source = VectorSource(env)
+        source = adapted(env)
     except ConfigError as error:
         raise ConfigError(f"env.id: {str(error).replace('make_env', repr(name))}") from None
+    if not isinstance(source, VectorAdapter):
+        return source
     if B % source.width:
         raise ConfigError(
             f"env.id: {name!r} gives a vector environment of {source.width}, but batch.B is {B}. "
@@ -119,17 +120,17 @@ def _adapted(env: Any, config: Config) -> Any:
 
 def _schema(env: Any, config: Config, observe: Callable[[Any, Any], Any] | None) -> dict[str, Schema]:
     given, maxima, seed = config.schema.declared(), config.schema.maxima(), config.sampler.seed
-    if isinstance(env, Roster):
-        return env.describe(given, maxima, observe, seed)
+    if isinstance(env, ParallelEnvAdapter):
+        return env.complete_schema(given, maxima, observe, seed)
     first = None if observe is None else lambda: observe(*_first(env, seed))
     return complete_schema(given, maxima, env, first)
 
 
 def _first(env: Any, seed: int) -> Any:
     """One column's observation and info after a reset."""
-    if not isinstance(env, VectorSource):
+    if not isinstance(env, VectorAdapter):
         return env.reset(seed=seed)
-    observations, infos = env.reset(Seeds(seed), range(env.width))
+    observations, infos = env.reset([Seeds(seed).environment(column) for column in range(env.width)])
     return env.pick(observations, 0), info_row(infos, 0)
 
 

@@ -70,7 +70,11 @@ class EnvMaker:
                         on_failure.callback(close_env, env)
                         if (env.width if isinstance(env, VectorAdapter) else 0) != width:
                             raise mixed_kinds()
-                parts = [([env], columns[i * width : (i + 1) * width]) for i, env in enumerate(envs)] if width else [(envs, columns)]
+                parts = (
+                    [([env], columns[i * width : (i + 1) * width]) for i, env in enumerate(envs)]
+                    if width
+                    else [(envs, columns)]
+                )
                 sources.append([source_for(*part, observe, self._status) for part in parts])
             on_failure.pop_all()
         self.close()
@@ -79,7 +83,9 @@ class EnvMaker:
     def _claim(self, place: int) -> Env:
         """Once the columns are laid out in vector environments, the one that was made first may have another place."""
         for made_for, env in self._unclaimed.items():
-            if made_for == place or (isinstance(env, VectorAdapter) and self._factories[made_for] is self._factories[place]):
+            if made_for == place or (
+                isinstance(env, VectorAdapter) and self._factories[made_for] is self._factories[place]
+            ):
                 return self._unclaimed.pop(made_for)
         return self._adapted(place)
 

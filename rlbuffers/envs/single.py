@@ -25,7 +25,12 @@ class SingleEnvs(EnvSource):
     """
 
     def __init__(
-        self, envs: list[Env], columns: range, observe: Observe | None, status: WorkerStatus, autoreset: str = "SAME_STEP"
+        self,
+        envs: list[Env],
+        columns: range,
+        observe: Observe | None,
+        status: WorkerStatus,
+        autoreset: str = "SAME_STEP",
     ) -> None:
         self.envs, self.columns, self.staggers = envs, columns, [0] * len(envs)
         self.observations: list[Any] = [None] * len(envs)  # the latest of each, as it was stored
@@ -42,7 +47,11 @@ class SingleEnvs(EnvSource):
 
     def compile_step(self, recorder: Recorder) -> Step:
         read_actions = recorder.action_reader([getattr(env, "action_space", None) for env in self.envs])
-        write_observation, write_reward, write_info = recorder.write_observation, recorder.write_reward, recorder.write_info
+        write_observation, write_reward, write_info = (
+            recorder.write_observation,
+            recorder.write_reward,
+            recorder.write_info,
+        )
         first_row, rows_per_step, lead = recorder.first_row, recorder.rows_per_step, recorder.observation_lead
         places, observe, observations, cut = range(len(self.envs)), self._observe, self.observations, self._cut
         steps, end_episode = self._steps, self._compile_episode_end(recorder)
@@ -147,7 +156,9 @@ class SingleEnvs(EnvSource):
     def _look_up_steps(self) -> None:
         self._steps[:] = map(self._step_of, range(len(self.envs)))
 
-    def complete_schema(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]) -> dict[str, Schema]:
+    def complete_schema(
+        self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]
+    ) -> dict[str, Schema]:
         def first_observation() -> Any:
             with self._inside(Activity.RESET, 0):
                 self._early_reset = [self._reset_one(0, {"seed": seeds[0]})]

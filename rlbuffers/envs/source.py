@@ -112,7 +112,9 @@ class EnvSource:
     finished = False
     """Whether every environment has played the episodes of `limit_episodes`, and stands still."""
 
-    def complete_schema(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]) -> dict[str, Schema]:
+    def complete_schema(
+        self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]
+    ) -> dict[str, Schema]:
         """What the user did not declare. If that takes a reset, with these `seeds`, it stands for the next `reset`."""
         raise NotImplementedError
 

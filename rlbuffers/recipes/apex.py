@@ -18,15 +18,15 @@ from rlbuffers.cluster.serving import serve
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, WorkerError
 from rlbuffers.core.tree import tree_map
+from rlbuffers.envs.factories import MakeEnv
 from rlbuffers.recipes.dqn import double_q_step, new_replay
 from rlbuffers.recipes.learner import Learner
 from rlbuffers.recipes.mlp import QAgent
 from rlbuffers.recipes.settings import DqnSettings
 from rlbuffers.replay.replay import Replay
-from rlbuffers.sampling.envs.factories import MakeEnv
-from rlbuffers.sampling.pickling import dumps
 from rlbuffers.sampling.samplers import SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.workers.pickling import dumps
 
 _HIGHEST_EPSILON = 0.4  # of the last collector, where there are several; the first has `settings.epsilon`
 

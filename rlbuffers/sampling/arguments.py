@@ -7,11 +7,13 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from rlbuffers.core.checks import whole_number
+from rlbuffers.core.checks import true_or_false, whole_number
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
-from rlbuffers.sampling.envs.factories import Factory, MakeEnv, factories_for
-from rlbuffers.sampling.envs.group import Observe
+from rlbuffers.envs.factories import Factory, MakeEnv, factories_for
+from rlbuffers.envs.source import Observe
+from rlbuffers.sampling.policy.replica import Policy
+from rlbuffers.sampling.policy.tracker import Sync
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import Schema
 
@@ -24,7 +26,7 @@ class Options(TypedDict, total=False):
     maxima: Mapping[str, Any] | None
     observe: Observe | None
     clip_actions: bool
-    sync: bool
+    sync: Sync
     stagger: int
     timeout: float | None
     on_failure: Literal["raise", "restart"]
@@ -57,7 +59,13 @@ def checked_supervision(timeout: Any, on_failure: Any, has_workers: bool) -> flo
     return seconds
 
 
-def checked_policy(policy: Any) -> Any:
+def checked_sync(sync: Any) -> Sync:
+    if isinstance(sync, str) and sync == "live":
+        return "live"
+    return true_or_false("sync", sync, 'It may also be "live".')
+
+
+def checked_policy(policy: Policy | None) -> Policy | None:
     if policy is not None and (not callable(policy) or isinstance(policy, type)):
         raise ConfigError(f"policy must be a function of a step, a module, or None, got {describe(policy)}.")
     return policy

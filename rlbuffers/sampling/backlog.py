@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +13,7 @@ from rlbuffers.buffers.allocate import check_memory, repeat
 from rlbuffers.buffers.rollout import End, Times
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage
+from rlbuffers.core.errors import warn
 from rlbuffers.core.tree import leaves
 from rlbuffers.sampling.state import Filled
 from rlbuffers.schema import Schema
@@ -70,14 +70,15 @@ class Backlog:
         target = self._targets[self._latest]
 
         def fill() -> Filled:
-            began, crops, seconds = self._end, Counter[str](), np.zeros(3)
+            began, crops, seconds, lost_writes = self._end, Counter[str](), np.zeros(3), list[str]()
             while self._ready.min() < self._T:
                 raw = (long if self._end == began else short)()
                 self._append(raw)
                 crops.update(raw.crops)
                 seconds += raw.times
+                lost_writes += raw.lost_writes
             ends, stale = self._take(target, began)
-            return Filled(target, ends, dict(crops), [], Times(*seconds.tolist()), stale)
+            return Filled(target, ends, dict(crops), [], Times(*seconds.tolist()), stale, lost_writes)
 
         return fill
 
@@ -119,11 +120,9 @@ class Backlog:
         self._ready -= T
         if (lead := int(self._ready.max())) > T + T // 8 + 1 and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"Env {self._ready.argmax()} is {lead} steps ahead of the rollouts, so its rows come from an older "
-                f"policy: see rollout.stale. {_FIX}",
-                RuntimeWarning,
-                stacklevel=2,
+                f"policy: see rollout.stale. {_FIX}"
             )
         return ends, (real[:-1] < began).sum(axis=0)
 

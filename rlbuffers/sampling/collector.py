@@ -117,7 +117,9 @@ class Collector:
         """An evaluation's workers may have served before, and `reseed` their generators to play alike each time."""
         self.workers.use(self._columns, self._seeds)
         first = self.workers.indices.start
-        return self._ask_each({w: self._opening(w, self._seeds.process(w - first) if reseed else None) for w in self._columns})
+        return self._ask_each(
+            {w: self._opening(w, self._seeds.process(w - first) if reseed else None) for w in self._columns}
+        )
 
     def _opening(self, worker: int, seed: int | None = None) -> Call:
         return Call(RolloutWorker.open, (self._slices_of(worker), self._signals, self._plan, self.changes, seed))
@@ -293,7 +295,10 @@ class Collector:
         self._seeds, self.count, self._latest = seeds, count, ORIGIN
         fresh, same_workers = seeds.fresh(count, 0), len(generators) == len(self._columns)
         calls = {
-            w: Call(RolloutWorker.load, ({b: envs[b] for b in own}, generators[i] if same_workers else None, fresh.process(w)))
+            w: Call(
+                RolloutWorker.load,
+                ({b: envs[b] for b in own}, generators[i] if same_workers else None, fresh.process(w)),
+            )
             for i, (w, own) in enumerate(self._columns.items())
         }
         cut = {b: problem for reply in self._ask_each(calls) for b, problem in reply.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +23,6 @@ from rlbuffers.sampling.worker_groups import InCaller, InPool, given_up, log
 from rlbuffers.schema import Schema
 
 _STEPS = 32  # between looks at whether every quota is met
-_STOPPING = 2.0  # seconds for workers to notice that they should stop
 
 
 class Evaluation:
@@ -63,7 +61,7 @@ class Evaluation:
             collector = Collector(workers, self._spec, serving)
             collector.changes, self.halt = changes, collector.halt
             try:
-                ends = self._attempt(collector, tracker, may_retry=max_restarts is not None)
+                ends = self._attempt(collector, tracker)
                 return [Episode(b, length, total) for _, b, _, length, total, _ in sorted(ends, key=lambda end: end[1])]
             except WorkerError as error:
                 if max_restarts is None:
@@ -75,8 +73,7 @@ class Evaluation:
                 collector.release()
         raise AssertionError
 
-    def _attempt(self, collector: Collector, tracker: PolicyTracker, may_retry: bool) -> list[End]:
-        workers = collector.workers
+    def _attempt(self, collector: Collector, tracker: PolicyTracker) -> list[End]:
         try:
             collector.open(self._plan, self._schema, {}, self._seeds, self._listed)
             self._check_statistics(collector, tracker)
@@ -86,15 +83,13 @@ class Evaluation:
             return ends
         except BaseException:
             collector.halt()
-            if isinstance(workers, InCaller):
-                workers.worker.close()
-            else:  # training is unharmed, and can go on without them
-                workers.pool.abandon(math.inf if may_retry else _STOPPING)
-                workers.dismiss(workers.running)
+            collector.workers.close()  # training is unharmed, and can go on without them
             raise
 
     def _check_statistics(self, collector: Collector, tracker: PolicyTracker) -> None:
-        if "statistics" not in tracker.warned and (wrapper := next(filter(None, collector.each(_fresh_statistics)), None)):
+        if "statistics" not in tracker.warned and (
+            wrapper := next(filter(None, collector.each(_fresh_statistics)), None)
+        ):
             tracker.warn_once(
                 "statistics",
                 f"evaluate makes new environments, whose {wrapper} starts without the statistics that training has "
@@ -103,7 +98,7 @@ class Evaluation:
             )
 
     def _play(self, collector: Collector, tracker: PolicyTracker) -> list[End]:
-        snapshot, ends = tracker.snapshot(counts=False), list[End]()
+        snapshot, ends = tracker.snapshot(), list[End]()
 
         def play_on() -> list[End]:
             filled = collector.prepare(snapshot)()

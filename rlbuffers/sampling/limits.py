@@ -8,7 +8,7 @@ from rlbuffers.buffers.storage import check_storage, storage_slots
 from rlbuffers.core.errors import ConfigError, MemoryLimitError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
-from rlbuffers.sampling.schemas import PARTS
+from rlbuffers.envs.schemas import PARTS
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import Schema
 

@@ -6,6 +6,12 @@ from rlbuffers import envs
 from rlbuffers.envs import agents, attributes, copies
 from rlbuffers.envs.agents import parallel
 
-_MOVED = {"envs": envs, "envs.attributes": attributes, "envs.copies": copies, "agents": agents, "agents.roster": parallel}
+_MOVED = {
+    "envs": envs,
+    "envs.attributes": attributes,
+    "envs.copies": copies,
+    "agents": agents,
+    "agents.roster": parallel,
+}
 
 sys.modules.update({f"rlbuffers.sampling.{name}": module for name, module in _MOVED.items()})

@@ -116,7 +116,10 @@ class StorageRecorder:
     @cached_property
     def _write_flags(self) -> list[native.Writer]:
         rows = self._storage.rows
-        return [native.array_writer(rows[name].reshape(-1), partial(checked_flag, name)) for name in ("terminated", "truncated")]
+        return [
+            native.array_writer(rows[name].reshape(-1), partial(checked_flag, name))
+            for name in ("terminated", "truncated")
+        ]
 
     def _row_writer(self, name: str, node: Any) -> native.Writer:
         return as_field(self.schema[name]).writer(node, self._site(name))
@@ -128,7 +131,9 @@ class StorageRecorder:
 
     @cached_property
     def write_observations(self) -> native.Writer:
-        return batch_writer(as_field(self.schema["observation"]), self._own.observation, self._count, self._site("observation"))
+        return batch_writer(
+            as_field(self.schema["observation"]), self._own.observation, self._count, self._site("observation")
+        )
 
     @cached_property
     def write_infos(self) -> native.Writer:
@@ -166,7 +171,9 @@ class StorageRecorder:
 
     def report_every_episode(self, t: int, length: int) -> None:
         totals = (self._episodes.totals + self._rewards).tolist()
-        self._episodes.at_limit += [(t, b, 0, length, total, True) for b, total in zip(self._source.columns, totals, strict=True)]
+        self._episodes.at_limit += [
+            (t, b, 0, length, total, True) for b, total in zip(self._source.columns, totals, strict=True)
+        ]
 
     # The end of a step, and the start of an episode or a rollout.
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import threading
 import uuid
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, Literal, NamedTuple, Self
@@ -15,12 +14,17 @@ import cloudpickle
 import numpy as np
 
 from rlbuffers.buffers.rollout import Episode, Rollout
-from rlbuffers.buffers.tensors import device_of
 from rlbuffers.core.checks import switched_on, true_or_false, whole_number
 from rlbuffers.core.errors import ConfigError, RLBuffersError, SchemaError, warn
-from rlbuffers.core.tree import is_module
+from rlbuffers.envs import attributes
+from rlbuffers.envs.agents.schema import one_agent
+from rlbuffers.envs.factories import Borrowed, MakeEnv
+from rlbuffers.envs.schemas import checked_schema
+from rlbuffers.envs.seeds import Seeds
+from rlbuffers.envs.source import EnvFunction, Observe
+from rlbuffers.envs.vector.layers import is_vector
+from rlbuffers.envs.vector.vendors import cannot_reset_some
 from rlbuffers.sampling import limits, state
-from rlbuffers.sampling.agents.schema import one_agent
 from rlbuffers.sampling.arguments import (
     checked_factories,
     checked_observe,
@@ -28,22 +32,21 @@ from rlbuffers.sampling.arguments import (
     checked_seed,
     checked_spec,
     checked_supervision,
+    checked_sync,
 )
-from rlbuffers.sampling.collector import Collector, Serving
-from rlbuffers.sampling.envs import attributes
-from rlbuffers.sampling.envs.factories import Factory, MakeEnv
-from rlbuffers.sampling.envs.group import Observe
+from rlbuffers.sampling.collector import Collector
 from rlbuffers.sampling.evaluation import Evaluation
-from rlbuffers.sampling.host import EnvPlan
-from rlbuffers.sampling.policy.snapshots import LocalPolicy, RemotePolicy, Snapshot
-from rlbuffers.sampling.schemas import checked_schema
-from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.sampling.policy.module_globals import Changes, GlobalsWatcher
+from rlbuffers.sampling.policy.replica import Policy
+from rlbuffers.sampling.policy.server import Serving
+from rlbuffers.sampling.policy.tracker import Placement, PolicyTracker, Sync, warn_of_lost_writes
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.sampling.state import Filled, Resumed
-from rlbuffers.sampling.vector.source import Borrowed, cannot_reset_some, is_vector
-from rlbuffers.sampling.workers.pool import Crew, LocalPool, WorkerPool
-from rlbuffers.sampling.workers.restarts import Restarter, is_broken
+from rlbuffers.sampling.stream import Background
+from rlbuffers.sampling.worker import EnvPlan
+from rlbuffers.sampling.worker_groups import InPool, WorkerGroups
 from rlbuffers.schema import Schema
+from rlbuffers.workers.pool import Pool, ProcessPool, WorkerConfig
 
 
 class _Started(NamedTuple):
@@ -51,7 +54,7 @@ class _Started(NamedTuple):
 
     result: Callable[[], Filled]
     number: int
-    tracker: LocalPolicy | RemotePolicy
+    tracker: PolicyTracker
     version: int
 
 
@@ -70,7 +73,8 @@ class Sampler:
         maxima: the sizes that spaces do not declare, as for `schema_from_space`: `{"max_nodes": 64, ...}`.
         observe: `observe(observation, info)` makes the stored observation.
         clip_actions: hold the environment's copy of an action to its `Box` bounds.
-        sync: False freezes the policy as it is now, so that training does not reach the rollouts.
+        sync: with True, each rollout uses the policy as it is when the rollout starts. False freezes it as it is
+            now. "live" uses it as it is at each step, with no copy or comparison.
         stagger: truncate each environment once, 1 to `stagger` steps after a `reset()` or the start, so that
             episodes of equal length do not all end together.
         timeout: seconds for one constructor, reset or step, or one call of the policy in a worker. A worker that
@@ -82,13 +86,13 @@ class Sampler:
     A failure that is raised during a rollout closes the sampler, since its environments are then in mid-step.
     """
 
-    _crew: Crew | None = None  # the workers, if the environments step in any
+    _config: WorkerConfig | None = None  # the workers, if the environments step in any
     _serving: Serving | None = None  # how the caller runs the policy for them, if it does
 
     def __init__(
         self,
         make_env: MakeEnv,
-        policy: Any,
+        policy: Policy | None,
         spec: BatchSpec,
         *,
         seed: int | None = None,
@@ -96,7 +100,7 @@ class Sampler:
         maxima: Mapping[str, Any] | None = None,
         observe: Observe | None = None,
         clip_actions: bool = False,
-        sync: bool = True,
+        sync: Sync = True,
         stagger: int = 0,
         timeout: float | None = None,
         on_failure: Literal["raise", "restart"] = "raise",
@@ -108,42 +112,40 @@ class Sampler:
         self._borrowed = Borrowed(make_env) if is_vector(make_env) else None
         if self._borrowed:
             self._stay_in_the_caller(timeout, on_failure)
-        self.workers = len(self._crew.cpus) if self._crew else 0
+        self.workers = len(self._config.cpus) if self._config else 0
         limits.check_start(self.spec, given, self.workers)
         factories, listed = checked_factories([self._borrowed] if self._borrowed else make_env, self.spec.B)
         observe = checked_observe(observe)
-        self._clip_actions, self._sync = true_or_false("clip_actions", clip_actions), true_or_false("sync", sync)
+        self._clip_actions, self._sync = true_or_false("clip_actions", clip_actions), checked_sync(sync)
         self._stagger = whole_number("stagger", stagger, 0)
-        self._tracker = self._track(checked_policy(policy), sync, 0)
-        timeout = checked_supervision(timeout, on_failure, bool(self._crew))
+        timeout = checked_supervision(timeout, on_failure, bool(self._config))
         max_restarts = whole_number("max_restarts", max_restarts, 0)
+        self._max_restarts = max_restarts if on_failure == "restart" else None
+
+        self._warned: set[str] = set()
+        self._tracker = self._track(policy, self._sync, 0)
+        self._globals = GlobalsWatcher() if self._config and self._sync is True else None
         self._rollout: Rollout | None = None
-        self._ahead: _Started | None = None
-        self._closed_by, self._checks_rewards = "", True
+        self._ahead: _Started | None = None  # the rollout that a stream is collecting, or has collected
+        self._evaluation: Evaluation | None = None
+        self._lock, self._in_call, self._closed_by = threading.RLock(), False, ""
         # The parts of the schema that are taken from one example, each with what gave that.
         self._inferred = {} if "policy_info" in given else {"policy_info": "one trial call of the policy"}
         if observe is not None and "observation" not in given:
             self._inferred["observation"] = "the space or from observe's first result"
 
-        self._restarter: Restarter | None = None
-        self._pool: LocalPool | WorkerPool
-        if self._crew:
-            self._pool = self._start_workers(factories, observe, self._crew, timeout)
-            self._restarter = Restarter(self._pool, max_restarts) if on_failure == "restart" else None
-        else:
-            self._pool = LocalPool(factories, observe)
-        parts = contextlib.ExitStack()
-        parts.callback(self._pool.close)
+        self._pool = self._make_pool(self._config, timeout) if self._config else None
+        self._groups = WorkerGroups(self._pool, factories, observe, self._tracker.needs_torch, self._max_restarts)
+        self._collector, self._background = Collector(self._groups.training, self.spec, self._serving), Background()
         # This runs when the sampler is dropped, and at exit before multiprocessing waits for its children.
-        self._shut_down = Finalize(self, parts.close, exitpriority=10)
-        with self._guard(fatal=True):
-            self._collector = Collector(self._pool, "training", self.spec, self._serving, self._restarter)
-            parts.callback(self._collector.stop)
-            self._collector.open(EnvPlan(clip_actions), given, maxima, Seeds(self.seed), listed)
-            self.workers = self._pool.size if self._crew else 0
-            self._begin(policy, probe="policy_info" not in given)
+        self._shut_down = Finalize(self, _shut_down, (self._groups, self._collector, self._background), exitpriority=10)
+        with self._guard(), self._closing_on_failure():
+            self._collector.changes = self._changed_globals(self._tracker)
+            self._collector.open(EnvPlan(self._clip_actions), given, maxima, Seeds(self.seed), listed)
+            self.workers = self._collector.worker_count if self._pool else 0
+            self._begin(policy, try_policy="policy_info" not in given)
 
-    def _begin(self, policy: Any, probe: bool) -> None:
+    def _begin(self, policy: Policy | None, try_policy: bool) -> None:
         """Start the first episodes in the open environments, complete the schema, and lay the first rollout out."""
         if self._stagger and not all(traits.resets_partially for traits in self._collector.vectors):
             raise cannot_reset_some("stagger")
@@ -151,31 +153,36 @@ class Sampler:
         self._collector.reset(Seeds(self.seed), True, self._stagger)
         if self._collector.materialize(policy):
             self._tracker = self._track(policy, self._sync, 0)
-        if policy is not None and probe:
-            self._collector.probe(self._tracker.snapshot(trial=True))
+        if policy is not None and try_policy:
+            self._collector.try_policy(self._tracker.snapshot(trial=True))
         self._collector.reserve(1)
-        self._pool.note_strays()
+        self._groups.training.note_descendants()
 
-    def _stay_in_the_caller(self, timeout: Any, on_failure: Any) -> None:
+    def _stay_in_the_caller(self, timeout: float | None, on_failure: str) -> None:
         """A vector environment that exists already has threads or processes of its own, and cannot move."""
-        if type(self)._start_workers is not Sampler._start_workers:  # its whole point is to step somewhere else
+        if type(self)._make_pool is not Sampler._make_pool:  # its whole point is to step somewhere else
             raise ConfigError(f"A {type(self).__name__} needs a function that makes the vector environment.")
         if timeout is not None or on_failure == "restart":
             raise ConfigError(
                 "timeout and restarts need a worker that can be killed, but a vector environment that exists already "
                 "steps in the caller. Give a function that makes it."
             )
-        self._crew, self._serving = None, self._serving and dataclasses.replace(self._serving, groups=1)
+        self._config, self._serving = None, self._serving and self._serving._replace(groups=1)
 
-    def _start_workers(
-        self, factories: Sequence[Factory], observe: Observe | None, crew: Crew, timeout: float | None
-    ) -> WorkerPool:
-        return WorkerPool(factories, observe, Seeds(self.seed), crew, timeout)
+    def _make_pool(self, config: WorkerConfig, timeout: float | None) -> Pool:
+        return ProcessPool(config, timeout)
 
-    def _track(self, policy: Any, sync: bool, version: int) -> LocalPolicy | RemotePolicy:
-        if self._crew and not self._serving:
-            return RemotePolicy(policy, sync, version)
-        return LocalPolicy(policy, sync, version, self._serving.device if self._serving else "cpu")
+    def _place(self) -> Placement:
+        """Where the policy runs."""
+        if self._serving:
+            return Placement("caller", self._serving.device)
+        return Placement("workers" if self._config else "caller")
+
+    def _track(self, policy: Policy | None, sync: Sync, version: int) -> PolicyTracker:
+        return PolicyTracker(checked_policy(policy), sync, self._place(), version, self._warned)
+
+    def _changed_globals(self, tracker: PolicyTracker) -> Changes:
+        return self._globals.refresh(tracker.initial_globals) if self._globals else self._collector.changes
 
     @property
     def schema(self) -> dict[str, Schema]:
@@ -198,7 +205,7 @@ class Sampler:
             self._tracker.refresh()
             ahead = self._ahead
             if ahead and (ahead.tracker, ahead.version) != (self._tracker, self._tracker.version):
-                self.reset()  # the episodes would otherwise have a hole
+                self._reset(reseed=False)  # the episodes would otherwise have a hole
             started, self._ahead = self._ahead or self._start(background=False), None
             return self._finish(started)
 
@@ -208,6 +215,14 @@ class Sampler:
         So each uses the policy as it was one rollout earlier. A rollout lasts until the next is asked for.
         The environments are a rollout ahead, which `call`, `get_attr` and `set_attr` wait for.
         """
+        if self._sync == "live":
+            raise ConfigError(
+                'A stream collects while you train, so with sync="live" a rollout would mix half-made policies. '
+                "Use collect(), or sync=True."
+            )
+        return self._stream()
+
+    def _stream(self) -> Iterator[Rollout]:
         while True:
             with self._guard():
                 if self._ahead is None:
@@ -220,31 +235,40 @@ class Sampler:
             yield rollout
 
     def _start(self, background: bool) -> _Started:
-        tracker = self._tracker
-        fill = self._collector.prepare(_snapshot(tracker, frozen=background), spare_latest=background)
+        tracker, collector = self._tracker, self._collector
+        collector.changes, number = self._changed_globals(tracker), collector.count
+        fill = collector.prepare(tracker.snapshot(frozen=background), spare_latest=background)
+        tracker.used = True
         self._expire()
-        number = self._collector.count
-        result = self._collector.in_background(fill).result if background else fill
-        return _Started(result, number, tracker, tracker.version)
+        return _Started(self._background.start(fill) if background else fill, number, tracker, tracker.version)
 
     def _finish(self, started: _Started) -> Rollout:
         self._expire()
-        with self._guard(fatal=True):
-            storage, ends, crops, restarts, times, stale = started.result()
-        policy = started.tracker.policy
-        device = (device_of(policy) or "cpu") if is_module(policy) else None
-        self._rollout = Rollout(
-            storage, ends, crops, self.source, started.number, started.version, device, restarts, times, stale
+        with self._closing_on_failure():
+            storage, ends, crops, restarts, times, stale, lost_writes = started.result()
+        self._rollout = rollout = Rollout(
+            storage,
+            ends,
+            crops,
+            self.source,
+            started.number,
+            started.version,
+            started.tracker.home,
+            restarts,
+            times,
+            stale,
         )
-        if self._checks_rewards and self._rollout._has_bad_reward():
-            self._checks_rewards = False
+        if lost_writes:
+            warn_of_lost_writes(lost_writes, self._warned)
+        if "reward" not in self._warned and rollout._has_bad_reward():
             t, b = np.argwhere(~np.isfinite(storage.samples.reward))[0]
-            warn(
+            self._tracker.warn_once(
+                "reward",
                 f"The reward of env {b} at step {t} of rollout {started.number} is {storage.samples.reward[t, b]}. It "
                 "was stored, and spoils every return that includes it. Correct it in the environment, or replace it "
-                "in a wrapper such as gymnasium.wrappers.TransformReward."
+                "in a wrapper such as gymnasium.wrappers.TransformReward.",
             )
-        return self._rollout
+        return rollout
 
     def _expire(self) -> None:
         if self._rollout is not None:
@@ -254,7 +278,7 @@ class Sampler:
     def _settle(self) -> None:
         """Wait for a stream's rollout in progress, so that the environments are free."""
         if self._ahead is not None:
-            with self._guard(fatal=True):
+            with self._closing_on_failure():
                 self._ahead.result()
 
     def reset(self, seed: int | None = None) -> None:
@@ -264,25 +288,30 @@ class Sampler:
         """
         if seed is not None and any(traits.fixed_seeds for traits in self._collector.vectors):
             raise ConfigError("This vector environment's seeds are fixed when it is made. Call reset() without one.")
-        self.seed = self.seed if seed is None else checked_seed(seed)
-        with self._guard(fatal=True):
-            self._settle()
-            if self._ahead and self._restarter:
-                self._restarter.unreported[:0] = self._ahead.result().restarts
-            self._ahead = None
-            self._collector.reset(Seeds(self.seed), seed is not None, self._stagger)
-
-    def set_policy(self, policy: Any) -> None:
-        """Replace the policy, from the next rollout to start."""
         with self._guard():
+            self.seed = self.seed if seed is None else checked_seed(seed)
+            self._reset(reseed=seed is not None)
+
+    def _reset(self, reseed: bool) -> None:
+        with self._closing_on_failure():
+            if self._ahead:
+                dropped, self._ahead = self._ahead.result(), None
+                if isinstance(workers := self._groups.training, InPool):
+                    workers.restarts[:0] = dropped.restarts
+            self._collector.changes = self._changed_globals(self._tracker)
+            self._collector.reset(Seeds(self.seed), reseed, self._stagger)
+
+    def set_policy(self, policy: Policy | None) -> None:
+        """Replace the policy, from the next rollout to start."""
+        with self._guard(may_interrupt=True):
             self._collector.materialize(policy)
-            self._tracker = self._track(checked_policy(policy), self._sync, self._tracker.version + 1)
+            self._tracker = self._track(policy, self._sync, self._tracker.version + 1)
 
     def evaluate(
         self,
         episodes: int,
         *,
-        policy: Any = None,
+        policy: Policy | None = None,
         make_env: MakeEnv | None = None,
         max_steps: int | None = None,
         seed: int | None = None,
@@ -296,20 +325,31 @@ class Sampler:
         """
         if is_vector(make_env):
             raise ConfigError("evaluate makes environments of its own. Give a function that makes this one.")
-        if make_env is None and self._borrowed:
-            with self._guard():
-                self._settle()
-                make_env = self._borrowed.for_evaluation()
-        given = {**self.schema, **checked_schema(schema, None)[0]}
-        seeds = Seeds(self.seed if seed is None else checked_seed(seed), evaluation=True)
-        evaluation = Evaluation(episodes, make_env, max_steps, self.spec, given, seeds, self._clip_actions)
         with self._guard():
             self._settle()
+            if make_env is None and self._collector.settings and not self._borrowed:
+                self._tracker.warn_once(
+                    "settings",
+                    f"evaluate makes new environments, which lack what set_attr gave the training ones: "
+                    f"{', '.join(self._collector.settings)}. Give evaluate a make_env that makes them as you want them.",
+                )
+            if make_env is None and self._borrowed:
+                make_env = self._borrowed.for_evaluation()
+            given = {**self.schema, **checked_schema(schema, None)[0]}
+            seeds = Seeds(self.seed if seed is None else checked_seed(seed), evaluation=True)
+            self._evaluation = evaluation = Evaluation(
+                episodes, make_env, max_steps, self.spec, given, seeds, self._clip_actions
+            )
             tracker = self._tracker
-            if policy is not None or self._sync:
-                tracker = self._track(checked_policy(tracker.policy if policy is None else policy), True, 0)
-            snapshot = partial(_snapshot, tracker, frozen=False)
-            return evaluation.run(self._pool, self._serving, self._restarter, self._collector, snapshot)
+            if policy is not None or self._sync is True:  # a change that is made only for this must not count as one
+                tracker = self._track(tracker.policy if policy is None else policy, True, 0)
+            try:
+                with self._groups.for_evaluation(evaluation.factories, tracker.needs_torch) as workers:
+                    return evaluation.run(
+                        workers, self._serving, self._max_restarts, tracker, self._changed_globals(tracker)
+                    )
+            finally:
+                self._evaluation = None
 
     def state_dict(self, *, environments: bool = True) -> dict[str, Any]:
         """Where collection stands, in plain values, arrays and bytes. The policy is not in it.
@@ -348,23 +388,21 @@ class Sampler:
             saved = state.from_dict(state_dict, self._collector.storage)
             self._settle()
             self._tracker.refresh()
-        with self._guard(fatal=True):
-            if saved.ahead:
-                self._expire()
-            self.source, self.seed, self._ahead = saved.source, saved.seed, None
-            self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
-            index, seeds = saved.next_index, Seeds(self.seed)
-            cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
-            if len(cut) < self.spec.B:
-                self._collector.settings = cloudpickle.loads(saved.settings) if saved.settings else {}
-            if filled and saved.ahead:
-                self._ahead = _Started(lambda: filled, index, self._tracker, saved.ahead.policy_version)
+            with self._closing_on_failure():
+                if saved.ahead:
+                    self._expire()
+                self.source, self.seed, self._ahead = saved.source, saved.seed, None
+                self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
+                index, seeds = saved.next_index, Seeds(self.seed)
+                cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
+                if len(cut) < self.spec.B:
+                    self._collector.settings = cloudpickle.loads(saved.settings) if saved.settings else {}
+                if filled and saved.ahead:
+                    self._ahead = _Started(lambda: filled, index, self._tracker, saved.ahead.policy_version)
         if cut:
-            warnings.warn(
+            warn(
                 f"The episodes of {len(cut)} of {self.spec.B} environments were cut, and new ones start from fresh "
-                f"seeds. For env {min(cut)}, {cut[min(cut)]}.",
-                RuntimeWarning,
-                stacklevel=2,
+                f"seeds. For env {min(cut)}, {cut[min(cut)]}."
             )
         return Resumed(cut)
 
@@ -385,31 +423,54 @@ class Sampler:
                 f"set_attr got {len(values)} values for {self.spec.B} environments. "
                 "To give all the same list or tuple, repeat it B times."
             )
-        with self._guard():
+        with self._guard(may_interrupt=self._pool is None):
             self._settle()
             self._collector.put(name, list(values))
 
-    def _each(self, function: Callable[[Any, int], Any], recompile: bool = True) -> list[Any]:
-        with self._guard():
+    def _each(self, function: EnvFunction, recompile: bool = True) -> list[Any]:
+        with self._guard(may_interrupt=self._pool is None):
             self._settle()
             return self._collector.each(function, recompile)
 
     @contextlib.contextmanager
-    def _guard(self, fatal: bool = False) -> Iterator[None]:
-        """Refuse to work once closed, and close on a failure that leaves the environments in mid-command."""
-        if self._closed_by:
-            raise RLBuffersError(f"This sampler was closed by {self._closed_by}. Make a new one.")
+    def _guard(self, may_interrupt: bool = False) -> Iterator[None]:
+        """Around each public call: threads take turns, and a closed or broken sampler does no more work.
+
+        Only a call that `may_interrupt` can be made in the middle of another, as by the policy or a signal handler.
+        """
+        if self._background.is_this_thread:
+            raise _in_another_call()
+        with self._lock:
+            if self._closed_by:
+                raise RLBuffersError(f"This sampler was closed by {self._closed_by}. Make a new one.")
+            if (interrupts := self._in_call) and not may_interrupt:
+                raise _in_another_call()
+            try:
+                self._in_call = True
+                yield
+            except BaseException as error:
+                if self._closed_by == "close()" and isinstance(error, Exception):  # by a signal handler or a thread
+                    raise RLBuffersError("This sampler was closed by close() while it was at work.") from None
+                if isinstance(error, SchemaError):
+                    self._explain_inferred(error)
+                if not (interrupts or self._background.is_running) and self._groups.training.is_broken:
+                    self._close_after(error)
+                raise
+            finally:
+                self._in_call = interrupts
+
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """For work whose failure leaves the environments in mid-step."""
         try:
             yield
         except BaseException as error:
-            if self._closed_by == "close()" and isinstance(error, Exception):  # by a signal handler or another thread
-                raise RLBuffersError("This sampler was closed by close() while it was at work.") from None
-            if isinstance(error, SchemaError):
-                self._explain_inferred(error)
-            if fatal or (not self._collector.streaming and is_broken(self._pool, self._restarter)):
-                self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
-                self.close()
+            self._close_after(error)
             raise
+
+    def _close_after(self, error: BaseException) -> None:
+        self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
+        self.close()
 
     def _explain_inferred(self, error: SchemaError) -> None:
         """A value that misses a field which the user never declared."""
@@ -426,8 +487,10 @@ class Sampler:
         """Close the environments and end the workers. The last rollout stays readable."""
         self._closed_by = self._closed_by or "close()"
         self._ahead = self._rollout = None
+        if self._evaluation:
+            self._evaluation.halt()
         self._shut_down()
-        self._tracker = LocalPolicy(None, False)  # a large policy's copy may hold shared memory
+        self._tracker = self._track(None, False, 0)  # the policy's copy may hold shared memory
 
     def __enter__(self) -> Self:
         return self
@@ -439,5 +502,18 @@ class Sampler:
         raise TypeError("a sampler owns live environments, and cannot be pickled")
 
 
-def _snapshot(tracker: LocalPolicy | RemotePolicy, frozen: bool) -> Snapshot | None:
-    return None if tracker.policy is None else tracker.snapshot(frozen=frozen)
+def _shut_down(groups: WorkerGroups, collector: Collector, background: Background) -> None:
+    try:
+        groups.stop_replacing()
+        collector.halt()
+        background.abandon()
+        collector.release()
+    finally:
+        groups.close()
+
+
+def _in_another_call() -> RLBuffersError:
+    return RLBuffersError(
+        "This sampler is in the middle of another call, which a signal handler, the policy or an environment has "
+        "interrupted. Set a flag there, and make this call between rollouts."
+    )

@@ -9,13 +9,14 @@ from typing import Any, Unpack
 from rlbuffers.core.checks import true_or_false, whole_number
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import allowed_cpus, usable_cores
+from rlbuffers.envs.factories import MakeEnv
 from rlbuffers.sampling.arguments import Options, checked_spec
-from rlbuffers.sampling.collector import Serving
-from rlbuffers.sampling.envs.factories import MakeEnv
 from rlbuffers.sampling.limits import MAX_SIDE
+from rlbuffers.sampling.policy.replica import Policy
+from rlbuffers.sampling.policy.server import Serving
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
-from rlbuffers.sampling.workers.pool import Crew
+from rlbuffers.workers.pool import WorkerConfig
 
 _CORES_WITH_ONE_TO_SPARE = 4  # from here on, a GpuSampler's caller gets a core to itself
 
@@ -24,6 +25,10 @@ class SerialSampler(Sampler):
     """Everything runs in the caller, which makes it the one to debug with. See `Sampler` for the arguments.
 
     It has no worker to kill or replace, so it refuses `timeout` and `on_failure="restart"`.
+
+    Example:
+        with rb.SerialSampler("CartPole-v1", None, rb.BatchSpec(T=16, B=4), seed=0) as sampler:
+            assert sampler.collect().samples.observation.shape == (16, 4, 4)
     """
 
 
@@ -32,17 +37,21 @@ class CpuSampler(Sampler):
 
     Args:
         workers: by default, the cores that this process may use. Never more than B.
-        start_method: "spawn" is safe whatever the caller has done; "fork" starts faster and pickles no
-            `make_env`, but is unsafe once threads or CUDA are in use.
+        start_method: "spawn" is safe whatever the caller has done; "fork" pickles no `make_env`, but is unsafe
+            once threads or CUDA are in use.
         pin: True holds each worker to one of the allowed cores; a list names the cores.
 
     See `Sampler` for the other arguments.
+
+    Example:
+        with rb.CpuSampler("CartPole-v1", None, rb.BatchSpec(T=16, B=4), workers=2) as sampler:
+            assert sampler.collect().samples.reward.shape == (16, 4)
     """
 
     def __init__(
         self,
         make_env: MakeEnv,
-        policy: Any,
+        policy: Policy | None,
         spec: BatchSpec,
         *,
         workers: int | None = None,
@@ -50,7 +59,7 @@ class CpuSampler(Sampler):
         pin: bool | Sequence[int] = False,
         **options: Unpack[Options],
     ) -> None:
-        self._crew = Crew(_cpus(usable_cores() if workers is None else workers, spec, pin), start_method)
+        self._config = WorkerConfig(_cpus(usable_cores() if workers is None else workers, spec, pin), start_method)
         super().__init__(make_env, policy, spec, **options)
 
 
@@ -63,12 +72,16 @@ class GpuSampler(Sampler):
         cuda_graph: capture a module's call as a CUDA graph, and replay it. It has no effect on the CPU.
 
     See `CpuSampler` for `workers`, `start_method` and `pin`, and `Sampler` for the other arguments.
+
+    Example:
+        with rb.GpuSampler("CartPole-v1", lambda step: step.env_id % 2, rb.BatchSpec(16, 4), device="cpu") as sampler:
+            assert sampler.collect().samples.action[0].tolist() == [0, 1, 0, 1]
     """
 
     def __init__(
         self,
         make_env: MakeEnv,
-        policy: Any,
+        policy: Policy | None,
         spec: BatchSpec,
         *,
         workers: int | None = None,
@@ -80,7 +93,7 @@ class GpuSampler(Sampler):
         **options: Unpack[Options],
     ) -> None:
         self.device = _device(device)
-        self._crew = Crew(served_cpus(workers, spec, pin), start_method)
+        self._config = WorkerConfig(served_cpus(workers, spec, pin), start_method)
         self._serving = Serving(self.device, whole_number("groups", groups), true_or_false("cuda_graph", cuda_graph))
         super().__init__(make_env, policy, spec, **options)
 

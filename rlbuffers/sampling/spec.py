@@ -29,7 +29,7 @@ class BatchSpec:
         return iter((self.T, self.B))
 
 
-class Lane(NamedTuple):
+class EnvSlice(NamedTuple):
     """The columns that one worker steps for one group."""
 
     worker: int
@@ -44,13 +44,15 @@ def split(columns: range, parts: int) -> list[range]:
     return [columns[a:b] for a, b in pairwise(edges) if b > a]
 
 
-def lanes_for(B: int, workers: int, groups: int, width: int = 1) -> list[Lane]:
+def slices_for(B: int, workers: range, groups: int, width: int = 1) -> list[EnvSlice]:
     """Every worker gets a part of every group, so that all of them step whichever group is not being served.
 
     Columns are shared out `width` at a time, which is the size of a vector environment.
     """
-    lanes, turn = [], 0
+    slices, turn = [], 0
     for group, columns in enumerate(split(range(B // width), groups)):
-        lanes += [Lane((turn + i) % workers, group, part) for i, part in enumerate(split(columns, workers))]
+        for i, part in enumerate(split(columns, len(workers))):
+            worker = workers[(turn + i) % len(workers)]
+            slices.append(EnvSlice(worker, group, range(part.start * width, part.stop * width)))
         turn += len(columns)  # the next group's longer parts go to the workers that have fewer
-    return [lane._replace(columns=range(lane.columns.start * width, lane.columns.stop * width)) for lane in lanes]
+    return slices

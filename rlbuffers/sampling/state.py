@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ from rlbuffers.core.checks import as_int
 from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, named_leaves
-from rlbuffers.sampling.envs.group import SavedEnv
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site
 
@@ -33,13 +32,27 @@ class Resumed(NamedTuple):
         return not self.cut
 
 
+class SavedEnv(NamedTuple):
+    """One column between two rollouts."""
+
+    data: bytes | None  # the pickled environment
+    problem: str  # why there is none
+    inputs: list[np.ndarray]  # the leaves of the policy's next step
+    length: int  # of the running episode
+    total_reward: float
+    stagger: int
+
+
 class Filled(NamedTuple):
+    """A storage that has been filled, and the rest of its rollout."""
+
     storage: Storage
     ends: Iterable[End]
     crops: dict[str, int]
     restarts: list[Restart]
     times: Times = NO_TIME
     stale: np.ndarray | None = None
+    lost_writes: Sequence[str] = ()  # what the workers' copies of the policy have changed in themselves
 
 
 class Ahead(NamedTuple):

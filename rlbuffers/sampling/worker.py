@@ -84,7 +84,11 @@ class RolloutWorker:
     ) -> None:
         """`registry` is a `CallersRegistry`, which has done its work by arriving."""
         self._factories, self._observe, self._in_use = factories, observe, in_use
-        self._status, self._generators, self._globals = context.status, context.generators, GlobalsFollower(context.imports)
+        self._status, self._generators, self._globals = (
+            context.status,
+            context.generators,
+            GlobalsFollower(context.imports),
+        )
         self._maker: EnvMaker | None = None
         self._slices: Sequence[EnvSlice] = ()
         self._sources_by_slice: list[list[EnvSource]] = []
@@ -126,7 +130,9 @@ class RolloutWorker:
                 source.limit_episodes(plan.quotas[source.columns.start : source.columns.stop], plan.max_steps)
         return [source.adapter.traits for source in self._episodes if isinstance(source, VectorSource)]
 
-    def complete_schema(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds) -> dict[str, Schema]:
+    def complete_schema(
+        self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds
+    ) -> dict[str, Schema]:
         source = self._sources_by_slice[0][0]
         first_columns = source.columns if self._plan.width else source.columns[:1]
         schema = source.complete_schema(given, maxima, [seeds.environment(column) for column in first_columns])
@@ -139,7 +145,9 @@ class RolloutWorker:
                 source.use_schema(storage.schema, self._plan.clip_actions)
 
     def _recorder(self, source: EnvSource, key: int) -> StorageRecorder:
-        return StorageRecorder(self._storages[key], source, self._episodes[source], self._plan.clip_actions, self._crops)
+        return StorageRecorder(
+            self._storages[key], source, self._episodes[source], self._plan.clip_actions, self._crops
+        )
 
     def reset(self, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None) -> None:
         """Start new episodes in the storage of no steps, from which the next rollout takes over."""
@@ -203,15 +211,22 @@ class RolloutWorker:
             return [acting.phase] if acting.phase else []
         if key not in self._actors:
             evaluating = self._plan.quotas is not None  # where another policy, one without state, may be playing
-            self._actors[key] = [Actor(self._storages[key], each.columns, self._crops, evaluating) for each in self._slices]
+            self._actors[key] = [
+                Actor(self._storages[key], each.columns, self._crops, evaluating) for each in self._slices
+            ]
         if acting is None:
             field = as_field(self._storages[key].schema["action"])
-            policies = [random_policy(field, [env for source in own for env in source.envs]) for own in self._sources_by_slice]
+            policies = [
+                random_policy(field, [env for source in own for env in source.envs]) for own in self._sources_by_slice
+            ]
             pairs = zip(self._actors[key], policies, strict=True)
             return [self._timed(actor.phase(actor.caller(policy), only_acts=True)) for actor, policy in pairs]
         policy = self._open(acting)
         if key not in self._act_phases or self._act_phases[key][0] is not policy:
-            self._act_phases[key] = policy, [self._timed(actor.phase(actor.caller(policy))) for actor in self._actors[key]]
+            self._act_phases[key] = (
+                policy,
+                [self._timed(actor.phase(actor.caller(policy))) for actor in self._actors[key]],
+            )
         return self._act_phases[key][1]
 
     def _open(self, snapshot: LocalPolicy | PolicyCopy) -> Policy:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rlbuffers.buffers.rollout import Restart
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import WorkerError
+from rlbuffers.envs.factories import CallersRegistry, Factory
 from rlbuffers.envs.seeds import Seeds
+from rlbuffers.envs.source import Env, Observe
 from rlbuffers.sampling.worker import RolloutWorker
 from rlbuffers.workers.messages import Call, Stopped
 from rlbuffers.workers.pool import Pool, Startup
-from rlbuffers.workers.worker import MakeHandler
+from rlbuffers.workers.status import WorkerStatus
+from rlbuffers.workers.worker import MakeHandler, WorkerContext
 
 log = logging.getLogger("rlbuffers")
 
@@ -41,6 +46,9 @@ class InCaller:
 
     def note_descendants(self) -> None:
         """The processes that these environments start are the caller's own."""
+
+    def close(self) -> None:
+        self.worker.close()
 
 
 class InPool:
@@ -74,8 +82,14 @@ class InPool:
             self.running.difference_update(workers)
             self.pool.dismiss(workers)
 
+    def close(self) -> None:
+        """End the processes. The next `use` starts others."""
+        self.dismiss(self.running)
+
     def _start(self, worker: int, seeds: Seeds) -> None:
-        self.pool.start(worker, Startup(self._make_worker, seeds.process(worker - self.indices.start), self.needs_torch))
+        self.pool.start(
+            worker, Startup(self._make_worker, seeds.process(worker - self.indices.start), self.needs_torch)
+        )
 
     def note_descendants(self) -> None:
         self.pool.note_descendants()
@@ -160,6 +174,59 @@ class InPool:
     def take_restarts(self) -> list[Restart]:
         restarts, self.restarts = self.restarts, []
         return restarts
+
+
+class WorkerGroups:
+    """A sampler's workers: those for `training`, and others for evaluation. Without a `pool`, all are in the caller.
+
+    An evaluation's processes are its own, since a simulator may keep its state in the process.
+    """
+
+    def __init__(
+        self,
+        pool: Pool | None,
+        factories: Sequence[Factory],
+        observe: Observe | None,
+        needs_torch: bool,
+        max_restarts: int | None,
+    ) -> None:
+        self._pool, self._factories, self._observe = pool, factories, observe
+        self._kept: InCaller | InPool | None = None  # from one evaluation to the next
+        self.training = self._group(factories, 0, needs_torch, max_restarts)
+
+    def _group(
+        self,
+        factories: Sequence[Factory],
+        first: int,
+        needs_torch: bool,
+        max_restarts: int | None,
+        in_use: Sequence[Env] = (),
+    ) -> InCaller | InPool:
+        if self._pool is None:
+            return InCaller(RolloutWorker(factories, self._observe, None, WorkerContext(WorkerStatus()), in_use))
+        make_worker = partial(RolloutWorker, factories, self._observe, CallersRegistry())
+        return InPool(self._pool, range(first, first + self._pool.size), make_worker, needs_torch, max_restarts)
+
+    @contextlib.contextmanager
+    def for_evaluation(self, factories: Sequence[Factory] | None, needs_torch: bool) -> Iterator[InCaller | InPool]:
+        """Processes that run the sampler's own factories are kept for the next evaluation."""
+        if self._pool is not None and factories is None:
+            self._kept = self._kept or self._group(self._factories, self._pool.size, needs_torch, None)
+            yield self._kept
+            return
+        if self._kept is not None:
+            self._kept.close()
+        in_use = self.training.worker.envs if isinstance(self.training, InCaller) else ()
+        first = self._pool.size if self._pool else 0
+        with contextlib.closing(self._group(factories or self._factories, first, needs_torch, None, in_use)) as group:
+            yield group
+
+    def stop_replacing(self) -> None:
+        if isinstance(self.training, InPool):
+            self.training.stopped = True
+
+    def close(self) -> None:
+        (self._pool or self.training).close()
 
 
 def given_up(subject: str, max_restarts: int, error: WorkerError) -> WorkerError:

@@ -73,7 +73,11 @@ class ForkServer:
     def _after_fork(self) -> None:
         self._socket.close()
         self._process.returncode = 0  # it is not this process's child
-        ForkServer._running, ForkServer._kept, ForkServer._choosing = weakref.WeakValueDictionary(), None, threading.Lock()
+        ForkServer._running, ForkServer._kept, ForkServer._choosing = (
+            weakref.WeakValueDictionary(),
+            None,
+            threading.Lock(),
+        )
 
 
 def _end_helper(requests: socket.socket, process: subprocess.Popen[bytes]) -> None:

@@ -53,7 +53,10 @@ def namespaces_of(module: str) -> list[Globals]:
 
 def is_users(variables: Globals) -> bool:
     """Whether these globals are of the user's own code, and not of Python or an installed library."""
-    name, place = variables.get("__name__"), variables.get("__file__") or next(iter(variables.get("__path__", ())), None)
+    name, place = (
+        variables.get("__name__"),
+        variables.get("__file__") or next(iter(variables.get("__path__", ())), None),
+    )
     if name == "__main__" or not isinstance(place, str):
         return name == "__main__" or name not in sys.modules  # those of an `exec` belong to no module
     return _is_users_file(str(name), place)

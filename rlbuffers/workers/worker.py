@@ -71,7 +71,10 @@ def main(
         os.sched_setaffinity(0, {options.cpu})
     if payload.follows:
         lifetime.clear_main_module()
-    channel, status = Channel(memory, options.number, pipe), WorkerStatus(memory.statuses[options.number], options.watched)
+    channel, status = (
+        Channel(memory, options.number, pipe),
+        WorkerStatus(memory.statuses[options.number], options.watched),
+    )
     generators, handler = ProcessGenerators(options.seed), None
     context = WorkerContext(status, generators, ImportHook(generators, status))
     warnings = errors.collect_warnings()
@@ -86,8 +89,14 @@ def main(
                     if data:
                         call: Call = pickle.loads(data)
                     result = call.method(handler, *call.arguments)
-                    reply = b"" if result is None else pickle.dumps(result) if call.plain else dumps(result, ReplyPickler)
-                    kind, reply = (Kind.RESULT_AND_WARNINGS, pickle.dumps((reply, warnings))) if warnings else (Kind.RESULT, reply)
+                    reply = (
+                        b"" if result is None else pickle.dumps(result) if call.plain else dumps(result, ReplyPickler)
+                    )
+                    kind, reply = (
+                        (Kind.RESULT_AND_WARNINGS, pickle.dumps((reply, warnings)))
+                        if warnings
+                        else (Kind.RESULT, reply)
+                    )
                     warnings.clear()
                 except BaseException as error:
                     kind, reply = Kind.FAILURE, dumps(_failure(options.number, error), ReplyPickler)

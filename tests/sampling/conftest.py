@@ -3,7 +3,7 @@ from multiprocessing import resource_tracker
 
 import pytest
 
-from rlbuffers.sampling.workers import pool
+from rlbuffers.workers import pool
 from tests.sampling.kit import holdings
 
 

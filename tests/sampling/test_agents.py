@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import rlbuffers as rb
-from rlbuffers.sampling.seeds import Seeds
+from rlbuffers.envs.seeds import Seeds
 from rlbuffers.schema.per_agent import PerAgent
 from tests.random_schemas import assert_same, random_schema, random_value
 from tests.sampling.kit import KINDS, NUMBER, SAMPLERS, whole

@@ -64,7 +64,7 @@ def test_a_death_does_not_wait_for_a_stuck_worker_or_for_a_child_that_it_left(ki
                 time.sleep(600)
             super().reach(place)
 
-    monkeypatch.setattr("rlbuffers.sampling.workers.pool._CLOSING", 600)
+    monkeypatch.setattr("rlbuffers.workers.pool._CLOSING", 600)
     make = [partial(Forking, "step", "kill"), partial(Faulty, "step", "hang")]
     with pytest.raises(rb.WorkerError, match="SIGKILL"), build(kind.removesuffix("-groups"), make, B=2) as sampler:
         sampler.collect()

@@ -15,11 +15,15 @@ from rlbuffers.workers.status import Activity, WorkerStatus
 class ParallelEnvs(SingleEnvs):
     """Each is stepped as one single environment, through its adapter, which applies `observe` to each agent."""
 
-    def __init__(self, envs: list[ParallelEnvAdapter], columns: range, observe: Observe | None, status: WorkerStatus) -> None:
+    def __init__(
+        self, envs: list[ParallelEnvAdapter], columns: range, observe: Observe | None, status: WorkerStatus
+    ) -> None:
         super().__init__(envs, columns, None, status)
         self._observe_agent = observe
 
-    def complete_schema(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]) -> dict[str, Schema]:
+    def complete_schema(
+        self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]
+    ) -> dict[str, Schema]:
         with self._inside(Activity.RESET, 0):
             return dict(self.envs[0].complete_schema(given, maxima, self._observe_agent, seeds[0]))
 

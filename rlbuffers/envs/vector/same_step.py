@@ -50,7 +50,9 @@ class WrapperWatch:
 
         At first it also checks what the wrappers do to observations, and to the `stored_keys` of the infos.
         """
-        taps = {(depth, "step"): partial(self._tap, depth, reads_infos, stored_keys) for depth in range(1, self._base + 1)}
+        taps = {
+            (depth, "step"): partial(self._tap, depth, reads_infos, stored_keys) for depth in range(1, self._base + 1)
+        }
         lasting = {(self._base, "step"): taps[self._base, "step"]} if reads_infos else {}
         checked_step, later_step = (intercepted(self._layers, {**interceptors, **own}).step for own in (taps, lasting))
 

@@ -51,7 +51,10 @@ class VectorSource(EnvSource):
         write_infos = self._compile_infos(recorder) if recorder.write_info else None
         env_step = self._status.marking(self._env_step(recorder), Activity.STEP, self.columns.start)
         reset_some = self._status.marking(adapter.reset_some, Activity.RESET, self.columns.start)
-        read_actions, write_observations = recorder.batch_action_reader(adapter.action_space), recorder.write_observations
+        read_actions, write_observations = (
+            recorder.batch_action_reader(adapter.action_space),
+            recorder.write_observations,
+        )
         write_outcomes, finish_step, with_infos = recorder.write_outcomes, recorder.finish_step, observe is not None
 
         def step(t: int) -> None:
@@ -157,18 +160,26 @@ class VectorSource(EnvSource):
             if only_arrays and not in_final_info and has_every_row(infos, keys or ()):
                 write_batch(t, infos)
                 return
-            first_row, skipped, last_steps = t * recorder.rows_per_step + recorder.first_row, set(self._resetting), set(in_final_info)
+            first_row, skipped, last_steps = (
+                t * recorder.rows_per_step + recorder.first_row,
+                set(self._resetting),
+                set(in_final_info),
+            )
             try:
                 for i in range(self.adapter.width):
                     if i not in skipped:
-                        write_row(first_row + i, self._final_info(infos, i) if i in last_steps else info_row(infos, i, keys))
+                        write_row(
+                            first_row + i, self._final_info(infos, i) if i in last_steps else info_row(infos, i, keys)
+                        )
             except SchemaError as error:
                 error.row = i
                 raise
 
         return write
 
-    def complete_schema(self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]) -> dict[str, Schema]:
+    def complete_schema(
+        self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]
+    ) -> dict[str, Schema]:
         def first_observation() -> Any:
             assert self._observe is not None
             with naming_envs(self.columns):

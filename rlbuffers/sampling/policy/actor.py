@@ -20,7 +20,7 @@ from rlbuffers.schema.examples import schema_from_batch
 from rlbuffers.schema.field import Site, fills, row_of
 from rlbuffers.schema.record import Record
 
-Call = Callable[[int], Any]  # from a step's number to the policy's answer
+PolicyCall = Callable[[int], Any]  # from a step's number to the policy's answer
 BatchWriter = Callable[[int, Any], None]
 
 # Bytes. One writer for all steps spares a call, but would put longer ones past the cache, just before they are read.
@@ -51,7 +51,7 @@ class Actor:
                 self._tensor_steps = _Steps(to_torch(self.storage.inputs(self._slice)))
         return self._tensor_steps
 
-    def caller(self, policy: Any) -> Call:
+    def caller(self, policy: Any) -> PolicyCall:
         """How to call a policy on the CPU: a module with tensors, and anything else with NumPy arrays."""
         if is_module(policy):
             tensors, watched = self.tensor_steps, leaves(self.tensor_steps.inputs)
@@ -59,7 +59,7 @@ class Actor:
         steps = self._array_steps
         return lambda t: policy(steps[t]._rewound())
 
-    def phase(self, call: Call, only_acts: bool = False) -> Phase:
+    def phase(self, call: PolicyCall, only_acts: bool = False) -> Phase:
         """`only_acts` is for the random policy, whose info and state are empty whatever the schema declares."""
         write_action, write_info, write_state = self._writers.values()
         has_info, has_state = bool(self._fills["policy_info"]), bool(self._fills["state"])

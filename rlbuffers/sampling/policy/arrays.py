@@ -57,7 +57,9 @@ class ArrayStore:
         self.memory = np.zeros(0, np.uint8)
         self.stamps = np.zeros(0, np.int64)
         self._forms: list[Any] = []
-        self._pairs: list[tuple[np.ndarray | None, np.ndarray]] = []  # an original's bytes if in one piece, and its copy
+        self._pairs: list[
+            tuple[np.ndarray | None, np.ndarray]
+        ] = []  # an original's bytes if in one piece, and its copy
         self._differs = np.zeros(1, bool)
 
     def plan(self, originals: Sequence[Any]) -> list[ArraySpec]:
@@ -88,7 +90,9 @@ class ArrayStore:
         if specs != self.specs:
             self.stamps[:] = [next(_stamps) for _ in specs]
         self.originals, self.specs, self._forms = originals, specs, list(map(_form, originals))
-        self._pairs = [(_bytes_in_place(array), spec.bytes_in(self.memory)) for array, spec in zip(originals, specs, strict=True)]
+        self._pairs = [
+            (_bytes_in_place(array), spec.bytes_in(self.memory)) for array, spec in zip(originals, specs, strict=True)
+        ]
         return moved
 
     def has_other_forms(self) -> bool:

@@ -11,7 +11,7 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import is_tensor, leaves, named_leaves, tree_map
-from rlbuffers.sampling.policy.actor import Actor, Call, call_module
+from rlbuffers.sampling.policy.actor import Actor, PolicyCall, call_module
 
 _WARM_UP_CALLS = 3  # libraries choose kernels and allocate on their first calls, which a capture forbids
 
@@ -32,7 +32,7 @@ class CudaCalls:
         step = to_torch(storage.following[columns.start : columns.stop], self._device)
         return call_module(module, step, leaves(step))
 
-    def caller(self, module: Any, identity: Any, actor: Actor, source: Storage | None) -> Call:
+    def caller(self, module: Any, identity: Any, actor: Actor, source: Storage | None) -> PolicyCall:
         """`source` gives the inputs for a capture. Without one, the module is called in the ordinary way."""
         stream, done, columns, steps = self._stream, self._done, actor.columns, actor.tensor_steps
         if actor.storage not in self._locks:

@@ -35,20 +35,32 @@ Changes = Mapping[Key, Change]
 
 
 class GlobalsWatcher:
-    """The caller's side. `changes` has the latest for each variable since this was made."""
+    """The caller's side."""
 
     def __init__(self) -> None:
-        self.changes: Changes = {}
+        self._changes: Changes = {}  # the latest for each variable
+        self._initial: Changes = {}
         self._modules: dict[str, _PlainValues] = {}
         self._module_count, self._numbers = 0, itertools.count(1)
-        self.refresh()
+        self.refresh({})
 
-    def refresh(self) -> Changes:
-        """The result is the same object for as long as nothing changes."""
+    def refresh(self, initial: Changes) -> Changes:
+        """Every change since this was made, and `initial` for variables that have had none.
+
+        The result is the same object for as long as nothing changes.
+        """
+        if initial is not self._initial and not initial.keys() <= self._changes.keys():
+            self._changes = {**initial, **self._changes}
+        self._initial = initial
         if len(sys.modules) != self._module_count:
             self._module_count = len(sys.modules)
             for name, module in list(sys.modules.items()):
-                if name not in self._modules and type(module) is ModuleType and module.__name__ == name and is_users(vars(module)):
+                if (
+                    name not in self._modules
+                    and type(module) is ModuleType
+                    and module.__name__ == name
+                    and is_users(vars(module))
+                ):
                     self._modules[name] = _PlainValues(vars(module))
         for name, before in self._modules.items():
             if before.may_have_changed():
@@ -59,8 +71,8 @@ class GlobalsWatcher:
                     if key not in before.values or data != before.values[key][1]
                 }
                 if changed:
-                    self.changes = {**self.changes, **changed}
-        return self.changes
+                    self._changes = {**self._changes, **changed}
+        return self._changes
 
 
 class _PlainValues:
@@ -81,7 +93,9 @@ class _PlainValues:
                 self._watched += containers
                 self.values[key] = value, pickle.dumps(value)
         self._dicts = [each for each in self._watched if type(each) is dict]
-        self._held = gc.get_referents(*(each for each in self._watched if each is not variables and _containers_in(each)))
+        self._held = gc.get_referents(
+            *(each for each in self._watched if each is not variables and _containers_in(each))
+        )
         self._fingerprint = self._take_fingerprint()
 
     def _take_fingerprint(self) -> list[int]:

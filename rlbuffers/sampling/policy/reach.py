@@ -250,12 +250,20 @@ def class_variables(kind: type) -> Globals:
 
 
 def _key(owner: Globals | type, name: str) -> Key:
-    return (str(owner.get("__name__")), "", name) if isinstance(owner, dict) else (owner.__module__, owner.__qualname__, name)
+    return (
+        (str(owner.get("__name__")), "", name)
+        if isinstance(owner, dict)
+        else (owner.__module__, owner.__qualname__, name)
+    )
 
 
 def _pickles_its_attributes(kind: Any) -> bool:
     """Whether an instance is its attributes and no more. torch's modules leave out only what they work out again."""
-    is_plain = kind.__new__ is object.__new__ and kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    is_plain = (
+        kind.__new__ is object.__new__
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+    )
     home = getattr(kind.__getstate__, "__module__", "")
     return is_plain and (kind.__getstate__ is object.__getstate__ or home.startswith("torch.nn.modules."))
 
@@ -277,7 +285,10 @@ def _names_in(code: types.CodeType) -> _Names:
         elif instruction.opname == "IMPORT_NAME":
             level, members = (each.argval for each in instructions[place - 2 : place])
             module = "." * level + instruction.argval
-            imports += [module, *(f"{module}.{each}" if instruction.argval else module + each for each in members or ())]
+            imports += [
+                module,
+                *(f"{module}.{each}" if instruction.argval else module + each for each in members or ()),
+            ]
     attributes = {*code.co_names, *strings}
     for inner in map(_names_in, (each for each in code.co_consts if isinstance(each, types.CodeType))):
         found, attributes, imports = [*found, *inner.globals], attributes | inner.attributes, [*imports, *inner.imports]

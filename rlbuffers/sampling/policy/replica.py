@@ -241,7 +241,9 @@ def _address(array: Any) -> int:
 
 def _with_own_arrays(value: Any) -> Any:
     outline = outline_of(value)
-    arrays: Sequence[Any] = [array.detach().clone() if is_tensor(array) else array.copy("K") for array in outline.arrays]
+    arrays: Sequence[Any] = [
+        array.detach().clone() if is_tensor(array) else array.copy("K") for array in outline.arrays
+    ]
     return load_outline(outline.data, arrays.__getitem__, outline.references.__getitem__, None)[0]
 
 

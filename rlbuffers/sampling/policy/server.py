@@ -63,14 +63,16 @@ class Server:
                         self._stand_in(each, origin, storage)
 
         look_around = stand_in if restarting else pool.check
-        for_all = [self._compile(snapshot, previous, storage, look_around, None, pool.balancer())]
+        for_all = [self._compile(snapshot, previous, storage, look_around, None)]
 
         def begin(called: Collection[int]) -> Callable[[], None]:
             absent.clear()
             self._signals.rewind()
             if for_all:  # without restarts every call is for all workers, and a backlog makes several
                 return for_all.pop() if restarting else for_all[0]
-            return self._compile(snapshot, None, storage, look_around, [each for each in slices if each.worker in called])
+            return self._compile(
+                snapshot, None, storage, look_around, [each for each in slices if each.worker in called]
+            )
 
         return begin
 
@@ -81,20 +83,21 @@ class Server:
         storage: Storage,
         look_around: Callable[[], None],
         only: Sequence[EnvSlice] | None,
-        balance: Callable[[], None] | None = None,
     ) -> Callable[[], None]:
         """A rollout for all columns, or for `only` some. The result serves it, from any thread."""
         signals, phases = self._signals, list[loop.Phase]()
         acting: list[int] = []  # the places of the phases that call the policy
         for group, whole in enumerate(self._groups):
-            parts = [(None, whole)] if only is None else [(each.worker, each.columns) for each in only if each.group == group]
+            parts = (
+                [(None, whole)]
+                if only is None
+                else [(each.worker, each.columns) for each in only if each.group == group]
+            )
             for worker, columns in parts:
                 phases.append(signals.waiter(signals.ready(group, worker), look_around))
                 acting.append(len(phases))
                 phases.append(self._phase(snapshot, example, storage, columns))
             phases.append(signals.poster(signals.served(group)))
-        if balance and len(self._groups) == 1:  # with more, the caller is seldom idle
-            phases.append(lambda _: balance())
 
         def serve() -> None:
             spent = loop.run(range(storage.T), phases, signals)

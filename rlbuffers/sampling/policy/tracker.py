@@ -58,7 +58,7 @@ class PolicyTracker:
         self.policy, self.sync, self.version, self.used = policy, sync, version, False
         self.initial_globals: dict[Key, Change] = {}
         self.needs_torch = False
-        self._placement, self._warned, self._remote = placement, warned, placement.place != "caller"
+        self._placement, self.warned, self._remote = placement, warned, placement.place != "caller"
         self._device = placement.device if is_module(policy) and not self._remote else None
         self._store = ArrayStore(placement.place == "workers", "cpu" if self._remote else self._device)
         self._reach: Reach | None = None
@@ -90,7 +90,6 @@ class PolicyTracker:
 
     def snapshot(self, *, frozen: bool = False, trial: bool = False) -> Snapshot:
         """What is to act. `frozen` keeps later changes to the policy out. A `trial` leaves it untouched, if it can."""
-        self.used |= not trial
         if self.policy is None:
             return None
         if self._remote:
@@ -105,6 +104,11 @@ class PolicyTracker:
             self._snapshots[copied] = self._in_caller(copied, watched=self.sync is True)
         return self._snapshots[copied]
 
+    def warn_once(self, subject: str, message: str) -> None:
+        if subject not in self.warned:
+            self.warned.add(subject)
+            warn(message)
+
     def _in_caller(self, copied: bool, watched: bool) -> LocalPolicy:
         policy = self.policy
         assert policy is not None
@@ -118,7 +122,11 @@ class PolicyTracker:
         if self._outline is None:
             return self._token if self.sync == "live" else None
         store = self._store
-        on_gpu = store.on_device if copied else {i: each for i, each in enumerate(store.originals) if getattr(each, "is_cuda", False)}
+        on_gpu = (
+            store.on_device
+            if copied
+            else {i: each for i, each in enumerate(store.originals) if getattr(each, "is_cuda", False)}
+        )
         # A CUDA graph keeps whatever was read on the host when it was captured.
         host_stamps = [stamp for i, stamp in enumerate(store.stamps.tolist()) if i not in on_gpu]
         return self._token, [each.data_ptr() for each in on_gpu.values()], host_stamps
@@ -161,7 +169,7 @@ class PolicyTracker:
                 paths += writes.to_objects() if changed else ()
                 self._replica_writes = None
                 self._snapshots.pop(True, None)
-            warn_of_lost_writes(paths, self._warned)
+            warn_of_lost_writes(paths, self.warned)
 
     def _outline_again(self) -> bool:
         """Whether the outline differs from the last. If the policy cannot be pickled, that cannot be known."""
@@ -182,7 +190,7 @@ class PolicyTracker:
             self._snapshots.clear()
             return True
         self._reach, self._outline, self._failure = reach, outline, None
-        self.needs_torch = outline.needs_torch or reach.uses_torch
+        self.needs_torch = self._remote and (outline.needs_torch or reach.uses_torch)
         if self._store.assign(arrays, specs, description) or differs:
             self._token, self._replica_writes = uuid.uuid4().hex, None
             self._snapshots.clear()
@@ -205,12 +213,12 @@ class PolicyTracker:
             except Exception:
                 self._left_behind, self._by_name = earlier
                 raise
-            if self._remote and "left behind" not in self._warned:
-                self._warned.add("left behind")
+            if self._remote:
                 names = ", ".join(sorted(".".join(filter(None, key)) for key in stuck)) or "something"
-                warn(
+                self.warn_once(
+                    "left behind",
                     f"The policy's code reads {names}, which cannot be pickled ({error}). Workers will read their own "
-                    "imports of that, and miss the changes that you make to it."
+                    "imports of that, and miss the changes that you make to it.",
                 )
             return result
 
@@ -218,7 +226,10 @@ class PolicyTracker:
         reach = Reach([self.policy], self._left_behind)
         while True:  # only pickling shows the code that an opaque object holds
             outline = outline_of(self.policy, reach.bindings.values(), self._by_name)
-            code = [*outline.functions, *(each for each in outline.references if isinstance(each, type | types.ModuleType))]
+            code = [
+                *outline.functions,
+                *(each for each in outline.references if isinstance(each, type | types.ModuleType)),
+            ]
             if not (unseen := [each for each in code if id(each) not in reach.parents]):
                 return reach, outline
             reach.extend(unseen)
@@ -238,7 +249,9 @@ class PolicyTracker:
                 f'sync="live" shares the policy\'s memory with the workers, but it has tensors on {device}. '
                 "Use a GpuSampler, or sync=True."
             )
-        self._live_tensors = {i: SharedTensor(each.detach().share_memory_()) for i, each in enumerate(arrays) if is_tensor(each)}
+        self._live_tensors = {
+            i: SharedTensor(each.detach().share_memory_()) for i, each in enumerate(arrays) if is_tensor(each)
+        }
         return [each.new_empty(0) if is_tensor(each) else each for each in arrays]
 
     def _note_plain_globals(self, reach: Reach) -> None:
@@ -256,17 +269,17 @@ class PolicyTracker:
             self.initial_globals = new | self.initial_globals
 
     def _warn_if_costly(self, reach: Reach, outline: Outline) -> None:
-        if not reach.opaque or self._outline is None or "costly" in self._warned:
+        if not reach.opaque or self._outline is None or "costly" in self.warned:
             return
         lasting = set(map(id, self._outline.arrays))
         size = len(outline.data) + sum(array.nbytes for array in outline.arrays if id(array) not in lasting)
         if size > _COSTLY_BYTES:
-            self._warned.add("costly")
             culprit = max(reach.opaque, key=_pickled_size)
-            warn(
+            self.warn_once(
+                "costly",
                 f"The policy reads {reach.path_of(culprit)}, a {type(culprit).__name__}, which is copied at every "
                 f"rollout to see whether it has changed: {format_bytes(size)} in all. Have the policy read only what "
-                "it needs of that, from a variable that your loop sets, such as size = len(replay)."
+                "it needs of that, from a variable that your loop sets, such as size = len(replay).",
             )
 
 
