@@ -113,7 +113,7 @@ def test_the_reference_lists_the_commands_variables_and_extras():
 
 @pytest.mark.parametrize(
     ("module", "packages", "folders"),
-    [("rlbuffers", set(), set()), ("rlbuffers.sampling.workers.worker", {"cloudpickle"}, {"sampling"})],
+    [("rlbuffers", set(), set()), ("rlbuffers.sampling.worker", {"cloudpickle"}, {"sampling", "envs", "workers"})],
 )
 def test_an_import_loads_only_what_it_needs(module, packages, folders):
     code = f"import sys, numpy.random; old = set(sys.modules); import {module}; print(*sys.modules.keys() - old)"

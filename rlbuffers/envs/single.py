@@ -138,7 +138,7 @@ class SingleEnvs(EnvSource):
         """For a subclass whose results must show that the episode was cut."""
 
     def _limiting(self, i: int, step: EnvStep, quotas: list[int]) -> EnvStep:
-        """`step`, until the environment has played its quota. A fixed share keeps short episodes from being favoured."""
+        """`step`, until the environment has played its quota. A fixed share does not favour short episodes."""
 
         def limited(action: Any) -> tuple[Any, ...]:
             if not quotas[i]:  # the policy still needs a real observation to look at

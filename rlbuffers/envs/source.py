@@ -1,4 +1,4 @@
-"""`EnvSource`, which resets, steps, saves and loads some columns, and the `Recorder` that it writes their results to."""
+"""`EnvSource`, which resets, steps, saves and loads some columns, and the `Recorder` of their results."""
 
 from __future__ import annotations
 

@@ -94,7 +94,8 @@ class Evaluation:
                 "statistics",
                 f"evaluate makes new environments, whose {wrapper} starts without the statistics that training has "
                 "gathered, so the policy sees other values than it was trained on. Give evaluate a make_env that sets "
-                'them, as from sampler.get_attr("obs_rms"), with update_running_mean = False; or normalise in the policy.',
+                'them, as from sampler.get_attr("obs_rms"), with update_running_mean = False; or normalise in the '
+                "policy.",
             )
 
     def _play(self, collector: Collector, tracker: PolicyTracker) -> list[End]:

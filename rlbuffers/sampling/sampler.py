@@ -331,7 +331,7 @@ class Sampler:
                 self._tracker.warn_once(
                     "settings",
                     f"evaluate makes new environments, which lack what set_attr gave the training ones: "
-                    f"{', '.join(self._collector.settings)}. Give evaluate a make_env that makes them as you want them.",
+                    f"{', '.join(self._collector.settings)}. Give evaluate a make_env that sets what it needs.",
                 )
             if make_env is None and self._borrowed:
                 make_env = self._borrowed.for_evaluation()

@@ -72,7 +72,7 @@ class _Compiled(NamedTuple):
 
 
 class RolloutWorker:
-    """Steps some slices of the columns. `in_use` has environments of the same process that the factories must not give."""
+    """Steps some slices of the columns. `in_use` has environments that the factories must not give again."""
 
     def __init__(
         self,

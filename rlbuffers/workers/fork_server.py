@@ -22,6 +22,7 @@ import time
 import weakref
 from collections.abc import Hashable, Sequence
 from multiprocessing import connection, context, reduction, spawn, util
+from typing import ClassVar
 
 from rlbuffers.core.forks import watch_forks
 from rlbuffers.workers.fork_server_main import REPORT, InheritedDescriptor, Surroundings, serve
@@ -37,7 +38,7 @@ _READ_AT_START = (
 class ForkServer:
     """The caller's handle on one helper. The helper ends once this is dropped and its workers have ended."""
 
-    _running: weakref.WeakValueDictionary[Hashable, ForkServer] = weakref.WeakValueDictionary()
+    _running: ClassVar[weakref.WeakValueDictionary[Hashable, ForkServer]] = weakref.WeakValueDictionary()
     _kept: ForkServer | None = None  # the one that stays while no worker runs
     _choosing = threading.Lock()
 
@@ -58,7 +59,8 @@ class ForkServer:
     def __init__(self, with_torch: bool, variables: dict[str, str]) -> None:
         self._with_torch, (self._socket, theirs) = with_torch, socket.socketpair()
         paths = [str(path) for path in sys.path]
-        code = f"import sys; sys.path[:] = {paths!r}; from {serve.__module__} import serve; serve({theirs.fileno()}, {with_torch})"
+        code = f"import sys; sys.path[:] = {paths!r}; from {serve.__module__} import serve"
+        code += f"; serve({theirs.fileno()}, {with_torch})"
         command = [spawn.get_executable(), *util._args_from_interpreter_flags(), "-c", code]  # type: ignore[attr-defined]
         with theirs:  # in a group of its own, so that Ctrl-C reaches only the caller
             self._process = subprocess.Popen(

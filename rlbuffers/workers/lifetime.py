@@ -46,7 +46,7 @@ def disown_garbage() -> None:
 
 
 def clear_main_module() -> None:
-    """In a worker that was not forked from the caller: the script's names will come here, in place of the launcher's."""
+    """In a worker that was not forked from the caller: make room for the script's names."""
     sys.modules["__rlbuffers_launcher__"] = sys.modules["__main__"]  # whose code is still running
     sys.modules["__main__"] = types.ModuleType("__main__")
 

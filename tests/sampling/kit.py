@@ -5,10 +5,13 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
+import textwrap
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -162,4 +165,19 @@ def whole(rollout, columns=slice(None)):
 
 
 def holdings():
-    return len(multiprocessing.active_children()), threading.active_count(), len(os.listdir("/dev/fd"))
+    """Workers, threads and descriptors, but for the socket of the one helper process that may stay."""
+    helper = getattr(sys.modules.get("rlbuffers.workers.fork_server"), "ForkServer", None)
+    descriptors = len(os.listdir("/dev/fd")) - bool(helper and helper._kept)
+    return len(multiprocessing.active_children()), threading.active_count(), descriptors
+
+
+def run_script(source, folder, **modules):
+    """What a program prints, with warnings as errors. Each keyword is a module beside it, with `__` for a slash."""
+    for name, text in {"script": source, **modules}.items():
+        (path := folder / f"{name.replace('__', '/')}.py").parent.mkdir(exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+    paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-B", "-W", "error::RuntimeWarning", "script.py"]
+    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()

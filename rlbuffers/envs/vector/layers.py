@@ -24,7 +24,7 @@ def layers_of(env: Env) -> list[Env]:
 
 
 def intercepted(layers: Sequence[Env], interceptors: Mapping[tuple[int, str], Interceptor]) -> Env:
-    """A second face of a wrapped environment, through which some methods of its layers, by depth and name, are replaced.
+    """A view of a wrapped environment in which some methods of its layers, by depth and name, are replaced.
 
     The user's objects are not changed. Each layer's twin is of a subclass and shares the original's attributes, so
     a step through either is a step of the one environment. A layer that cannot have a twin hides those below it.

@@ -26,7 +26,7 @@ _NO_BACKLOG = "the steps by which its vector environment's columns are ahead of 
 
 
 class VectorSource(EnvSource):
-    """Where its columns lag, the row that follows an episode's end is no transition, and holds the final observation."""
+    """Where its columns lag, the row after an episode's end is no transition, and holds the final observation."""
 
     def __init__(self, adapter: VectorAdapter, columns: range, observe: Observe | None, status: WorkerStatus) -> None:
         self.columns, self.staggers = columns, [0] * len(columns)

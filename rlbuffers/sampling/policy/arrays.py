@@ -20,7 +20,7 @@ _stamps = itertools.count(1)
 
 
 class ArraySpec(NamedTuple):
-    """Where an array lies in a store's memory. It is aligned as a new tensor is, which a product's last bits depend on."""
+    """An array's place in a store. It is aligned as a new tensor is: a product's last bits depend on that."""
 
     offset: int
     nbytes: int

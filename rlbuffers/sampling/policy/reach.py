@@ -233,7 +233,7 @@ def is_generator(obj: Any) -> bool:
 
 
 def is_kept_whole(obj: Any) -> bool:
-    """Whether a copy of the policy has this object too, or its like, whatever is in it: a generator or a shared buffer."""
+    """Whether the contents of `obj` never go into a copy of the policy: it is a generator or a shared buffer."""
     return is_generator(obj) or (type(obj) is np.ndarray and reduce_shared(obj) is not None)
 
 

@@ -79,8 +79,9 @@ class Writes:
                 keys = [key for key in {**before, **obj} if not _same(before.get(key, ...), obj.get(key, ...))]
                 if keys and not self._is_torchs_own(obj):
                     yield from (reach.path_in(obj, key) for key in keys[:3])
-            elif len(now := gc.get_referents(obj)) != len(before) or not all(map(_same, before, now)):
-                if not self._is_torchs_own(obj):
+            else:
+                now = gc.get_referents(obj)
+                if not (len(now) == len(before) and all(map(_same, before, now))) and not self._is_torchs_own(obj):
                     yield reach.path_of(obj)
         for binding in reach.bindings.values():
             variables = binding.owner if isinstance(binding.owner, dict) else class_variables(binding.owner)
