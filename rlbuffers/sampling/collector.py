@@ -219,9 +219,9 @@ class Collector:
         self.count, self._latest = self.count + 1, FIRST
         return self._backlog.filler(long, short, spare_latest)
 
-    def upcoming(self, snapshot: Snapshot) -> tuple[Call, Storage]:
+    def upcoming(self, snapshot: Snapshot, changes: Changes) -> tuple[Call, Storage]:
         """What the next `prepare` of a stream will send, and the storage that it will fill."""
-        return self._call(self._spare_key, snapshot), self._storages[self._spare_key]
+        return Call(RolloutWorker.collect, (self._spare_key, snapshot, changes)), self._storages[self._spare_key]
 
     def _call(self, key: int, acting: Acting) -> Call:
         last = self._calls.get(key)
