@@ -1,14 +1,12 @@
-"""Arguments that the other libraries take loosely. A program that passes one still runs, and is told."""
+"""Arguments that the other libraries take loosely. A program that passes a loose value runs, with a warning."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from rlbuffers.core.checks import true_or_false
 from rlbuffers.core.errors import ConfigError, warn
 
 
-def flag(name: str, value: Any, fix: str = "") -> bool:
+def flag(name: str, value: object, fix: str = "") -> bool:
     """The truth of `value`, with a warning unless it is True or False: "no" is true, say."""
     try:
         return true_or_false(name, value)

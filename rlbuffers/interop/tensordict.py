@@ -7,9 +7,9 @@ entry of JSON, which TensorDict carries through indexing, stacking and saving.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -30,15 +30,23 @@ from rlbuffers.schema.serialize import schema_from_data, to_data
 
 TAG = "_rlbuffers"
 
-Shape = tuple[int, ...]
+Shape: TypeAlias = tuple[int, ...]
+Node: TypeAlias = Any  # of a buffer or a nest: a tensor, None, or a tuple or dict of nodes
+Entry: TypeAlias = Any  # of a TensorDict: a tensor, a nested TensorDict (a group), or non-tensor data
 
 
-def to_tensordict(tree: Any, *, batch_dims: int | None = None, tensors_only: bool = False) -> Any:
+def to_tensordict(tree: Node, *, batch_dims: int | None = None, tensors_only: bool = False) -> Any:
     """A buffer, or any nest of arrays or tensors, as a `TensorDict` over the same memory.
 
-    Its batch size is the buffer's leading axes. For a nest with no schema, it is the axes that all its arrays share,
-    or the first `batch_dims` of them. `tensors_only` leaves out the tags and the fields that are None, and then
-    `from_tensordict` needs the schema. An array that torch cannot view is copied, as by `to_torch`.
+    Args:
+        tree: its leading axes become the batch size. For a nest with no schema, these are the axes that all its
+            arrays share. An array that torch cannot view is copied, as by `to_torch`.
+        batch_dims: take only this many of the leading axes.
+        tensors_only: leave out the tags and the fields that are None. `from_tensordict` then needs the schema.
+
+    Example:
+        tensordict = rb.to_tensordict(rollout.samples)
+        assert tensordict.batch_size == (T, B)
     """
     require("tensordict", "tensordict")
     if not isinstance(tree, tuple | list | Mapping):
@@ -50,22 +58,28 @@ def to_tensordict(tree: Any, *, batch_dims: int | None = None, tensors_only: boo
         if (batch_dims := whole_number("batch_dims", batch_dims, 0)) > len(batch):
             raise ConfigError(f"batch_dims is {batch_dims}, but the leading axes that all fields share are {batch}.")
         batch = batch[:batch_dims]
-    return _group(tree, batch, "", flag("tensors_only", tensors_only or False))
+    return _to_group(tree, batch, "", flag("tensors_only", tensors_only or False))
 
 
-def from_tensordict(tensordict: Any, schema: Schema = None) -> Any:
+def from_tensordict(tensordict: Any, schema: Schema = None) -> Node:
     """A `TensorDict` as a buffer of its own tensors, whose leading axes are its batch size.
 
-    The groups that `to_tensordict` made are again `Padded`, graphs and so on. For one from elsewhere, `schema` says
-    what they are; without it, each is a dict of arrays. `rb.to_numpy` of the result shares memory too.
+    The groups that `to_tensordict` made are again `Padded`, graphs and so on. `rb.to_numpy` of the result shares
+    memory too.
+
+    Args:
+        schema: what the groups of a TensorDict from elsewhere are. Without a schema, each is a dict of arrays.
+
+    Example:
+        samples = rb.from_tensordict(rb.to_tensordict(rollout.samples)[0])  # of the first step: [B, ...]
     """
     if not isinstance(tensordict, require("tensordict", "tensordict").TensorDictBase):
         fix = "Give a TensorDict; for a tensorclass, its to_tensordict()."
         raise SchemaError(f"got {describe(tensordict)}", fix, "from_tensordict")
-    return _read(tensordict, Site()) if schema is None else _fill(tensordict, as_field(schema), Site())
+    return _from_group(tensordict, Site()) if schema is None else _from_field(tensordict, as_field(schema), Site())
 
 
-def _own_axes(node: Any) -> Shape | None:
+def _leading_axes(node: Node) -> Shape | None:
     """The leading axes of a node that knows them."""
     if isinstance(node, Padded):
         return node.leading_shape
@@ -73,22 +87,22 @@ def _own_axes(node: Any) -> Shape | None:
     return binding.leading_shape(node) if binding and binding.slots else None
 
 
-def _shared_axes(tree: Any) -> Shape:
+def _shared_axes(tree: Node) -> Shape:
     axes = zip(*_shapes(tree), strict=False)
     return tuple(sizes[0] for sizes in takewhile(lambda sizes: len(set(sizes)) == 1, axes))
 
 
-def _shapes(node: Any) -> Iterator[Shape]:
+def _shapes(node: Node) -> Iterator[Shape]:
     if is_tensor(node):
         yield tuple(node.shape)
-    elif (own := _own_axes(node)) is not None:
+    elif (own := _leading_axes(node)) is not None:
         yield own
     elif node is not None:
         for _, child in _members(node):
             yield from _shapes(child)
 
 
-def _members(node: Any) -> list[tuple[Any, Any]]:
+def _members(node: Node) -> list[tuple[Any, Any]]:
     if isinstance(node, Mapping):
         return list(node.items())
     return list(zip(getattr(node, "_fields", None) or _positions(len(node)), node, strict=True))
@@ -98,7 +112,7 @@ def _positions(count: int) -> list[str]:
     return [f"item{i}" for i in range(count)]
 
 
-def _group(node: Any, batch: Shape, path: str, tensors_only: bool) -> Any:
+def _to_group(node: Node, batch: Shape, path: str, tensors_only: bool) -> Entry:
     from tensordict import NonTensorData, TensorDict
 
     if isinstance(node, Packed):
@@ -117,15 +131,15 @@ def _group(node: Any, batch: Shape, path: str, tensors_only: bool) -> Any:
                 raise SchemaError(problem, "Give it those leading axes.", place)
             entries[name] = child
         else:
-            own = _own_axes(child)
-            entries[name] = _group(child, batch if own is None else own, place, tensors_only)
+            own = _leading_axes(child)
+            entries[name] = _to_group(child, batch if own is None else own, place, tensors_only)
     if not tensors_only and (tag := _tag(node)):
         entries[TAG] = NonTensorData(json.dumps(tag), batch_size=batch)
     return TensorDict(entries, batch_size=batch)
 
 
-def _tag(node: Any) -> dict[str, Any] | None:
-    """What `_read` could not tell from a node's entries."""
+def _tag(node: Node) -> dict[str, Any] | None:
+    """What `_from_group` could not tell from a node's entries."""
     binding = binding_of(node)
     if binding is None:
         return {"axes": node.axes} if isinstance(node, Padded) else None
@@ -138,11 +152,11 @@ def _tag(node: Any) -> dict[str, Any] | None:
     return {"schema": to_data(field)}
 
 
-def _is_positional(names: Any) -> bool:
+def _is_positional(names: Collection[str]) -> bool:
     return bool(names) and set(names) == set(_positions(len(names)))
 
 
-def _entries(group: Any, site: Site) -> tuple[dict[str, Any], Any]:
+def _entries(group: Entry, site: Site) -> tuple[dict[str, Any], Any]:
     """A group's tensors, groups and Nones by name, and its tag."""
     from tensordict import TensorDictBase, is_non_tensor
 
@@ -152,9 +166,9 @@ def _entries(group: Any, site: Site) -> tuple[dict[str, Any], Any]:
     for name in group.keys():  # noqa: SIM118 (iteration goes over rows)
         entry, at = group.get(name), site.child(name)
         if is_non_tensor(entry):
-            values = _distinct(entry)
+            values = _non_tensor_values(entry)
             if name == TAG:
-                tag = _parsed(values, site)
+                tag = _parse_tag(values, site)
                 continue
             if any(value is not None for value in values):
                 raise at.error(f"got {describe(values[0])}, which is no tensor", "Leave it out with exclude().")
@@ -165,13 +179,13 @@ def _entries(group: Any, site: Site) -> tuple[dict[str, Any], Any]:
     return entries, tag
 
 
-def _distinct(entry: Any) -> list[Any]:
+def _non_tensor_values(entry: Entry) -> list[Any]:
     """The values of a non-tensor entry: one for all its rows, or after a stack or a write, one for each part."""
     parts = getattr(entry, "tensordicts", None)
-    return [entry.data] if parts is None else [value for part in parts for value in _distinct(part)]
+    return [entry.data] if parts is None else [value for part in parts for value in _non_tensor_values(part)]
 
 
-def _parsed(texts: list[Any], site: Site) -> Any:
+def _parse_tag(texts: list[Any], site: Site) -> Any:
     if any(text != texts[0] for text in texts):
         raise site.error("its rows came from different schemas", "Join only batches of one schema.")
     try:
@@ -183,25 +197,25 @@ def _parsed(texts: list[Any], site: Site) -> Any:
         raise site.error(f"its {TAG} entry cannot be read", "Pass schema=, or leave that entry out.") from None
 
 
-def _read(group: Any, site: Site) -> Any:
+def _from_group(group: Entry, site: Site) -> Node:
     entries, tag = _entries(group, site)
     lead = tuple(group.batch_size)
     if isinstance(tag, list):
-        return _padded(entries, tuple(tag), site)
+        return _from_padded(entries, tuple(tag), site)
     if isinstance(tag, Field):
-        return _fill(group, tag, site)
+        return _from_field(group, tag, site)
     declared = as_field({} if tag is None else tag)
     assert isinstance(declared, Record)
     names = _positions(len(entries)) if _is_positional(entries) else list(entries)
-    children = [_child(entries[name], site.child(name)) for name in names]
+    children = [_from_entry(entries[name], site.child(name)) for name in names]
     node = namedarraytuple("Buffer", names)(*children)
-    # A dict may have gained or lost entries since it was tagged, so the tag speaks only for those that it knows.
+    # A dict may have gained or lost entries since it was tagged, so the tag speaks only for the entries that it lists.
     known = dict(zip(declared.names, zip(declared.keys, declared.fields, strict=True), strict=True))
     members: dict[Any, Any] = {}
     for name, child in zip(names, children, strict=True):
         key, field = known.get(name, (name, None))
         if is_tensor(child) and field is not None and type(field) is not Array:
-            _fill(child, field, site.child(name))
+            _from_field(child, field, site.child(name))
         else:
             field = _field_of(child, lead)
         if field is None:
@@ -211,24 +225,24 @@ def _read(group: Any, site: Site) -> Any:
     return bind(node, Record(tuple(members.values()) if positional else members), site)
 
 
-def _child(entry: Any, site: Site) -> Any:
-    return entry if entry is None or is_tensor(entry) else _read(entry, site)
+def _from_entry(entry: Entry, site: Site) -> Node:
+    return entry if entry is None or is_tensor(entry) else _from_group(entry, site)
 
 
-def _field_of(node: Any, lead: Shape) -> Field | None:
-    """The field of a node that `_read` made, if it has one and these are its leading axes."""
+def _field_of(node: Node, lead: Shape) -> Field | None:
+    """The field of a node that `_from_group` made, if it has one and these are its leading axes."""
     if node is None:
         return Nothing()
     if is_tensor(node):
         return Array(tuple(node.shape[len(lead) :]), _dtype(node))
     binding = binding_of(node)
-    return binding.field if binding and _own_axes(node) in (lead, None) else None
+    return binding.field if binding and _leading_axes(node) in (lead, None) else None
 
 
-def _padded(entries: Mapping[str, Any], axes: Shape, site: Site) -> Padded:
-    """One that was made by hand. It gets the schema that its shapes imply, if they imply one."""
+def _from_padded(entries: Mapping[str, Any], axes: Shape, site: Site) -> Padded:
+    """A `Padded` that has no schema. It gets the schema that its shapes imply, if any."""
     _check_names(entries, Padded._fields, site)
-    node = Padded(_child(entries["values"], site.child("values")), entries["length"], axes)
+    node = Padded(_from_entry(entries["values"], site.child("values")), entries["length"], axes)
     values, lead = node.values, node.leading_shape
     if is_tensor(values):
         return bind(node, Ragged(tuple(values.shape[len(lead) :]), _dtype(values), axes), site)
@@ -236,8 +250,8 @@ def _padded(entries: Mapping[str, Any], axes: Shape, site: Site) -> Padded:
     return node if item is None else with_leaves(Sequence(item, node.widths[0]).layout(site), leaves(node))
 
 
-def _item_of(values: Any, lead: Shape) -> Any:
-    """The schema of one item among a `Padded`'s values, if they are arrays or dicts of those."""
+def _item_of(values: Node, lead: Shape) -> Schema:
+    """The schema of one item among a `Padded`'s values, if they are arrays or dicts of arrays."""
     binding = binding_of(values)
     if binding is None or not isinstance(binding.field, Record):
         return _field_of(values, lead)
@@ -245,7 +259,7 @@ def _item_of(values: Any, lead: Shape) -> Any:
     return None if None in members else binding.field.join(members)
 
 
-def _fill(entry: Any, field: Field, site: Site) -> Any:
+def _from_field(entry: Entry, field: Field, site: Site) -> Node:
     """The field's layout around the entry's tensors, which are matched by name and checked."""
     layout = field.layout(site)
     node = _matched(entry, layout, site, trimmed=False)
@@ -257,7 +271,7 @@ def _fill(entry: Any, field: Field, site: Site) -> Any:
     return node
 
 
-def _matched(entry: Any, layout: Any, site: Site, trimmed: bool) -> Any:
+def _matched(entry: Entry, layout: Any, site: Site, trimmed: bool) -> Node:
     """Inside a `Padded`, a tensor may have been `trimmed` to less than its slot."""
     if layout is None:
         if entry is not None:
@@ -281,7 +295,7 @@ def _check_names(entries: Mapping[str, Any], names: tuple[str, ...], site: Site)
         raise site.error(f"has the entries {list(entries)}, but its schema has {list(names)}", fix)
 
 
-def _check_tensor(entry: Any, slot: Slot, site: Site, trimmed: bool) -> None:
+def _check_tensor(entry: Entry, slot: Slot, site: Site, trimmed: bool) -> None:
     if not is_tensor(entry):
         raise site.error(f"got a {type(entry).__name__}, but the schema has an array", "Correct either one.")
     row = tuple(entry.shape[max(entry.ndim - len(slot.shape), 0) :])

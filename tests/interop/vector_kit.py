@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlbuffers.sampling.workers import pool
+from rlbuffers.workers import pool
 from tests.sampling.kit import holdings
 
 FORK = {"start_method": "fork"}  # a tenth of the time to start; other tests cover the default

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from rlbuffers.sampling.spec import split
 _MOST_CORES = 8192  # that Linux can be built for
 
 
-class Placement(NamedTuple):
-    """Where workers run. The default leaves their number and their cores to the sampler."""
+class Affinity(NamedTuple):
+    """Where the workers run. The default leaves their number and their cores to the sampler."""
 
     cores: tuple[frozenset[int], ...] = ()  # of each worker; a worker with none keeps the caller's
     torch_threads: int = 1
@@ -39,7 +39,7 @@ class Placement(NamedTuple):
             torch.set_num_threads(self.torch_threads)
 
 
-def placement_from(affinity: Mapping[str, Any], start_method: str) -> Placement:
+def checked_affinity(affinity: Mapping[str, Any], start_method: str) -> Affinity:
     """What can be honoured of `affinity`, with a warning for the rest."""
     threads = whole_number("affinity['worker_torch_threads']", affinity.get("worker_torch_threads") or 1)
     if threads > 1 and start_method == "fork":
@@ -50,15 +50,15 @@ def placement_from(affinity: Mapping[str, Any], start_method: str) -> Placement:
         threads = 1
     entries = affinity.get("workers_cpus")
     if entries is None:
-        return Placement((), threads)
+        return Affinity((), threads)
     if isinstance(entries, str | Mapping) or not hasattr(entries, "__len__") or not len(entries):
         raise ConfigError(f"affinity['workers_cpus'] must list the cores of each worker, got {entries!r}.")
     if not flag("affinity['set_affinity']", affinity.get("set_affinity", True)):
         entries = [None] * len(entries)
-    return Placement(_cores(entries), threads)
+    return Affinity(_cores(entries), threads)
 
 
-def _cores(entries: Any) -> tuple[frozenset[int], ...]:
+def _cores(entries: Collection[Any]) -> tuple[frozenset[int], ...]:
     """Each entry is a core, several cores, an empty list for all cores, or None for the caller's."""
     unpinned = (frozenset[int](),) * len(entries)
     if all(entry is None for entry in entries):

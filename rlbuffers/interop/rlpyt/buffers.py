@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, leaves, nam
 from rlbuffers.interop.arguments import flag
 from rlbuffers.schema.field import Slot
 
+Buffer: TypeAlias = Any  # an array, a tensor or None, or a namedtuple of buffers
+
 
 class WrongType(RLBuffersError, TypeError):
     """Programs written for rlpyt catch a TypeError where a helper cannot use its argument."""
@@ -27,7 +29,16 @@ class WrongType(RLBuffersError, TypeError):
 def namedarraytuple(
     typename: str, field_names: str | Iterable[str], return_namedtuple_cls: bool = False, classname_suffix: bool = False
 ) -> Any:
-    """`rb.namedarraytuple` with rlpyt's arguments. It can also return a plain namedtuple with the same fields."""
+    """`rb.namedarraytuple` with rlpyt's arguments. It can also return a plain namedtuple with the same fields.
+
+    Args:
+        return_namedtuple_cls: return both types.
+        classname_suffix: end the types' names in "_nat" and "_nt".
+
+    >>> Pair = namedarraytuple("Pair", ["x", "y"])
+    >>> Pair(np.arange(3), np.ones((3, 2)))[1:].x
+    array([1, 2])
+    """
     suffix = flag("classname_suffix", classname_suffix or False)
     kind = arraytuple.namedarraytuple(typename + "_nat" * suffix, field_names)
     if flag("return_namedtuple_cls", return_namedtuple_cls or False):
@@ -37,19 +48,23 @@ def namedarraytuple(
 
 
 def is_namedarraytuple(value: Any = None, *, obj: Any = None) -> bool:
-    """`obj` is rlpyt's name for the one argument."""
+    """Whether `value` is a namedarraytuple, rlpyt's or this library's. `obj` is rlpyt's name for the argument."""
     value = value if obj is None else obj
     return is_named(value) and hasattr(value, "__setitem__")
 
 
 def is_namedtuple(value: Any = None, *, obj: Any = None) -> bool:
-    """False for a namedarraytuple. `obj` is rlpyt's name for the one argument."""
+    """Whether `value` is a namedtuple and no namedarraytuple. `obj` is rlpyt's name for the one argument."""
     value = value if obj is None else obj
     return is_named(value) and not is_namedarraytuple(value)
 
 
 def namedarraytuple_like(namedtuple_or_class: Any, classname_suffix: bool = False) -> Any:
-    """The namedarraytuple type with the name and fields of a namedtuple, of its type, or of an rlpyt tuple schema."""
+    """The namedarraytuple type with the name and fields of a namedtuple, of its type, or of an rlpyt tuple schema.
+
+    >>> namedarraytuple_like(collections.namedtuple("Pair", "x y"))._fields
+    ('x', 'y')
+    """
     given = namedtuple_or_class
     kind = given if isinstance(given, type) else type(given)
     if not (hasattr(given, "_fields") and (issubclass(kind, tuple) or hasattr(given, "_typename"))):
@@ -61,14 +76,14 @@ def namedarraytuple_like(namedtuple_or_class: Any, classname_suffix: bool = Fals
     return namedarraytuple(name, given._fields, classname_suffix=classname_suffix)
 
 
-def _rebuilt(node: Any, parts: Iterable[Any]) -> Any:
+def _rebuilt(node: Buffer, parts: Iterable[Any]) -> Buffer:
     """A tuple of `node`'s type around other parts."""
     if isinstance(node, arraytuple.NamedArrayTuple):
         return node._like(parts)
     return node._make(parts) if hasattr(node, "_make") else type(node)(parts)
 
 
-def map_example(function: Callable[[np.ndarray], Any], example: Any, path: str = "") -> Any:
+def map_example(function: Callable[[np.ndarray], Any], example: Buffer, path: str = "") -> Buffer:
     """`function` of each of an example's values, in namedarraytuples. Anything but a namedtuple is one array."""
     if example is None:
         return None
@@ -87,13 +102,17 @@ def map_example(function: Callable[[np.ndarray], Any], example: Any, path: str =
 
 
 def buffer_from_example(
-    example: Any, leading_dims: int | Iterable[int], share_memory: bool = False, use_NatSchema: bool | None = None
-) -> Any:
+    example: Buffer, leading_dims: int | Iterable[int], share_memory: bool = False, use_NatSchema: bool | None = None
+) -> Buffer:
     """Zeroed NumPy arrays [*leading_dims, ...] in one arena, nested as `example` is. None stays None.
 
-    With `use_NatSchema=True`, the tuples pickle wherever the example's types were defined, and have a `_typename`.
-    With False, each is of a class of its own, even where the example came from one of rlpyt's tuple schemas. With
-    None, the example's namedarraytuples keep their types.
+    Args:
+        example: one row: a number, an array, a tensor, or a namedtuple of examples.
+        leading_dims: such as (T, B).
+        share_memory: put the arrays into memory that other processes can use.
+        use_NatSchema: with True, the tuples pickle wherever the example's types were defined, and have a `_typename`.
+            With False, each tuple is of a class of its own, even where the example came from one of rlpyt's tuple
+            schemas. With None, the example's namedarraytuples keep their types.
 
     >>> Info = collections.namedtuple("Info", "score position")
     >>> buffer_from_example(Info(0, [0.5, 0.5]), (4, 3))[0].position.shape
@@ -110,7 +129,7 @@ def buffer_from_example(
     return with_arrays(layout, carve(leaves(layout), new_memory(nbytes(layout), shared)))
 
 
-def _retyped(node: Any, as_schema: bool) -> Any:
+def _retyped(node: Buffer, as_schema: bool) -> Buffer:
     """A nest of namedarraytuples in the types that `use_NatSchema` asks for."""
     if not is_namedarraytuple(node):
         return node
@@ -124,14 +143,18 @@ def _retyped(node: Any, as_schema: bool) -> Any:
     return result
 
 
-def with_arrays(buffer_: Any, arrays: Iterable[Any]) -> Any:
+def with_arrays(buffer_: Buffer, arrays: Iterable[Any]) -> Buffer:
     """`buffer_` around other arrays, given in the order of its own."""
     remaining: Iterator[Any] = iter(arrays)
     return buffer_func(buffer_, lambda _: next(remaining))
 
 
-def buffer_func(buffer_: Any, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`func(array, *args, **kwargs)` of every array, nested as `buffer_` is."""
+def buffer_func(buffer_: Buffer, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Buffer:
+    """`func(array, *args, **kwargs)` of every array, nested as `buffer_` is.
+
+    >>> buffer_func({"x": np.zeros((4, 3)), "y": None}, np.shape)
+    {'x': (4, 3), 'y': None}
+    """
     if buffer_ is None:
         return None
     if isinstance(buffer_, tuple | list):
@@ -141,23 +164,27 @@ def buffer_func(buffer_: Any, func: Callable[..., Any], *args: Any, **kwargs: An
     return func(buffer_, *args, **kwargs)
 
 
-def buffer_method(buffer_: Any, method_name: str, *args: Any, **kwargs: Any) -> Any:
-    """The result of a method of every array, nested as `buffer_` is."""
+def buffer_method(buffer_: Buffer, method_name: str, *args: Any, **kwargs: Any) -> Buffer:
+    """The result of a method of every array, nested as `buffer_` is.
+
+    >>> buffer_method({"x": np.arange(2)}, "tolist")
+    {'x': [0, 1]}
+    """
     return buffer_func(buffer_, lambda array: getattr(array, method_name)(*args, **kwargs))
 
 
-def torchify_buffer(buffer_: Any) -> Any:
-    """Tensors over the same memory."""
+def torchify_buffer(buffer_: Buffer) -> Buffer:
+    """`buffer_` with a tensor over the memory of each array."""
     return buffer_func(buffer_, to_torch)
 
 
-def numpify_buffer(buffer_: Any) -> Any:
-    """NumPy arrays, which share the memory of tensors on the CPU."""
+def numpify_buffer(buffer_: Buffer) -> Buffer:
+    """`buffer_` with a NumPy array for each tensor. A tensor on the CPU shares its memory with that array."""
     return buffer_func(buffer_, as_numpy)
 
 
-def buffer_to(buffer_: Any, device: Any = None) -> Any:
-    """A buffer of tensors on `device`."""
+def buffer_to(buffer_: Buffer, device: Any = None) -> Buffer:
+    """`buffer_` with its tensors moved to `device`, such as "cuda:0". A NumPy array is refused."""
 
     def move(tensor: Any) -> Any:
         if not is_tensor(tensor):
@@ -167,8 +194,12 @@ def buffer_to(buffer_: Any, device: Any = None) -> Any:
     return buffer_func(buffer_, move)
 
 
-def get_leading_dims(buffer_: Any, n_dim: int = 1) -> Any:
-    """The first `n_dim` sizes, which all the arrays must share. None if there is no array."""
+def get_leading_dims(buffer_: Buffer, n_dim: int = 1) -> tuple[int, ...] | None:
+    """The first `n_dim` sizes, which all the arrays must share. None if there is no array.
+
+    >>> get_leading_dims((np.zeros((4, 3)), np.zeros((4, 3, 2))), 2)
+    (4, 3)
+    """
     n_dim = whole_number("n_dim", n_dim, 0)
     found = {path: tuple(np.shape(array)[:n_dim]) for path, array in named_leaves(buffer_)}
     if len(set(found.values())) > 1:

@@ -15,6 +15,8 @@ AgentStep = namedarraytuple("AgentStep", "action agent_info")
 
 
 class EnvStep(NamedTuple):
+    """What an rlpyt environment's `step` returns."""
+
     observation: Any
     reward: Any
     done: Any
@@ -22,6 +24,8 @@ class EnvStep(NamedTuple):
 
 
 class EnvSpaces(NamedTuple):
+    """An rlpyt environment's `spaces`, which the agent's `initialize` gets."""
+
     observation: Any
     action: Any
 
@@ -38,7 +42,11 @@ class BatchSpec(NamedTuple):
 
 
 class AttrDict(dict[str, Any]):
-    """A dict whose keys are its attributes too."""
+    """A dict whose keys are its attributes too.
+
+    >>> AttrDict(Return=3).Return
+    3
+    """
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -56,7 +64,13 @@ class AttrDict(dict[str, Any]):
 
 
 class TrajInfo(AttrDict):
-    """Running totals of one trajectory. Subclass it to add more; rlpyt logs the keys without a leading underscore."""
+    """Running totals of one trajectory. Subclass it to add more; rlpyt logs the keys without a leading underscore.
+
+    >>> info = TrajInfo()
+    >>> info.step(observation=None, action=0, reward=2.0, done=False, agent_info=None, env_info=None)
+    >>> info.Length, info.Return
+    (1, 2.0)
+    """
 
     _discount: float = 1
 
@@ -67,7 +81,7 @@ class TrajInfo(AttrDict):
         self._cur_discount: float = 1
 
     def step(self, observation: Any, action: Any, reward: Any, done: Any, agent_info: Any, env_info: Any) -> None:
-        """Count a step. `observation` is the one before it, and `agent_info` is None while decorrelating."""
+        """Count a step. `observation` is from before the step, and `agent_info` is None while decorrelating."""
         weight = self._cur_discount
         self._cur_discount = weight * self._discount
         self.DiscountedReturn += weight * reward

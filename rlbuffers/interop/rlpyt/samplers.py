@@ -1,11 +1,10 @@
-"""rlpyt's samplers, over ours."""
+"""rlpyt's samplers, over the library's own."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import sys
-import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,14 +18,14 @@ from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves
 from rlbuffers.interop.arguments import flag
 from rlbuffers.interop.rlpyt import collectors
-from rlbuffers.interop.rlpyt.affinity import Placement, placement_from
+from rlbuffers.interop.rlpyt.affinity import Affinity, checked_affinity
+from rlbuffers.interop.rlpyt.agent_sampler import AgentSampler
 from rlbuffers.interop.rlpyt.agents import share_weights
-from rlbuffers.interop.rlpyt.buffers import buffer_from_example, map_example, torchify_buffer, with_arrays
-from rlbuffers.interop.rlpyt.envs import Finished, without_schema_advice
+from rlbuffers.interop.rlpyt.buffers import Buffer, buffer_from_example, map_example, torchify_buffer, with_arrays
+from rlbuffers.interop.rlpyt.envs import Trajectory
+from rlbuffers.interop.rlpyt.plan import CurrentStep, SamplingPlan
 from rlbuffers.interop.rlpyt.records import BatchSpec, TrajInfo
-from rlbuffers.interop.rlpyt.samples import assemble, call_if_present, schema_of, trial_step, value_example
-from rlbuffers.interop.rlpyt.session import Session
-from rlbuffers.interop.rlpyt.stage import Current, Stage
+from rlbuffers.interop.rlpyt.samples import Agent, assemble, call_if_present, schema_of, trial_step, value_example
 from rlbuffers.sampling import samplers
 from rlbuffers.sampling.sampler import Sampler
 
@@ -34,14 +33,30 @@ _EVALUATION_STEPS = 32  # between looks at whether an evaluation has enough traj
 
 
 class BaseSampler:
-    """Construct a `SerialSampler`, a `CpuSampler` or a `GpuSampler`. The arguments are rlpyt's, and one more:
+    """Collects batches for an rlpyt agent. Construct a `SerialSampler`, a `CpuSampler` or a `GpuSampler`.
 
-    `start_method` is by default "fork" on Linux, as in rlpyt, whose agents hold locks that only a fork can inherit.
+    Args:
+        EnvCls, env_kwargs: `EnvCls(**env_kwargs)` makes an rlpyt environment.
+        batch_T, batch_B: a batch has T steps of each of B environments.
+        max_decorrelation_steps: each environment first takes up to this many random steps.
+        TrajInfoCls: makes the `TrajInfo` of each trajectory.
+        eval_n_envs, eval_env_kwargs: the environments of `evaluate_agent`. The arguments default to `env_kwargs`.
+        eval_max_steps, eval_max_trajectories: the limits of one evaluation, over all its environments.
+        CollectorCls, eval_CollectorCls: the collectors of this package, which say what happens at a `done`.
+        start_method: by default "fork" on Linux, as in rlpyt, whose agents hold locks that only a fork can inherit.
+
+    Example:
+        sampler = CpuSampler(EnvCls=Corridor, env_kwargs={}, batch_T=32, batch_B=4)
+        sampler.initialize(agent, affinity={"workers_cpus": [0, 1]}, seed=0)
+        samples, traj_infos = sampler.obtain_samples(itr=0)
+        assert samples.env.reward.shape == (32, 4)
+        sampler.shutdown()
     """
 
     alternating = False
-    _native: ClassVar[type[Sampler]]
-    _collectors: ClassVar[tuple[type, type]]  # the defaults, for training and for evaluation
+    _sampler_class: ClassVar[type[Sampler]]
+    _default_collector: ClassVar[type[collectors.Collector]]
+    _default_eval_collector: ClassVar[type[collectors.Collector]]
 
     def __init__(
         self,
@@ -50,14 +65,14 @@ class BaseSampler:
         batch_T: int,
         batch_B: int,
         max_decorrelation_steps: int = 100,
-        TrajInfoCls: Any = TrajInfo,
+        TrajInfoCls: Callable[[], TrajInfo] = TrajInfo,
         eval_n_envs: int = 0,
         eval_env_kwargs: Mapping[str, Any] | None = None,
         eval_max_steps: float | None = None,
         eval_max_trajectories: float | None = None,
         *,
-        CollectorCls: Any = None,
-        eval_CollectorCls: Any = None,
+        CollectorCls: type | None = None,
+        eval_CollectorCls: type | None = None,
         start_method: str | None = None,
     ) -> None:
         for name, value in (("EnvCls", EnvCls), ("TrajInfoCls", TrajInfoCls)):
@@ -71,7 +86,8 @@ class BaseSampler:
             whole_number("batch_T", batch_T), whole_number("batch_B", batch_B)
         )
         self.max_decorrelation_steps = whole_number("max_decorrelation_steps", max_decorrelation_steps, 0)
-        training, evaluation = CollectorCls or self._collectors[0], eval_CollectorCls or self._collectors[1]
+        training = CollectorCls or self._default_collector
+        evaluation = eval_CollectorCls or self._default_eval_collector
         self.CollectorCls = collectors.checked_collector("CollectorCls", training, collectors.TRAINING)
         self.eval_CollectorCls = collectors.checked_collector("eval_CollectorCls", evaluation, collectors.EVALUATION)
         self.mid_batch_reset = self.CollectorCls.mid_batch_reset
@@ -83,16 +99,17 @@ class BaseSampler:
             self.eval_max_trajectories = _limit("eval_max_trajectories", eval_max_trajectories, self.eval_n_envs > 0)
         if self.eval_n_envs and eval_max_steps is None and eval_max_trajectories is None:
             raise ConfigError("An evaluation would never end. Give eval_max_steps or eval_max_trajectories.")
-        self._training: Session | None = None
-        self._evaluation: Session | None = None
+        self._training: AgentSampler | None = None
+        self._evaluation: AgentSampler | None = None
 
     @property
     def batch_size(self) -> int:
+        """The steps in a batch: T times B."""
         return self.batch_spec.size
 
     def initialize(
         self,
-        agent: Any,
+        agent: Agent,
         affinity: Mapping[str, Any] | None = None,
         seed: int | None = None,
         bootstrap_value: bool = False,
@@ -101,8 +118,20 @@ class BaseSampler:
         rank: int = 0,
         worker_process: None = None,
     ) -> dict[str, Any]:
-        """Initialize the agent, start the environments and decorrelate them. The result has one example each of
-        `observation`, `reward`, `done`, `env_info`, `action` and `agent_info`."""
+        """Initialize the agent, start the environments and decorrelate them.
+
+        Args:
+            agent: has rlpyt's `initialize` and `step`, and `value` if `bootstrap_value` is set.
+            affinity: rlpyt's dict, of which `workers_cpus`, `set_affinity` and `worker_torch_threads` are used.
+            seed: environment i, counted across ranks, gets `seed + i`.
+            bootstrap_value: add `agent.bootstrap_value` [1, B] to each batch.
+            traj_info_kwargs: attributes for `TrajInfoCls`, each of which gets a leading underscore.
+            world_size, rank: the number of processes that train, and this process's place among them.
+            worker_process: must be None.
+
+        Returns:
+            One example each of `observation`, `reward`, `done`, `env_info`, `action` and `agent_info`.
+        """
         if worker_process is not None:
             raise ConfigError(
                 "worker_process must be None, since the workers run a loop of their own. Move its work into the "
@@ -116,8 +145,8 @@ class BaseSampler:
         world_size, rank = whole_number("world_size", world_size, 0), whole_number("rank", rank, 0)
         if rank >= world_size:
             raise ConfigError(f"rank must be below world_size, which is {world_size}, got {rank}. Give both by name.")
-        placement, kwargs = self._placement(affinity), _keywords("traj_info_kwargs", traj_info_kwargs)
-        options = self._options(placement)
+        worker_affinity, kwargs = self._affinity(affinity), _keywords("traj_info_kwargs", traj_info_kwargs)
+        options, has_workers = self._sampler_options(worker_affinity), self._sampler_class is not samplers.SerialSampler
         if kwargs and not isinstance(self.TrajInfoCls, type):
             warn(
                 f"traj_info_kwargs has {list(kwargs)}, but TrajInfoCls is no class, so the objects that it makes do "
@@ -129,9 +158,9 @@ class BaseSampler:
         ranks = range(rank * B, (rank + 1) * B)
         examples = self._initialize_agent(ranks)
         parts = {name: examples[name] for name in ("observation", "action", "reward", "agent_info")}
-        row = Current(**parts, value=value_example(examples) if bootstrap_value else None, restart=False, waiting=False)
-        stage = Stage(
-            key=uuid.uuid4().hex,
+        value = value_example(examples) if bootstrap_value else None
+        row = CurrentStep(**parts, value=value, restart=False, waiting=False)
+        plan = SamplingPlan(
             make_env=partial(self.EnvCls, **self.env_kwargs),
             seeds=_seeds(seed, ranks),
             ranks=ranks,
@@ -140,38 +169,37 @@ class BaseSampler:
             collector=self.CollectorCls,
             evaluating=False,
             max_steps=math.inf,
-            decorrelation=self.max_decorrelation_steps,
+            max_decorrelation_steps=self.max_decorrelation_steps,
             TrajInfoCls=self.TrajInfoCls,
             traj_info_kwargs=kwargs,
-            tensor_infos=self._native is not samplers.GpuSampler,
-            placement=placement,
+            tensor_infos=self._sampler_class is not samplers.GpuSampler,
+            affinity=worker_affinity,
             schema={name: schema_of(part, name) for name, part in (*row.items(), ("env_info", examples["env_info"]))},
-            current=buffer_from_example(row, B, bool(options)),
+            current=buffer_from_example(row, B, has_workers),
         )
-        stage.configure_traj_info()
+        plan.configure_traj_info()
         try:
-            with without_schema_advice():
-                self._training = Session(self._native, stage, agent, seed, options)
-                if self.eval_n_envs:
-                    current = buffer_from_example(row._replace(value=None), self.eval_n_envs, bool(options))
-                    evaluation = self._evaluation_stage(stage, current, seed)
-                    self._evaluation = Session(self._native, evaluation, agent, evaluation.seeds[0], options)
+            self._training = AgentSampler(self._sampler_class, plan, agent, seed, options)
+            if self.eval_n_envs:
+                current = buffer_from_example(row._replace(value=None), self.eval_n_envs, has_workers)
+                evaluation = self._evaluation_plan(plan, current, seed)
+                self._evaluation = AgentSampler(self._sampler_class, evaluation, agent, evaluation.seeds[0], options)
             self._lay_out(examples, self._training)
         except BaseException:
             self.shutdown()
             raise
         return examples
 
-    def _placement(self, affinity: Any) -> Placement:
-        return placement_from(_keywords("affinity", affinity), self.start_method)
+    def _affinity(self, affinity: Mapping[str, Any] | None) -> Affinity:
+        return checked_affinity(_keywords("affinity", affinity), self.start_method)
 
-    def _options(self, placement: Placement) -> dict[str, Any]:
-        """The arguments that start our sampler's workers. Each pins itself, as it makes its first environment."""
-        return {"start_method": self.start_method, "workers": len(placement.cores) or None}
+    def _sampler_options(self, affinity: Affinity) -> dict[str, Any]:
+        """The arguments that start the workers. Each worker pins itself, as it makes its first environment."""
+        return {"start_method": self.start_method, "workers": len(affinity.cores) or None}
 
     def _initialize_agent(self, ranks: range) -> dict[str, Any]:
         """Initialize the agent and take the examples, with an environment that is made for the purpose."""
-        env, shares = self.EnvCls(**self.env_kwargs), self._native is samplers.CpuSampler
+        env, shares = self.EnvCls(**self.env_kwargs), self._sampler_class is samplers.CpuSampler
         try:
             if missing := [name for name in ("spaces", "action_space", "reset", "step") if not hasattr(env, name)]:
                 raise ConfigError(
@@ -187,13 +215,12 @@ class BaseSampler:
             share_weights(self.agent)
         return examples
 
-    def _evaluation_stage(self, training: Stage, current: Any, seed: int | None) -> Stage:
+    def _evaluation_plan(self, training: SamplingPlan, current: Buffer, seed: int | None) -> SamplingPlan:
         count = self.eval_n_envs
         first = training.global_B + self.rank * count
         max_steps = math.inf if self.eval_max_steps is None else self.eval_max_steps // count
         return replace(
             training,
-            key=uuid.uuid4().hex,
             make_env=partial(self.EnvCls, **self.eval_env_kwargs),
             seeds=_seeds(seed, range(first, first + count)),
             ranks=[training.ranks[b % self.batch_B] for b in range(count)],
@@ -204,11 +231,11 @@ class BaseSampler:
             current=current,
         )
 
-    def _lay_out(self, examples: Mapping[str, Any], session: Session) -> None:
-        """The large parts are our sampler's own memory, which every `collect()` fills again."""
-        (T, B), stored, current = self.batch_spec, session.sampler._collector.storage.samples, session.stage.current
+    def _lay_out(self, examples: Mapping[str, Any], sampler: AgentSampler) -> None:
+        """The large parts are the sampler's own memory, which every `collect()` fills again."""
+        (T, B), stored, current = self.batch_spec, sampler.samples, sampler.plan.current
 
-        def view(name: str, node: Any) -> Any:
+        def view(name: str, node: Buffer) -> Buffer:
             return with_arrays(map_example(np.asarray, examples[name]), leaves(node))
 
         self.samples_np = assemble(
@@ -222,79 +249,83 @@ class BaseSampler:
         )
         self.samples_pyt = torchify_buffer(self.samples_np)
 
-    def obtain_samples(self, itr: int) -> tuple[Any, list[Any]]:
-        """The next `Samples` [T, B] of tensors, in the last ones' memory, and the trajectories that ended in it."""
-        session = self._started(self._training)
-        current, (agent, env) = session.stage.current, self.samples_np
-        with without_schema_advice():
-            session.begin(itr)
-            agent.prev_action[0], env.prev_reward[0] = current.action, current.reward
-            stored, finished = session.collect()
+    def obtain_samples(self, itr: int) -> tuple[Buffer, list[TrajInfo]]:
+        """The next `Samples` [T, B] of tensors, which overwrite the last batch, and the trajectories that ended."""
+        sampler = self._started(self._training)
+        current, (agent, env) = sampler.plan.current, self.samples_np
+        sampler.begin(itr)
+        agent.prev_action[0], env.prev_reward[0] = current.action, current.reward
+        finished, stored = sampler.collect(), sampler.samples
         for target, source in zip(leaves(agent.action), leaves(stored.action), strict=True):
             target[:] = source
         env.reward[:] = stored.reward
         if current.value is not None:
             agent.bootstrap_value[0] = current.value
-        return self.samples_pyt, [info for _, _, info in finished]
+        return self.samples_pyt, [trajectory.info for trajectory in finished]
 
-    def evaluate_agent(self, itr: int) -> list[Any]:
+    def evaluate_agent(self, itr: int) -> list[TrajInfo]:
         """The trajectories that end within `eval_max_steps`, or by the step at which there are
         `eval_max_trajectories`. Each evaluation starts from new episodes."""
         if not self.eval_n_envs:
             raise ConfigError("This sampler has no environments for evaluation. Give eval_n_envs and eval_max_steps.")
-        session, enough = self._started(self._evaluation), self.eval_max_trajectories
-        finished: list[Finished] = []
-        steps, last = 0, session.stage.max_steps
-        with without_schema_advice():
-            session.begin(itr)
-            while steps < last:
-                finished += session.collect()[1]
-                steps += session.stage.T
-                if enough and len(finished) >= enough:
-                    last = finished[enough - 1][0]
-        return [info for t, _, info in finished if t <= last]
+        sampler, enough = self._started(self._evaluation), self.eval_max_trajectories
+        finished: list[Trajectory] = []
+        steps, last = 0, sampler.plan.max_steps
+        sampler.begin(itr)
+        while steps < last:
+            finished += sampler.collect()
+            steps += sampler.plan.T
+            if enough and len(finished) >= enough:
+                last = finished[enough - 1].last_step
+        return [trajectory.info for trajectory in finished if trajectory.last_step <= last]
 
-    def _started(self, session: Session | None) -> Session:
-        if session is None:
+    def _started(self, sampler: AgentSampler | None) -> AgentSampler:
+        if sampler is None:
             raise RLBuffersError("This sampler is not running. Call initialize(agent, affinity, seed) first.")
-        return session
+        return sampler
 
     def shutdown(self) -> None:
         """Close the environments and end the workers. The last samples stay readable."""
         with contextlib.ExitStack() as stack:
-            for session in filter(None, (self._training, self._evaluation)):
-                stack.callback(session.sampler.close)
+            for sampler in filter(None, (self._training, self._evaluation)):
+                stack.callback(sampler.close)
             self._training = self._evaluation = None
 
 
 class SerialSampler(BaseSampler):
-    """Everything runs in the caller."""
+    """Everything runs in the caller. See `BaseSampler` for the arguments and an example."""
 
-    _native = samplers.SerialSampler
-    _collectors = collectors.CpuResetCollector, collectors.SerialEvalCollector
+    _sampler_class = samplers.SerialSampler
+    _default_collector, _default_eval_collector = collectors.CpuResetCollector, collectors.SerialEvalCollector
 
-    def _placement(self, affinity: Any) -> Placement:
-        return Placement()
+    def _affinity(self, affinity: Mapping[str, Any] | None) -> Affinity:
+        return Affinity()
 
-    def _options(self, placement: Placement) -> dict[str, Any]:
+    def _sampler_options(self, affinity: Affinity) -> dict[str, Any]:
         return {}
 
 
 class CpuSampler(BaseSampler):
-    """Each worker steps some environments with its own copy of the agent, whose weights are in shared memory."""
+    """Each worker steps some environments with its own copy of the agent, whose weights are in shared memory.
 
-    _native = samplers.CpuSampler
-    _collectors = collectors.CpuResetCollector, collectors.CpuEvalCollector
+    See `BaseSampler` for the arguments and an example.
+    """
+
+    _sampler_class = samplers.CpuSampler
+    _default_collector, _default_eval_collector = collectors.CpuResetCollector, collectors.CpuEvalCollector
 
 
 class GpuSampler(BaseSampler):
-    """Workers step the environments, and the caller's agent acts for all of them, on whichever device it is."""
+    """Workers step the environments, and the caller's agent acts for all of them, on the agent's own device.
 
-    _native = samplers.GpuSampler
-    _collectors = collectors.GpuResetCollector, collectors.GpuEvalCollector
+    See `BaseSampler` for the arguments and an example.
+    """
 
-    def _options(self, placement: Placement) -> dict[str, Any]:
-        return {**super()._options(placement), "device": "cpu"}  # an rlpyt agent moves its inputs itself
+    _sampler_class = samplers.GpuSampler
+    _default_collector, _default_eval_collector = collectors.GpuResetCollector, collectors.GpuEvalCollector
+
+    def _sampler_options(self, affinity: Affinity) -> dict[str, Any]:
+        return {**super()._sampler_options(affinity), "device": "cpu"}  # an rlpyt agent moves its inputs itself
 
 
 def _seeds(seed: int | None, offsets: range) -> list[int | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,27 +11,38 @@ from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_named, named_leaves
+from rlbuffers.envs.source import Env
 from rlbuffers.interop.arguments import flag
-from rlbuffers.interop.rlpyt.buffers import buffer_from_example, buffer_func, map_example, torchify_buffer
+from rlbuffers.interop.rlpyt.buffers import Buffer, buffer_from_example, buffer_func, map_example, torchify_buffer
 from rlbuffers.interop.rlpyt.records import AgentSamples, AgentSamplesBsv, EnvSamples, Samples
 from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.field import Site
 
+Agent: TypeAlias = Any  # the user's own object, with rlpyt's `initialize` and `step`
+
 
 def build_samples_buffer(
-    agent: Any,
-    env: Any,
-    batch_spec: Any,
+    agent: Agent,
+    env: Env,
+    batch_spec: tuple[int, int],
     bootstrap_value: bool = False,
     agent_shared: bool = True,
     env_shared: bool = True,
     subprocess: bool = True,
-    examples: Mapping[str, Any] | None = None,
-) -> tuple[Any, Any, Any]:
+    examples: Mapping[str, Buffer] | None = None,
+) -> tuple[Buffer, Buffer, Mapping[str, Buffer]]:
     """Empty `Samples` [T, B] as tensors, the same memory as NumPy arrays, and one example of each part.
 
-    Without `examples`, it steps `env` and the initialized `agent` once. That happens in the caller whatever
-    `subprocess` says: the samplers' workers are safe to start after torch has run.
+    Args:
+        agent, env: without `examples`, `env` and the initialized `agent` are stepped once.
+        batch_spec: T and B.
+        bootstrap_value: add `agent.bootstrap_value` [1, B].
+        agent_shared, env_shared: whether `samples.agent` and `samples.env` are in shared memory.
+        subprocess: has no effect. The step happens in the caller, since workers are safe to start after torch has run.
+        examples: what a sampler's `initialize` returns.
+
+    Example:
+        samples_pyt, samples_np, examples = build_samples_buffer(agent, env, BatchSpec(T=32, B=4))
     """
     T, B = (whole_number("A size in batch_spec", size, 0) for size in batch_spec)
     bootstrap_value = flag("bootstrap_value", bootstrap_value or False)
@@ -50,23 +61,30 @@ def build_samples_buffer(
 
 
 def assemble(
-    *, actions: Any, agent_info: Any, value: Any, observation: Any, rewards: Any, done: Any, env_info: Any
-) -> Any:
-    """`actions` and `rewards` are [T + 1, B], so that each one's row t is row t + 1 of its `prev_` twin."""
+    *,
+    actions: Buffer,
+    agent_info: Buffer,
+    value: Buffer,
+    observation: Buffer,
+    rewards: np.ndarray,
+    done: np.ndarray,
+    env_info: Buffer,
+) -> Buffer:
+    """`actions` and `rewards` are [T + 1, B], so that `action[t]` and `prev_action[t + 1]` are the same memory."""
     parts = actions[1:], actions[:-1], agent_info
     agent = AgentSamples(*parts) if value is None else AgentSamplesBsv(*parts, value)
     return Samples(agent, EnvSamples(observation, rewards[1:], rewards[:-1], done, env_info))
 
 
-def trial_step(agent: Any, env: Any, B: int) -> dict[str, Any]:
+def trial_step(agent: Agent, env: Env, B: int) -> dict[str, Buffer]:
     """One value of each part of a step, without leading axes. The agent is called on B copies of its inputs."""
     import torch
 
     env.reset()
     action = env.action_space.sample()
-    observation, reward, done, env_info = env_step(env.step(action))
+    observation, reward, done, env_info = checked_env_step(env.step(action))
     reward = np.array(Array((), "float32").fit(reward, Site("reward")))
-    env_info = _or_none(env_info)
+    env_info = _none_if_empty(env_info)
     schema_of(env_info, "env_info")
     inputs = []
     for name, value in (("observation", observation), ("action", action), ("reward", reward)):
@@ -74,26 +92,26 @@ def trial_step(agent: Any, env: Any, B: int) -> dict[str, Any]:
         inputs.append(torchify_buffer(map_example(lambda array: np.repeat(array[None], B, 0), value)))
     call_if_present(agent, "reset")
     with torch.no_grad():
-        action, agent_info = agent_step(agent.step(*inputs))
+        action, agent_info = checked_agent_step(agent.step(*inputs))
     examples = {
         "observation": observation,
         "reward": reward,
         "done": bool(done),
         "env_info": env_info,
         "action": _first_row(action, B, "action"),
-        "agent_info": _first_row(_or_none(agent_info), B, "agent_info"),
+        "agent_info": _first_row(_none_if_empty(agent_info), B, "agent_info"),
     }
     call_if_present(agent, "reset")
     return examples
 
 
-def value_example(examples: Mapping[str, Any]) -> Any:
+def value_example(examples: Mapping[str, Buffer]) -> Buffer:
     """rlpyt takes the form of `bootstrap_value` from `agent_info.value`."""
     value = getattr(examples["agent_info"], "value", None)
     return np.float32(0) if value is None else value
 
 
-def schema_of(example: Any, path: str) -> Schema:
+def schema_of(example: Buffer, path: str) -> Schema:
     """The schema of one row, which has dicts where the example has namedtuples."""
     if example is None:
         return None
@@ -105,30 +123,30 @@ def schema_of(example: Any, path: str) -> Schema:
     return Array(array.shape, array.dtype)
 
 
-def env_step(result: Any) -> tuple[Any, ...]:
+def checked_env_step(result: object) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != 4:
         fix = "Return (observation, reward, done, env_info). For a Gymnasium environment, use rb.CpuSampler."
         raise SchemaError(f"returned {describe(result)}", fix, "env.step")
     return tuple(result)
 
 
-def agent_step(result: Any) -> tuple[Any, ...]:
+def checked_agent_step(result: object) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise SchemaError(f"returned {describe(result)}", "Return (action, agent_info).", "agent.step")
     return tuple(result)
 
 
-def call_if_present(target: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
+def call_if_present(target: object, method: str, /, *args: Any, **kwargs: Any) -> None:
     """Call a method that does nothing in rlpyt's base classes, and that a class of one's own may lack."""
     if callable(found := getattr(target, method, None)):
         found(*args, **kwargs)
 
 
-def _or_none(info: Any) -> Any:
+def _none_if_empty(info: Buffer) -> Buffer:
     return None if type(info) in (tuple, list, dict) and not info else info
 
 
-def _first_row(batch: Any, B: int, name: str) -> Any:
+def _first_row(batch: Buffer, B: int, name: str) -> Buffer:
     for path, leaf in named_leaves(batch, name):
         if tuple(getattr(leaf, "shape", ()))[:1] != (B,):
             fix = "Return tensors, or namedarraytuples of them, with a row for each environment."

@@ -10,7 +10,7 @@ from rlbuffers.core.errors import RLBuffersError, WaitTimeout
 
 
 class Closed(RLBuffersError, error.ClosedEnvironmentError):
-    """It was used after `close`, or after a failure that closed it."""
+    """A vector environment was used after `close`, or after a failure that closed it."""
 
 
 class ResetNeeded(RLBuffersError, error.ResetNeeded):

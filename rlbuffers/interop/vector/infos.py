@@ -1,7 +1,7 @@
 """Infos on their way from a worker to the caller.
 
-Most hold the same few numbers at every step. Those are packed as records, in one block for each layout, so that the
-caller batches them with a few array operations, however many environments there are. Any other info is pickled.
+Most hold the same few numbers at every step. Such infos are packed as records, in one block for each layout, so that
+the caller batches them with a few array operations, however many environments there are. Any other info is pickled.
 """
 
 from __future__ import annotations
@@ -9,177 +9,185 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
-from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.interop.vector.mail import freeze, thaw
+from rlbuffers.interop.vector.pickling import pickle_result, unpickle
 
+Info: TypeAlias = dict[Any, Any]
+AddInfo: TypeAlias = Callable[[Info, Info, int], Info]  # Gymnasium's `_add_info(batch, info, column)`
+
+# These two are plain tuples since they are pickled at every step, and a named tuple takes several times as long.
 Layout: TypeAlias = tuple[tuple[str, ...], str]  # the keys, and a letter for the type of each value
-Block: TypeAlias = tuple[Layout | None, list[int], Any]  # with its environments' records, or one frozen info
-AddInfo: TypeAlias = Callable[[dict[str, Any], dict[str, Any], int], dict[str, Any]]
+InfoBlock: TypeAlias = tuple[Layout | None, list[int], Any]  # a layout, columns and their records; or one pickled info
 
 # `struct`'s letters for NumPy's types, and letters of our own for Python's, which must come back as they were.
-_LETTERS: dict[type, str] = {
-    **{
-        np.dtype(f"{kind}{struct.calcsize('=' + c)}").type: c for kind, cs in (("i", "bhiq"), ("u", "BHIQ")) for c in cs
-    },
-    np.float32: "f",
-    np.float64: "d",
-    float: "F",
-    int: "N",
-    bool: "T",
+_TYPES: dict[str, type] = {
+    **{"b": np.int8, "h": np.int16, "i": np.int32, "q": np.int64, "f": np.float32, "d": np.float64},
+    **{"B": np.uint8, "H": np.uint16, "I": np.uint32, "Q": np.uint64, "F": float, "N": int, "T": bool},
 }
-_TYPES = {letter: kind for kind, letter in _LETTERS.items()}
-_STORED = str.maketrans("FNT", "dq?")
-_MAX_LAYOUTS = 256  # keys may be made up as an episode goes
+_LETTERS = {kind: letter for letter, kind in _TYPES.items()}
+_NUMBERS = frozenset(_LETTERS)
+_TO_STRUCT = str.maketrans("FNT", "dq?")
+_MAX_LAYOUTS = 256  # that are cached: an environment may make keys up as an episode goes
 
 
 class InfoPacker:
-    """Takes a snapshot of each info at once, since an environment may use its dict again."""
+    """Collects the infos of one step in a worker. Each is copied at once, since an environment may reuse its dict."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], Any] = {}
-        self._filling: list[tuple[Layout, list[int], list[bytes]]] = []
-        self._others: list[Block] = []
-        self._usual: tuple[Any, Any, Any] = None, None, None  # the last uniform step's form, layout and packer
-        self.only_numbers = True  # whether every info so far has been packed
+        self._copies: dict[int, Info] = {}  # by column
+        self._blocks: list[InfoBlock] = []
+        self._only_numbers = True  # whether no info so far had to be pickled
 
-    def add_together(self, infos: dict[int, dict[str, Any]]) -> None:
-        """`add` for a whole step's dicts, by column. It takes a few calls if they are as the last step's were."""
-        columns, dicts = [*infos], infos.values()
-        values = [*chain.from_iterable(map(dict.values, dicts))]
-        form = columns, [*chain.from_iterable(dicts)], [*map(type, values)]
-        usual, layout, pack = self._usual
-        if form == usual:
-            try:
-                return self._others.append((layout, columns, pack(*values)))
-            except struct.error:
-                pass
-        for column, info in infos.items():
-            try:
+    def add(self, column: int, info: Info) -> None:
+        if not info:
+            return
+        if type(info) is dict and _NUMBERS.issuperset(map(type, info.values())):
+            self._copies[column] = info.copy()
+        else:
+            self._pickle(column, info)
+
+    def add_quickly(self, column: int, info: Info) -> None:
+        """`add` between the steps of two environments, when the processor's caches are cold.
+
+        While all infos have held only numbers, looking at the values is left to `take_blocks`.
+        """
+        if info:
+            if type(info) is dict and self._only_numbers:
+                self._copies[column] = info.copy()
+            else:
                 self.add(column, info)
-            except SchemaError as error:
-                error.env = column
-                raise
-        if len(self._filling) == 1 and self._filling[0][1] == columns:
-            layout = self._filling[0][0]
-            self._usual = form, layout, struct.Struct("=" + layout[1].translate(_STORED) * len(columns)).pack
 
-    def add(self, column: int, info: Any) -> None:
-        if type(info) is dict:
-            values = info.values()
-            signature = (*info, *map(type, values))
-            if (known := self._known.get(signature)) is None:
-                known = self._learn(signature, info)
-            if known:
-                pack, block, columns, records = known
-                try:
-                    records.append(pack(*values))
-                except struct.error:  # an int of more than 64 bits
-                    pass
-                else:
-                    if not columns:
-                        self._filling.append(block)
-                    columns.append(column)
-                    return
-        if not hasattr(info, "items"):
-            raise SchemaError(f"is a {type(info).__name__}", "Return a dict.", "info")
-        self.only_numbers = False
-        self._others.append((None, [column], freeze_part(info, "info")))
-
-    def _learn(self, signature: tuple[Any, ...], info: dict[Any, Any]) -> Any:
-        if len(self._known) >= _MAX_LAYOUTS:
-            self._known.clear()
-        known: Any = ()
-        # Gymnasium treats these keys apart, or they may meet its masks.
-        ordinary = all(type(key) is str and key != "final_obs" and key[:1] != "_" for key in info)
-        if ordinary and all(type(value) in _LETTERS for value in info.values()):
-            letters = "".join(_LETTERS[type(value)] for value in info.values())
-            block: Any = (tuple(info), letters), [], []
-            known = struct.Struct("=" + letters.translate(_STORED)).pack, block, block[1], block[2]
-        self._known[signature] = known
-        return known
-
-    def flush(self) -> list[Block]:
-        blocks, self._others = self._others, []
-        for layout, columns, records in self._filling:
-            blocks.append((layout, columns[:], b"".join(records)))
-            columns.clear()
-            records.clear()
-        self._filling.clear()
+    def take_blocks(self) -> list[InfoBlock]:
+        """The infos that were added since the last call."""
+        if self._copies:
+            alike: dict[tuple[Any, ...], list[int]] = {}
+            for column, info in self._copies.items():
+                alike.setdefault((*info, *map(type, info.values())), []).append(column)
+            for keys_and_types, columns in alike.items():
+                self._pack(_record_for(keys_and_types), columns)
+            self._copies = {}
+        blocks, self._blocks = self._blocks, []
         return blocks
 
+    def _pack(self, record: _Record | None, columns: list[int]) -> None:
+        copies = self._copies
+        if record is not None:
+            values = [value for column in columns for value in copies[column].values()]
+            try:
+                data = struct.pack("=" + record.format * len(columns), *values)
+                return self._blocks.append((record.layout, columns, data))
+            except struct.error:  # an int of more than 64 bits
+                pass
+        for column in columns:
+            self._pickle(column, copies[column])
 
-def freeze_part(value: Any, path: str) -> Any:
-    try:
-        return freeze(value)
-    except Exception as error:
-        problem = f"cannot be pickled, so it cannot leave its worker: {error}"
-        raise SchemaError(problem, "Leave that object out, or convert it in a wrapper.", path) from error
+    def _pickle(self, column: int, info: Info) -> None:
+        self._only_numbers = False
+        try:
+            if not hasattr(info, "items"):
+                raise SchemaError(f"is a {type(info).__name__}", "Return a dict.", "info")
+            self._blocks.append((None, [column], pickle_result(info, "info")))
+        except SchemaError as error:
+            error.env = column
+            raise
 
 
-def batch_infos(infos: dict[str, Any], blocks: Iterable[Block], count: int, add_info: AddInfo) -> dict[str, Any]:
-    """`infos` after Gymnasium's `add_info` of each info in the order of the environments, which come ascending."""
-    merged: dict[Any, Block] = {}
-    for layout, columns, data in blocks:
-        if layout in merged:
-            _, earlier, records = merged[layout]
-            columns, data = earlier + columns, records + data
-        merged[layout or columns[0]] = layout, columns, data
-    # The first environment that has a key decides its dtype.
-    for block in sorted(merged.values(), key=itemgetter(1)):
+def batch_infos(batch: Info, blocks: Iterable[InfoBlock], count: int, add_info: AddInfo) -> Info:
+    """`batch` after Gymnasium's `add_info` of each info, in the order of the `count` environments."""
+    for block in _merged(blocks):
         layout, columns, data = block
-        if layout is None:
-            infos = add_info(infos, thaw(data), columns[0])
-            continue
-        record, names = _record(layout)
-        table = np.frombuffer(data, record)
-        if len(columns) == count and not infos:
-            for name, key, mask in names:
-                infos[key], infos[mask] = table[name].copy(), _all(count).copy()
-        elif all(_suits(infos, key, mask, record[name]) for name, key, mask in names):
-            rows = np.array(columns)
-            for name, key, mask in names:
-                if key not in infos:
-                    infos[key], infos[mask] = np.zeros(count, record[name]), np.zeros(count, bool)
-                infos[key][rows], infos[mask][rows] = table[name], True
-        else:
+        if layout is None or not _add_records(batch, _record(layout), columns, data, count):
             for column, info in each_info([block]):
-                infos = add_info(infos, info, column)
-    return infos
+                batch = add_info(batch, info, column)
+    return batch
 
 
-def each_info(blocks: Iterable[Block]) -> Iterator[tuple[int, Any]]:
+def each_info(blocks: Iterable[InfoBlock]) -> Iterator[tuple[int, Info]]:
     """Each environment's index, and its info as it was returned."""
     for layout, columns, data in blocks:
         if layout is None:
-            yield columns[0], thaw(data)
+            yield columns[0], unpickle(data)
             continue
-        keys, letters = layout
-        kinds = [_TYPES[letter] for letter in letters]
-        for column, values in zip(columns, struct.iter_unpack("=" + letters.translate(_STORED), data), strict=True):
-            yield column, {key: kind(value) for key, kind, value in zip(keys, kinds, values, strict=True)}
+        record = _record(layout)
+        for column, values in zip(columns, struct.iter_unpack("=" + record.format, data), strict=True):
+            yield column, {key: kind(value) for (key, _, _, kind), value in zip(record.members, values, strict=True)}
 
 
-def _suits(infos: dict[str, Any], key: str, mask: str, dtype: np.dtype) -> bool:
-    if key not in infos:
-        return mask not in infos
-    array = infos[key]
-    return type(array) is np.ndarray and array.ndim == 1 and array.dtype == dtype
+def _merged(blocks: Iterable[InfoBlock]) -> list[InfoBlock]:
+    """One block for each layout, ordered by first column: the first environment that has a key decides its dtype."""
+    by_column: dict[int, InfoBlock] = {}
+    first_columns: dict[Layout, int] = {}
+    for layout, columns, data in blocks:
+        first = columns[0] if layout is None else first_columns.setdefault(layout, columns[0])
+        if first in by_column:
+            _, earlier_columns, earlier_data = by_column[first]
+            columns, data = earlier_columns + columns, earlier_data + data
+        by_column[first] = layout, columns, data
+    return [by_column[first] for first in sorted(by_column)]
+
+
+def _add_records(batch: Info, record: _Record, columns: list[int], data: bytes, count: int) -> bool:
+    """Add a block with array operations, unless the batch has some of its keys in another form."""
+    table = np.frombuffer(data, record.dtype)
+    if len(columns) == count and not batch:
+        for key, mask, name, _ in record.members:
+            batch[key], batch[mask] = table[name].copy(), _all_true(count).copy()
+        return True
+    if not all(_has_room(batch, member) for member in record.members):
+        return False
+    rows = np.array(columns)
+    for key, mask, name, kind in record.members:
+        if key not in batch:
+            batch[key], batch[mask] = np.zeros(count, kind), np.zeros(count, bool)
+        batch[key][rows], batch[mask][rows] = table[name], True
+    return True
+
+
+def _has_room(batch: Info, member: _Member) -> bool:
+    if member.key not in batch:
+        return member.mask not in batch
+    array = batch[member.key]
+    return type(array) is np.ndarray and array.ndim == 1 and array.dtype == member.kind
+
+
+class _Member(NamedTuple):
+    key: str
+    mask: str  # the key under which Gymnasium says which environments have `key`
+    name: str  # in the record's dtype
+    kind: type
+
+
+class _Record(NamedTuple):
+    """How one info of a layout is stored."""
+
+    layout: Layout
+    format: str  # for `struct`
+    dtype: np.dtype
+    members: list[_Member]
 
 
 @functools.lru_cache(_MAX_LAYOUTS)
-def _record(layout: Layout) -> tuple[np.dtype, list[tuple[str, str, str]]]:
-    """A layout's dtype, and each value's name in it, its key and its mask's key."""
+def _record(layout: Layout) -> _Record:
     keys, letters = layout
-    record = np.dtype([(f"f{i}", _TYPES[letter]) for i, letter in enumerate(letters)])
-    return record, [(f"f{i}", key, f"_{key}") for i, key in enumerate(keys)]
+    members = [_Member(key, f"_{key}", f"f{i}", _TYPES[letters[i]]) for i, key in enumerate(keys)]
+    dtype = np.dtype([(member.name, member.kind) for member in members])
+    return _Record(layout, letters.translate(_TO_STRUCT), dtype, members)
+
+
+@functools.lru_cache(_MAX_LAYOUTS)
+def _record_for(keys_and_types: tuple[Any, ...]) -> _Record | None:
+    """None if such an info must be pickled. Gymnasium treats "final_obs" apart, and "_key" may meet a mask."""
+    size = len(keys_and_types) // 2
+    keys, types = keys_and_types[:size], keys_and_types[size:]
+    if _NUMBERS.issuperset(types) and all(type(key) is str and key != "final_obs" and key[:1] != "_" for key in keys):
+        return _record((keys, "".join(_LETTERS[kind] for kind in types)))
+    return None
 
 
 @functools.lru_cache(8)
-def _all(count: int) -> np.ndarray:
+def _all_true(count: int) -> np.ndarray:
     return np.ones(count, bool)

@@ -1,15 +1,14 @@
-"""Where a vector environment's observations go: arrays into shared memory, and the rest into the step's mail."""
+"""The batch of a vector environment's observations: arrays are in shared memory, and other parts are pickled."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlbuffers import native
@@ -23,136 +22,156 @@ from rlbuffers.schema.field import Field, Site, blank
 from rlbuffers.schema.space_forms import space_form
 from rlbuffers.schema.spaces import convert_space
 
-
-@dataclass
-class _Shared:
-    """A part that workers write in place."""
-
-    field: Field
-    path: str
-    node: Any = None
+Batch: TypeAlias = Any  # a value for each environment, nested as Gymnasium batches their space
+Unshared: TypeAlias = list[list[Any]]  # for each part that is pickled, the value of each environment
+Reader: TypeAlias = Callable[[Unshared, np.ndarray | None], Batch]  # takes the rows to read too, or None for all
 
 
-@dataclass
-class _Mailed:
-    """A part that Gymnasium batches as a tuple. Its values are pickled, since a trip through a field would change
-    their types. `field` holds the limits, if any were declared."""
+class ObservationBatch:
+    """The observations of `count` environments. Each worker gets a copy of this object, over the same memory.
 
-    space: Any
-    field: Field | None
-    path: str
-    number: int
+    What `schema` leaves out follows the space. With `padded`, an observation that varies in size is one shared buffer.
+    """
 
-
-class Observations:
-    """The batch of `count` observations. Each worker gets a copy of this object, over the same memory."""
-
-    def __init__(self, space: Any, schema: Schema, maxima: Mapping[str, Any], padded: bool, count: int) -> None:
+    def __init__(self, space: Space, schema: Schema, maxima: Mapping[str, Any], padded: bool, count: int) -> None:
         self._count, self._maxima = count, maxima
-        self._shared: list[_Shared] = []
-        self._mailed: list[_Mailed] = []
-        if padded and schema is None:
-            schema = convert_space(space, "observation", maxima)
-        self.schema = schema
-        if padded and not _is_fixed(schema):
-            self._form = self._share(as_field(schema, "observation"), "observation")
+        self._shared: list[_SharedPart] = []
+        self._unshared_count = 0
+        self.schema = convert_space(space, "observation", maxima) if padded and schema is None else schema
+        self._root: _Part
+        if padded and not _is_fixed(self.schema):
+            self._root = self._shared_part(as_field(self.schema, "observation"))
         else:
-            self._form = self._plan(space, schema, "observation")
-        nodes = allocate(tuple(part.field for part in self._shared), count, shared=True)
-        for part, node in zip(self._shared, nodes, strict=True):
-            part.node = node
+            self._root = self._part(space, self.schema, "observation")
+        buffers = allocate(tuple(part.field for part in self._shared), count, shared=True)
+        for part, buffer in zip(self._shared, buffers, strict=True):
+            part.buffer = buffer
 
     @property
-    def array(self) -> Array | None:
+    def array_field(self) -> Array | None:
         """The field of an observation that is one array of fixed size."""
-        field = self._form.field if isinstance(self._form, _Shared) else None
+        field = self._root.field if isinstance(self._root, _SharedPart) else None
         return field if type(field) is Array else None
 
-    def _share(self, field: Field, path: str) -> _Shared:
-        self._shared.append(_Shared(field, path))
-        return self._shared[-1]
+    def writer(self, crops: Counter[str]) -> tuple[native.Writer, Unshared]:
+        """A worker's `write(column, observation)`, and the lists into which that puts the parts to be pickled."""
+        unshared: Unshared = [[None] * self._count for _ in range(self._unshared_count)]
+        return self._root.writer(Site("observation", crops), unshared), unshared
 
-    def _plan(self, space: Any, schema: Schema, path: str) -> Any:
-        """A nest of parts, in the form of Gymnasium's batch. What `schema` leaves out follows the space."""
-        batches_as = concatenate.dispatch(type(space))
-        if batches_as is concatenate.dispatch(spaces.Dict) and isinstance(schema, Mapping | None):
+    def reader(self, copy: bool) -> Reader:
+        """For the caller. Without `copy`, a batch of all environments has views of the shared memory."""
+        return self._root.reader(copy)
+
+    def _part(self, space: Any, schema: Schema, path: str) -> _Part:
+        if _batches_like(space, spaces.Dict) and isinstance(schema, Mapping | None):
             if unknown := [key for key in schema or () if key not in space.spaces]:
                 problem = f"is in the schema, but the space has {list(space.spaces)}"
                 raise SchemaError(problem, "Correct the key.", join(path, unknown[0]))
-            return {key: self._plan(part, (schema or {}).get(key), join(path, key)) for key, part in space.items()}
-        if batches_as is concatenate.dispatch(spaces.Tuple) and isinstance(schema, tuple | None):
+            parts = {key: self._part(own, (schema or {}).get(key), join(path, key)) for key, own in space.items()}
+            return _NestedPart(parts, is_tuple=False)
+        if _batches_like(space, spaces.Tuple) and isinstance(schema, tuple | None):
             if schema is not None and len(schema) != len(space):
                 problem = f"the schema has {len(schema)} members, but the space has {len(space)}"
                 raise SchemaError(problem, "Correct the schema.", path)
-            parts = enumerate(zip(space, schema or [None] * len(space), strict=True))
-            return tuple(self._plan(part, declared, join(path, f"item{i}")) for i, (part, declared) in parts)
-        if schema is None and batches_as is concatenate.dispatch(spaces.Box):
+            declared = schema or [None] * len(space)
+            parts = {i: self._part(own, declared[i], join(path, f"item{i}")) for i, own in enumerate(space)}
+            return _NestedPart(parts, is_tuple=True)
+        if schema is None and _batches_like(space, spaces.Box):
             schema = Array(space.shape, space.dtype)
         if type(schema) is Array:
-            return self._share(schema, path)
+            return self._shared_part(schema)
         if schema is None:
-            part = _Mailed(space, self._limits(space, path), path, len(self._mailed))
-        else:
-            own = space if batches_as is concatenate.dispatch(spaces.Space) else None  # an overruled Box stacks nothing
-            part = _Mailed(own, as_field(schema, path), path, len(self._mailed))
-        self._mailed.append(part)
+            return self._unshared_part(space, _field_from_maxima(space, path, self._maxima))
+        # A Box that the schema overrules cannot stack its values.
+        return self._unshared_part(space if _batches_like(space, Space) else None, as_field(schema, path))
+
+    def _shared_part(self, field: Field) -> _SharedPart:
+        self._shared.append(part := _SharedPart(field))
         return part
 
-    def _limits(self, space: Any, path: str) -> Field | None:
-        """The field that `maxima` give a space, or None if they say nothing about it."""
-        outcomes: list[Any] = []
-        for maxima in ({}, self._maxima):
-            try:
-                outcomes.append(as_field(convert_space(space, path, maxima)))
-            except SchemaError as error:
-                outcomes.append(str(error))
-                failure = error
-        if outcomes[0] == outcomes[1]:
-            return None
-        if isinstance(outcomes[1], str):
-            raise failure
-        return outcomes[1]
+    def _unshared_part(self, space: Space | None, field: Field | None) -> _UnsharedPart:
+        self._unshared_count += 1
+        return _UnsharedPart(space, field, self._unshared_count - 1)
 
-    def writer(self, crops: Counter[str]) -> tuple[native.Writer, list[list[Any]]]:
-        """A worker's `write(column, observation)`, and the lists in which it puts each mailed part."""
-        mailed: list[list[Any]] = [[None] * self._count for _ in self._mailed]
 
-        def compile(form: Any, path: str) -> native.Writer:
-            site = Site(path, crops)
-            if isinstance(form, _Shared):
-                if type(form.field) is Array:
-                    return native.array_writer(form.node, partial(_fit, form.field, site))
-                return form.field.writer(form.node, site)
-            if isinstance(form, _Mailed):
-                keep = mailed[form.number].__setitem__
-                return keep if form.field is None else _checking(form.field, form.space, site, keep)
-            named = isinstance(form, dict)
-            keys = tuple(form if named else range(len(form)))
-            children = tuple(compile(form[key], join(path, key if named else f"item{key}")) for key in keys)
-            return native.record_writer(
-                keys, children, partial(_members, keys, site), set() if named else {tuple}, True
-            )
+class _SharedPart:
+    """A part that workers write in place."""
 
-        return compile(self._form, "observation"), mailed
+    def __init__(self, field: Field) -> None:
+        self.field = field
+        self.buffer: Batch = None
 
-    def reader(self, copy: bool) -> Callable[[list[list[Any]], np.ndarray | None], Any]:
-        """The caller's `read(mailed, rows)`, from the values of each mailed part. `rows` is None for all."""
+    def writer(self, site: Site, unshared: Unshared) -> native.Writer:
+        if type(self.field) is Array:
+            return native.array_writer(self.buffer, partial(_fit, self.field, site))
+        return self.field.writer(self.buffer, site)
 
-        def compile(form: Any) -> Callable[..., Any]:
-            if isinstance(form, _Shared):
-                node = form.node
-                own = node.copy if type(node) is np.ndarray else partial(tree_map, np.copy, node)
-                return lambda mailed, rows: (own() if copy else node) if rows is None else node[rows]
-            if isinstance(form, _Mailed):
-                batch, number = _batcher(form.space), form.number
-                return lambda mailed, rows: batch(mailed[number])
-            if isinstance(form, dict):
-                named = [(key, compile(part)) for key, part in form.items()]
-                return lambda mailed, rows: {key: read(mailed, rows) for key, read in named}
-            members = list(map(compile, form))
-            return lambda mailed, rows: tuple([read(mailed, rows) for read in members])
+    def reader(self, copy: bool) -> Reader:
+        buffer = self.buffer
+        copied = buffer.copy if type(buffer) is np.ndarray else partial(tree_map, np.copy, buffer)
+        return lambda unshared, rows: (copied() if copy else buffer) if rows is None else buffer[rows]
 
-        return compile(self._form)
+
+class _UnsharedPart:
+    """A part that Gymnasium batches as a tuple. It is pickled, since a field would change the types of its values.
+
+    `field` holds its limits, if any were declared. `index` is its place in an `Unshared`.
+    """
+
+    def __init__(self, space: Space | None, field: Field | None, index: int) -> None:
+        self._space, self._field, self._index = space, field, index
+
+    def writer(self, site: Site, unshared: Unshared) -> native.Writer:
+        values = unshared[self._index]
+        if self._field is None:
+            return values.__setitem__
+        scratch = blank(self._field.layout(site), 1)
+        write, read, form = self._field.writer(scratch, site), self._field.reader(scratch), space_form(self._space)
+
+        def check_and_keep(column: int, value: Any) -> None:
+            crops_before = site.crops.total()
+            write(0, value)
+            values[column] = value if site.crops.total() == crops_before else form(read(0))
+
+        return check_and_keep
+
+    def reader(self, copy: bool) -> Reader:
+        space, index = self._space, self._index
+        if space is None or _batches_like(space, Space):
+            return lambda unshared, rows: tuple(unshared[index])
+
+        def batch_as_registered(unshared: Unshared, rows: np.ndarray | None) -> Batch:
+            out: Batch = create_empty_array(space, len(unshared[index]))
+            return concatenate(space, unshared[index], out)
+
+        return batch_as_registered
+
+
+class _NestedPart:
+    """A dict or a tuple of parts."""
+
+    def __init__(self, parts: Mapping[Any, _Part], is_tuple: bool) -> None:
+        self._parts, self._is_tuple = parts, is_tuple
+
+    def writer(self, site: Site, unshared: Unshared) -> native.Writer:
+        keys = tuple(self._parts)
+        sites = [site.child(f"item{key}" if self._is_tuple else key) for key in keys]
+        writers = tuple(self._parts[key].writer(own, unshared) for key, own in zip(keys, sites, strict=True))
+        tuple_types: set[type] = {tuple} if self._is_tuple else set()
+        return native.record_writer(keys, writers, partial(_members, keys, site), tuple_types, True)
+
+    def reader(self, copy: bool) -> Reader:
+        readers = [(key, part.reader(copy)) for key, part in self._parts.items()]
+        if self._is_tuple:
+            return lambda unshared, rows: tuple([read(unshared, rows) for _, read in readers])
+        return lambda unshared, rows: {key: read(unshared, rows) for key, read in readers}
+
+
+_Part: TypeAlias = _SharedPart | _UnsharedPart | _NestedPart
+
+
+def _batches_like(space: Space, kind: type[Space]) -> bool:
+    return concatenate.dispatch(type(space)) is concatenate.dispatch(kind)
 
 
 def _is_fixed(schema: Schema) -> bool:
@@ -161,16 +180,23 @@ def _is_fixed(schema: Schema) -> bool:
     return type(schema) is Array
 
 
-def _batcher(space: Any) -> Callable[[list[Any]], Any]:
-    if space is None or concatenate.dispatch(type(space)) is concatenate.dispatch(spaces.Space):
-        return tuple
-    empty: Any = partial(create_empty_array, space)
-    return lambda values: concatenate(space, values, empty(len(values)))  # as the user has registered it
+def _field_from_maxima(space: Space, path: str, maxima: Mapping[str, Any]) -> Field | None:
+    """The field that `maxima` give a space, or None if they say nothing about that space."""
+
+    def field_or_problem(given: Mapping[str, Any]) -> Field | str:
+        try:
+            return as_field(convert_space(space, path, given))
+        except SchemaError as error:
+            return str(error)
+
+    if field_or_problem({}) == field_or_problem(maxima):
+        return None
+    return as_field(convert_space(space, path, maxima))
 
 
 def _fit(field: Array, site: Site, value: Any) -> np.ndarray:
     """A field's rules, but for what Gymnasium and Stable-Baselines3 allow: any number rounds to a float, and a single
-    one may come in any shape."""
+    number may come in any shape."""
     array = to_numbers(value, site)
     if array.size == 1 and all(size == 1 for size in field.shape):
         array = array.reshape(field.shape)
@@ -184,16 +210,3 @@ def _members(keys: tuple[Any, ...], site: Site, value: Any) -> tuple[Any, ...]:
         return tuple([value[key] for key in keys])
     except (LookupError, TypeError):
         raise site.error(f"got {describe(value)}, but its space has {list(keys)}", "Return every member.") from None
-
-
-def _checking(field: Field, space: Any, site: Site, keep: native.Writer) -> native.Writer:
-    """`keep` for values that fit `field`. One that it crops is kept as cropped."""
-    node = blank(field.layout(site), 1)
-    write, read, form = field.writer(node, site), field.reader(node), space_form(space)
-
-    def check(column: int, value: Any) -> None:
-        before = site.crops.total()
-        write(0, value)
-        keep(column, value if site.crops.total() == before else form(read(0)))
-
-    return check
