@@ -16,7 +16,7 @@ from rlbuffers.buffers.allocate import allocate
 from rlbuffers.schema import Array
 from rlbuffers.workers.messages import Kind
 
-_BODY_BYTES = 1 << 18
+_BODY_BYTES, _LARGE_BODY_BYTES = 1 << 18, 1 << 21
 _SIZE, _EXIT = range(2)  # the words of a mailbox's header
 
 
@@ -46,17 +46,21 @@ class Mailbox:
         """Of the message that waits, or 0."""
         return self._kind[0]
 
-    def put(self, kind: Kind, data: bytes = b"") -> None:
+    def put(self, kind: Kind, data: bytes = b"", also_raise: np.ndarray | None = None) -> None:
+        """The flags come before the pipe, which takes a large message only as fast as the receiver reads."""
         self._header[_SIZE] = size = len(data)
-        if 0 < size <= _BODY_BYTES:
+        if 0 < size <= len(self._body):
             self._body[:size] = data
         native.post(self.flag, kind)
-        if size > _BODY_BYTES:
+        if also_raise is not None:
+            native.post(also_raise, 1)
+        if size > len(self._body):
             self._pipe.send_bytes(data)
 
     def read(self) -> bytes:
-        size = self._header[_SIZE]
-        return self._pipe.recv_bytes() if size > _BODY_BYTES else self._body[:size].tobytes()
+        if not (size := self._header[_SIZE]):
+            return b""
+        return self._pipe.recv_bytes() if size > len(self._body) else self._body[:size].tobytes()
 
 
 class ChannelMemory(NamedTuple):
@@ -70,9 +74,10 @@ class ChannelMemory(NamedTuple):
     any_reply: np.ndarray  # raised with every reply, for a caller that waits for whichever worker comes first
 
     @staticmethod
-    def create(workers: int) -> ChannelMemory:
-        flag = Array(native.FLAG_WIDTH, "int32")
-        row = flag, flag, Array((2, 8), "int64"), Array((2, _BODY_BYTES), "uint8"), Array(8, "int64"), flag
+    def create(workers: int, large: bool = False) -> ChannelMemory:
+        """With `large`, a step's frames or graphs fit too."""
+        flag, body_bytes = Array(native.FLAG_WIDTH, "int32"), _LARGE_BODY_BYTES if large else _BODY_BYTES
+        row = flag, flag, Array((2, 8), "int64"), Array((2, body_bytes), "uint8"), Array(8, "int64"), flag
         requests, replies, headers, bodies, statuses, any_reply = allocate(row, workers, shared=True)
         replies[:, 0] = Kind.RESULT
         return ChannelMemory(requests, replies, headers, bodies, statuses, any_reply[:1])
@@ -96,8 +101,7 @@ class Channel:
         self.requests.put(kind, data)
 
     def reply(self, kind: Kind, data: bytes) -> None:
-        self.replies.put(kind, data)
-        native.post(self.any_reply, 1)
+        self.replies.put(kind, data, also_raise=self.any_reply)
 
     def ask_to_exit(self) -> None:
         """The word comes first: the worker may be lowering its flag just now, and looks at the word after that."""

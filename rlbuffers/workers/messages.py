@@ -31,11 +31,19 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...] = ()
     plain: bool = False
 
-    def pickled(self) -> bytes:
+    def pickled(self, previous: Call | None = None) -> bytes:
+        """A plain call of the same method as the worker's `previous` is only its arguments, which is far quicker."""
         try:
+            if previous is not None and previous.method is self.method and previous.plain and self.plain:
+                return pickle.dumps(self.arguments)
             return pickle.dumps(self) if self.plain else dumps(self, CallPickler)
         except Exception as error:
             raise ConfigError(f"An argument must be sent to the workers, but cannot be pickled: {error}") from error
+
+    @staticmethod
+    def unpickled(data: bytes, previous: Call) -> Call:
+        message = pickle.loads(data)
+        return message if isinstance(message, Call) else Call(previous.method, message, plain=True)
 
 
 class Failure(NamedTuple):

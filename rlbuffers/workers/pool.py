@@ -170,7 +170,8 @@ class ProcessPool(Pool):
         if config.start_method not in (methods := multiprocessing.get_all_start_methods()):
             raise ConfigError(f"start_method must be one of {methods}, got {config.start_method!r}.")
         super().__init__(len(config.cpus))
-        self._config, self._memory = config, ChannelMemory.create(2 * self.size)
+        self._config, self._memory = config, ChannelMemory.create(2 * self.size, large=at_every_step)
+        self._common_call: Call | None = None  # the last call of every worker, after `send_to_all`
         self._workers: dict[int, WorkerProcess] = {}
         spare_core = usable_cores() > self.size
         self._workers_patience = Patience.given(spare_core)
@@ -223,11 +224,22 @@ class ProcessPool(Pool):
         workers, messages = self._workers, {}
         for index, call in calls.items():  # first, so that an argument that cannot be pickled does no harm
             if index in workers and call is not workers[index].last_call:
-                messages[index] = call.pickled()
+                messages[index] = call.pickled(workers[index].last_call)
         self._expect(calls)
-        self._patience = self._own_patience
+        self._patience, self._common_call = self._own_patience, None
         for index, call in calls.items():
             workers[index].send(call, messages.get(index))
+
+    def send_to_all(self, call: Call) -> None:
+        """`send` to each of the first `size` workers. A repeat raises all their flags at once."""
+        if call is not self._common_call or self._failures:
+            self.send(dict.fromkeys(range(self.size), call))
+            self._common_call = call
+            return
+        self._expect(range(self.size))
+        self._patience = self._own_patience
+        native.post(self._memory.reply_flags[: self.size], 0)
+        native.post(self._memory.request_flags[: self.size], Kind.REPEAT)
 
     def receive(self, timeout: float) -> None:
         self._receive(self._memory.reply_flags, timeout)
@@ -255,7 +267,7 @@ class ProcessPool(Pool):
         """Wait for `flags`, and then look at every awaited worker."""
         if self._closed:
             raise Stopped
-        native.wait(flags, 1, *self._patience, timeout)
+        all_replied = native.wait(flags, 1, *self._patience, timeout) and not lower
         if lower:
             native.post(flags, 0)
         if timeout:
@@ -263,7 +275,8 @@ class ProcessPool(Pool):
         if self._closed:
             raise Stopped
         for index in list(self.awaited):
-            if (worker := self._workers[index]).has_replied():
+            worker = self._workers[index]
+            if all_replied or worker.has_replied():
                 self._take_reply(index, worker)
         if self.awaited and (now := time.monotonic()) > self._checked + LOOK_AROUND / 2:
             self._checked = now
@@ -279,13 +292,13 @@ class ProcessPool(Pool):
             return self._note_death(index)
         if worker.verdict:  # it got this out as the watchdog struck
             return self._note_death(index)
-        if kind == Kind.FAILURE:
-            self._failures[index], worker.last_call = pickle.loads(data), None
+        if kind == Kind.RESULT:
+            self._replies[index] = data
         elif kind == Kind.RESULT_AND_WARNINGS:
             self._replies[index], messages = pickle.loads(data)
             self._warnings = dict.fromkeys(messages, False) | self._warnings
         else:
-            self._replies[index] = data
+            self._failures[index], worker.last_call = pickle.loads(data), None
         return self.awaited.discard(index)
 
     def _note_death(self, index: int) -> None:

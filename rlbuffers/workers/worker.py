@@ -18,7 +18,7 @@ from rlbuffers.workers import lifetime
 from rlbuffers.workers.channel import Channel, ChannelMemory, Patience
 from rlbuffers.workers.generators import ProcessGenerators
 from rlbuffers.workers.imports import ImportHook
-from rlbuffers.workers.messages import Call, Failure, Kind
+from rlbuffers.workers.messages import Call, Failure, Kind, in_order
 from rlbuffers.workers.pickling import ReplyPickler, StartupPayload, dumps
 from rlbuffers.workers.status import Activity, WorkerStatus
 
@@ -77,7 +77,7 @@ def main(
     )
     generators, handler = ProcessGenerators(options.seed), None
     context = WorkerContext(status, generators, ImportHook(generators, status))
-    warnings = errors.collect_warnings()
+    warnings, call = errors.collect_warnings(), Call(in_order)  # which does nothing
     try:
         with contextlib.suppress(EOFError, OSError):
             if payload.follows:
@@ -87,7 +87,7 @@ def main(
                 try:
                     handler = handler or payload.open()(context)
                     if data:
-                        call: Call = pickle.loads(data)
+                        call = Call.unpickled(data, call)
                     result = call.method(handler, *call.arguments)
                     reply = (
                         b"" if result is None else pickle.dumps(result) if call.plain else dumps(result, ReplyPickler)
@@ -102,7 +102,7 @@ def main(
                     kind, reply = Kind.FAILURE, dumps(_failure(options.number, error), ReplyPickler)
                 status.mark(Activity.WAITING)
                 channel.reply(kind, reply)
-                result = reply = None  # either may be large
+                result, reply = None, b""  # either may be large
     finally:
         status.mark(Activity.CLOSING)
         try:
@@ -115,13 +115,14 @@ def main(
 
 def _requests(channel: Channel, patience: Patience) -> Iterator[bytes]:
     """Each pickled call as it comes, or no bytes for a repeat, until the worker must exit or the caller is gone."""
-    mailbox, wait, post = channel.requests, native.wait, native.post
+    mailbox, wait, post, (spin, give_way) = channel.requests, native.wait, native.post, patience
     # A worker that sleeps is slow to wake, and may be woken on the core of another.
-    while wait(mailbox.flag, 1, *patience, sum(patience)) or _sleep_until_request(channel):
+    while wait(mailbox.flag, 1, spin, give_way, spin + give_way) or _sleep_until_request(channel):
+        repeats = mailbox.kind == Kind.REPEAT
         post(mailbox.flag, 0)
         if channel.must_exit:
             return
-        yield mailbox.read()
+        yield b"" if repeats else mailbox.read()
 
 
 def _sleep_until_request(channel: Channel) -> bool:
