@@ -60,7 +60,7 @@ class Recorder(Protocol):
 class BatchRecorder(Recorder, Protocol):
     """A recorder that takes whole batches too."""
 
-    schema: Mapping[str, Schema]
+    schema: dict[str, Schema]
 
     @property
     def write_observations(self) -> Writer:

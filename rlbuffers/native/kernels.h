@@ -106,5 +106,6 @@ int add_records(PyObject *module);
 int add_runs(PyObject *module);
 int add_tree(PyObject *module);
 int add_chain(PyObject *module);
+int add_objects(PyObject *module);
 
 #endif

@@ -76,7 +76,7 @@ class Signals:
     def halt(self) -> None:
         native.post(self.stop, 1)
 
-    def waiter(self, flags: np.ndarray, look_around: Callable[[], None] = lambda: None) -> Phase:
+    def waiter(self, flags: np.ndarray, look_around: Callable[[], None]) -> Phase:
         """A phase that returns once `flags` have passed the step. `look_around` may raise to end a long wait."""
         wait, (spin, give_way), stop = native.wait, self._patience, self.stop
 

@@ -30,6 +30,7 @@ from rlbuffers.sampling.recorder import Episodes, StorageRecorder
 from rlbuffers.sampling.spec import EnvSlice
 from rlbuffers.sampling.state import SavedEnv
 from rlbuffers.schema import Schema, as_field
+from rlbuffers.workers.lifetime import check_caller
 from rlbuffers.workers.status import Activity
 from rlbuffers.workers.worker import WorkerContext
 
@@ -202,7 +203,7 @@ class RolloutWorker:
         signals = self._signals
         ready = signals.ready(own.group, own.worker)
         signals.poster(ready)(0)
-        wait = self._status.marking(signals.waiter(signals.served(own.group)), Activity.WAITING)
+        wait = self._status.marking(signals.waiter(signals.served(own.group), check_caller), Activity.WAITING)
         return [wait, step, signals.poster(ready, ahead=1)]
 
     def _acts(self, key: int, acting: Acting) -> list[loop.Phase]:

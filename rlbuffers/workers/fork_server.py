@@ -24,6 +24,7 @@ from collections.abc import Hashable, Sequence
 from multiprocessing import connection, context, reduction, spawn, util
 from typing import ClassVar
 
+from rlbuffers.core.errors import WorkerError
 from rlbuffers.core.forks import watch_forks
 from rlbuffers.workers.fork_server_main import REPORT, InheritedDescriptor, Surroundings, serve
 from rlbuffers.workers.pickling import StartupPayload
@@ -70,7 +71,15 @@ class ForkServer:
         watch_forks(self)
 
     def fork(self, descriptors: Sequence[int]) -> None:
-        socket.send_fds(self._socket, [b"!"], descriptors)
+        with contextlib.suppress(ConnectionError):  # the missing report tells of that
+            socket.send_fds(self._socket, [b"!"], descriptors)
+
+    def death(self) -> WorkerError:
+        ForkServer._kept = None
+        self._socket.close()
+        return WorkerError(
+            f"The process that workers are forked from exited with status {self._process.wait()} while starting."
+        )
 
     def _after_fork(self) -> None:
         self._socket.close()
@@ -115,7 +124,7 @@ class _Popen:
                 outputs = [number if _is_open(number) else nothing.fileno() for number in (1, 2)]
                 self._server.fork([their_reports.fileno(), their_lifeline.fileno(), *outputs, *self._descriptors])
             if (pid := self._read_report()) is None:
-                raise OSError("the process that starts workers has ended")
+                raise self._server.death()
             self.pid = pid
             with contextlib.suppress(OSError):  # waiting for the worker finds out how it died
                 self._lifeline.sendall(pickle.dumps((surroundings, data)))

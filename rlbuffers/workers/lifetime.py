@@ -15,6 +15,7 @@ import types
 from typing import Any
 
 from rlbuffers.workers import descendants
+from rlbuffers.workers.messages import Stopped
 
 # Makes a worker write its stack and die. Simulators have uses for SIGUSR2, so it is the second choice.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
@@ -94,6 +95,12 @@ def _await_parent(parent: Any, starter: int) -> None:
         parent.join(_ORPHAN_GRACE)
     time.sleep(_ORPHAN_GRACE)
     end_as_orphan()
+
+
+def check_caller() -> None:
+    """For a worker that waits for its caller in mid-call: leave the call if the caller is gone."""
+    if (parent := multiprocessing.parent_process()) is not None and not parent.is_alive():
+        raise Stopped
 
 
 def end_as_orphan() -> None:

@@ -21,7 +21,7 @@ SCHEMA = {"observation": OBSERVATION, "action": NUMBER, "state": NUMBER, "env_in
 STEPS, EPISODES = 1 << 4, 1 << 16  # a serial number holds the seed, the episode and the step
 FAULTS = ("kill", "stop", "raise", "hang")
 PLACES = ("step", "reset", "constructor")
-FUSE = {"pid": NUMBER, "fault": NUMBER, "place": NUMBER, "calls": NUMBER}
+FUSE = {"pid": NUMBER, "fault": NUMBER, "place": NUMBER, "calls": NUMBER, "evaluating": rb.Array((), "bool")}
 
 
 class Injected(Exception):
@@ -62,7 +62,7 @@ class Ledger:
 
     def __init__(self, fuses: Any = None, column: int = 0, helpers: Path | None = None) -> None:
         self._fuse = None if fuses is None else fuses[column : column + 1]
-        if self._fuse is not None:
+        if self._fuse is not None and not self._fuse.evaluating[0]:
             self._fuse.pid[0] = os.getpid()
         if helpers is not None:
             (helpers / str(os.posix_spawnp("sleep", ["sleep", "600"], os.environ))).touch()

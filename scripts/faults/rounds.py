@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 import psutil
 
+import rlbuffers as rb
+
 _ROUND_SECONDS = 90
 _MOST_FINDINGS = 10  # a scenario that is this broken may never get to inject its faults
 
@@ -68,6 +70,9 @@ def expect(truth: Any, otherwise: str) -> None:
 
 def play(name: str, scenario: Scenario, seed: int, faults: int, only: int | None = None) -> Tally:
     resource_tracker.ensure_running()  # multiprocessing's own, which stays until the end
+    rb.CpuSampler(
+        "CartPole-v1", None, rb.BatchSpec(1, 1)
+    ).close()  # and so does the helper that this starts workers from
     tally = Tally()
     for number in itertools.count() if only is None else [only]:
         with tempfile.TemporaryDirectory(prefix="rlbuffers-chaos-") as folder:

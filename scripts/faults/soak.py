@@ -50,7 +50,7 @@ def _soak(kind: Any, options: dict[str, Any], streaming: bool, rollouts: int, se
         take = sampler.stream().__next__ if streaming else sampler.collect
         for part in range(_READINGS):
             # One worker is never replaced, so that its memory has the whole run in which to grow.
-            elder, victim = sorted(multiprocessing.active_children(), key=lambda worker: worker.name)
+            elder, victim, *_ = sorted(multiprocessing.active_children(), key=lambda worker: worker.name)
             victim.kill()
             for number in range(rollouts * part // _READINGS, rollouts * (part + 1) // _READINGS):
                 policy.offset = number

@@ -100,7 +100,7 @@ class _Audit:
 
 
 def _survive(round: Round, audit: _Audit, sampler: Any, fuses: Any, streaming: bool) -> None:
-    known, fault, column = len(audit.causes), round.pick(*FAULTS), int(round.rng.integers(len(fuses.pid)))
+    known, fault, column = len(audit.causes), round.pick(*FAULTS), int(round.rng.integers(len(fuses.calls)))
     if fault in ("kill", "stop") and round.pick(False, True):
         pid = int(fuses.pid[column])
         with _signal_soon(pid, fault, round.rng.uniform(0, 0.005)):
@@ -114,9 +114,7 @@ def _survive(round: Round, audit: _Audit, sampler: Any, fuses: Any, streaming: b
             with _signal_soon(int(fuses.pid[column]), "kill", 0):
                 round.tally.faults["kill"] += 1
         elif round.pick(False, False, False, True):
-            episodes = sampler.evaluate(2 * len(fuses.pid))
-            expect(episodes == sampler.evaluate(2 * len(fuses.pid)), "a fault changed an evaluation")
-            known -= fault == "raise"  # an exception there costs no worker
+            known -= _evaluate_twice(sampler, fuses, column)  # a fault there costs no training worker
         while fuses.calls[column] or len(audit.causes) <= known:
             audit.step()
     round.tally.faults[fault] += 1
@@ -124,8 +122,18 @@ def _survive(round: Round, audit: _Audit, sampler: Any, fuses: Any, streaming: b
         audit.step()
 
 
+def _evaluate_twice(sampler: Any, fuses: Any, column: int) -> bool:
+    """Whether the column's fault struck the evaluation."""
+    sampler.get_attr("__class__")  # which waits for a stream, and for any replacement that it needs
+    armed, fuses.evaluating[:] = bool(fuses.calls[column]), True
+    episodes = sampler.evaluate(2 * len(fuses.calls))
+    expect(episodes == sampler.evaluate(2 * len(fuses.calls)), "a fault changed an evaluation")
+    fuses.evaluating[:] = False
+    return armed and not fuses.calls[column]
+
+
 def _report(round: Round, audit: _Audit, fuses: Any) -> None:
-    fault, column = round.pick(*FAULTS), int(round.rng.integers(len(fuses.pid)))
+    fault, column = round.pick(*FAULTS), int(round.rng.integers(len(fuses.calls)))
     audit.step()
     _arm(round, fuses, column, fault, place := round.pick("step", "reset"))
     try:
@@ -151,7 +159,7 @@ def _arm(round: Round, fuses: Any, column: int, fault: str, place: str) -> None:
 def _signal_soon(pid: int, fault: str, seconds: float) -> Iterator[None]:
     def send() -> None:
         with contextlib.suppress(psutil.NoSuchProcess):  # a busy machine may have timed it out already
-            if (worker := psutil.Process(pid)).ppid() == os.getpid():
+            if psutil.Process() in (worker := psutil.Process(pid)).parents():
                 worker.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
 
     timer = threading.Timer(seconds, send)

@@ -202,3 +202,22 @@ def test_a_writer_tells_dtypes_of_one_size_apart():
         write(0, np.array([number, 1], dtype))
         assert values.tolist() == [[number, 1]]
     assert asked == ["<i4", ">f4", "<i8"]
+
+
+def test_member_addresses_change_with_any_member_and_agree_with_their_twin():
+    class Holder:
+        __slots__ = ("value",)
+
+    holder, items, table, inner = Holder(), [1.5, "a"], {"key": 2.5}, {3.5}
+    objects = [holder, items, table, inner, (items, None), 7, int, Holder, lambda: items, [[]] * 3000]
+    seen, first = {kernels.member_addresses(objects)}, items[0]
+    for change in (
+        lambda: setattr(holder, "value", first),
+        lambda: items.reverse(),
+        lambda: table.update(other=table.pop("key")),
+        lambda: inner.add(items.pop()),
+    ):
+        change()
+        assert kernels.member_addresses(objects) == twins.member_addresses(objects)
+        seen.add(kernels.member_addresses(objects))
+    assert len(seen) == 5

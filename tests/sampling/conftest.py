@@ -1,5 +1,5 @@
 import gc
-from multiprocessing import resource_tracker
+from multiprocessing import resource_sharer, resource_tracker
 
 import pytest
 
@@ -13,6 +13,7 @@ def nothing_is_left(monkeypatch):
     resource_tracker.ensure_running()  # multiprocessing's own, which stays for the life of the process
     before = holdings()
     yield
+    resource_sharer.stop()  # multiprocessing's too, through which torch hands over shared tensors
     if holdings() != before:
         gc.collect()  # a traceback's frames may still hold memory
     assert all(now <= then for now, then in zip(holdings(), before, strict=True))

@@ -176,5 +176,5 @@ def test_a_graphs_identity_changes_with_a_tensor_on_the_host():
     for factor in (1.0, 1.0, 0.5):
         net.epsilon *= factor
         tracker.refresh()
-        identities.append(tracker.snapshot().identity)
+        identities.append(tracker.snapshot().identity())
     assert identities[0] == identities[1] != identities[2]

@@ -320,8 +320,11 @@ def test_one_environment_cannot_fill_two_columns(kind):
     with pytest.raises(rb.ConfigError, match="already in use"):
         build(kind, lambda: envs[0])
     with build(kind, [lambda env=env: env for env in envs]) as sampler:
-        with pytest.raises(rb.ConfigError, match="already in use"):
-            sampler.evaluate(3)
+        if sampler.workers:  # the evaluation's processes have copies of their own
+            assert len(sampler.evaluate(3)) == 3
+        else:
+            with pytest.raises(rb.ConfigError, match="already in use"):
+                sampler.evaluate(3)
         assert len(sampler.collect().episodes) == 3
 
 

@@ -145,7 +145,7 @@ def test_a_death_between_rollouts_is_mended_by_whatever_comes_next(kind, use, un
 def test_an_evaluation_that_fails_begins_again(kind, fault, tmp_path):
     with restarting(kind) as sampler:
         assert sampler.evaluate(8, make_env=[mined(tmp_path, fault, 2), Walk, Walk, Walk]) == sampler.evaluate(8)
-        assert len(sampler.collect().restarts) == (fault == "kill")
+        assert sampler.collect().restarts == []
         with pytest.raises(rb.WorkerError, match="evaluation failed 4 times"):
             sampler.evaluate(2, make_env=partial(Faulty, "step", fault))
         assert sampler.collect().index == 1

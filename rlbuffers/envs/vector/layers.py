@@ -53,6 +53,7 @@ def _twin(layer: Env, interceptors: Mapping[str, Interceptor], inner: Env | None
             lambda twin, value: vars(twin).__setitem__("env", value),
         )
     members |= {"__module__": kind.__module__, "__del__": lambda _: None}  # the original closes itself
-    twin = object.__new__(type(kind)(kind.__name__, (kind,), members))
+    metaclass: Any = type(kind)
+    twin = object.__new__(metaclass(kind.__name__, (kind,), members))
     object.__setattr__(twin, "__dict__", vars(layer))
     return twin

@@ -36,6 +36,7 @@ class VectorSource(EnvSource):
         self._steps_left: int | None = None  # in an evaluation, until every episode is reported as over
         self._max_steps: int | None = None
         self._early_reset: list[tuple[Any, Any]] = []
+        self._watch_infos: Callable[[Any], None] | None = None
         self._adopt(adapter)
 
     def _adopt(self, adapter: VectorAdapter) -> None:
@@ -51,10 +52,8 @@ class VectorSource(EnvSource):
         write_infos = self._compile_infos(recorder) if recorder.write_info else None
         env_step = self._status.marking(self._env_step(recorder), Activity.STEP, self.columns.start)
         reset_some = self._status.marking(adapter.reset_some, Activity.RESET, self.columns.start)
-        read_actions, write_observations = (
-            recorder.batch_action_reader(adapter.action_space),
-            recorder.write_observations,
-        )
+        read_actions = recorder.batch_action_reader(adapter.action_space)
+        write_observations = recorder.write_observations
         write_outcomes, finish_step, with_infos = recorder.write_outcomes, recorder.finish_step, observe is not None
 
         def step(t: int) -> None:
@@ -93,7 +92,7 @@ class VectorSource(EnvSource):
         reads_infos = self._observe is not None or recorder.write_info is not None
         interceptors = self.adapter.exact_infos if reads_infos else {}
         if self._watch is None:
-            return intercepted(self.adapter.layers, interceptors).step  # type: ignore[no-any-return]
+            return intercepted(self.adapter.layers, interceptors).step
         stored_keys = getattr(as_field(recorder.schema["env_info"]), "keys", ()) if recorder.write_info else ()
         return self._watch.compile_step(interceptors, reads_infos, stored_keys)
 
@@ -151,7 +150,9 @@ class VectorSource(EnvSource):
         assert write_row is not None
         keys = field.keys if isinstance(field, Record) else None
         only_arrays = isinstance(field, Record) and all(type(member) is Array for member in field.fields)
-        watch = None if self.adapter.has_exact_infos else truncation_watch(field)
+        if not self.adapter.has_exact_infos:
+            self._watch_infos = self._watch_infos or truncation_watch(field)
+        watch = self._watch_infos
 
         def write(t: int, infos: Any) -> None:
             if watch is not None:
@@ -160,11 +161,8 @@ class VectorSource(EnvSource):
             if only_arrays and not in_final_info and has_every_row(infos, keys or ()):
                 write_batch(t, infos)
                 return
-            first_row, skipped, last_steps = (
-                t * recorder.rows_per_step + recorder.first_row,
-                set(self._resetting),
-                set(in_final_info),
-            )
+            first_row = t * recorder.rows_per_step + recorder.first_row
+            skipped, last_steps = set(self._resetting), set(in_final_info)
             try:
                 for i in range(self.adapter.width):
                     if i not in skipped:

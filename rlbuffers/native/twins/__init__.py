@@ -2,6 +2,7 @@
 
 from rlbuffers.native.twins.chain import StepChain as step_chain
 from rlbuffers.native.twins.episodes import episode_turnover
+from rlbuffers.native.twins.objects import member_addresses
 from rlbuffers.native.twins.random import GAMMA, MIX, integers, random_stream, uniform
 from rlbuffers.native.twins.records import Mover as record_mover
 from rlbuffers.native.twins.records import mark_unequal, move_runs
@@ -36,6 +37,7 @@ __all__ = [
     "link_checker",
     "mark_unequal",
     "mass_tree",
+    "member_addresses",
     "move_runs",
     "post",
     "random_stream",

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.sampling.policy.reach import Key, class_variables, is_class_data
 from rlbuffers.workers.imports import ImportHook
 from rlbuffers.workers.namespaces import Globals, is_users, namespaces_of
@@ -92,19 +93,14 @@ class _PlainValues:
             elif (containers := _containers_in(value)) is not None:
                 self._watched += containers
                 self.values[key] = value, pickle.dumps(value)
-        self._dicts = [each for each in self._watched if type(each) is dict]
         self._held = gc.get_referents(
             *(each for each in self._watched if each is not variables and _containers_in(each))
         )
-        self._fingerprint = self._take_fingerprint()
-
-    def _take_fingerprint(self) -> list[int]:
-        """Addresses, since holding the module's other values would keep a dropped sampler open."""
-        keys = itertools.chain.from_iterable(self._dicts)
-        return [*map(id, gc.get_referents(*self._watched)), *map(id, keys), *map(len, self._watched)]
+        # The module's other values are not held, since that would keep a dropped sampler open.
+        self._fingerprint = native.member_addresses(self._watched)
 
     def may_have_changed(self) -> bool:
-        return self._take_fingerprint() != self._fingerprint
+        return native.member_addresses(self._watched) != self._fingerprint
 
 
 def as_they_are(variables: Globals) -> dict[Key, Change]:

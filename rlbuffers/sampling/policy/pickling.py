@@ -69,7 +69,7 @@ class _OutlinePickler(CallPickler):
         if is_array(obj):
             return self._reduce_array(obj)
         if isinstance(obj, CachedFunction) and is_users_module(obj.__module__):
-            return _cached, (obj.cache_parameters(), obj.__wrapped__)  # type: ignore[attr-defined]
+            return _cached, (obj.cache_parameters(), obj.__wrapped__)
         if type(obj).__module__.startswith("torch") or is_module(obj):
             self.needs_torch = True
             if reduction := _reduce_torch_object(obj):

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.buffers.sharing import reduce_shared
 from rlbuffers.core.tree import is_tensor
 from rlbuffers.workers.namespaces import Globals, is_users, is_users_module
@@ -38,10 +39,9 @@ _IMMUTABLE = (
     *(types.CodeType, types.BuiltinFunctionType, weakref.ref, type(...)),
 )
 _IMMUTABLE_IN_TORCH = {("torch", "dtype"), ("torch", "device")}
-_CONTAINERS = (dict, list, set, collections.deque)
 # Whatever these hold, the garbage collector can list.
 _TRANSPARENT = (
-    *_CONTAINERS,
+    *(dict, list, set, collections.deque),
     *(tuple, frozenset, types.CellType, types.MethodType, types.SimpleNamespace, functools.partial),
     *(property, staticmethod, classmethod),
 )
@@ -93,18 +93,17 @@ class Reach:
                         self._look_up(module, name)
             for kind in self._classes:
                 self._follow_members(kind)
-        self._dicts = [each for each in self.watched if isinstance(each, dict)]
-        self._sized = [each for each in self.watched if isinstance(each, _CONTAINERS)]
-        self._held = self.members()  # so that no address in the fingerprint can pass to another object
+        # Holding the members keeps their addresses from passing to other objects.
+        keys = [list(each) for each in self.watched if isinstance(each, dict)]
+        self._held = gc.get_referents(*self.watched), keys, self._looked_up()
         self._fingerprint = self._take_fingerprint()
         self._sizes = list(map(len, self._namespaces.values()))
 
-    def members(self) -> list[Any]:
-        values = itertools.starmap(dict.get, self._lookups.values())
-        return [*gc.get_referents(*self.watched), *itertools.chain.from_iterable(self._dicts), *values]
+    def _looked_up(self) -> list[Any]:
+        return list(itertools.starmap(dict.get, self._lookups.values()))
 
-    def _take_fingerprint(self) -> list[int]:
-        return [*map(id, self.members()), *map(len, self._sized)]
+    def _take_fingerprint(self) -> bytes:
+        return native.member_addresses([*self.watched, self._looked_up()])
 
     def has_changed(self) -> bool:
         return self._take_fingerprint() != self._fingerprint
@@ -246,7 +245,7 @@ def is_class_data(kind: type, name: str, member: Any) -> bool:
 def class_variables(kind: type) -> Globals:
     """The very dict that `vars` shows a proxy of. It must not be written to."""
     (variables,) = gc.get_referents(vars(kind))
-    return variables  # type: ignore[no-any-return]
+    return variables
 
 
 def _key(owner: Globals | type, name: str) -> Key:

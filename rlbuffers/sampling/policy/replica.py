@@ -123,7 +123,7 @@ def replica_in_caller(outline: Outline, store: ArrayStore, device: str | None) -
         for layer in policy.modules():
             if isinstance(layer, sys.modules["torch"].nn.RNNBase):
                 layer.flatten_parameters()  # or cuDNN copies them at every call
-    return policy  # type: ignore[no-any-return]
+    return policy
 
 
 class WorkerReplica:

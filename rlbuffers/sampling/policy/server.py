@@ -119,7 +119,7 @@ class Server:
         if (storage, columns) not in self._actors:
             self._actors[storage, columns] = Actor(storage, columns, self._crops, self._state_optional)
         policy, actor, cuda = snapshot.policy, self._actors[storage, columns], self._cuda_for(snapshot.policy)
-        call: PolicyCall = cuda.caller(policy, snapshot.identity, actor, example) if cuda else actor.caller(policy)
+        call: PolicyCall = cuda.caller(policy, snapshot.identity(), actor, example) if cuda else actor.caller(policy)
         return actor.phase(call)
 
     def _stand_in(self, failed: EnvSlice, origin: Storage, storage: Storage) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import pickle
 import types
 import uuid
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from rlbuffers.buffers.tensors import device_of
@@ -42,7 +44,8 @@ class LocalPolicy(NamedTuple):
     """A policy that runs in the caller for one rollout: the user's own object, or a replica."""
 
     policy: Policy
-    identity: Any = None  # equal for two that run the same code on the same tensors, so that a CUDA graph serves both
+    # Its result is equal while the same code runs on the same tensors, so that one CUDA graph serves. None if unknown.
+    identity: Callable[[], object]
 
 
 Snapshot = LocalPolicy | PolicyCopy | None  # None acts at random
@@ -116,7 +119,7 @@ class PolicyTracker:
             assert self._outline is not None
             policy = replica_in_caller(self._outline, self._store, self._device)
             self._replica_writes = Writes(policy) if watched else self._replica_writes
-        return LocalPolicy(policy, self._identity(copied))
+        return LocalPolicy(policy, partial(PolicyTracker._identity, weakref.proxy(self), copied))
 
     def _identity(self, copied: bool) -> Any:
         if self._outline is None:
@@ -147,14 +150,7 @@ class PolicyTracker:
             changed = True
             if self._placement.place == "cluster":  # an earlier rollout's copy may still be wanted
                 self._snapshots.clear()
-            elif self._placement.device != "cpu":
-                self._renew_identities()
         return changed
-
-    def _renew_identities(self) -> None:
-        for copied, snapshot in self._snapshots.items():
-            assert isinstance(snapshot, LocalPolicy)
-            self._snapshots[copied] = snapshot._replace(identity=self._identity(copied))
 
     def _find_home(self) -> None:
         self.home = (device_of(self.policy) or "cpu") if is_module(self.policy) else None
@@ -194,8 +190,6 @@ class PolicyTracker:
         if self._store.assign(arrays, specs, description) or differs:
             self._token, self._replica_writes = uuid.uuid4().hex, None
             self._snapshots.clear()
-        elif not self._remote:
-            self._renew_identities()
         self._note_plain_globals(reach)
         return differs
 
