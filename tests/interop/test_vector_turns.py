@@ -348,3 +348,54 @@ def test_workers_close_their_environments_and_end_when_the_caller_is_killed(tmp_
     result = subprocess.run([sys.executable, "-c", ORPHANED], cwd=tmp_path, capture_output=True, text=True, timeout=30)
     assert len(pids := result.stdout.split()) == 2, result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {f"closed-{pid}" for pid in pids}
+
+
+def test_actions_may_change_their_form_between_steps_calls_and_resets():
+    forms = [np.array, np.array, list, list, partial(np.array, dtype=np.int32), np.array, np.array]
+    with counting() as envs:
+        for between in (lambda: None, lambda: envs.get_attr("steps"), envs.reset):
+            for t, form in enumerate(forms):
+                assert envs.step(form([t, t + 1, t + 2, t + 3]))[0][:, 2].tolist() == [t, t + 1, t + 2, t + 3]
+                between()
+
+
+def test_a_group_with_a_very_large_reply_is_received_alone():
+    class Verbose(Counting):
+        def step(self, action):
+            return *super().step(action)[:4], {"frame": np.full(3_000_000, action, np.uint8)}
+
+    with rb.VectorEnv([Verbose] * 2, workers=2, **FORK) as envs:
+        envs.reset()
+        for b in (1, 0, 1):
+            envs.send([b + 5], [b])
+            ready = envs.recv()
+            assert ready.env_ids.tolist() == [b] and (ready.infos["frame"] == b + 5).all()
+
+
+def test_environments_of_one_worker_share_neither_options_nor_infos():
+    class Sharing(Counting):
+        info = {}  # noqa: RUF012
+
+        def reset(self, *, seed=None, options=None):
+            self.info["level"] = options.pop("level") + self.number
+            return super().reset()[0], self.info
+
+        def step(self, action):
+            self.info["level"] = action
+            return *super().step(action)[:4], self.info
+
+    with rb.VectorEnv([partial(Sharing, b) for b in range(2)], workers=1, **FORK) as envs:
+        assert envs.reset(options={"level": 3})[1]["level"].tolist() == [3, 4]
+        assert envs.step([7, 8])[4]["level"].tolist() == [7, 8]
+
+
+def test_a_signal_handler_may_close_it_while_it_waits():
+    caller = os.getpid()
+    envs = counting(lambda _: (time.sleep(0.1), os.kill(caller, signal.SIGUSR1), time.sleep(600)))
+    before = signal.signal(signal.SIGUSR1, lambda *_: envs.close())
+    try:
+        with pytest.raises(gym.error.ClosedEnvironmentError, match=r"closed by close\(\)"):
+            step(envs, 3)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not multiprocessing.active_children()
