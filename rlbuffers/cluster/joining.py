@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import ModuleType
 
 import psutil
 
@@ -18,23 +18,23 @@ from rlbuffers.core.errors import ClusterError, ConfigError
 from rlbuffers.core.text import describe
 
 _CONNECTING = 4.0  # seconds for the head to accept a connection and to answer on it
-_ATTEMPTS = "RAY_gcs_server_port_wait_time_s"  # Ray reads it as the number of tries to reach the head; 20 by default
-# A head speaks gRPC, so it answers HTTP/2's greeting with a frame of settings, whose fourth byte is 4.
-_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
-_START_ONE = "Start one with `ray start --head`, or name yours in address= or RAY_ADDRESS."
-_NONE_HERE = f"No Ray cluster is running on this machine. {_START_ONE}"
-_joining = threading.Lock()
+_RETRIES_VARIABLE = "RAY_gcs_server_port_wait_time_s"  # for Ray, the tries to reach the head; 20 by default
+# A head speaks gRPC, so it answers HTTP/2's preface with a frame of settings, whose fourth byte is 4.
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_HOW_TO_START = "Start one with `ray start --head`, or name yours in address= or RAY_ADDRESS."
+_NO_LOCAL_CLUSTER = f"No Ray cluster is running on this machine. {_HOW_TO_START}"
+_join_lock = threading.Lock()
 
 
 class Session:
     """This process's connection to a cluster. After `ray.shutdown()`, almost any call to Ray would start a new
-    head, so every use goes through `ray`."""
+    head, so every use goes through the property `ray`."""
 
     def __init__(self, address: str | None = None) -> None:
         if address is not None and not (isinstance(address, str) and address):
             raise ConfigError(f"address must be the head's 'host:port', or None, got {describe(address)}.")
-        self._ray: Any = require("ray", "ray")
-        with _joining:
+        self._ray: ModuleType = require("ray", "ray")
+        with _join_lock:
             if not self._ray.is_initialized():
                 _join(self._ray, address)
                 address = None
@@ -43,7 +43,7 @@ class Session:
             raise ConfigError(
                 f"address is {address!r}, but this process has joined {context.gcs_address}. Leave it out."
             )
-        self.node: str = context.get_node_id()  # that this process is on
+        self.node: str = context.get_node_id()  # the id of the node that this process is on
         self._context, self._job, self._pid = context, context.get_job_id(), os.getpid()
 
     @property
@@ -53,10 +53,13 @@ class Session:
             return False
         return (self._context.get_job_id(), self._context.get_node_id()) == (self._job, self.node)
 
-    @property
-    def ray(self) -> Any:
+    def check_joined(self) -> None:
         if not self.is_joined:
             raise ClusterError("This process has left the Ray cluster, by ray.shutdown() or a fork. Join it again.")
+
+    @property
+    def ray(self) -> ModuleType:
+        self.check_joined()
         return self._ray
 
     def nodes(self) -> list[dict[str, float]]:
@@ -65,22 +68,23 @@ class Session:
 
 
 def import_paths() -> list[str]:
+    """In the caller, for `adopt_paths`."""
     return [os.path.abspath(path) for path in sys.path]
 
 
 def adopt_paths(paths: Sequence[str]) -> None:
-    """In an actor, find the caller's own modules wherever this node has them at the same paths. They come last, since
-    Ray's runtime environment has the first say."""
+    """In an actor, find the caller's own modules wherever this node has them at the same paths. Those paths come
+    last, so that Ray's runtime environment takes precedence."""
     sys.path += [path for path in paths if path not in sys.path and os.path.exists(path)]
 
 
-def _join(ray: Any, address: str | None) -> None:
+def _join(ray: ModuleType, address: str | None) -> None:
     wanted = (os.environ.get("RAY_ADDRESS") or "auto") if address is None or address == "auto" else address
     if (head := _resolved(wanted)) != "auto":  # Ray itself would take a minute or more over either fault
         _check_head(head)
         _check_node(head)
     try:
-        with _undisturbed():
+        with _one_try_keeping_sigterm():
             ray.init(address=head, logging_level="WARNING")
     except Exception as error:
         ray.shutdown()
@@ -88,7 +92,7 @@ def _join(ray: Any, address: str | None) -> None:
         if isinstance(error, ray.exceptions.AuthenticationError):
             raise ClusterError(f"The Ray cluster {place} did not accept this process's token. {error}") from None
         if head == "auto" and isinstance(error, ConnectionError):
-            raise ClusterError(_NONE_HERE) from error
+            raise ClusterError(_NO_LOCAL_CLUSTER) from error
         cause = str(error.__cause__ or error).strip()
         cause = cause.splitlines()[-1] if "Traceback" in cause else cause
         raise ClusterError(
@@ -100,19 +104,19 @@ def _join(ray: Any, address: str | None) -> None:
 def _resolved(address: str) -> str:
     """The "host:port" that Ray would use, for "auto" and "localhost" too.
 
-    Ray has no public function for this. Where its private ones have changed, the address stays as it is: `ray.init`
-    resolves it all the same, and only takes longer to refuse a head that is gone.
+    Ray has no public function for this. Where its private functions have changed, the address stays as it is:
+    `ray.init` resolves it all the same, and only takes longer to refuse a head that is gone.
     """
     host, _, port = address.rpartition(":")
     if address != "auto" and not (host and "://" not in host and port.isdecimal() and int(port) < 1 << 16):
-        raise ConfigError(f"The Ray address is {address!r}, but must be a running head's 'host:port'. {_START_ONE}")
+        raise ConfigError(f"The Ray address is {address!r}, but must be a running head's 'host:port'. {_HOW_TO_START}")
     try:
         from ray._private.services import canonicalize_bootstrap_address, find_gcs_addresses
 
         find_gcs_addresses.cache_clear()
         return str(canonicalize_bootstrap_address(address))
     except ConnectionError:
-        raise ClusterError(_NONE_HERE) from None
+        raise ClusterError(_NO_LOCAL_CLUSTER) from None
     except (ImportError, AttributeError, TypeError):
         return address
     except (ValueError, OSError) as error:
@@ -125,12 +129,12 @@ def _check_head(head: str) -> None:
     try:
         connection = socket.create_connection((host.strip("[]"), int(port)), _CONNECTING)
     except (OSError, ValueError) as error:
-        raise ClusterError(f"No Ray cluster answers at {head}: {error}. {_START_ONE}") from None
+        raise ClusterError(f"No Ray cluster answers at {head}: {error}. {_HOW_TO_START}") from None
     with connection, connection.makefile("rb") as reply:
         if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):  # such a head answers nothing in the clear
             return
         with contextlib.suppress(OSError):
-            connection.sendall(_GREETING)
+            connection.sendall(_HTTP2_PREFACE)
             if reply.read(4)[3:] == b"\4":
                 return
     raise ClusterError(
@@ -149,14 +153,14 @@ def _check_node(head: str) -> None:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _one_try_keeping_sigterm() -> Iterator[None]:
     """Have `ray.init` try once, and leave SIGTERM to the handler that the program has set."""
-    handler, ours = signal.getsignal(signal.SIGTERM), _ATTEMPTS not in os.environ
-    os.environ.setdefault(_ATTEMPTS, "1")
+    handler, was_unset = signal.getsignal(signal.SIGTERM), _RETRIES_VARIABLE not in os.environ
+    os.environ.setdefault(_RETRIES_VARIABLE, "1")
     try:
         yield
     finally:
-        if ours:
-            del os.environ[_ATTEMPTS]
+        if was_unset:
+            del os.environ[_RETRIES_VARIABLE]
         if handler not in (None, signal.SIG_DFL) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

@@ -6,23 +6,22 @@ import atexit
 import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Unpack, cast
+from typing import Unpack
 
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.cluster.joining import Session
-from rlbuffers.cluster.placement import Bundle, checked_resources, room_for
+from rlbuffers.cluster.placement import PlacementGroup, checked_resources, default_sizes
 from rlbuffers.cluster.workers.pool import RayPool
-from rlbuffers.cluster.workers.weights import ClusterPolicy
 from rlbuffers.core.checks import real_number, whole_number
 from rlbuffers.core.errors import ConfigError
+from rlbuffers.envs.factories import MakeEnv
 from rlbuffers.sampling.arguments import Options, checked_spec
-from rlbuffers.sampling.envs.factories import Factory, MakeEnv
-from rlbuffers.sampling.envs.group import Observe
 from rlbuffers.sampling.limits import MAX_SIDE
+from rlbuffers.sampling.policy.replica import Policy
+from rlbuffers.sampling.policy.tracker import Placement
 from rlbuffers.sampling.sampler import Sampler
-from rlbuffers.sampling.seeds import Seeds
 from rlbuffers.sampling.spec import BatchSpec, split
-from rlbuffers.sampling.workers.pool import Crew
+from rlbuffers.workers.pool import WorkerConfig
 
 
 class RaySampler(Sampler):
@@ -37,13 +36,19 @@ class RaySampler(Sampler):
         wait: seconds to wait for nodes to come, or for resources to be freed, at the start and after a lost node.
         start_method: "spawn" or "forkserver".
 
-    See `Sampler` for the other arguments.
+    See `Sampler` for the other arguments. `pin` and `sync="live"` are refused.
+
+    Example:
+        with rb.RaySampler("CartPole-v1", None, rb.BatchSpec(T=16, B=4), actors=2, workers=1) as sampler:
+            assert sampler.collect().samples.reward.shape == (16, 4)
     """
+
+    _pool: RayPool
 
     def __init__(
         self,
         make_env: MakeEnv,
-        policy: Any,
+        policy: Policy | None,
         spec: BatchSpec,
         *,
         actors: int | None = None,
@@ -64,72 +69,56 @@ class RaySampler(Sampler):
             raise ConfigError("Ray counts a node's cores and does not say which are whose. Set pin=False.")
         actors = None if actors is None else whole_number("actors", actors)
         workers = None if workers is None else whole_number("workers", workers)
-        most, extra = min(checked_spec(spec).B, MAX_SIDE), checked_resources(resources)
+        max_workers, resources = min(checked_spec(spec).B, MAX_SIDE), checked_resources(resources)
         self._wait, self._session = real_number("wait", wait), Session(address)
 
-        actors, workers = _sizes(actors and min(actors, most), workers, extra, self._session.nodes(), most)
-        self._teams = split(range(min(actors * workers, most)), actors)
-        self._bundles = [{"CPU": len(team), **extra} for team in self._teams]
-        self._crew = Crew([None] * len(self._teams[0]), start_method)
+        actors = actors and min(actors, max_workers)
+        actors, workers = default_sizes(actors, workers, resources, self._session.nodes(), max_workers)
+        all_workers = range(min(actors * workers, max_workers))
+        self._shares = split(all_workers, actors)  # the workers of each actor
+        self._bundles = [{"CPU": len(share), **resources} for share in self._shares]
+        self._config = WorkerConfig([None] * len(all_workers), start_method)
         super().__init__(make_env, policy, spec, **options)
-        self.actors = sum(team.start < self._pool.size for team in self._teams)  # vector environments may need fewer
-        self.workers = min(len(self._teams[0]), self._pool.size)
+        self.actors = sum(share.start < self.workers for share in self._shares)  # vector environments may need fewer
+        self.workers = min(len(self._shares[0]), self.workers)
         _open_samplers().add(self)
 
-    def stream(self) -> Iterator[Rollout]:
-        """As `Sampler.stream`. While the caller waits for a rollout's rows, the actors collect the next."""
-        if any(traits.lags for traits in self._collector.vectors):  # one rollout takes several commands
-            yield from super().stream()
+    def _make_pool(self, config: WorkerConfig, timeout: float | None) -> RayPool:
+        group = PlacementGroup(self._session, self._bundles, self._wait)
+        return RayPool(config, timeout, self._session, group, self._shares)
+
+    def _place(self) -> Placement:
+        if self._sync == "live":
+            raise ConfigError(
+                "sync=\"live\" shares the policy's memory with the workers, but a RaySampler's are on other machines. "
+                "Use sync=True, which sends only what has changed."
+            )
+        return Placement("cluster")
+
+    def _stream(self) -> Iterator[Rollout]:
+        """While the caller waits for a rollout's columns, the actors collect the next rollout."""
+        collector = self._collector
+        if any(traits.lags for traits in collector.vectors):  # one rollout takes several calls
+            yield from super()._stream()
         while True:
             with self._guard():
+                collector.reserve(2)  # before the first rollout, so that the second can be prefetched
+                if self._ahead is None:
+                    self._tracker.refresh()
+                    self._ahead = self._start(background=True)
                 self._tracker.refresh()
-                self._collector.reserve(2)  # before the first rollout, so that the second can be sent ahead
-                self._ahead = self._ahead or self._start(background=True)
-                snapshot = None if self._tracker.policy is None else self._tracker.snapshot()
-                with self._guard(fatal=True):
-                    with cast(RayPool, self._pool).expecting(snapshot):
+                upcoming = collector.upcoming(self._tracker.snapshot(), self._changed_globals(self._tracker))
+                with self._closing_on_failure():
+                    with self._pool.prefetching(*upcoming):
                         self._settle()
                     started, self._ahead = self._ahead, self._start(background=True)
                 rollout = self._finish(started)
             yield rollout
 
-    def _start_workers(
-        self, factories: Sequence[Factory], observe: Observe | None, crew: Crew, timeout: float | None
-    ) -> RayPool:
-        return RayPool(
-            *(factories, observe, Seeds(self.seed), timeout),
-            session=self._session,
-            teams=self._teams,
-            bundles=self._bundles,
-            start_method=crew.start_method,
-            wait=self._wait,
-        )
-
-    def _track(self, policy: Any, sync: bool, version: int) -> ClusterPolicy:
-        return ClusterPolicy(policy, sync, version)
-
-
-def _sizes(
-    actors: int | None, workers: int | None, extra: Bundle, nodes: Sequence[Mapping[str, float]], most: int
-) -> tuple[int, int]:
-    """The actors, and the workers of each. Where nothing fits, placing them says so."""
-
-    def bundle(workers: int) -> Bundle:
-        return {"CPU": workers, **extra}
-
-    if actors is None:
-        actors = min(max(sum(room_for(bundle(workers or 1), [node]) > 0 for node in nodes), 1), most)
-    if workers is None and "CPU" in extra:
-        workers = max(int(extra["CPU"]), 1)
-    elif workers is None:
-        cores = int(max((node.get("CPU", 0) for node in nodes), default=0))
-        workers = next((n for n in range(cores, 0, -1) if room_for(bundle(n), nodes) >= actors), 1)
-    return actors, workers
-
 
 @functools.cache
 def _open_samplers() -> weakref.WeakSet[RaySampler]:
-    """They close at exit while Ray is still there: its own hook was registered earlier, so it runs later."""
+    """Samplers close at exit while Ray is still there: Ray's own hook was registered earlier, so it runs later."""
     samplers: weakref.WeakSet[RaySampler] = weakref.WeakSet()
 
     @atexit.register

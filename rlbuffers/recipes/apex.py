@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rlbuffers.cluster.joining import Session, adopt_paths, import_paths
-from rlbuffers.cluster.placement import Placement
+from rlbuffers.cluster.placement import PlacementGroup
 from rlbuffers.cluster.serving import serve
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, WorkerError
@@ -80,7 +80,7 @@ def train(
         learner, table = Learner(trial, agent, settings), _table(trial.schema, spec, settings, collectors, seed)
     session = Session()
     with contextlib.ExitStack() as stack:
-        placement = stack.enter_context(contextlib.closing(Placement(session, [{"CPU": 1}] * collectors, 0)))
+        placement = stack.enter_context(contextlib.closing(PlacementGroup(session, [{"CPU": 1}] * collectors, 0)))
         replay = serve(table)
         stack.callback(replay.shutdown)
         # Each collector explores at a fixed rate of its own.

@@ -78,6 +78,13 @@ def output_of(code, prefix=(), **options):
     return output
 
 
+def actor_of(worker):
+    """The process id of a worker's actor. The worker's parent is the helper that the actor starts workers from."""
+    import psutil
+
+    return psutil.Process(worker).parent().ppid()
+
+
 def nothing_reserved():
     import ray
 

@@ -11,14 +11,10 @@ import psutil
 import pytest
 
 import rlbuffers as rb
-from tests.cluster.kit import GRAPHS, Growing, PerNode, job, nothing_reserved, until
+from tests.cluster.kit import GRAPHS, Growing, PerNode, actor_of, job, nothing_reserved, until
 from tests.sampling.kit import NUMBER, SCHEMA, Constant, Counting, Faulty, Walk, remembering, uniform, whole
 
 WALKS = {"schema": {**SCHEMA, "state": NUMBER}, "seed": 3}
-
-
-def actor_of(worker):
-    return psutil.Process(worker).ppid()
 
 
 def test_two_nodes_match_a_serial_sampler_and_the_loss_of_one_is_outlived(cluster):
@@ -200,7 +196,7 @@ def test_in_a_stream_an_actor_goes_on_before_the_last_rollout_is_in_and_failures
                 until((tmp_path / f"reached {index + 1}").exists)
                 for accident in tmp_path.glob(f"{index} *"):
                     accident.unlink()
-                    os.kill(os.getppid() if "actor" in accident.name else os.getpid(), signal.SIGKILL)
+                    os.kill(actor_of(os.getpid()) if "actor" in accident.name else os.getpid(), signal.SIGKILL)
             return super().step(action)
 
     for accident in ("2 worker", "4 actor"):

@@ -5,10 +5,10 @@ import pytest
 
 import rlbuffers as rb
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.cluster.sampler import _sizes
+from rlbuffers.cluster.placement import default_sizes
 from rlbuffers.cluster.served.keys import Lives
 from rlbuffers.cluster.wire import Wire, array_bytes
-from rlbuffers.cluster.workers.messages import Transfer
+from rlbuffers.cluster.workers.transfer import Transfer
 from rlbuffers.core.tree import leaves
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site
@@ -68,7 +68,8 @@ def test_no_key_of_a_lost_row_reaches_a_later_one():
     ],
 )
 def test_the_default_sizes_fill_the_nodes(actors, workers, extra, expected):
-    assert _sizes(actors, workers, extra, [{"memory": 1}, {"CPU": 8, "GPU": 1}, {"CPU": 16}], 64) == expected
+    nodes = [{"memory": 1}, {"CPU": 8, "GPU": 1}, {"CPU": 16}]
+    assert default_sizes(actors, workers, extra, nodes, 64) == expected
 
 
 @pytest.mark.parametrize(
