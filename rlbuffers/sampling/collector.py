@@ -6,7 +6,6 @@ import itertools
 import marshal
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -49,7 +48,7 @@ class PackedEnds:
         self._parts = parts
 
     def __iter__(self) -> Iterator[End]:
-        return (end for part in self._parts for source in marshal.loads(part) for end in source)
+        return (end for part in self._parts if part for end in marshal.loads(part))
 
 
 class Collector:
@@ -255,15 +254,20 @@ class Collector:
         return fill
 
     def _combined(self, storage: Storage, parts: list[Collected], restarts: list[Restart], seconds: float) -> Filled:
-        ends, crops, stepping, acting, lost_writes = zip(*parts, strict=True)
-        environments, policy = sum(stepping) / len(parts), sum(acting) / len(parts)
+        ends, lost_writes, environments, policy = [], list[str](), 0.0, 0.0
+        crops: dict[str, int] = {}
         if self._server:
-            served_crops, served_seconds = self._server.take_totals()
-            crops, policy = (*crops, served_crops), policy + served_seconds
-        counts: dict[str, int] = dict(sum(map(Counter, crops), Counter())) if any(crops) else {}
+            crops, policy = self._server.take_totals()
+        for part in parts:
+            environments += part.env_seconds / len(parts)
+            policy += part.policy_seconds / len(parts)
+            lost_writes += part.lost_writes
+            if part.ends:
+                ends.append(part.ends)
+            for path, count in part.crops.items():
+                crops[path] = crops.get(path, 0) + count
         times = Times(environments, policy, max(seconds - environments - policy, 0.0))
-        lost = [path for own in lost_writes for path in own] if any(lost_writes) else ()
-        return Filled(storage, PackedEnds(ends), counts, restarts, times, None, lost)
+        return Filled(storage, PackedEnds(ends) if ends else (), crops, restarts, times, None, lost_writes)
 
     # Between rollouts.
 

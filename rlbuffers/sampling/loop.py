@@ -19,26 +19,30 @@ from rlbuffers.workers.pool import LOOK_AROUND
 Phase = Callable[[int], None]  # a part of one step, given the step's number
 
 
-def run(steps: Iterable[int], phases: Sequence[Phase], signals: Signals) -> list[float]:
-    """At each of `steps`, for each group: act, then step the environments. `phases` holds those in order.
+POLICY, ENVIRONMENTS, WAITING = range(3)  # what a phase's seconds count as
+Phases = list[tuple[int, Phase]]  # those of one step in order, each after what it counts as
 
-    `steps` is the stop rule: `range(T)`, or `until_episodes_end`. The result has the seconds spent in each phase.
+
+def run(steps: Iterable[int], phases: Phases, signals: Signals) -> list[float]:
+    """At each of `steps`, for each group: act, then step the environments.
+
+    `steps` is the stop rule: `range(T)`, or `until_episodes_end`. The result has the seconds of each kind of phase.
     """
-    stopped, clock = signals.stop_word, time.perf_counter
-    spent, before = [0.0] * len(phases), clock()
+    stopped, clock = signals.stop.data, time.perf_counter
+    seconds, before = [0.0, 0.0, 0.0], clock()
     for t in steps:
-        if stopped[0]:
+        if stopped[0, 0]:
             raise Stopped
         try:
-            for place, phase in enumerate(phases):
+            for kind, phase in phases:
                 phase(t)
                 now = clock()
-                spent[place] += now - before
+                seconds[kind] += now - before
                 before = now
         except Exception as error:
             error.__dict__["rollout_step"] = t  # so that the earliest of several workers' errors is reported
             raise
-    return spent
+    return seconds
 
 
 def until_episodes_end(T: int, sources: Sequence[EnvSource]) -> Iterator[int]:
@@ -56,10 +60,6 @@ class Signals:
         self._slices, self._patience = list(slices), Patience.given(spare_core)
         flags = allocate(Array(native.FLAG_WIDTH, "int32"), 2 + slices[-1].group + len(slices), shared=shared)
         self.stop, self._ready, self._served = np.split(flags, [1, 1 + len(slices)])
-
-    @property
-    def stop_word(self) -> memoryview:
-        return self.stop[0].data
 
     def served(self, group: int) -> np.ndarray:
         return self._served[group : group + 1]

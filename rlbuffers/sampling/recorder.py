@@ -41,13 +41,12 @@ class Episodes:
         """Column `i` is that far into its episode."""
         self.starts[i], self.totals[i], self.resetting[i] = -length, total_reward, False
 
-    def finish_rollout(self, T: int) -> list[End]:
-        """The episodes that ended in the rollout just made."""
-        ends = self.ends + self.at_limit
+    def finish_rollout(self, T: int, ends: list[End]) -> None:
+        """Move the episodes that ended in the rollout just made into `ends`."""
+        ends += self.ends + self.at_limit
         self.ends.clear()
         self.at_limit.clear()
         self.starts -= T
-        return ends
 
 
 class StorageRecorder:

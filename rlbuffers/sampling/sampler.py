@@ -244,8 +244,11 @@ class Sampler:
 
     def _finish(self, started: _Started) -> Rollout:
         self._expire()
-        with self._closing_on_failure():
+        try:
             storage, ends, crops, restarts, times, stale, lost_writes = started.result()
+        except BaseException as error:
+            self._close_after(error)
+            raise
         self._rollout = rollout = Rollout(
             storage,
             ends,

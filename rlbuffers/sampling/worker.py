@@ -6,10 +6,12 @@ import contextlib
 import marshal
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.tree import leaves
 from rlbuffers.envs.agents.schema import has_agents
@@ -58,18 +60,26 @@ class EnvPlan(NamedTuple):
 class Collected(NamedTuple):
     """One worker's part of a rollout, beyond what it wrote into the storage."""
 
-    ends: bytes  # in the form that `PackedEnds` reads
+    ends: bytes  # a list of `End`s, marshalled, or empty if there are none
     crops: dict[str, int]
     env_seconds: float
     policy_seconds: float
     lost_writes: Sequence[str]
 
 
-class _Compiled(NamedTuple):
-    """A rollout from one storage into another."""
+class _EnvHalf(NamedTuple):
+    """The environments' half of a rollout from one storage into another."""
 
     starts: list[Callable[[], None]]
     steps: list[loop.Phase]  # one for each slice
+
+
+class _Program(NamedTuple):
+    """A whole rollout, compiled for one `policy`."""
+
+    policy: Policy | Served | None
+    starts: list[Callable[[], None]]
+    phases: loop.Phases
 
 
 class RolloutWorker:
@@ -97,9 +107,9 @@ class RolloutWorker:
         self._storages: dict[int, Storage] = {}
         self._latest = ORIGIN  # the storage that holds where the next rollout starts
         self._crops: Counter[str] = Counter()
-        self._compiled: dict[tuple[int, int], _Compiled] = {}
+        self._env_halves: dict[tuple[int, int], _EnvHalf] = {}  # by the keys of the previous storage and this one
+        self._programs: dict[tuple[int, int], _Program] = {}
         self._actors: dict[int, list[Actor]] = {}
-        self._act_phases: dict[int, tuple[Policy, list[loop.Phase]]] = {}
         self._replica = WorkerReplica(self._users_objects, self._globals.applied)
         self._has_acted = False
 
@@ -167,68 +177,82 @@ class RolloutWorker:
 
     def collect(self, key: int, acting: Acting, changes: Changes) -> Collected:
         """Fill this worker's columns of a storage."""
-        storage, previous, self._latest = self._storages[key], self._latest, key
+        T, keys, self._latest = self._storages[key].T, (self._latest, key), key
         self._globals.apply(changes)
-        starts, steps = self._compiled.get((previous, key)) or self._compile(previous, key)
-        for start_rollout in starts:
-            start_rollout()
-        waits_for_caller = isinstance(acting, Served) and acting.phase is None
-        if waits_for_caller:
-            phases = [phase for each in zip(self._slices, steps, strict=True) for phase in self._served_phases(*each)]
-        else:
-            phases = [phase for pair in zip(self._acts(key, acting), steps, strict=True) for phase in pair]
+        policy = acting if acting is None or isinstance(acting, Served) else self._open(acting)
+        program = self._programs.get(keys)
+        if program is None or program.policy is not policy or policy is None:  # which reads the current spaces
+            self._programs = {other: kept for other, kept in self._programs.items() if kept.policy is policy}
+            program = self._programs[keys] = self._compile(*keys, policy)
+        for start in program.starts:
+            start()
         # A worker that is served must go on for as long as the others do.
-        stops_early = self._plan.quotas is not None and not waits_for_caller
-        stop_rule = loop.until_episodes_end(storage.T, list(self._episodes)) if stops_early else range(storage.T)
-        if acting is None:
-            with explaining_sizes(as_field(storage.schema["action"])):
-                spent = loop.run(stop_rule, phases, self._signals)
+        stops_early = self._plan.quotas is not None and not _is_served(policy)
+        stop_rule = loop.until_episodes_end(T, list(self._episodes)) if stops_early else range(T)
+        if policy is None:
+            with explaining_sizes(as_field(self._storages[key].schema["action"])):
+                seconds = loop.run(stop_rule, program.phases, self._signals)
         else:
-            spent = loop.run(stop_rule, phases, self._signals)
-        seconds = (sum(spent[1::3]), 0.0) if waits_for_caller else (sum(spent[1::2]), sum(spent[::2]))
-        ends = marshal.dumps([episodes.finish_rollout(storage.T) for episodes in self._episodes.values()], 2)
-        crops = dict(self._crops)
+            seconds = loop.run(stop_rule, program.phases, self._signals)
+        ends, crops = list[End](), dict(self._crops)
+        for episodes in self._episodes.values():
+            episodes.finish_rollout(T, ends)
         self._crops.clear()
-        return Collected(ends, crops, *seconds, self._replica.lost_writes() if type(acting) is PolicyCopy else ())
+        lost_writes = self._replica.lost_writes() if type(acting) is PolicyCopy else ()
+        return Collected(
+            marshal.dumps(ends, 2) if ends else b"",
+            crops,
+            seconds[loop.ENVIRONMENTS],
+            seconds[loop.POLICY],
+            lost_writes,
+        )
 
-    def _compile(self, previous: int, key: int) -> _Compiled:
+    def _compile(self, previous: int, key: int, policy: Policy | Served | None) -> _Program:
+        if (previous, key) not in self._env_halves:
+            self._env_halves[previous, key] = self._compile_env_half(previous, key)
+        starts, steps = self._env_halves[previous, key]
+        phases, signals = loop.Phases(), self._signals
+        if _is_served(policy):  # wait for the caller's actions, step, and tell the caller
+            for own, step in zip(self._slices, steps, strict=True):
+                wait, ready = (
+                    signals.waiter(signals.served(own.group), check_caller),
+                    signals.ready(own.group, own.worker),
+                )
+                starts = [*starts, partial(signals.poster(ready), 0)]
+                phases += [(loop.WAITING, self._status.marking(wait, Activity.WAITING)), (loop.ENVIRONMENTS, step)]
+                phases.append((loop.WAITING, signals.poster(ready, ahead=1)))
+        else:
+            for act, step in zip(self._compile_acts(key, policy), steps, strict=True):
+                phases += [(loop.POLICY, act), (loop.ENVIRONMENTS, step)]
+        return _Program(policy, starts, phases)
+
+    def _compile_env_half(self, previous: int, key: int) -> _EnvHalf:
         recorders = {source: self._recorder(source, key) for source in self._episodes}
         starts = [recorder.compile_start(self._storages[previous]) for recorder in recorders.values()]
         steps = [_in_turn([source.compile_step(recorders[source]) for source in own]) for own in self._sources_by_slice]
-        self._compiled[previous, key] = compiled = _Compiled(starts, steps)
-        return compiled
+        return _EnvHalf(starts, steps)
 
-    def _served_phases(self, own: EnvSlice, step: loop.Phase) -> list[loop.Phase]:
-        """Wait for the caller's actions, step, and tell the caller. It is told of the first observations here."""
-        signals = self._signals
-        ready = signals.ready(own.group, own.worker)
-        signals.poster(ready)(0)
-        wait = self._status.marking(signals.waiter(signals.served(own.group), check_caller), Activity.WAITING)
-        return [wait, step, signals.poster(ready, ahead=1)]
-
-    def _acts(self, key: int, acting: Acting) -> list[loop.Phase]:
+    def _compile_acts(self, key: int, policy: Policy | Served | None) -> list[loop.Phase]:
         """The policy's phase for each slice."""
-        if isinstance(acting, Served):
-            return [acting.phase] if acting.phase else []
+        if isinstance(policy, Served):
+            return [policy.phase] if policy.phase else []
+        storage, acts = self._storages[key], []
         if key not in self._actors:
             evaluating = self._plan.quotas is not None  # where another policy, one without state, may be playing
-            self._actors[key] = [
-                Actor(self._storages[key], each.columns, self._crops, evaluating) for each in self._slices
-            ]
-        if acting is None:
-            field = as_field(self._storages[key].schema["action"])
-            policies = [
-                random_policy(field, [env for source in own for env in source.envs]) for own in self._sources_by_slice
-            ]
-            pairs = zip(self._actors[key], policies, strict=True)
-            return [self._timed(actor.phase(actor.caller(policy), only_acts=True)) for actor, policy in pairs]
-        policy = self._open(acting)
-        if key not in self._act_phases or self._act_phases[key][0] is not policy:
-            self._act_phases[key] = (
-                policy,
-                [self._timed(actor.phase(actor.caller(policy))) for actor in self._actors[key]],
-            )
-        return self._act_phases[key][1]
+            self._actors[key] = [Actor(storage, each.columns, self._crops, evaluating) for each in self._slices]
+        for actor, sources in zip(self._actors[key], self._sources_by_slice, strict=True):
+            if policy is None:
+                envs = [env for source in sources for env in source.envs]
+                acts.append(
+                    actor.phase(actor.caller(random_policy(as_field(storage.schema["action"]), envs)), only_acts=True)
+                )
+            else:
+                acts.append(actor.phase(actor.caller(policy)))
+        return list(map(self._timed, acts))
+
+    def _forget_compiled(self) -> None:
+        self._env_halves.clear()
+        self._programs.clear()
 
     def _open(self, snapshot: LocalPolicy | PolicyCopy) -> Policy:
         return snapshot.policy if isinstance(snapshot, LocalPolicy) else self._replica.open(snapshot)
@@ -256,7 +280,7 @@ class RolloutWorker:
     def each(self, function: EnvFunction, recompile: bool = True) -> dict[int, Any]:
         """`function` of every environment, by column."""
         if recompile:  # unless it is known not to, it may replace an action space
-            self._compiled.clear()
+            self._forget_compiled()
         return {column: result for source in self._episodes for column, result in source.each(function).items()}
 
     def save(self, with_copies: bool) -> tuple[dict[int, SavedEnv], bytes | None]:
@@ -273,7 +297,7 @@ class RolloutWorker:
 
     def load(self, saved: Mapping[int, SavedEnv], generators: bytes | None, seed: int) -> dict[int, str]:
         """Take the saved columns up. The result says why some could not be; those need a `reset`."""
-        self._compiled.clear()
+        self._forget_compiled()
         self._latest, inputs, problems = ORIGIN, leaves(self._storages[ORIGIN].following), dict[int, str]()
         for source, episodes in self._episodes.items():
             problems |= source.load([SavedCopy(saved[b].data, saved[b].problem) for b in source.columns])
@@ -295,10 +319,15 @@ class RolloutWorker:
                 stack.callback(source.close)
             if self._maker is not None:
                 stack.callback(self._maker.close)
-            for held in (self._compiled, self._actors, self._act_phases, self._storages, self._episodes):
+            for held in (self._env_halves, self._programs, self._actors, self._storages, self._episodes):
                 held.clear()
             self._sources_by_slice, self._maker, self._latest = [], None, ORIGIN
             self._replica = WorkerReplica(self._users_objects, self._globals.applied)
+
+
+def _is_served(policy: Policy | Served | None) -> bool:
+    """Whether the policy runs in another process."""
+    return isinstance(policy, Served) and policy.phase is None
 
 
 def _in_turn(steps: list[loop.Phase]) -> loop.Phase:

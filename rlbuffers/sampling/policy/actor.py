@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +27,7 @@ BatchWriter = Callable[[int, Any], None]
 
 # Bytes. One writer for all steps spares a call, but would put longer ones past the cache, just before they are read.
 _SHORT_STEP = 4096
+_writes_to = operator.attrgetter("_version")  # of a tensor
 
 
 class Actor:
@@ -104,12 +107,10 @@ def info_schema(answer: Any) -> Any:
 
 def call_module(module: Any, step: Step, watched: list[Any]) -> Any:
     """Call a module without gradients. Tensors cannot be read-only, but they count the writes to them."""
-    import torch
-
-    before = [tensor._version for tensor in watched]
+    torch, before = sys.modules["torch"], list(map(_writes_to, watched))
     with torch.no_grad():
         answer = module(step._rewound())
-    if before != (after := [tensor._version for tensor in watched]):
+    if before != (after := list(map(_writes_to, watched))):
         paths = [path for (path, _), a, b in zip(named_leaves(step), before, after, strict=True) if a != b]
         raise RLBuffersError(
             f"The policy changed step.{paths[0]} in place, but a step is read-only: it is the rollout's own "

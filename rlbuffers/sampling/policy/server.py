@@ -85,8 +85,7 @@ class Server:
         only: Sequence[EnvSlice] | None,
     ) -> Callable[[], None]:
         """A rollout for all columns, or for `only` some. The result serves it, from any thread."""
-        signals, phases = self._signals, list[loop.Phase]()
-        acting: list[int] = []  # the places of the phases that call the policy
+        signals, phases = self._signals, loop.Phases()
         for group, whole in enumerate(self._groups):
             parts = (
                 [(None, whole)]
@@ -94,14 +93,12 @@ class Server:
                 else [(each.worker, each.columns) for each in only if each.group == group]
             )
             for worker, columns in parts:
-                phases.append(signals.waiter(signals.ready(group, worker), look_around))
-                acting.append(len(phases))
-                phases.append(self._phase(snapshot, example, storage, columns))
-            phases.append(signals.poster(signals.served(group)))
+                phases.append((loop.WAITING, signals.waiter(signals.ready(group, worker), look_around)))
+                phases.append((loop.POLICY, self._phase(snapshot, example, storage, columns)))
+            phases.append((loop.WAITING, signals.poster(signals.served(group))))
 
         def serve() -> None:
-            spent = loop.run(range(storage.T), phases, signals)
-            self._seconds += sum(spent[place] for place in acting)
+            self._seconds += loop.run(range(storage.T), phases, signals)[loop.POLICY]
 
         return serve
 
