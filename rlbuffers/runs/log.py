@@ -21,25 +21,42 @@ from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, Stor
 from rlbuffers.core.files import replacing
 from rlbuffers.core.text import describe
 from rlbuffers.runs import names
-from rlbuffers.runs.events import Events
+from rlbuffers.runs.csv_writer import CsvWriter, LogPosition
+from rlbuffers.runs.event_writer import EventWriter
 from rlbuffers.runs.lock import RunLock
 from rlbuffers.runs.names import EPISODES, ITERATION, LOG, PARAMS, RESTARTS, RUN_ID, SECONDS, STEPS, UPDATES
-from rlbuffers.runs.params import flatten, plain_params, read_params
-from rlbuffers.runs.sheet import Mark, Sheet
-from rlbuffers.runs.tally import Tally
-from rlbuffers.runs.values import as_row
+from rlbuffers.runs.params import flatten, params_to_json, read_params
+from rlbuffers.runs.rollout_stats import RolloutStats
+from rlbuffers.runs.row import Row, as_row
 
 _TOTALS = (ITERATION, SECONDS, STEPS, EPISODES, UPDATES, RESTARTS)
-_TOTAL = re.compile(r"\d+(\.\d+)?(e[+-]\d\d)?")  # a number of at least 0, as `repr` writes it
+_NON_NEGATIVE = re.compile(r"\d+(\.\d+)?(e[+-]\d\d)?")  # a number of at least 0, as `repr` writes it
 
 
 class RunLog:
-    """Writes `params.json` and `progress.csv` in `folder/run_<ID>`, which is `path`.
+    """Records a run in `folder/run_<ID>`: its settings in `params.json`, and a row of `progress.csv` for each `write`.
 
-    `run_id` is by default the first free number. `resume` continues that run: True after its last whole row, or
-    a `state_dict()` after the row that was then the last. `tensorboard` writes events too, by default if it is
-    installed. With `subfolder=False` the files go in `folder` itself, which the caller keeps to one process.
-    `totals` has the latest value of each column that counts up, such as `Diagnostics/CumSteps`, for reading.
+    Args:
+        folder: The experiment's folder, which is made if it is missing.
+        params: The run's settings, as a nested dict, a dataclass or a namespace.
+        run_id: The ID in `run_<ID>`. By default, the first free number.
+        resume: True continues the run `run_id` after its last whole row. A `state_dict()` continues it from the
+            moment of that state, and drops the later rows.
+        tensorboard: Whether to write TensorBoard's events too. By default, if TensorBoard is installed.
+        subfolder: With False, the files go in `folder` itself, and no lock keeps a second process out.
+
+    Attributes:
+        path: The run's folder.
+        run_id: The run's ID.
+        totals: The latest value of each cumulative column, such as `Diagnostics/CumSteps`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder, RunLog(folder, {"lr": 3e-4}, tensorboard=False) as log:
+    ...     with log.timed("learning"):
+    ...         losses = [0.5, 0.25]
+    ...     row = log.write(loss=losses, epsilon=0.1)
+    >>> log.path.name, row["Diagnostics/Iteration"], row["lossAverage"]
+    ('run_0', 0, 0.375)
     """
 
     def __init__(
@@ -54,9 +71,9 @@ class RunLog:
     ) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise ConfigError(f"folder must be a path, got {describe(folder)}.")
-        folder, given = Path(os.path.abspath(os.path.expanduser(folder))), plain_params(params)
+        folder, given = Path(os.path.abspath(os.path.expanduser(folder))), params_to_json(params)
         run_id = given.get(RUN_ID) if run_id is None else run_id
-        mark, self.totals = _saved(resume) if not isinstance(resume, bool) else (None, {})
+        position, self.totals = _parse_state(resume) if not isinstance(resume, bool) else (None, {})
         subfolder = switched_on("subfolder", subfolder)
         if resume and subfolder and run_id is None:
             raise ConfigError("resume needs the run_id of the run to continue.")
@@ -68,39 +85,39 @@ class RunLog:
         self._lock: RunLock | None = None
         try:
             if subfolder:
-                self.run_id, self.path = _claim(folder, run_id)
+                self.run_id, self.path = _claim_run_folder(folder, run_id)
             else:
                 self.run_id, self.path = folder.name if run_id is None else _checked_id(run_id), folder
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = RunLock(self.path) if subfolder else None
-            self._sheet = Sheet(self.path / LOG)
-            self._open_sheet(bool(resume), mark)
+            self._csv = CsvWriter(self.path / LOG)
+            self._open_csv(bool(resume), position)
             if params is not None or not resume or not (self.path / PARAMS).exists():
                 self._write_params({"name": folder.name, **given, RUN_ID: self.run_id}, compare=resume is True)
-            self._events = Events(self.path, self._step() + 1 if self.totals else 0) if tensorboard else None
+            self._events = EventWriter(self.path, self._event_step() + 1 if self.totals else 0) if tensorboard else None
         except BaseException as error:
             self._unlock()
             if isinstance(error, OSError):
                 raise StorageError(f"Cannot keep a log in {folder}: {error.strerror}.") from None
             raise
-        self._tally, self._since = Tally(), time.perf_counter()
-        self._timers: list[str] = []
-        self._timed_until, self._closed, self._failing = self._since, False, False
+        self._stats, self._row_started = RolloutStats(), time.perf_counter()
+        self._timed_parts: list[str] = []
+        self._timed_until, self._closed, self._write_failed = self._row_started, False, False
 
-    def _open_sheet(self, resume: bool, mark: Mark | None) -> None:
-        log = self._sheet.path
+    def _open_csv(self, resume: bool, position: LogPosition | None) -> None:
+        log = self._csv.path
         if not resume:
             if has_rows(log):
                 raise ConfigError(f"{self.path} already holds a run. Give another run_id, or resume=True.")
-        elif mark and mark.rows and not log.exists():
+        elif position and position.rows and not log.exists():
             warnings.warn(f"{log} is missing, so the log starts again from here.", RuntimeWarning, stacklevel=3)
-        elif mark and mark.rows:
-            self._sheet.resume(mark)
-        elif not mark and log.exists():
-            latest = self._sheet.resume()
+        elif position and position.rows:
+            self._csv.resume(position)
+        elif not position and log.exists():
+            latest = self._csv.resume()
             if has_rows(log) and latest and ITERATION not in latest:
                 raise FormatError(f"{log} is not as RunLog left it. Restore it, or give another run_id.")
-            self._remember({name: float(cell) for name, cell in latest.items() if _TOTAL.fullmatch(cell)})
+            self._update_totals({name: float(cell) for name, cell in latest.items() if _NON_NEGATIVE.fullmatch(cell)})
 
     def _write_params(self, params: dict[str, Any], compare: bool) -> None:
         path = self.path / PARAMS
@@ -113,36 +130,42 @@ class RunLog:
             file.write(json.dumps(params, indent=2).encode() + b"\n")
 
     def add(self, rollout: Rollout) -> None:
-        """Count a rollout towards the next row: its steps, episodes, times and padding. It is not kept."""
+        """Count a rollout's steps, episodes, times and padding towards the next row. The rollout is not kept."""
         self._check_open()
         if not isinstance(rollout, Rollout):
             raise ConfigError(f"add takes a sampler's rollout, got {describe(rollout)}. Give other values to write.")
-        self._tally.add(rollout)
+        self._stats.add(rollout)
 
     @contextlib.contextmanager
     def timed(self, part: str = "learning") -> Iterator[None]:
-        """Count a block's time towards the column `Time/<part>`. An inner block's time is not also the outer's."""
-        as_row({part: 0})
-        self._charge_timer()
-        self._timers.append(part)
+        """Count a `with` block's seconds towards the column `Time/<part>`, less those of timed blocks inside it."""
+        as_row({part: 0})  # refuses a bad name now, and not at the next write
+        self._update_timer()
+        self._timed_parts.append(part)
         try:
             yield
         finally:
-            self._charge_timer()
-            self._timers.pop()
+            self._update_timer()
+            self._timed_parts.pop()
 
-    def _charge_timer(self) -> float:
+    def _update_timer(self) -> float:
+        """Add the time since the last call to the innermost timed part. Returns the clock's reading."""
         now = time.perf_counter()
-        if self._timers:
-            self._tally.seconds[self._timers[-1]] += now - self._timed_until
+        if self._timed_parts:
+            self._stats.seconds[self._timed_parts[-1]] += now - self._timed_until
         self._timed_until = now
         return now
 
-    def write(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, float | str]:
-        """Write a row, and return it. It has these values, and what was added or timed since the row before.
+    def write(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Row:
+        """Write a row with these values, and with what `add` and `timed` have counted since the last row.
 
-        A list or an array becomes five columns, such as `lossAverage`. A value takes the place of a column of the
-        log's own that has its name. A refused row leaves the log as it was.
+        Args:
+            values: Numbers, texts, lists, arrays, tensors or dicts of them, by column name. A list, an array or a
+                tensor becomes five columns, such as `lossAverage`. A value replaces an automatic column of its name.
+            **more: Further values, for names that are identifiers.
+
+        Returns:
+            The row's cells by column name. If a value is refused with `ConfigError`, the log is unchanged.
         """
         self._check_open()
         if not isinstance(values, Mapping | None):
@@ -151,61 +174,63 @@ class RunLog:
         for name in _TOTALS:
             if isinstance(total := given.get(name, 0), str) or not 0 <= total < 2**63:
                 raise ConfigError(f"{name} must be a number of at least 0, got {total!r:.40}.")
-        now = self._charge_timer()
-        row = {**self._own_columns(now - self._since, given), **given}
-        self._tally, self._since = Tally(), now
-        self._remember(row)
-        self._sheet.add(row)
+        now = self._update_timer()
+        row = {**self._automatic_columns(now - self._row_started, given), **given}
+        self._stats, self._row_started = RolloutStats(), now
+        self._update_totals(row)
+        self._csv.add(row)
         if self._events:
-            self._events.add(self._step(), row)
+            self._events.add(self._event_step(), row)
         try:
             self._flush()
         except StorageError as error:  # a full disk is no reason to stop the training
-            if not self._failing:
-                self._failing = True
+            if not self._write_failed:
+                self._write_failed = True
                 warnings.warn(f"{error} Its rows wait in memory.", RuntimeWarning, stacklevel=2)
         return row
 
-    def _own_columns(self, elapsed: float, given: Mapping[str, Any]) -> dict[str, float | str]:
-        tally, before = self._tally, self.totals.get
-        row: dict[str, float | str] = {
-            ITERATION: before(ITERATION, -1) + 1,
-            SECONDS: round(before(SECONDS, 0) + elapsed, 6),
+    def _automatic_columns(self, elapsed: float, given: Mapping[str, Any]) -> Row:
+        stats, previous_total = self._stats, self.totals.get
+        row: Row = {
+            ITERATION: previous_total(ITERATION, -1) + 1,
+            SECONDS: round(previous_total(SECONDS, 0) + elapsed, 6),
         }
-        if tally.steps or STEPS in given or STEPS in self.totals:
-            steps = row[STEPS] = given.get(STEPS, before(STEPS, 0) + tally.steps)
-            new = steps - before(STEPS, 0)
-            row[names.RATE] = round(new / elapsed, 3) if new > 0 and elapsed else math.nan
-        if tally.steps:
-            row[EPISODES] = before(EPISODES, 0) + len(tally.returns)
-            row[RESTARTS] = before(RESTARTS, 0) + tally.restarts
-            row[names.NEW_EPISODES] = len(tally.returns)
-            row.update(as_row({"Return": tally.returns, "Length": tally.lengths}))
-        return {**row, **tally.times(elapsed), **tally.fills()}
+        if stats.steps or STEPS in given or STEPS in self.totals:
+            steps = row[STEPS] = given.get(STEPS, previous_total(STEPS, 0) + stats.steps)
+            new_steps = steps - previous_total(STEPS, 0)
+            row[names.RATE] = round(new_steps / elapsed, 3) if new_steps > 0 and elapsed else math.nan
+        if stats.steps:
+            row[EPISODES] = previous_total(EPISODES, 0) + len(stats.returns)
+            row[RESTARTS] = previous_total(RESTARTS, 0) + stats.restarts
+            row[names.NEW_EPISODES] = len(stats.returns)
+            row.update(as_row({"Return": stats.returns, "Length": stats.lengths}))
+        return {**row, **stats.time_columns(elapsed), **stats.fill_columns()}
 
-    def _remember(self, row: Mapping[str, Any]) -> None:
-        self.totals.update({n: int(row[n]) if row[n] == int(row[n]) else row[n] for n in _TOTALS if n in row})
+    def _update_totals(self, row: Mapping[str, Any]) -> None:
+        for name in _TOTALS:
+            if name in row:
+                total = row[name]
+                self.totals[name] = int(total) if total == int(total) else total
 
-    def _step(self) -> int:
+    def _event_step(self) -> int:
         return int(self.totals.get(STEPS, self.totals.get(ITERATION, 0)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values for a checkpoint, to give as `resume`. The rows so far are on the disk when it returns."""
+        """Plain values for a checkpoint, to give as `resume`. The rows so far are first synced to the disk."""
         return {**self._flush(to_disk=True)._asdict(), "totals": dict(self.totals)}
 
-    def _flush(self, to_disk: bool = False) -> Mark:
+    def _flush(self, to_disk: bool = False) -> LogPosition:
         try:
-            mark = self._sheet.flush(to_disk)
+            position = self._csv.flush(to_disk)
             if self._events:
                 self._events.flush()
         except OSError as error:
-            failure = StorageError(f"Cannot write the log in {self.path}: {error.strerror}.")
-            raise failure from error
-        self._failing = False
-        return mark
+            raise StorageError(f"Cannot write the log in {self.path}: {error.strerror}.") from error
+        self._write_failed = False
+        return position
 
     def close(self) -> None:
-        """Raises `StorageError` if rows still cannot be written. It may then be called again."""
+        """Sync the rows to the disk and release the run's lock. After a `StorageError`, `close` may be retried."""
         if not self._closed:
             self._flush(to_disk=True)
             self._closed = True
@@ -223,14 +248,18 @@ class RunLog:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        with contextlib.suppress(*[StorageError] if failure else []):  # the first error is the one to see
+        try:
             self.close()
+        except StorageError:
+            if failure is None:  # otherwise it would hide the block's own error
+                raise
 
     def __repr__(self) -> str:
         return f"RunLog({str(self.path)!r})"
 
 
 def has_rows(log: Path) -> bool:
+    """Whether the file exists and has anything below its header."""
     with contextlib.suppress(FileNotFoundError), open(log, "rb") as file:
         return bool(file.readline() and file.read(1))
     return False
@@ -243,7 +272,7 @@ def _checked_id(run_id: Any) -> int | str:
     return run_id
 
 
-def _claim(folder: Path, run_id: Any) -> tuple[int | str, Path]:
+def _claim_run_folder(folder: Path, run_id: object) -> tuple[int | str, Path]:
     """A run's ID and its folder. Processes that start together get different numbers."""
     if run_id is not None:
         run_id = _checked_id(run_id)
@@ -256,12 +285,13 @@ def _claim(folder: Path, run_id: Any) -> tuple[int | str, Path]:
     return number, path
 
 
-def _saved(state: Any) -> tuple[Mark, dict[str, float]]:
+def _parse_state(state: Any) -> tuple[LogPosition, dict[str, float]]:
+    """The position and the totals in a `state_dict()`."""
     try:
         totals = {name: total for name, total in state["totals"].items() if name in _TOTALS and 0 <= total < 2**63}
-        mark = Mark(*(state[name] for name in Mark._fields))
-        if len(totals) == len(state["totals"]) and all(type(number) is int and number >= 0 for number in mark):
-            return mark, totals
+        position = LogPosition(*(state[name] for name in LogPosition._fields))
+        if len(totals) == len(state["totals"]) and all(type(number) is int and number >= 0 for number in position):
+            return position, totals
     except (TypeError, KeyError, AttributeError, IndexError):
         pass
     raise ConfigError(f"resume must be True, False or a log's state_dict(), got {describe(state)}.")

@@ -1,4 +1,4 @@
-"""The names that a log's writer and its readers agree on. Where rlpyt has a name, it is rlpyt's."""
+"""The names that a log's writer and its readers agree on. They are rlpyt's wherever rlpyt has a name."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ RATE = "Diagnostics/StepsPerSecond"
 TRAINING_SECONDS, EVALUATION_SECONDS = "Diagnostics/CumTrainTime", "Diagnostics/CumEvalTime"  # only rlpyt has these
 TIME, FILL, CROPS = "Time/", "Fill/", "Crops/"
 
-_CURRENT = (ITERATION, SECONDS, STEPS, EPISODES, UPDATES, NEW_EPISODES, RATE, TRAINING_SECONDS, EVALUATION_SECONDS)
-_SPELLINGS = {
-    **{name: name for name in (*_CURRENT, "ReturnAverage", "LengthAverage", "lossAverage")},
-    **{name.removeprefix("Diagnostics/"): name for name in _CURRENT},
+_DIAGNOSTICS = (ITERATION, SECONDS, STEPS, EPISODES, UPDATES, NEW_EPISODES, RATE, TRAINING_SECONDS, EVALUATION_SECONDS)
+_ALIASES = {
+    **{name: name for name in (*_DIAGNOSTICS, "ReturnAverage", "LengthAverage", "lossAverage")},
+    **{name.removeprefix("Diagnostics/"): name for name in _DIAGNOSTICS},
     "CumTotalSteps": STEPS,
     "CumCompletedSteps": STEPS,
     "CumTotalTime": SECONDS,
@@ -28,17 +28,17 @@ _SPELLINGS = {
 }
 
 
-def _letters(name: str) -> str:
+def _normalized(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 
 
-_BY_LETTERS = {_letters(spelling): name for spelling, name in _SPELLINGS.items()}
+_CANONICAL = {_normalized(alias): name for alias, name in _ALIASES.items()}
 
 
-def current_name(column: str) -> str:
-    """What `RunLog` calls a column, which versions of rlpyt, and people who retype a header, spell in other ways.
+def canonical_name(column: str) -> str:
+    """`RunLog`'s name for a column that an older rlpyt, or a retyped header, spells in another way.
 
-    >>> current_name("CumTotalSteps"), current_name("Return/Average")
+    >>> canonical_name("CumTotalSteps"), canonical_name("Return/Average")
     ('Diagnostics/CumSteps', 'ReturnAverage')
     """
-    return _BY_LETTERS.get(_letters(column)) or re.sub(r"^(\w+)/(Average|Std|Median|Min|Max)$", r"\1\2", column)
+    return _CANONICAL.get(_normalized(column)) or re.sub(r"^(\w+)/(Average|Std|Median|Min|Max)$", r"\1\2", column)

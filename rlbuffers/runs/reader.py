@@ -1,4 +1,4 @@
-"""Finds runs under folders, and reads them: `RunLog`'s, rlpyt's, and either after a spreadsheet has saved it."""
+"""Finds runs under folders, and reads their logs and parameters."""
 
 from __future__ import annotations
 
@@ -11,17 +11,21 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.errors import ConfigError
-from rlbuffers.runs.names import ITERATION, LOG, PARAMS, STEPS, current_name
-from rlbuffers.runs.notation import read_numbers
+from rlbuffers.runs.csv_reader import read_csv
+from rlbuffers.runs.names import ITERATION, LOG, PARAMS, STEPS, canonical_name
+from rlbuffers.runs.number_parser import parse_columns
 from rlbuffers.runs.params import read_params
-from rlbuffers.runs.splitting import read_cells
 
 
 @dataclass
 class Run:
-    """`params` is by dotted name. `columns` has those with numbers, each float64 [rows], where NaN is a gap.
+    """A run as `read_run` returns it.
 
-    `notes` says what in the files was left out or guessed.
+    Attributes:
+        path: The CSV file.
+        params: The settings by dotted name, such as `algo.lr`.
+        columns: The columns of numbers by name. Each is float64 [rows], with NaN for a gap.
+        notes: A sentence for each part of the files that was left out or could be read in two ways.
     """
 
     path: Path
@@ -35,29 +39,58 @@ class Run:
 
 
 def read_run(path: str | os.PathLike[str]) -> Run:
-    """The run in a folder, or in a CSV file of any name."""
+    """Read the log and the parameters of a run of `RunLog` or rlpyt, even after a spreadsheet has saved the log.
+
+    Args:
+        path: A run's folder, or a CSV file of any name.
+
+    Returns:
+        A `Run`, with `params` by dotted name, `columns` of float64 [rows], and `notes` on what was left out.
+
+    Raises:
+        FormatError: A file cannot be read, or its numbers cannot be trusted.
+
+    >>> import tempfile, rlbuffers as rb
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with rb.RunLog(folder, {"algo": {"lr": 0.01}}, tensorboard=False) as log:
+    ...         rows = [log.write(score=score) for score in (1.5, 2.5)]
+    ...     run = rb.read_run(log.path)
+    >>> run.params["algo.lr"], run.columns["score"]
+    (0.01, array([1.5, 2.5]))
+    """
     log = Path(path, LOG) if os.path.isdir(path) else Path(path)
     notes: list[str] = []
-    cells = read_cells(log, notes)
-    numbers = read_numbers(log, cells.columns, cells.lines, cells.separator, notes)
-    columns: dict[str, np.ndarray] = {}
-    for name, values in numbers.items():
-        columns[name if (new := current_name(name)) in numbers or new in columns else new] = values
+    numbers = parse_columns(read_csv(log, notes), notes)
+    columns = _sorted_by_step(_with_canonical_names(numbers), notes)
 
-    order = next((name for name in (STEPS, ITERATION) if name in columns), None)
-    if order and (np.diff(columns[order][~np.isnan(columns[order])]) < 0).any():
-        notes.append(f"{order} does not always rise, so the rows were sorted by it")
-        places = np.argsort(columns[order], kind="stable")
-        columns = {name: values[places] for name, values in columns.items()}
-
-    settings = next((file for name in (PARAMS, "variant.json") if os.path.lexists(file := log.with_name(name))), None)
-    if settings is None:
+    params_files = [file for name in (PARAMS, "variant.json") if os.path.lexists(file := log.with_name(name))]
+    if not params_files:
         notes.append(f"there is no {PARAMS} beside it, so it is grouped by its folder")
-    return Run(log, read_params(settings) if settings else {}, columns, [f"{log}: {note}." for note in notes])
+    params = read_params(params_files[0]) if params_files else {}
+    return Run(log, params, columns, [f"{log}: {note}." for note in notes])
+
+
+def _with_canonical_names(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A column keeps its own name if another column has the canonical name."""
+    renamed: dict[str, np.ndarray] = {}
+    for name, values in columns.items():
+        canonical = canonical_name(name)
+        renamed[name if canonical in columns or canonical in renamed else canonical] = values
+    return renamed
+
+
+def _sorted_by_step(columns: dict[str, np.ndarray], notes: list[str]) -> dict[str, np.ndarray]:
+    key = STEPS if STEPS in columns else ITERATION
+    steps = columns.get(key)
+    if steps is None or not (np.diff(steps[~np.isnan(steps)]) < 0).any():
+        return columns
+    notes.append(f"{key} does not always rise, so the rows were sorted by it")
+    order = np.argsort(steps, kind="stable")
+    return {name: values[order] for name, values in columns.items()}
 
 
 def find_logs(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list[Path]:
-    """Each log once, however many of `paths` lead to it. A folder that gives none is named in `notes`."""
+    """The logs under `paths`, without duplicates. A folder without a log is named in `notes`."""
     logs: dict[str, Path] = {}
     for path in paths:
         path = Path(os.path.expanduser(path))
@@ -72,11 +105,11 @@ def find_logs(paths: Iterable[str | os.PathLike[str]], notes: list[str]) -> list
 
 
 def _walk(top: Path, notes: list[str]) -> Iterator[Path]:
-    def complain(error: OSError) -> None:
+    def note_error(error: OSError) -> None:
         notes.append(f"{error.filename} cannot be searched: {error.strerror}.")
 
     seen = set()
-    for folder, children, files in os.walk(top, onerror=complain, followlinks=True):
+    for folder, children, files in os.walk(top, onerror=note_error, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:  # a link back to a folder above
             children.clear()
             continue

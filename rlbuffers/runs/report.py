@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from importlib import resources
 
 from rlbuffers.core.checks import require
+from rlbuffers.runs.page_data import page_data
 from rlbuffers.runs.reader import Run
-from rlbuffers.runs.summary import summarise
 
 SIGNATURE = '<meta name="generator" content="rlbuffers report">'
 _SCRIPTS = ("curves.js", "charts.js", "page.js")
@@ -22,16 +22,17 @@ def plotly_script() -> str:
 
 
 def render(runs: Sequence[Run], notes: Sequence[str] = (), points: int = 1000) -> str:
-    """The page's HTML. What comes from the runs is only in one block of JSON, which has no `<` in it."""
+    """The page's HTML. All text from the runs is in one block of JSON, in which every `<` is escaped."""
     page = resources.files("rlbuffers.runs") / "page"
-    own = "\n".join((page / name).read_text("utf-8") for name in _SCRIPTS)
-    scripts = [re.sub(r"\r\n?", "\n", script) for script in (plotly_script(), own)]  # as a browser hashes them
+    page_script = "\n".join((page / name).read_text("utf-8") for name in _SCRIPTS)
+    # A browser normalises line ends before it hashes a script.
+    scripts = [re.sub(r"\r\n?", "\n", script) for script in (plotly_script(), page_script)]
     hashes = (f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" for script in scripts)
     parts = {
         "signature": SIGNATURE,
         "policy": f"default-src 'none'; script-src {' '.join(hashes)}; style-src 'unsafe-inline'; img-src data: blob:",
         "style": (page / "page.css").read_text("utf-8"),
-        "data": json.dumps(summarise(runs, notes, points), allow_nan=False).replace("<", r"\u003c"),
+        "data": json.dumps(page_data(runs, notes, points), allow_nan=False).replace("<", r"\u003c"),
         "scripts": "\n".join(f"<script>{script}</script>" for script in scripts),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], (page / "page.html").read_text("utf-8"))

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.runs.cells import protect, unprotect
+from rlbuffers.runs.cells import escape, unescape
 from rlbuffers.runs.reader import read_run
 
 RunLog = functools.partial(rb.RunLog, tensorboard=False)
@@ -75,10 +75,10 @@ def test_columns_that_come_and_go_keep_their_rows_across_resumes(tmp_path, seed)
         chosen = chance.sample(names[: 3 + turn // 4], 3)
         model.append({name: chance.choice([chance.uniform(-9, 9), chance.choice(FORMULAS)]) for name in chosen})
         log.write(model[-1])
-        found = [{unprotect(name): cell for name, cell in row.items() if cell != "nan"} for row in rows(log)]
+        found = [{unescape(name): cell for name, cell in row.items() if cell != "nan"} for row in rows(log)]
         assert [row.pop("Diagnostics/Iteration") for row in found] == [str(i) for i in range(len(model))]
         assert sorted(seconds := [float(row.pop("Diagnostics/CumTime (s)")) for row in found]) == seconds
-        assert found == [{k: protect(v) if isinstance(v, str) else repr(v) for k, v in row.items()} for row in model]
+        assert found == [{k: escape(v) if isinstance(v, str) else repr(v) for k, v in row.items()} for row in model]
 
 
 @pytest.mark.parametrize("separator", ",;\t")
@@ -89,18 +89,18 @@ def test_no_spreadsheet_finds_a_formula_or_a_number_in_text(tmp_path, separator)
     with open(log.path / "progress.csv", newline="", encoding="utf-8") as file:
         cells = [cell.lstrip() for row in csv.reader(file, delimiter=separator) for cell in row]
     assert [cell for cell in cells if cell.startswith(("=", "+", "-", "@", "\uff1d"))] == []
-    assert list(map(unprotect, column(log, "text"))) == FORMULAS + LOOKALIKES
+    assert list(map(unescape, column(log, "text"))) == FORMULAS + LOOKALIKES
     assert all(cell.startswith("'") for cell in column(log, "text")[len(FORMULAS) :][:10])
     run = read_run(log.path)
     assert "text" not in run.columns and run.notes == [] and run.rows == len(FORMULAS + LOOKALIKES)
     assert {"=1+1", "a;=1+1", "007", "nan", "'quoted", 'a,"b"\r\nc'} < set(run.columns)
 
 
-def test_protection_is_undone_exactly():
+def test_escaping_is_undone_exactly():
     chance = random.Random(0)
     for _ in range(3000):
         text = "".join(chance.choices("a1;'= \t\n\"-", k=chance.randrange(7)))
-        assert unprotect(protect(text)) == text
+        assert unescape(escape(text)) == text
 
 
 @dataclasses.dataclass

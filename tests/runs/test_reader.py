@@ -38,6 +38,8 @@ SAME = {
     "quoted decimal commas": re.sub(r"[^;\n]+", r'"\g<0>"', GERMAN).replace(";", ","),
     "thousands points": GERMAN.replace("1003000", "1.003.000").replace("1000", "1.000").replace("1234", "1.234"),
     "thousands commas": LOG.replace("1003000", '"1,003,000"').replace("1000", '"1,000"'),
+    "thousands in pairs": LOG.replace("1003000", '"10,03,000"'),
+    "thousands apostrophes": LOG.replace(",", ";").replace("1003000", "1'003'000").replace("1234", "1\u2019234"),
     "thousands spaces": GERMAN.replace("1003000", "1\u202f003\u202f000").replace("-12", "\u221212"),
     "formats": LOG.replace("0.125", "12.5%").replace("1003000", "1.003E+06").replace("nan", "#N/A"),
     "full width": LOG.replace("0.125", "\uff10\uff0e\uff11\uff12\uff15"),
@@ -80,14 +82,35 @@ def test_what_is_left_out_or_guessed_is_said(read, note):
     assert re.search(note, run.notes[0])
 
 
-@pytest.mark.parametrize("log", [LOG.encode(), GERMAN.encode(), LOG.encode("utf-16")], ids=range(3))
-def test_a_log_that_is_cut_at_any_byte_gives_no_wrong_number(read, log):
-    for size in range(len(log)):
+@pytest.mark.parametrize(
+    ("log", "unit"), [(LOG.encode(), 1), (GERMAN.encode(), 1), (LOG.encode("utf-16"), 2)], ids=range(3)
+)
+def test_a_log_that_is_cut_anywhere_gives_no_wrong_number(read, log, unit):
+    for size in range(0, len(log), unit):
         run = read(log[:size])
         for name, values in run.columns.items():
             real = ~np.isnan(values)
             assert values[real].tolist() == np.array(EXPECTED[name])[: len(values)][real].tolist(), log[:size]
         assert run.rows >= log[:size].count(b"\n") - 2
+
+
+def test_utf_16_that_is_cut_inside_a_character_is_refused(read):
+    log = LOG.encode("utf-16")
+    for size in range(5, len(log), 2):
+        with pytest.raises(rb.FormatError, match="damaged UTF-16"):
+            read(log[:size])
+
+
+@pytest.mark.parametrize("name", ["Δloss", "ε→0", "奖励", "größe"])
+def test_a_name_in_utf_8_is_never_taken_for_another_encoding(read, name):
+    run = read(f"step,{name}\n0,1.5\n")
+    assert list(run.columns) == ["step", name] and run.notes == []
+
+
+@pytest.mark.parametrize("separator", ";\t")
+def test_commas_in_names_and_numbers_are_not_the_separator(read, separator):
+    run = read("loss, mean;loss, max\n-14,06;4,5%\n7,62;23,7%\n".replace(";", separator))
+    np.testing.assert_equal(run.columns, {"loss, mean": [-14.06, 7.62], "loss, max": [0.045, 0.237]})
 
 
 def test_a_last_cell_that_may_be_cut_is_a_gap(read):
@@ -124,12 +147,15 @@ def test_odd_columns_keep_their_own_values(read):
         (LOG.replace(".", ","), "decimal commas"),
         ("a;b\n1;0.5\n2;123.456.789\n", r"'0\.5' in 'b' on line 2 .* '123\.456\.789' in 'b' on line 3"),
         ("a;b;c\n0,5;0.5;1.250\n", "mixes notations"),
+        ("a;b\n0,5;0.5\n", r"'0\.5' in 'b' on line 2 .* '0,5' in 'a' on line 2"),
+        ("a,b;c\n1,5\n", "one cell on line 2.*quote a name"),
+        (LOG.replace(",", " "), "one column.*commas, semicolons or tabs"),
         ("".join(ROWS), "begins with numbers"),
         (b"PK\x03\x04" + bytes(50), "workbook"),
         (HEADER + ROWS[0] + '1,"' + ROWS[1] * 100, "quote after line 2"),
         (HEADER + ROWS[0] + '1,"' + ROWS[1] * 10_000, "quote"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_log_that_cannot_be_trusted_names_the_cause(read, log, message):
     with pytest.raises(rb.FormatError, match=rf"progress\.csv .*{message}"):

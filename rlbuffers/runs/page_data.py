@@ -1,4 +1,4 @@
-"""Runs as the data that the report's page draws. Names are never keys in it, so no name is special to a script."""
+"""The JSON data of the report's page. A logged name is never a key there, so no name is special to a script."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from rlbuffers.runs.reader import Run
 
 UNSET = "(not set)"
 # Parameters that tell the repeats of one experiment apart.
-_REPEAT = re.compile(
+_REPLICATE_PARAM = re.compile(
     r"(^|[\W_])(?i:seed|run_?(id|name|number)|(log|out|output|save|run|exp)_?(dir|folder|path))$|[a-z]Seed$"
 )
 
 
-def summarise(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[str, Any]:
-    """Each run has at most `points` rows here. Its times and fills are from all its rows."""
+def page_data(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[str, Any]:
+    """Each run's curves are downsampled to at most `points` rows. Its times and fills come from all its rows."""
     columns = list(dict.fromkeys(name for run in runs for name in run.columns))
     folders = [os.path.abspath(run.path.parent) for run in runs]
-    top = os.path.dirname(folders[0]) if len(set(folders)) == 1 else _common(folders)
+    top = os.path.dirname(folders[0]) if len(set(folders)) == 1 else _common_folder(folders)
     labels = [
         os.path.join(folder.removeprefix(top).lstrip(os.sep), "" if run.path.name == names.LOG else run.path.name)
         for run, folder in zip(runs, folders, strict=True)
@@ -37,7 +37,7 @@ def summarise(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[st
         "title": os.path.basename(top),
         "columns": columns,
         "axes": [columns.index(name) for name in (names.STEPS, names.ITERATION, names.SECONDS) if name in columns],
-        "first": _first_columns(runs, columns),
+        "first": _default_columns(runs, columns),
         "parameters": _parameters(runs, labels),
         "notes": list(notes),
         "points": points,
@@ -45,8 +45,10 @@ def summarise(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[st
             {
                 "name": label,
                 "rows": run.rows,
-                "row": _packed(_thinned("", np.arange(run.rows, dtype=float), points)),
-                "columns": [n in run.columns and _packed(_thinned(n, run.columns[n], points)) for n in columns],
+                "row": _base64(_downsampled("", np.arange(run.rows, dtype=float), points)),
+                "columns": [
+                    name in run.columns and _base64(_downsampled(name, run.columns[name], points)) for name in columns
+                ],
                 "times": list(_times(run)),
                 "fills": list(_fills(run)),
             }
@@ -55,61 +57,75 @@ def summarise(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[st
     }
 
 
-def _common(folders: Sequence[str]) -> str:
+def _common_folder(folders: Sequence[str]) -> str:
     try:
         return os.path.commonpath(folders)
     except ValueError:  # on different drives
         return ""
 
 
-def _first_columns(runs: Sequence[Run], columns: list[str]) -> list[int]:
-    """Those that the page opens with."""
+def _default_columns(runs: Sequence[Run], columns: list[str]) -> list[int]:
+    """The indexes of the columns that the page opens with: a return, a loss and the speed."""
     filled = [name for name in columns if any(np.isfinite(run.columns.get(name, ())).any() for run in runs)]
-    own = [name for name in filled if not name.startswith(("Diagnostics/", TIME, FILL, CROPS))]
-    own = [name for name in own if not re.search("(Std|Median|Min|Max)$", name)]
-    wishes = ("^ReturnAverage$", "(?i)return|reward|score"), ("^lossAverage$", "(?i)loss")
-    found = [next((n for pattern in wish for n in own if re.search(pattern, n)), "") for wish in wishes]
-    chosen = [name for name in found if name] or own[-1:]
-    chosen += [names.RATE] * (names.RATE in filled)
+    metrics = [name for name in filled if not name.startswith(("Diagnostics/", TIME, FILL, CROPS))]
+    metrics = [name for name in metrics if not re.search("(Std|Median|Min|Max)$", name)]
+
+    def first_match(*patterns: str) -> list[str]:
+        return [name for pattern in patterns for name in metrics if re.search(pattern, name)][:1]
+
+    chosen = first_match("^ReturnAverage$", "(?i)return|reward|score") + first_match("^lossAverage$", "(?i)loss")
+    chosen = chosen or metrics[-1:]
+    if names.RATE in filled:
+        chosen.append(names.RATE)
     return [columns.index(name) for name in dict.fromkeys(chosen or columns[-1:])]
 
 
 def _parameters(runs: Sequence[Run], labels: Sequence[str]) -> list[dict[str, Any]]:
-    """Each with its values as text, in order, the value of each run, and whether runs are at first grouped by it."""
-    stated = []
+    """An entry for each logged parameter, and one for the runs' folders unless a parameter says the same."""
+    logged = []
     for name in sorted({name for run in runs for name in run.params}):
         values = [run.params.get(name, ...) for run in runs]
         unseeded = {re.sub(r"(?i)seed[\W_]?\d+", "", repr(value)) for value in values}  # names such as ppo_seed3
-        stated.append(_parameter(name, values, not _REPEAT.search(name) and len(unseeded) > 1))
-    experiments = list(map(_experiment, labels))
+        logged.append(_parameter(name, values, not _REPLICATE_PARAM.search(name) and len(unseeded) > 1))
+    experiments = list(map(_experiment_folder, labels))
     # Runs whose parameters are unknown must not pass for repeats of one experiment.
     unknown = not all(run.params for run in runs) or _only_folders_differ(runs, experiments)
     folder = _parameter("(folder)", experiments, unknown)
-    twin = any((other["values"], other["of"]) == (folder["values"], folder["of"]) for other in stated)
-    return stated if twin and not folder["groups"] else [*stated, {**folder, "derived": True}]
+    redundant = any((other["values"], other["of"]) == (folder["values"], folder["of"]) for other in logged)
+    return logged if redundant and not folder["groups"] else [*logged, {**folder, "derived": True}]
 
 
 def _only_folders_differ(runs: Sequence[Run], experiments: Sequence[str]) -> bool:
-    """Whether two folders have a run with the same settings and seeds. What sets them apart was then not logged."""
-    homes: dict[str, str] = {}
+    """Whether two folders have a run with the same settings and seeds. The real difference was then not logged."""
+    experiment_by_settings: dict[str, str] = {}
     for run, experiment in zip(runs, experiments, strict=True):
-        settings = {n: _whole(v) for n, v in run.params.items() if n.lower().endswith("seed") or not _REPEAT.search(n)}
-        if homes.setdefault(json.dumps(settings, sort_keys=True), experiment) != experiment:
+        settings = {
+            name: _floats_as_ints(value)
+            for name, value in run.params.items()
+            if name.lower().endswith("seed") or not _REPLICATE_PARAM.search(name)
+        }
+        if experiment_by_settings.setdefault(json.dumps(settings, sort_keys=True), experiment) != experiment:
             return True
     return False
 
 
-def _experiment(label: str) -> str:
+def _experiment_folder(label: str) -> str:
+    """A run's folder without a last part such as `run_3` or `seed_1`."""
     above, last = os.path.split(label)
     return (above or ".") if re.fullmatch(r"(?i)(run|seed)[_-]?\d+|run_.*", last) else label
 
 
 def _parameter(name: str, values: Sequence[Any], groups: bool) -> dict[str, Any]:
+    """A parameter's distinct `values` as sorted texts, each run's index into them (`of`), and whether it `groups`.
+
+    The argument `values` has each run's value, and `...` for a run that lacks the parameter.
+    """
     exact = [
-        UNSET if value is ... else json.dumps(_whole(value), ensure_ascii=False, sort_keys=True) for value in values
+        UNSET if value is ... else json.dumps(_floats_as_ints(value), ensure_ascii=False, sort_keys=True)
+        for value in values
     ]
     by_text = dict(zip(exact, values, strict=True))
-    order = sorted(by_text, key=lambda text: _rank(by_text[text], text))
+    order = sorted(by_text, key=lambda text: _sort_key(by_text[text], text))
     bare = [
         value if isinstance(value := by_text[text], str) and value == value.strip() != "" else text for text in order
     ]
@@ -118,21 +134,22 @@ def _parameter(name: str, values: Sequence[Any], groups: bool) -> dict[str, Any]
     return {"name": name, "values": shown, "of": [places[text] for text in exact], "groups": groups}
 
 
-def _whole(value: Any) -> Any:
-    """So that 1e6 and 1000000 are one setting."""
+def _floats_as_ints(value: Any) -> Any:
+    """Whole floats as ints, so that 1e6 and 1000000 are one setting."""
     if isinstance(value, list):
-        return list(map(_whole, value))
+        return list(map(_floats_as_ints, value))
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _rank(value: Any, text: str) -> tuple[int, Any]:
+def _sort_key(value: Any, text: str) -> tuple[int, float | str]:
+    """Numbers come first, then texts in natural order, then the missing value."""
     if type(value) in (int, float) and value == value:
         return 0, value
     return 1 + (value is ...), re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
-def _thinned(name: str, values: np.ndarray, points: int) -> np.ndarray:
-    """Neighbouring rows merged: by their mean, but a column of extremes by its extreme."""
+def _downsampled(name: str, values: np.ndarray, points: int) -> np.ndarray:
+    """At most `points` values: the means of neighbouring rows, or their extremes in a `Min` or `Max` column."""
     values = np.where(np.isfinite(values), values, np.nan)
     if len(values) <= points:
         return values
@@ -143,7 +160,7 @@ def _thinned(name: str, values: np.ndarray, points: int) -> np.ndarray:
         return np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(~np.isnan(values), starts)
 
 
-def _packed(values: np.ndarray) -> str:
+def _base64(values: np.ndarray) -> str:
     return base64.b64encode(values.astype("<f8").tobytes()).decode()
 
 
@@ -153,6 +170,7 @@ def _finite(run: Run, name: str) -> np.ndarray:
 
 
 def _times(run: Run) -> Iterator[tuple[str, float]]:
+    """The run's total seconds in each part of the work."""
     parts = {name.removeprefix(TIME): sum(_finite(run, name).tolist()) for name in run.columns if name.startswith(TIME)}
     rlpyt = ("training", names.TRAINING_SECONDS), ("evaluation", names.EVALUATION_SECONDS)
     parts = parts or {part: float(_finite(run, name).max(initial=0)) for part, name in rlpyt if name in run.columns}
@@ -160,13 +178,18 @@ def _times(run: Run) -> Iterator[tuple[str, float]]:
 
 
 def _fills(run: Run) -> Iterator[dict[str, Any]]:
+    """For each variable-length field, its mean share of real entries, its longest value and its crops."""
+    missing = np.full(run.rows, np.nan)
     for name in run.columns:
         path = name.removeprefix(FILL).removesuffix("/Share")
-        parts = [
-            run.columns.get(f"{FILL}{path}/{part}", np.full(run.rows, np.nan)) for part in ("Share", "Longest", "Limit")
-        ]
-        share, longest, limit = rows = np.array(parts)[:, np.isfinite(parts).all(0) & (parts[2] > 0)]
-        if name == f"{FILL}{path}/Share" and rows.size and ((share >= 0) & (share <= 1)).all():
+        if name != f"{FILL}{path}/Share":
+            continue
+        share, longest, limit = (
+            run.columns.get(f"{FILL}{path}/{part}", missing) for part in ("Share", "Longest", "Limit")
+        )
+        valid = np.isfinite([share, longest, limit]).all(0) & (limit > 0)
+        share, longest, limit = share[valid], longest[valid], limit[valid]
+        if valid.any() and ((share >= 0) & (share <= 1)).all():
             peak = (longest / limit).argmax()
             crops = min(sum(_finite(run, CROPS + path).tolist()), 2**53)
             yield {"field": path, "share": share.mean(), "longest": longest[peak], "limit": limit[peak], "crops": crops}

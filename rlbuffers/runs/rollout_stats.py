@@ -1,4 +1,4 @@
-"""What the rollouts and the timers since a log's last row add up to."""
+"""The steps, episodes, times and padding that a log has counted since its last row."""
 
 from __future__ import annotations
 
@@ -13,32 +13,36 @@ from rlbuffers.runs.names import CROPS, FILL, TIME
 
 
 @dataclass
-class _Fill:
-    real: float = 0
-    room: float = 0
-    longest: int = 0  # and its limit, along the axis that came nearest to its own
-    limit: int = 0
+class _FillStats:
+    """How much of a variable-length field is data, and how near its longest value came to the maximum."""
+
+    real_entries: float = 0
+    all_entries: float = 0
+    longest: int = 0  # along the axis that came nearest to its maximum
+    limit: int = 0  # that axis's maximum
 
     def add(self, padded: Padded) -> None:
         lengths, widths = padded.length.reshape(-1, len(padded.axes)), padded.widths
-        self.real += float(lengths.prod(1, dtype=float).sum())
-        self.room += len(lengths) * math.prod(widths)
-        self.note_longest(padded)
+        self.real_entries += float(lengths.prod(1, dtype=float).sum())
+        self.all_entries += len(lengths) * math.prod(widths)
+        self.update_longest(padded)
 
-    def note_longest(self, padded: Padded) -> None:
+    def update_longest(self, padded: Padded) -> None:
         lengths = padded.length.reshape(-1, len(padded.axes))
         for longest, limit in zip(lengths.max(0, initial=0).tolist(), padded.widths, strict=True):
             if not self.limit or longest * self.limit > self.longest * limit:
                 self.longest, self.limit = longest, limit
 
 
-class Tally:
+class RolloutStats:
+    """Sums over rollouts. `seconds` is by part of the work, and `RunLog.timed` adds its own parts there."""
+
     def __init__(self) -> None:
         self.steps = self.restarts = 0
         self.returns: list[float] = []
         self.lengths: list[int] = []
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._fills: defaultdict[str, _Fill] = defaultdict(_Fill)
+        self._fills: defaultdict[str, _FillStats] = defaultdict(_FillStats)
         self._crops: Counter[str] = Counter()
 
     def add(self, rollout: Rollout) -> None:
@@ -52,22 +56,24 @@ class Tally:
             self.seconds[part] += seconds
         for path, padded, _ in padded_nodes(samples):
             self._fills[path].add(padded)
-        if any(padded_nodes(samples.observation)):  # those that are in no row must fit the maxima too
+        if any(padded_nodes(samples.observation)):  # final and bootstrap observations must fit the maxima too
             for observations in (rollout.final_observations().observation, rollout.bootstrap_observation):
                 for path, padded, _ in padded_nodes(observations, "observation"):
-                    self._fills[path].note_longest(padded)
+                    self._fills[path].update_longest(padded)
         self._crops.update(rollout.crops)
 
-    def times(self, elapsed: float) -> dict[str, float]:
-        """Columns of seconds, with the rest of `elapsed` as `other`."""
+    def time_columns(self, elapsed: float) -> dict[str, float]:
+        """The `Time/` columns, with the rest of the `elapsed` seconds as `Time/other`."""
         parts = dict(self.seconds)
         if parts:
             parts["other"] = parts.get("other", 0.0) + max(elapsed - sum(parts.values()), 0.0)
         return {TIME + part: round(float(seconds), 6) for part, seconds in parts.items()}
 
-    def fills(self) -> dict[str, float]:
+    def fill_columns(self) -> dict[str, float]:
+        """The `Crops/` and `Fill/` columns."""
         columns: dict[str, float] = {CROPS + path: count for path, count in self._crops.items()}
         for path, fill in self._fills.items():
-            columns[f"{FILL}{path}/Share"] = round(fill.real / fill.room, 6) if fill.room else math.nan
+            share = fill.real_entries / fill.all_entries if fill.all_entries else math.nan
+            columns[f"{FILL}{path}/Share"] = round(share, 6)
             columns[f"{FILL}{path}/Longest"], columns[f"{FILL}{path}/Limit"] = fill.longest, fill.limit
         return columns
