@@ -10,7 +10,7 @@ import pickle
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,6 +20,7 @@ from rlbuffers.core.files import write_file
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.recipes.learner import Learner
+from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.saving import load
 
 VERSION = 1
@@ -29,24 +30,27 @@ _MAX_INDEX_BYTES = 16 << 20
 _DATE_KEY = "\0toml"  # marks one of TOML's dates and times, which JSON lacks
 
 
-class EnvironmentsLost(Exception):
-    """A checkpoint's environments cannot be used. The message says why."""
+class SamplerStateUnavailable(Exception):
+    """A sampler's state cannot be saved or restored, so its episodes are cut. The message says why."""
 
 
-def save(folder: Path, config: dict[str, Any], log: dict[str, Any], learner: Learner, sampler: Any) -> str:
-    """Fill an empty folder. `log` and `sampler` are their states; `EnvironmentsLost` says why a sampler has none.
-
-    Returns that reason, or an empty string if the state was kept.
-    """
+def save(
+    folder: Path,
+    config: dict[str, Any],
+    log_state: dict[str, Any],
+    learner: Learner,
+    sampler_state: dict[str, Any] | SamplerStateUnavailable,
+) -> str:
+    """Write a checkpoint into an empty folder. Returns why the sampler's state was left out, or an empty string."""
     torch.save(learner.state_dict(), weights := io.BytesIO())  # to a file, it would hide a full disk's error
     files, signature, lost = {_LEARNER: weights.getvalue()}, "", ""
-    if isinstance(sampler, EnvironmentsLost):
-        lost = str(sampler)
+    if isinstance(sampler_state, SamplerStateUnavailable):
+        lost = str(sampler_state)
     else:
         try:
-            signature = signing.sign(data := pickle.dumps(sampler))
+            signature = signing.sign(data := pickle.dumps(sampler_state))
             files[_SAMPLER] = data
-        except signing.NoKey as reason:
+        except signing.KeyUnavailable as reason:
             lost = str(reason)
     for name, data in files.items():
         write_file(folder / name, data)
@@ -54,15 +58,15 @@ def save(folder: Path, config: dict[str, Any], log: dict[str, Any], learner: Lea
         learner.replay.save(folder / _REPLAY)
         files[_REPLAY_INDEX] = (folder / _REPLAY_INDEX).read_bytes()
 
-    sums = {name: {"size": len(data), "sha256": _sha256(data)} for name, data in files.items()}
-    index = {"version": VERSION, "log": log, "files": sums, "signature": signature, "lost": lost}
+    checksums = {name: {"size": len(data), "sha256": _sha256(data)} for name, data in files.items()}
+    index = {"version": VERSION, "log": log_state, "files": checksums, "signature": signature, "lost": lost}
     index["config"] = json.loads(json.dumps(config, default=lambda date: {_DATE_KEY: date.isoformat()}))
     write_file(folder / _INDEX, json.dumps({**index, "sha256": _checksum(index)}, indent=1).encode())
     return lost
 
 
 class Checkpoint:
-    """A saved one. Any damage raises `FormatError`, which names the file and adds `advice`."""
+    """A saved checkpoint. Any damage raises `FormatError`, which names the file and adds `advice`."""
 
     def __init__(self, folder: Path, advice: str = "") -> None:
         self.folder, self._advice = folder, advice
@@ -73,36 +77,42 @@ class Checkpoint:
             if index.pop("sha256") != _checksum(index):
                 raise ValueError("its checksum does not match")
             self.config = dict(json.loads(json.dumps(index["config"]), object_hook=_restore_date))
-            self.log = dict(index["log"])
-            self._sums, self._signature, self._lost = dict(index["files"]), str(index["signature"]), str(index["lost"])
-        self._files = {name: self._read(name) for name in (_LEARNER, _SAMPLER, _REPLAY_INDEX) if name in self._sums}
+            self.log_state = dict(index["log"])
+            self._checksums, self._signature, self._no_sampler_reason = (
+                dict(index["files"]),
+                str(index["signature"]),
+                str(index["lost"]),
+            )
+        self._files = {
+            name: self._read(name) for name in (_LEARNER, _SAMPLER, _REPLAY_INDEX) if name in self._checksums
+        }
 
-    def replay(self) -> Any:
+    def replay(self) -> Replay:
         with self._reading(_REPLAY):
             if _REPLAY_INDEX not in self._files:
                 raise ValueError("the checkpoint has none")
-            return load(self.folder / _REPLAY)
+            return cast(Replay, load(self.folder / _REPLAY))
 
     def restore(self, learner: Learner) -> None:
         with self._reading(_LEARNER):
             learner.load_state_dict(torch.load(io.BytesIO(self._files.pop(_LEARNER)), "cpu", weights_only=True))
 
-    def sampler_state(self) -> Any:
-        """The one part that is code and not data. It is opened only if this user's key signed these very bytes."""
+    def sampler_state(self) -> dict[str, Any]:
+        """Unpickle the sampler's state, but only if this user's key signed it: loading a pickle runs code."""
         if _SAMPLER not in self._files:
-            raise EnvironmentsLost(self._lost)
+            raise SamplerStateUnavailable(self._no_sampler_reason)
         data = self._files.pop(_SAMPLER)
         try:
             if not signing.is_signed(data, self._signature):
-                raise EnvironmentsLost(f"{_SAMPLER} was not signed by your key, {signing.key_path()}")
-        except signing.NoKey as reason:
-            raise EnvironmentsLost(str(reason)) from None
+                raise SamplerStateUnavailable(f"{_SAMPLER} was not signed by your key, {signing.key_path()}")
+        except signing.KeyUnavailable as reason:
+            raise SamplerStateUnavailable(str(reason)) from None
         with self._reading(_SAMPLER):
             return pickle.loads(data)
 
     def _read(self, name: str) -> bytes:
         with self._reading(name):
-            path, expected = self.folder / name, self._sums[name]
+            path, expected = self.folder / name, self._checksums[name]
             if (size := path.stat().st_size) != expected["size"]:
                 raise ValueError(f"it has {size:,} bytes, not {expected['size']:,}")
             if size > (free := available_memory()):

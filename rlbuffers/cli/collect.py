@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rlbuffers.cli.config import Config
-from rlbuffers.cli.display import say, warn
-from rlbuffers.cli.samplers import open_sampler
-from rlbuffers.cli.stopping import Stop
+from rlbuffers.cli.display import echo, warn
+from rlbuffers.cli.samplers import Policy, open_sampler
+from rlbuffers.cli.signals import StopSignals
 from rlbuffers.cli.task import Task, import_callable, load_task, refuse_agents
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError
@@ -28,7 +28,7 @@ from rlbuffers.sampling.spec import BatchSpec
 
 
 def run(config: Config, steps: int, out: str, format: str = "replay", policy: str | None = None) -> None:
-    with Stop(), DatasetFolder(out) as folder, progress_bar() as report:
+    with StopSignals(), DatasetFolder(out) as folder, progress_bar() as report:
         task = load_task(config)
         refuse_agents(config, task, "collect")  # a Recording would not mark the agents of an episode that it cuts
         spaces = {"observation": task.observation_space, "action": task.action_space}
@@ -53,20 +53,20 @@ def run(config: Config, steps: int, out: str, format: str = "replay", policy: st
         if minari:
             place.mark_namespaces()
     kind = "a Minari dataset" if minari else "a saved Replay"
-    say(
+    echo(
         f"Saved {steps:,} steps in {recording.count_episodes():,} episodes to {printable(out)}: {kind} of"
         f" {format_bytes(disk_bytes(folder.path))}{', in place of the dataset there' if folder.replaced else ''}."
     )
     for path, count in crops.items():
-        say(f"{printable(path)} was cropped {count:,} times.")
+        echo(f"{printable(path)} was cropped {count:,} times.")
     if minari and "policy_info" in recording.schema:
-        say("policy_info was left out, since Minari has no place for it. --format replay keeps it.")
+        echo("policy_info was left out, since Minari has no place for it. --format replay keeps it.")
     for key, unused in (("stagger", config.sampler.stagger), ("on_failure", config.sampler.on_failure != "raise")):
         if unused:
-            say(f"sampler.{key} was not used, since it would cut episodes short.")
+            echo(f"sampler.{key} was not used, since it would cut episodes short.")
 
 
-def _policy(task: Task, name: str | None) -> Any:
+def _policy(task: Task, name: str | None) -> Policy | None:
     if name is not None:
         policy = import_callable("--policy", name)
         if policy is None or isinstance(policy, type):
@@ -75,13 +75,13 @@ def _policy(task: Task, name: str | None) -> Any:
     return task.random_policy()
 
 
-def _open_sampler(config: Config, task: Task, policy: Any, steps: int) -> Sampler:
-    """Never staggered or restarted, since either would cut episodes short."""
-    chosen = replace(config.sampler, stagger=0, on_failure="raise")
-    width = min(config.batch.B, -(-steps // task.width) * task.width)
-    spec = BatchSpec(min(config.batch.T, -(-steps // width)), width)
+def _open_sampler(config: Config, task: Task, policy: Policy | None, steps: int) -> Sampler:
+    """A sampler no larger than `steps` needs. It neither staggers nor restarts, since both cut episodes short."""
+    section = replace(config.sampler, stagger=0, on_failure="raise")
+    B = min(config.batch.B, math.ceil(steps / task.width) * task.width)
+    spec = BatchSpec(min(config.batch.T, math.ceil(steps / B)), B)
     schema = {name: task.schema[name] for name in ("observation", "action", "env_info")}
-    return open_sampler(chosen, task, policy, spec, schema)
+    return open_sampler(section, task, policy, spec, schema)
 
 
 def _env_spec(task: Task) -> str | None:

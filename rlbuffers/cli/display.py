@@ -15,11 +15,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rlbuffers import native
 from rlbuffers.buffers.rollout import Episode
 
-_RECENT = 100  # episodes in the mean return
+_RECENT_EPISODES = 100  # episodes in the mean return
 _PLAIN_LINES = 10
 
 
-def say(text: str = "") -> None:
+def echo(text: str = "") -> None:
     """Print text as it is, at once, and without failing on a character that the terminal lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -35,22 +35,22 @@ def warn(text: str) -> None:
 
 
 @contextlib.contextmanager
-def status_line(first: int, total: int) -> Iterator[Callable[[int, list[Episode]], None]]:
-    """Gives `show(steps, episodes)`, which moves a progress bar on a terminal, and prints a few lines elsewhere."""
-    returns: deque[float] = deque(maxlen=_RECENT)
-    start, shown, width = time.perf_counter(), first, len(f"{total:,}")
+def status_line(first_step: int, total: int) -> Iterator[Callable[[int, list[Episode]], None]]:
+    """Yields `show(steps, episodes)`, which moves a progress bar on a terminal, and prints a few lines elsewhere."""
+    returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
+    start, printed_steps, width = time.perf_counter(), first_step, len(f"{total:,}")
 
     def status(steps: int, episodes: list[Episode]) -> str:
         returns.extend(episode.total_reward for episode in episodes)
-        rate, mean = (steps - first) / (time.perf_counter() - start), f"{fmean(returns):.2f}" if returns else "-"
+        rate, mean = (steps - first_step) / (time.perf_counter() - start), f"{fmean(returns):.2f}" if returns else "-"
         return f"{steps:>{width},}/{total:,} steps  {rate:6,.0f} steps/s  mean return {mean}"
 
     def show_plainly(steps: int, episodes: list[Episode]) -> None:
-        nonlocal shown
+        nonlocal printed_steps
         text = status(steps, episodes)
-        if steps * _PLAIN_LINES // total > shown * _PLAIN_LINES // total:
-            shown = steps
-            say(text)
+        if steps * _PLAIN_LINES // total > printed_steps * _PLAIN_LINES // total:
+            printed_steps = steps
+            echo(text)
 
     if not sys.stdout.isatty() or (console := Console()).is_dumb_terminal:
         yield show_plainly
@@ -61,5 +61,5 @@ def status_line(first: int, total: int) -> Iterator[Callable[[int, list[Episode]
         TimeRemainingColumn(elapsed_when_finished=True),
     )
     with Progress(*columns, console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty()) as progress:
-        bar = progress.add_task("starting", total=total, completed=first)
+        bar = progress.add_task("starting", total=total, completed=first_step)
         yield lambda steps, episodes: progress.update(bar, completed=steps, description=status(steps, episodes))

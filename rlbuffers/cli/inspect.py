@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from rlbuffers.cli.display import say
+from rlbuffers.cli.display import echo
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.text import format_bytes, format_table
 from rlbuffers.core.tree import join
@@ -15,15 +15,15 @@ from rlbuffers.schema import Array, Schema
 
 def run(path: str) -> None:
     summary = summarise(path)
-    say(printable(f"{path}: {summary.format}", keep=""))
-    for rows in (_facts(summary), [("field", "holds"), *_fields(summary.schema, "")]):
-        say()
-        say(format_table([[printable(cell, keep="") for cell in row] for row in rows]))
+    echo(printable(f"{path}: {summary.format}", keep=""))
+    for rows in (_summary_rows(summary), [("field", "holds"), *_field_rows(summary.schema, "")]):
+        echo()
+        echo(format_table([[printable(cell, keep="") for cell in row] for row in rows]))
     for note in summary.notes:
-        say(f"\n{printable(note, keep='')}")
+        echo(f"\n{printable(note, keep='')}")
 
 
-def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
+def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
     episodes = summary.lengths.count
     yield "steps" if episodes else "rows", f"{summary.steps:,}"
     if episodes:
@@ -38,14 +38,15 @@ def _facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "size", f"{format_bytes(summary.disk_bytes)} on disk, about {format_bytes(summary.memory_bytes)} loaded"
 
 
-def _spread(values: Spread, ends: str, middle: str) -> str:
-    return f"min {values.least:{ends}}, mean {values.total / values.count:{middle}}, max {values.most:{ends}}"
+def _spread(values: Spread, extreme_format: str, mean_format: str) -> str:
+    mean = values.total / values.count
+    return f"min {values.least:{extreme_format}}, mean {mean:{mean_format}}, max {values.most:{extreme_format}}"
 
 
-def _fields(schema: Schema, path: str) -> Iterator[tuple[str, str]]:
+def _field_rows(schema: Schema, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(schema, Mapping | tuple):
         members = schema.items() if isinstance(schema, Mapping) else ((f"item{i}", m) for i, m in enumerate(schema))
         for name, member in members:
-            yield from _fields(member, join(path, name))
+            yield from _field_rows(member, join(path, name))
     elif schema is not None:
         yield path or "row", f"{schema.dtype} {list(schema.shape)}" if type(schema) is Array else repr(schema)

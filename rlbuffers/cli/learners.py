@@ -29,21 +29,21 @@ def policy_info(config: Config) -> Schema:
 
 
 def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple[Agent, Callable[[Sampler], Learner]]:
-    """A new agent, and how to make its learner. What can be wrong is found here, before any worker starts."""
+    """A new agent, and a function that makes its learner. Mistakes are found here, before any worker starts."""
     settings = config.learner
     network = (task.schema, task.observation_space, task.action_space, settings.hidden, settings.layers)
     if isinstance(settings, DqnSettings):
-        agent: Agent = make_q_agent(*network)
+        q_agent = make_q_agent(*network)
         replay = saved.replay() if saved else None
-        return agent, lambda sampler: Dqn(sampler, agent, settings, replay)
+        return q_agent, lambda sampler: Dqn(sampler, q_agent, settings, replay)
     agent = make_agent(*network)
     if isinstance(settings, CloningSettings):
-        shown = _demonstrations(settings.dataset, config.env.id, task)
-        return agent, lambda sampler: Cloning(sampler, agent, settings, shown)
+        demonstrations = _load_demonstrations(settings.dataset, config.env.id, task)
+        return agent, lambda sampler: Cloning(sampler, agent, settings, demonstrations)
     return agent, lambda sampler: Ppo(sampler, agent, settings)
 
 
-def _demonstrations(path: str, env: str, task: Task) -> Demonstrations:
+def _load_demonstrations(path: str, env: str, task: Task) -> Demonstrations:
     if not path or not os.path.exists(path):
         raise ConfigError(
             f"learner.dataset{f': {path} does not exist' if path else ' is missing'}. Cloning needs a dataset: "

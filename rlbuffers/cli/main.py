@@ -64,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
 
     collect = add("collect", _collect, "step a config's environment, and save the steps as a dataset")
     _add_config(collect)
-    collect.add_argument("--steps", type=_count, required=True, metavar="N", help="how many, such as 5000 or 1e6")
+    collect.add_argument(
+        "--steps", type=_positive_count, required=True, metavar="N", help="how many, such as 5000 or 1e6"
+    )
     collect.add_argument("--out", required=True, metavar="FOLDER", help="a new folder, or a dataset to replace")
     collect.add_argument("--format", choices=("replay", "minari"), default="replay", help="by default, a saved Replay")
     collect.add_argument("--policy", metavar="MODULE:CALLABLE", help="a policy(step); by default, a random one")
@@ -75,7 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", _report, "compare runs on one HTML page that works offline")
     report.add_argument("folders", nargs="+", metavar="FOLDER", help="a run's folder, or any folder above runs")
     report.add_argument("--out", default="report.html", metavar="FILE", help="by default, report.html")
-    report.add_argument("--points", type=_count, default=1000, metavar="N", help="the most rows a run; by default 1000")
+    report.add_argument(
+        "--points", type=_positive_count, default=1000, metavar="N", help="the most rows a run; by default 1000"
+    )
     return parser
 
 
@@ -90,7 +94,7 @@ def _add_config(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _count(text: str) -> int:
+def _positive_count(text: str) -> int:
     try:
         if 1 <= float(text) < 2**53 and float(text).is_integer():
             return int(float(text))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from rlbuffers.buffers.allocate import nbytes, repeat
 from rlbuffers.buffers.storage import samples_schema, storage_slots
 from rlbuffers.buffers.trim import padded_nodes
 from rlbuffers.cli.config import Config
-from rlbuffers.cli.display import kernel_status, say
+from rlbuffers.cli.display import echo, kernel_status
 from rlbuffers.cli.learners import policy_info
 from rlbuffers.cli.task import Task, load_task
 from rlbuffers.core.machine import available_memory
@@ -24,6 +24,8 @@ from rlbuffers.sampling.samplers import SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site
+
+_RowMask: TypeAlias = np.ndarray | EllipsisType  # `...` takes every row
 
 _PROBE_ENVS, _PROBE_STEPS, _PROBE_BYTES = 8, 128, 64 << 20
 
@@ -36,40 +38,45 @@ def run(config: Config) -> None:
     sizes = {path: math.prod(slot.shape) * slot.dtype.itemsize for path, slot in slots.items()}
     arena, free = nbytes(storage_slots(schema, T, B)[0]), available_memory()
 
-    say(f"{config.env.id}: T={T}, B={B}; {kernel_status()}\n")
+    echo(f"{config.env.id}: T={T}, B={B}; {kernel_status()}\n")
     layout = [(path, str(list(slot.shape)), str(slot.dtype), format_bytes(sizes[path])) for path, slot in slots.items()]
-    say(format_table([("array", "shape", "dtype", "memory"), *layout]))
-    say(f"\nA rollout takes {format_bytes(arena)}, of {format_bytes(free)} available.")
+    echo(format_table([("array", "shape", "dtype", "memory"), *layout]))
+    echo(f"\nA rollout takes {format_bytes(arena)}, of {format_bytes(free)} available.")
     if arena > free:
-        say("It does not fit: lower batch.T, batch.B or the maxima.")
+        echo("It does not fit: lower batch.T, batch.B or the maxima.")
 
     rows = _PROBE_BYTES // nbytes(row)
     if rows < task.width:
-        say(f"No probe: a single step takes {format_bytes(task.width * nbytes(row))}.")
+        echo(f"No probe: a single step takes {format_bytes(task.width * nbytes(row))}.")
         return
     columns = task.width if task.vector else min(rows, _PROBE_ENVS)
     spec = BatchSpec(min(rows // columns, _PROBE_STEPS), columns)
     samples, crops = _probe(config, task, spec)
-    acting: Any = samples.observation.mask if task.has_agents else ...
-    _show_padding(samples, acting, crops, spec, sizes)
+    _show_padding(samples, samples.observation.mask if task.has_agents else ..., crops, spec, sizes)
     if task.has_agents:
-        say(f"Agents act in {acting.mean():.0%} of their slots. Only fields that vary count idle ones as padding.")
+        acting = samples.observation.mask
+        echo(f"Agents act in {acting.mean():.0%} of their slots. Only fields that vary count idle ones as padding.")
 
 
-def _show_padding(samples: Any, real: Any, crops: Counter[str], spec: BatchSpec, sizes: dict[str, int]) -> None:
-    """`sizes` has the bytes of each of a rollout's arrays, by path. `real` picks the rows whose lengths count."""
+def _show_padding(samples: Any, rows: _RowMask, crops: Counter[str], spec: BatchSpec, sizes: dict[str, int]) -> None:
+    """`sizes` has the bytes of each of a rollout's arrays, by path. Only the lengths in `rows` count."""
     report: list[tuple[str, ...]] = [("field", "maximum", "longest", "mean", "padding")]
-    padding = 0.0
-    for path, padded, lengths, shares in _varying(samples, real=real):
-        padding += sum(sizes[leaf] * share for leaf, share in shares.items())
-        seen = lengths if len(lengths) else np.zeros((1, len(padded.axes)), int)
-        columns = padded.widths, seen.max(0), seen.mean(0).round(1)
-        report.append((path, *(" x ".join(map(str, column)) for column in columns), f"{1 - _filled(padded):.0%}"))
-    say(f"\nIn a probe of {spec.size:,} random steps, {padding / sum(sizes.values()):.0%} of the memory is padding.")
+    padding_bytes = 0.0
+    for path, padded, outer in padded_nodes(samples):
+        padding_share = 1 - float(padded.mask.mean()) if padded.mask.size else 0.0
+        padding_bytes += sum(sizes[array] * padding_share for array in _array_paths(path, padded))
+        # Inside a list, the entries that count are those that are not the list's own padding.
+        lengths = padded.length[rows if outer is None else outer.mask].reshape(-1, len(padded.axes))
+        if not len(lengths):
+            lengths = np.zeros((1, len(padded.axes)), int)
+        columns = padded.widths, lengths.max(0), lengths.mean(0).round(1)
+        report.append((path, *(" x ".join(map(str, column)) for column in columns), f"{padding_share:.0%}"))
+    share = padding_bytes / sum(sizes.values())
+    echo(f"\nIn a probe of {spec.size:,} random steps, {share:.0%} of the memory is padding.")
     if len(report) > 1:
-        say(format_table(report))
+        echo(format_table(report))
     for path, count in crops.items():
-        say(f"{path} was cropped {count:,} times.")
+        echo(f"{path} was cropped {count:,} times.")
 
 
 def _probe(config: Config, task: Task, spec: BatchSpec) -> tuple[Any, Counter[str]]:
@@ -79,17 +86,7 @@ def _probe(config: Config, task: Task, spec: BatchSpec) -> tuple[Any, Counter[st
         return rollout.samples, Counter(rollout.crops)
 
 
-def _varying(tree: Any, real: Any) -> Iterator[tuple[str, Padded, np.ndarray, dict[str, float]]]:
-    """Each `Padded` with its path, its lengths [rows, axes], and the share of padding in each array directly in it.
-
-    `real` picks the rows that count. Inside a list, they are those that are not its padding.
-    """
-    for name, node, outer in padded_nodes(tree):
-        parts = named_leaves(node.values, join(name, "values"), stop=Padded)
-        arrays = [join(at, "length") if isinstance(part, Padded) else at for at, part in parts]
-        lengths = node.length[real if outer is None else outer.mask].reshape(-1, len(node.axes))
-        yield name, node, lengths, dict.fromkeys(arrays, 1 - _filled(node))
-
-
-def _filled(padded: Padded) -> float:
-    return float(mask.mean()) if (mask := padded.mask).size else 1.0
+def _array_paths(path: str, padded: Padded) -> list[str]:
+    """The arrays directly inside a `Padded`. A nested `Padded` counts with its lengths only."""
+    parts = named_leaves(padded.values, join(path, "values"), stop=Padded)
+    return [join(part_path, "length") if isinstance(part, Padded) else part_path for part_path, part in parts]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlbuffers.cli.display import say, warn
+from rlbuffers.cli.display import echo, warn
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, StorageError
 from rlbuffers.core.files import replacing
@@ -24,16 +24,16 @@ def run(folders: Sequence[str], out: str, points: int) -> None:
     logs, runs, failures = find_logs(folders, notes), [], []
     if not logs:
         raise ConfigError(f"{' '.join(notes)} Give a folder with runs of rb.RunLog, rlbuffers train or rlpyt.")
-    plotly_script()  # a missing extra is said before the logs are read
+    plotly_script()  # a missing extra is reported before the logs are read
     for log in logs:
         try:
-            found = read_run(log)
+            logged_run = read_run(log)
         except (FormatError, MemoryLimitError) as error:
             failures.append(str(error))
             continue
-        notes += found.notes
-        if found.rows:
-            runs.append(found)
+        notes += logged_run.notes
+        if logged_run.rows:
+            runs.append(logged_run)
         else:
             notes.append(f"{log} has no row of numbers, and was left out.")
     for note in (*notes, *failures):
@@ -48,7 +48,7 @@ def run(folders: Sequence[str], out: str, points: int) -> None:
             file.write(html)
     except OSError as error:
         raise StorageError(f"{out} cannot be written: {error.strerror}.") from None
-    say(printable(f"{out}: {len(runs):,} run{'s' * (len(runs) != 1)}, {format_bytes(len(html))}", keep=""))
+    echo(printable(f"{out}: {len(runs):,} run{'s' * (len(runs) != 1)}, {format_bytes(len(html))}", keep=""))
     if failures:
         raise FormatError(f"The report leaves out {len(failures):,} of {len(logs):,} runs, which could not be read.")
 

@@ -18,12 +18,12 @@ from rlbuffers.runs.lock import LOCK, RunLock
 from rlbuffers.runs.log import has_rows
 from rlbuffers.runs.names import LOG
 
-_UNFINISHED = ".unfinished"
+_DRAFT = ".unfinished"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{12,})")  # other trainers have a checkpoint-500
 
 
 class RunFolder:
-    """Held by this process until `close`. Make one with `create`, `fresh` or `open`."""
+    """A run's folder, locked by this process until `close`. Use `create`, `create_default` or `open` to get it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()  # an environment may change the working directory
@@ -32,7 +32,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, path: str | Path) -> Self:
-        """For a new run. A folder is reused only if it is empty, or its run never took a step."""
+        """The folder of a new run. An existing folder must be empty, or hold a run that never took a step."""
         path = Path(path)
         with _as_config_error(path):
             path.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ class RunFolder:
             if names and LOCK not in names and not _checkpoints(path):
                 raise ConfigError(f"{path} is not empty. Give --out a new folder.")
             folder = cls(path)
-            if has_rows(path / LOG) or any(steps for steps, _ in _checkpoints(path)):
+            if has_rows(path / LOG) or any(steps > 0 for steps in _checkpoints(path)):
                 folder.close()
                 raise ConfigError(f"{path} already holds a run. Continue it with --resume, or give --out a new folder.")
             for checkpoint in folder.checkpoints():
@@ -48,8 +48,8 @@ class RunFolder:
         return folder
 
     @classmethod
-    def fresh(cls, label: str) -> Self:
-        """For a new run, under runs/ and with a name that no other has."""
+    def create_default(cls, label: str) -> Self:
+        """The folder of a new run under runs/, with a unique name made of `label` and the time."""
         stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', label)[-80:]}-{time.strftime('%Y%m%d-%H%M%S')}"
         for number in itertools.count(1):
             path = Path("runs", stem if number == 1 else f"{stem}-{number}")
@@ -62,7 +62,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
-        """For a run that has a checkpoint."""
+        """The folder of a run to resume, which must have a checkpoint."""
         path = Path(path)
         with _as_config_error(path):
             if not path.is_dir():
@@ -75,13 +75,13 @@ class RunFolder:
         raise ConfigError(f"{path} holds no checkpoint. Give --resume a run's own folder, or start a new run.")
 
     def checkpoints(self) -> list[Path]:
-        """The whole ones, oldest first."""
-        return [path for _, path in _checkpoints(self.path)]
+        """The complete checkpoints, oldest first."""
+        return list(_checkpoints(self.path).values())
 
     @contextlib.contextmanager
     def new_checkpoint(self, steps: int) -> Iterator[Path]:
-        """An empty folder to fill. It takes its name once all of it is on the disk, and the one before it stays."""
-        draft = self.path / _UNFINISHED
+        """Yields an empty folder to fill, which is renamed once it is on the disk. The previous checkpoint stays."""
+        draft = self.path / _DRAFT
         for old in self.checkpoints()[:-1]:  # first, so that the disk never holds more than two
             self._discard(old)
         shutil.rmtree(draft, ignore_errors=True)
@@ -95,9 +95,9 @@ class RunFolder:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _discard(self, checkpoint: Path) -> None:
-        """Rename it first, so that no kill leaves half a checkpoint under a whole one's name."""
-        shutil.rmtree(self.path / _UNFINISHED, ignore_errors=True)
-        shutil.rmtree(checkpoint.rename(self.path / _UNFINISHED))
+        """Rename before deleting, so that a kill never leaves half a checkpoint under a checkpoint's name."""
+        shutil.rmtree(self.path / _DRAFT, ignore_errors=True)
+        shutil.rmtree(checkpoint.rename(self.path / _DRAFT))
 
     def close(self) -> None:
         self._lock.close()
@@ -109,8 +109,10 @@ class RunFolder:
         self.close()
 
 
-def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
-    return sorted((int(found[1]), path) for path in folder.iterdir() if (found := _CHECKPOINT.fullmatch(path.name)))
+def _checkpoints(folder: Path) -> dict[int, Path]:
+    """The checkpoints by their steps, in rising order."""
+    found = {int(match[1]): path for path in folder.iterdir() if (match := _CHECKPOINT.fullmatch(path.name))}
+    return dict(sorted(found.items()))
 
 
 @contextlib.contextmanager

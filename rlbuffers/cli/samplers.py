@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+from rlbuffers.buffers.step import Step
 from rlbuffers.buffers.storage import check_storage, storage_slots
 from rlbuffers.cli.config import SamplerSection
 from rlbuffers.cli.task import Task
@@ -14,20 +15,23 @@ from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import Schema
 
-_OF_WORKERS = ("workers", "timeout", "on_failure")
-_KINDS: dict[str, tuple[Callable[..., Sampler], tuple[str, ...]]] = {
+Policy: TypeAlias = Callable[[Step], Any]
+
+_WORKER_KEYS = ("workers", "timeout", "on_failure")
+# Each kind's class, and the keys of the section that the class takes besides `seed` and `stagger`.
+_SAMPLERS: dict[str, tuple[Callable[..., Sampler], tuple[str, ...]]] = {
     "serial": (SerialSampler, ()),
-    "cpu": (CpuSampler, (*_OF_WORKERS, "start_method", "pin")),
-    "gpu": (GpuSampler, (*_OF_WORKERS, "start_method", "pin", "device", "groups", "cuda_graph")),
-    "ray": (RaySampler, (*_OF_WORKERS, "actors", "address", "wait")),
+    "cpu": (CpuSampler, (*_WORKER_KEYS, "start_method", "pin")),
+    "gpu": (GpuSampler, (*_WORKER_KEYS, "start_method", "pin", "device", "groups", "cuda_graph")),
+    "ray": (RaySampler, (*_WORKER_KEYS, "actors", "address", "wait")),
 }
 
 
 def open_sampler(
-    chosen: SamplerSection, task: Task, policy: Any, spec: BatchSpec, schema: Mapping[str, Schema]
+    section: SamplerSection, task: Task, policy: Policy | None, spec: BatchSpec, schema: Mapping[str, Schema]
 ) -> Sampler:
-    """`schema` has the parts of the task's that are declared to the sampler."""
+    """A sampler of the section's kind. `schema` has the parts of the task's schema to declare to the sampler."""
     check_storage(storage_slots({**task.schema, **schema}, *spec)[0])  # before B environments are made
-    kind, keys = _KINDS[chosen.kind]
-    options = {key: getattr(chosen, key) for key in ("seed", "stagger", *keys)}
-    return kind(task.make_env, policy, spec, schema=schema, observe=task.observe, clip_actions=True, **options)
+    sampler_class, keys = _SAMPLERS[section.kind]
+    options = {key: getattr(section, key) for key in ("seed", "stagger", *keys)}
+    return sampler_class(task.make_env, policy, spec, schema=schema, observe=task.observe, clip_actions=True, **options)

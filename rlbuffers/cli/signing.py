@@ -1,4 +1,4 @@
-"""Telling a pickle that this user's own run wrote from any other. Opening a pickle runs whatever it names."""
+"""Signs the pickles in checkpoints with a key of the user's, because loading a stranger's pickle runs code."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from rlbuffers.core.files import sync
 _KEY_BYTES = 32
 
 
-class NoKey(Exception):
+class KeyUnavailable(Exception):
     """The user has no key that can be trusted. The message says why."""
 
 
 def key_path() -> Path:
     base = os.environ.get("XDG_STATE_HOME", "")
     base = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
-    if not os.path.isabs(base):  # a relative one might lead into the very folder that is not trusted
-        raise NoKey("there is no home folder for a signing key; set XDG_STATE_HOME")
+    if not os.path.isabs(base):  # a relative path might lead into the untrusted run's folder
+        raise KeyUnavailable("there is no home folder for a signing key; set XDG_STATE_HOME")
     return Path(base, "rlbuffers", "checkpoint.key")
 
 
@@ -44,16 +44,16 @@ def _key(create: bool) -> bytes:
         with open(path, "rb") as file:
             status, key = os.fstat(file.fileno()), file.read(_KEY_BYTES + 1)
     except OSError as error:
-        raise NoKey(f"the signing key {path} is not available ({error.strerror})") from None
+        raise KeyUnavailable(f"the signing key {path} is not available ({error.strerror})") from None
     if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & 0o077):
-        raise NoKey(f"the signing key {path} is not yours alone (it needs the mode 600)")
+        raise KeyUnavailable(f"the signing key {path} is not yours alone (it needs the mode 600)")
     if len(key) != _KEY_BYTES:
-        raise NoKey(f"the signing key {path} is damaged (delete it to get a new one)")
+        raise KeyUnavailable(f"the signing key {path} is damaged (delete it to get a new one)")
     return key
 
 
 def _make_key(path: Path) -> None:
-    """It appears whole, and of two runs that start together, both use the first's."""
+    """Create the key atomically, so that two runs that start together use the same key."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
         draft.write(secrets.token_bytes(_KEY_BYTES))

@@ -14,11 +14,11 @@ import torch
 
 from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
-from rlbuffers.cli.display import kernel_status, say, warn
+from rlbuffers.cli.display import echo, kernel_status, warn
 from rlbuffers.cli.learners import choose_recipe, policy_info
 from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.samplers import open_sampler
-from rlbuffers.cli.stopping import Stop, outlasting_sigterm
+from rlbuffers.cli.signals import StopSignals, make_env_ignoring_sigterm
 from rlbuffers.cli.task import Task, load_task, refuse_agents
 from rlbuffers.cli.training import Training
 from rlbuffers.core.errors import ConfigError
@@ -29,7 +29,7 @@ from rlbuffers.runs.names import RESTARTS
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
 
-_LONGEST_EPISODE = 10_000  # steps; a policy may never end an episode that has no time limit
+_MAX_EVALUATION_STEPS = 10_000  # a policy may never end an episode that has no time limit
 
 
 def run(config: Config, out: str | None = None) -> None:
@@ -51,7 +51,7 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
     if isinstance(settings, CloningSettings) and settings.dataset:  # the run may be resumed from elsewhere
         dataset = os.path.abspath(os.path.expanduser(settings.dataset))
         config = replace(config, learner=replace(settings, dataset=dataset))
-    with Stop() as stop, contextlib.ExitStack() as stack:
+    with StopSignals() as signals, contextlib.ExitStack() as stack:
         task = load_task(config)
         _check_trainable(config, task)
         torch.set_num_threads(settings.threads)
@@ -60,25 +60,26 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         sampler = stack.enter_context(_open_sampler(config, task, agent))
         agent.to(getattr(sampler, "device", "cpu"))
         learner = make_learner(sampler)
-        # The default folder is made this late so that a mistake leaves none behind.
-        folder = folder or stack.enter_context(RunFolder.fresh(f"{config.env.id.split(':')[-1]}-{settings.algorithm}"))
+        # The default folder is made this late so that a mistake in the config leaves no folder behind.
+        label = f"{config.env.id.split(':')[-1]}-{settings.algorithm}"
+        folder = folder or stack.enter_context(RunFolder.create_default(label))
 
         weights = sum(parameter.numel() for parameter in agent.parameters())
-        say(f"{config.env.id}: {settings.algorithm}, {type(agent).__name__} of {weights:,} weights")
-        say(f"{_describe(sampler)}; {kernel_status()}")
-        say(f"Checkpoints and the log are in {folder.name}")
-        training = Training(config, folder, sampler, learner, saved, stop)
+        echo(f"{config.env.id}: {settings.algorithm}, {type(agent).__name__} of {weights:,} weights")
+        echo(f"{_describe(sampler)}; {kernel_status()}")
+        echo(f"Checkpoints and the log are in {folder.name}")
+        training = Training(config, folder, sampler, learner, saved, signals)
         training.run()
         if restarts := training.log.totals.get(RESTARTS):
-            say(f"Workers restarted: {restarts:,}")
+            echo(f"Workers restarted: {restarts:,}")
 
         returns = {}
         for name, policy in (("learned", agent.eval()), ("random", agent.random_policy)):
             sampler.set_policy(policy)
-            episodes = sampler.evaluate(settings.eval_episodes, max_steps=_LONGEST_EPISODE, seed=seed)
+            episodes = sampler.evaluate(settings.eval_episodes, max_steps=_MAX_EVALUATION_STEPS, seed=seed)
             returns[name] = np.array([episode.total_reward for episode in episodes])
-    say()
-    say(comparison(returns["learned"], returns["random"], config.env.cost))
+    echo()
+    echo(comparison(returns["learned"], returns["random"], config.env.cost))
 
 
 def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str:
@@ -109,12 +110,12 @@ def _check_trainable(config: Config, task: Task) -> None:
 
 
 def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
-    chosen, schema = config.sampler, {**task.schema, "policy_info": policy_info(config)}
-    if chosen.kind != "serial":
-        task = replace(task, make_env=partial(outlasting_sigterm, task.make_env, os.getpid()))
-    elif chosen.timeout is not None or chosen.on_failure != "raise":
+    section, schema = config.sampler, {**task.schema, "policy_info": policy_info(config)}
+    if section.kind != "serial":
+        task = replace(task, make_env=partial(make_env_ignoring_sigterm, task.make_env, os.getpid()))
+    elif section.timeout is not None or section.on_failure != "raise":
         warn("sampler.timeout and sampler.on_failure have no effect without workers. Set sampler.kind to cpu.")
-    return open_sampler(chosen, task, agent, BatchSpec(config.batch.T, config.batch.B), schema)
+    return open_sampler(section, task, agent, BatchSpec(config.batch.T, config.batch.B), schema)
 
 
 def _describe(sampler: Sampler) -> str:

@@ -12,11 +12,11 @@ import numpy as np
 
 from rlbuffers.buffers.rollout import Episode
 from rlbuffers.cli import checkpoint
-from rlbuffers.cli.checkpoint import Checkpoint, EnvironmentsLost
+from rlbuffers.cli.checkpoint import Checkpoint, SamplerStateUnavailable
 from rlbuffers.cli.config import Config
-from rlbuffers.cli.display import say, status_line, warn
+from rlbuffers.cli.display import echo, status_line, warn
 from rlbuffers.cli.run_folder import RunFolder
-from rlbuffers.cli.stopping import Overdue, Stop
+from rlbuffers.cli.signals import GraceExpired, StopSignals
 from rlbuffers.core.errors import RLBuffersError, WorkerError
 from rlbuffers.recipes.learner import Learner
 from rlbuffers.runs.log import RunLog
@@ -25,7 +25,7 @@ from rlbuffers.sampling.sampler import Sampler
 
 
 class Training:
-    """Starts at the beginning, or else where the checkpoint `saved` was."""
+    """The training loop of one run, from its beginning or from the checkpoint `saved`."""
 
     def __init__(
         self,
@@ -34,24 +34,24 @@ class Training:
         sampler: Sampler,
         learner: Learner,
         saved: Checkpoint | None,
-        stop: Stop,
+        signals: StopSignals,
     ) -> None:
         self.config, self.folder, self.sampler, self.learner = config, folder, sampler, learner
-        self._stop = stop
-        self._checkpointed: int | None = None  # the steps of the newest checkpoint
-        self._due = time.monotonic() + config.checkpoint.seconds
-        self._lost: EnvironmentsLost | None = None
-        self._warned = False
+        self._signals = signals
+        self._checkpoint_steps: int | None = None  # the steps of the newest checkpoint
+        self._next_checkpoint_time = time.monotonic() + config.checkpoint.seconds
+        self._sampler_failure: SamplerStateUnavailable | None = None
+        self._warned_of_cuts = False
         if saved:
             saved.restore(learner)
-            self._checkpointed = learner.steps
-            say(f"Resuming {folder.name} from step {learner.steps:,}.")
+            self._checkpoint_steps = learner.steps
+            echo(f"Resuming {folder.name} from step {learner.steps:,}.")
             self._restore_environments(saved)
         # The params are for people and for the report. A resumed run reads its checkpoint's copy.
         params = {"name": config.env.id, **config.to_data()}
         with warnings.catch_warnings(record=True) as notices:
             warnings.simplefilter("always", RuntimeWarning)
-            self.log = RunLog(folder.path, params, resume=saved.log if saved else False, subfolder=False)
+            self.log = RunLog(folder.path, params, resume=saved.log_state if saved else False, subfolder=False)
         for notice in notices:
             warn(str(notice.message))
 
@@ -63,7 +63,7 @@ class Training:
             if cut:
                 some = f"{len(cut)} of {self.sampler.spec.B} environments"
                 warn(f"In {some}, the episodes in progress were cut: for env {min(cut)}, {cut[min(cut)]}.")
-        except EnvironmentsLost as reason:
+        except SamplerStateUnavailable as reason:
             # Other seeds than at the start, or the run would play its first episodes again.
             seeds = np.random.SeedSequence([self.config.sampler.seed, self.learner.steps])
             self.sampler.reset(seed=int(seeds.generate_state(1)[0]) if self.learner.steps else None)
@@ -73,13 +73,13 @@ class Training:
 
     def run(self) -> None:
         """Train to the end, or until a signal. Either way, the newest checkpoint is then up to date."""
-        learner, stop = self.learner, self._stop
-        total = math.ceil(learner.settings.steps / learner.steps_each) * learner.steps_each
-        with stop.deferred(self.config.checkpoint.grace), warnings.catch_warnings():
+        learner, signals = self.learner, self._signals
+        total = math.ceil(learner.settings.steps / learner.steps_per_iteration) * learner.steps_per_iteration
+        with signals.deferred(self.config.checkpoint.grace), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Cannot write the log", RuntimeWarning)  # the next checkpoint says so
             self._checkpoint()  # at the start, this finds a folder that cannot be written before any work is at stake
             with status_line(learner.steps, total) as show:
-                while not learner.finished and stop.signal is None:
+                while not learner.finished and signals.signal is None:
                     episodes = self._iterate()
                     try:
                         show(learner.steps, episodes)
@@ -88,33 +88,35 @@ class Training:
                         raise
                     except OSError:  # stdout may be a file on the disk that is full
                         pass
-                    if time.monotonic() >= self._due and stop.signal is None:
+                    if time.monotonic() >= self._next_checkpoint_time and signals.signal is None:
                         self._checkpoint_if_possible()
             self._checkpoint()
-            if stop.signal is not None:
+            if signals.signal is not None:
                 name = shlex.quote(self.folder.name)
-                say(f"Stopped at step {learner.steps:,}. To go on: rlbuffers train --resume {name}")
+                echo(f"Stopped at step {learner.steps:,}. To go on: rlbuffers train --resume {name}")
 
     def _iterate(self) -> list[Episode]:
         """One rollout and its update, unless a signal ends the rollout. Returns the episodes that ended."""
-        stop, log, losses = self._stop, self.log, []
+        signals, log, losses = self._signals, self.log, []
         try:
-            with stop.abandonable():
+            with signals.interruptible():
                 rollout = self.sampler.collect()
-        except (Overdue, Exception) as error:
-            if stop.signal is None:
+        except (GraceExpired, Exception) as error:
+            if signals.signal is None:
                 raise
-            late = isinstance(error, Overdue)
-            self._lost = EnvironmentsLost(f"the last rollout {'outlasted checkpoint.grace' if late else 'failed'}")
+            timed_out = isinstance(error, GraceExpired)
+            self._sampler_failure = SamplerStateUnavailable(
+                f"the last rollout {'outlasted checkpoint.grace' if timed_out else 'failed'}"
+            )
             return []
         log.add(rollout)
         with log.timed("learning"):
             for loss in self.learner.learn(rollout):
                 losses.append(loss)
-                if stop.overdue:
+                if signals.grace_expired:
                     warn("The last update outlasted checkpoint.grace, and the rest of its gradient steps are left out.")
                     break
-        # The learner's steps, since cloning counts its dataset's and not the rollouts'.
+        # The learner's step count is logged, because cloning counts the dataset's steps and not the rollouts'.
         log.write({STEPS: self.learner.steps, UPDATES: log.totals.get(UPDATES, 0) + len(losses), "loss": losses})
         return rollout.episodes
 
@@ -122,38 +124,39 @@ class Training:
         """A full disk is no reason to throw the work away: there may be room again by the next time."""
         try:
             self._checkpoint()
-        except _NotSaved as error:
+        except _CheckpointFailed as error:
             warn(f"{error} Training goes on, and tries again in {self.config.checkpoint.seconds:g} s.")
-        self._due = time.monotonic() + self.config.checkpoint.seconds
+        self._next_checkpoint_time = time.monotonic() + self.config.checkpoint.seconds
 
     def _checkpoint(self) -> None:
         steps = self.learner.steps
-        state = None if steps == self._checkpointed else self._sampler_state()
+        state = None if steps == self._checkpoint_steps else self._sampler_state()
         try:
-            logged = self.log.state_dict()
+            log_state = self.log.state_dict()
             if state is None:
                 return
             with self.folder.new_checkpoint(steps) as draft:
-                lost = checkpoint.save(draft, self.config.to_data(), logged, self.learner, state)
+                lost = checkpoint.save(draft, self.config.to_data(), log_state, self.learner, state)
         except (OSError, RLBuffersError) as error:
             cause = str(getattr(error.__cause__ or error, "strerror", None) or error).rstrip(".")
-            earlier = "" if self._checkpointed is None else f" The one of step {self._checkpointed:,} is whole."
-            raise _NotSaved(f"Cannot write a checkpoint in {self.folder.name}: {cause}.{earlier}") from None
-        self._checkpointed = steps
-        lost = lost or next((f"for env {b}, {why}" for b, why in enumerate(state["not_copied"]) if why), "")
-        if lost and not self._warned:
+            earlier = "" if self._checkpoint_steps is None else f" The one of step {self._checkpoint_steps:,} is whole."
+            raise _CheckpointFailed(f"Cannot write a checkpoint in {self.folder.name}: {cause}.{earlier}") from None
+        self._checkpoint_steps = steps
+        if not lost and isinstance(state, dict):
+            lost = next((f"for env {b}, {why}" for b, why in enumerate(state["not_copied"]) if why), "")
+        if lost and not self._warned_of_cuts:
             warn(f"Resuming from this checkpoint will cut the episodes in progress: {lost}.")
-        self._warned = bool(lost)
+        self._warned_of_cuts = bool(lost)
 
-    def _sampler_state(self) -> Any:
+    def _sampler_state(self) -> dict[str, Any] | SamplerStateUnavailable:
         try:
-            with self._stop.abandonable():
-                return self._lost or self.sampler.state_dict()
-        except Overdue:
-            return EnvironmentsLost("copying the environments outlasted checkpoint.grace")
+            with self._signals.interruptible():
+                return self._sampler_failure or self.sampler.state_dict()
+        except GraceExpired:
+            return SamplerStateUnavailable("copying the environments outlasted checkpoint.grace")
         except WorkerError as error:  # the learner is still worth keeping
-            return EnvironmentsLost(str(error).splitlines()[0].rstrip("."))
+            return SamplerStateUnavailable(str(error).splitlines()[0].rstrip("."))
 
 
-class _NotSaved(RLBuffersError):
+class _CheckpointFailed(RLBuffersError):
     """A checkpoint could not be written."""

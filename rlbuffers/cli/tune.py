@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from rlbuffers.cli.config import Config, SamplerSection
-from rlbuffers.cli.display import kernel_status, say
+from rlbuffers.cli.display import echo, kernel_status
 from rlbuffers.cli.learners import choose_recipe, policy_info
-from rlbuffers.cli.samplers import open_sampler
+from rlbuffers.cli.samplers import Policy, open_sampler
 from rlbuffers.cli.task import Task, load_task, refuse_agents
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.errors import RLBuffersError
@@ -32,43 +32,48 @@ def run(config: Config, seconds: float) -> None:
     refuse_agents(config, task, "tune")
     torch.set_num_threads(config.learner.threads)
     torch.manual_seed(config.sampler.seed)
-    agent, schema = choose_recipe(config, task, None)[0], {**task.schema, "policy_info": policy_info(config)}
-    plain = replace(config.sampler, **_UNTUNED, on_failure="raise")
+    agent, _ = choose_recipe(config, task, None)
+    schema = {**task.schema, "policy_info": policy_info(config)}
+    baseline = replace(config.sampler, **_UNTUNED, on_failure="raise")
     cores, device = usable_cores(), config.sampler.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    say(printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernel_status()}"))
+    echo(
+        printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernel_status()}")
+    )
 
-    tried = list(trials(cores, spec.B // task.width, device))
-    width = max(len(_spelled(trial)) for trial in tried)
+    candidates = list(trials(cores, spec.B // task.width, device))
+    width = max(len(_trial_label(trial)) for trial in candidates)
     # A sampler reaches into a vector environment to reset columns, which a timing wrapper would miss or prevent.
-    limit = None if task.vector else _limit(plain, task, agent.random_policy, spec, cores, seconds)
-    say(f"\n{'':{width}}  {'steps/s':>10}" + ("  of the limit" if limit else ""))
+    limit = None if task.vector else _env_only_rate(baseline, task, agent.random_policy, spec, cores, seconds)
+    echo(f"\n{'':{width}}  {'steps/s':>10}" + ("  of the limit" if limit else ""))
     if limit:
-        say(f"{'the limit: environments alone':{width}}  {limit:10,.0f}")
-    results = []
-    for trial in tried:
+        echo(f"{'the limit: environments alone':{width}}  {limit:10,.0f}")
+    best_rate = 0.0
+    best: Trial = {}
+    for trial in candidates:
         try:
             agent.to(trial.get("device", "cpu"))
-            with open_sampler(replace(plain, **trial), task, agent, spec, schema) as sampler:
-                results.append((rate := _rate(sampler, seconds), trial))
+            with open_sampler(replace(baseline, **trial), task, agent, spec, schema) as sampler:
+                rate = _sampler_rate(sampler, seconds)
         except (RLBuffersError, RuntimeError) as error:
-            if not results:  # the serial sampler has failed, so the fault is the task's
+            if not best:  # the serial sampler has failed, so the fault is the task's
                 raise
-            say(f"{_spelled(trial):{width}}  failed: {printable(str(error).strip().splitlines()[0])}")
+            echo(f"{_trial_label(trial):{width}}  failed: {printable(str(error).strip().splitlines()[0])}")
         else:
-            say(f"{_spelled(trial):{width}}  {rate:10,.0f}" + (f"  {rate / limit:12.0%}" if limit else ""))
-    best = max(results, key=lambda result: result[0])[1]
-    lines = [f"{key} = {_toml(value)}" for key, value in _whole_table(config.sampler, best).items()]
-    say("\n".join(["", "# The fastest, to put in place of the config's own table:", "[sampler]", *lines]))
+            echo(f"{_trial_label(trial):{width}}  {rate:10,.0f}" + (f"  {rate / limit:12.0%}" if limit else ""))
+            if rate > best_rate:
+                best_rate, best = rate, trial
+    lines = [f"{key} = {_toml(value)}" for key, value in _sampler_table(config.sampler, best).items()]
+    echo("\n".join(["", "# The fastest, to put in place of the config's own table:", "[sampler]", *lines]))
 
 
-def _whole_table(own: SamplerSection, best: Trial) -> Trial:
+def _sampler_table(section: SamplerSection, best: Trial) -> Trial:
     """`best`, and then each other key that the config has set, such as its seed."""
     defaults, tuned = asdict(SamplerSection()), _UNTUNED | best
-    return best | {key: tuned.get(key, value) for key, value in asdict(own).items() if value != defaults[key]}
+    return best | {key: tuned.get(key, value) for key, value in asdict(section).items() if value != defaults[key]}
 
 
 def trials(cores: int, B: int, device: str) -> Iterator[Trial]:
-    """The settings worth trying. A `GpuSampler`'s caller is busy too, so it is also tried with a core left for it."""
+    """The settings worth trying. A `GpuSampler`'s caller is busy too, so some trials leave a core for the caller."""
     yield {"kind": "serial"}
     for workers in sorted({min(count, B) for count in (cores // 4, cores // 2, cores) if count > 1}):
         yield {"kind": "cpu", "workers": workers}
@@ -109,26 +114,32 @@ class _TimedEnv:
         return seconds
 
 
-def _limit(chosen: SamplerSection, task: Task, policy: Any, spec: BatchSpec, cores: int, seconds: float) -> float:
-    """Steps a second if only the environments took time, on every core at once. A bare loop of fixed actions would
-    do for some, but others take only legal ones."""
+def _env_only_rate(
+    section: SamplerSection, task: Task, policy: Policy | None, spec: BatchSpec, cores: int, seconds: float
+) -> float:
+    """Steps a second if only the environments took time, on every core at once.
+
+    A sampler steps them, because a bare loop of fixed actions would fail in environments that take only legal actions.
+    """
     workers = min(cores, spec.B)
     timed = replace(task, make_env=partial(_TimedEnv, task.make_env))
-    with open_sampler(replace(chosen, kind="cpu", workers=workers), timed, policy, spec, task.schema) as sampler:
+    with open_sampler(replace(section, kind="cpu", workers=workers), timed, policy, spec, task.schema) as sampler:
         sampler.collect()
         sampler.call("take_seconds")
-        steps = _collect_for(sampler, seconds)[0] * spec.T
-        spent = sampler.call("take_seconds")
-    return sum(steps * len(envs) / sum(spent[b] for b in envs) for envs in split(range(spec.B), workers))
+        rollouts, _ = _collect_for(sampler, seconds)
+        env_seconds = sampler.call("take_seconds")
+    steps = rollouts * spec.T
+    return sum(steps * len(envs) / sum(env_seconds[b] for b in envs) for envs in split(range(spec.B), workers))
 
 
-def _rate(sampler: Sampler, seconds: float) -> float:
+def _sampler_rate(sampler: Sampler, seconds: float) -> float:
     sampler.collect()  # which compiles the write plan and warms the caches
     rollouts, elapsed = _collect_for(sampler, seconds)
     return rollouts * sampler.spec.size / elapsed
 
 
 def _collect_for(sampler: Sampler, seconds: float) -> tuple[int, float]:
+    """Collect at least one rollout, for about `seconds`. Returns the rollouts and the seconds that they took."""
     start, count = time.perf_counter(), 0
     while not count or time.perf_counter() - start < seconds:
         sampler.collect()
@@ -136,9 +147,9 @@ def _collect_for(sampler: Sampler, seconds: float) -> tuple[int, float]:
     return count, time.perf_counter() - start
 
 
-def _spelled(trial: Trial) -> str:
+def _trial_label(trial: Trial) -> str:
     return " ".join(f"{key}={_toml(value)}" for key, value in trial.items()).replace('"', "")
 
 
-def _toml(value: Any) -> str:
+def _toml(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)  # a string, a number or a bool is the same in both

@@ -1,10 +1,10 @@
-"""What a learner needs of a network."""
+"""The base class of the recipes' networks."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
@@ -15,30 +15,35 @@ from rlbuffers.schema import Array
 _HIDDEN_GAIN = math.sqrt(2)
 POLICY_INFO = {"log_prob": Array((), "float32"), "value": Array((), "float32")}
 
+# A tensor, or a named tuple of tensors and `Padded` values, as the schema lays observations out.
+Observations: TypeAlias = Any
+
 
 class Agent(nn.Module):
     """A policy and its value function. It samples in training mode, and takes the likeliest action after `eval()`."""
 
-    # The baseline to beat. None is the samplers' own random policy, which suits a task whose actions are all legal.
+    # The random baseline. None means the sampler's own random policy, which suits a task whose actions are all legal.
     random_policy: Callable[[Step], Any] | None = None
 
-    def assess(self, observation: Any) -> tuple[Distribution, Tensor]:
+    def distribution_and_value(self, observation: Observations) -> tuple[Distribution, Tensor]:
         """The distribution of the actions, and the values [n], for n observations."""
         raise NotImplementedError
 
-    def adapt(self, observations: Any) -> None:
-        """Learn the scale of the inputs from a rollout's [T, B] observations."""
+    def update_normalization(self, observations: Observations) -> None:
+        """Update the running statistics of the inputs, if the agent has any, from [T, B] observations."""
 
     def forward(self, step: Step) -> Decision:
-        distribution, value = self.assess(step.observation)
-        action = distribution.sample(step) if self.training else distribution.likeliest()
+        distribution, value = self.distribution_and_value(step.observation)
+        action = distribution.sample(step) if self.training else distribution.mode()
         return Decision(action, {"log_prob": distribution.log_prob(action), "value": value})
 
     def value(self, step: Step) -> Tensor:
-        return self.assess(step.observation)[1]
+        """The values [n] of a step's observations, as `Rollout.next_values` asks for them."""
+        return self.distribution_and_value(step.observation)[1]
 
 
 def orthogonal_layer(inputs: int, outputs: int, gain: float = _HIDDEN_GAIN) -> nn.Linear:
+    """A linear layer with orthogonal weights and no initial bias."""
     layer = nn.Linear(inputs, outputs)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)

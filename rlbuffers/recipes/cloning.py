@@ -16,27 +16,30 @@ from rlbuffers.sampling.sampler import Sampler
 
 
 class Cloning(Learner):
-    """It learns nothing from the rollouts, which only show how well it plays. `steps` counts the dataset's."""
+    """Learns from `demonstrations` alone, and `steps` counts the steps drawn from them. Rollouts only measure play."""
 
     settings: CloningSettings
 
-    def __init__(self, sampler: Sampler, agent: Agent, settings: CloningSettings, shown: Demonstrations) -> None:
+    def __init__(
+        self, sampler: Sampler, agent: Agent, settings: CloningSettings, demonstrations: Demonstrations
+    ) -> None:
         super().__init__(sampler, agent, settings)
-        self.shown, self.steps_each = shown, settings.updates * settings.minibatch
-        for part in shown.parts():
-            agent.adapt(part[None].observation)
+        self.demonstrations = demonstrations
+        self.steps_per_iteration = settings.updates * settings.minibatch
+        for chunk in demonstrations.chunks():
+            agent.update_normalization(chunk[None].observation)
 
     def update(self, rollout: Rollout, progress: float) -> Iterator[float]:
         for _ in range(self.settings.updates):
-            batch = to_torch(self.shown.draw(self.settings.minibatch, self.generator), self.device)
-            distribution, _ = self.agent.assess(batch.observation)
-            yield self.descend(-distribution.log_prob(batch.action).mean())
+            batch = to_torch(self.demonstrations.sample(self.settings.minibatch, self.generator), self.device)
+            distribution, _ = self.agent.distribution_and_value(batch.observation)
+            yield self.gradient_step(-distribution.log_prob(batch.action).mean())
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "dataset": self.shown.digest}
+        return {**super().state_dict(), "dataset": self.demonstrations.digest}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["dataset"] != self.shown.digest:
+        if state["dataset"] != self.demonstrations.digest:
             raise ConfigError(
                 f"learner.dataset: {self.settings.dataset} no longer holds the steps that this run began with. "
                 "Name those with --set learner.dataset=PATH, or start a new run."

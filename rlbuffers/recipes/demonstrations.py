@@ -1,4 +1,4 @@
-"""A dataset's observations and actions in an environment's own terms, once they are shown to belong to it."""
+"""A dataset's observations and actions, checked against an environment and cast to its schema."""
 
 from __future__ import annotations
 
@@ -16,19 +16,27 @@ from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import leaves, named_leaves
 from rlbuffers.recipes.inputs import space_parts
+from rlbuffers.replay.replay import Replay
+from rlbuffers.replay.table import Table
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.field import Site, blank
 
-_PART_BYTES = 16 << 20
+_CHUNK_BYTES = 16 << 20
 
 
 class Demonstrations:
-    """The steps of `dataset`, a `Replay` or a `Table`, as `schema` lays them out: matched by name, and cast.
+    """The steps of `dataset` in the layout of `schema`. Fields are matched by name, and cast.
 
-    A step that the environment could not have made raises `SchemaError`. `digest` identifies the steps.
+    A step that the environment could not have made raises `SchemaError`. `digest` is a checksum of all the steps.
     """
 
-    def __init__(self, dataset: Any, schema: Mapping[str, Schema], observation_space: Any, action_space: Any) -> None:
+    def __init__(
+        self,
+        dataset: Replay | Table,
+        schema: Mapping[str, Schema],
+        observation_space: spaces.Space | None,
+        action_space: spaces.Space | None,
+    ) -> None:
         self._dataset, self._keys = dataset, dataset.keys()
         self._schema = {part: schema[part] for part in ("observation", "action")}
         self._field = as_field(self._schema)
@@ -37,9 +45,9 @@ class Demonstrations:
         if not len(self):
             raise SchemaError("it holds no step", "Give one with at least one.")
         digest, outside = hashlib.sha256(), Counter[str]()
-        for part in self.parts():
-            outside.update(dict(self._check(part)))
-            for array in leaves(part):
+        for chunk in self.chunks():
+            outside.update(dict(self._count_out_of_bounds(chunk)))
+            for array in leaves(chunk):
                 digest.update(array.tobytes())
         # Environments do overstep their own bounds now and then, and actions may be stored before their clipping.
         for path, count in outside.items():
@@ -50,13 +58,13 @@ class Demonstrations:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def draw(self, count: int, generator: np.random.Generator) -> Any:
-        """[count] of `observation` and `action`, drawn uniformly."""
+    def sample(self, count: int, generator: np.random.Generator) -> Any:
+        """A uniform sample of `count` steps, with the fields `observation` and `action`."""
         return self._read(generator.choice(self._keys, count))
 
-    def parts(self) -> Iterator[Any]:
-        """Every step once, in parts of nearly equal size."""
-        count = math.ceil(len(self) * nbytes(self._layout) / _PART_BYTES)
+    def chunks(self) -> Iterator[Any]:
+        """Every step once, in chunks of nearly equal size."""
+        count = math.ceil(len(self) * nbytes(self._layout) / _CHUNK_BYTES)
         return map(self._read, np.array_split(self._keys, min(count, len(self))))
 
     def _read(self, keys: np.ndarray) -> Any:
@@ -72,7 +80,7 @@ class Demonstrations:
         self._field.assign(steps, len(keys), columns, Site())
         return steps
 
-    def _check(self, steps: Any) -> Iterator[tuple[str, int]]:
+    def _count_out_of_bounds(self, steps: Any) -> Iterator[tuple[str, int]]:
         """Refuse impossible values, and count for each `Box` the steps outside it."""
         for path, array in named_leaves(steps, stop=Padded):
             space = self._spaces.get(path)
@@ -81,8 +89,8 @@ class Demonstrations:
             if not np.isfinite(array).all():
                 raise SchemaError("holds NaN or infinity", path=path)
             if isinstance(space, spaces.Discrete):
-                if (wrong := array[(array < space.start) | (array >= space.start + space.n)]).size:
-                    raise SchemaError(f"holds {wrong[0]}, which is not in {space}", path=path)
+                if (invalid := array[(array < space.start) | (array >= space.start + space.n)]).size:
+                    raise SchemaError(f"holds {invalid[0]}, which is not in {space}", path=path)
             elif isinstance(space, spaces.Box) and space.shape == array.shape[1:]:
                 low, high = space.low.astype(float), space.high.astype(float)
                 slack = (high - low) * (1 if path == "action" else 0.01)

@@ -14,10 +14,10 @@ from rlbuffers.learning.masked import masked_log_softmax, masked_sum
 
 
 class Distribution(Protocol):
-    """Of n actions. `log_prob` and `entropy` are [n]."""
+    """A batch of n distributions. `log_prob` and `entropy` are [n], and `mode` gives the likeliest actions."""
 
     def sample(self, step: Step) -> Any: ...
-    def likeliest(self) -> Any: ...
+    def mode(self) -> Any: ...
     def log_prob(self, action: Any) -> Tensor: ...
     def entropy(self) -> Tensor: ...
 
@@ -27,24 +27,24 @@ class Gaussian:
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean, self.std, self.size = mean, log_std.exp(), log_std.numel()
-        self.log_normaliser = log_std.sum() + self.size * math.log(2 * math.pi) / 2
+        self.log_normalizer = log_std.sum() + self.size * math.log(2 * math.pi) / 2
 
     def sample(self, step: Step) -> Tensor:
         return self.mean.addcmul(self.std, torch.special.ndtri(step.random(self.size)).view_as(self.mean))
 
-    def likeliest(self) -> Tensor:
+    def mode(self) -> Tensor:
         return self.mean
 
     def log_prob(self, action: Tensor) -> Tensor:
         noise = ((action - self.mean) / self.std).reshape(-1, self.size)
-        return (noise * noise).sum(1) * -0.5 - self.log_normaliser
+        return (noise * noise).sum(1) * -0.5 - self.log_normalizer
 
     def entropy(self) -> Tensor:
-        return (self.log_normaliser + self.size / 2).expand(self.mean.shape[0])
+        return (self.log_normalizer + self.size / 2).expand(self.mean.shape[0])
 
 
 class Categorical:
-    """A place along the last axis of `logits`, among those that `mask` allows, counted from `start`."""
+    """An index along the last axis of `logits`, plus `start`. Only the indices where `mask` is true can be drawn."""
 
     def __init__(self, logits: Tensor, mask: Tensor | None = None, start: int = 0) -> None:
         self.mask, self.start = mask, start
@@ -52,44 +52,44 @@ class Categorical:
 
     def sample(self, step: Step) -> Tensor:
         uniforms = step.random(math.prod(self.log_p.shape[1:])).view_as(self.log_p)
-        return self._best(self.log_p - uniforms.log_().neg_().log_())  # the Gumbel-max trick
+        return self._argmax(self.log_p - uniforms.log_().neg_().log_())  # the Gumbel-max trick
 
-    def likeliest(self) -> Tensor:
-        return self._best(self.log_p)
+    def mode(self) -> Tensor:
+        return self._argmax(self.log_p)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        places = action.long() - self.start if self.start else action.long()
-        return self.log_p.gather(-1, places.unsqueeze(-1)).squeeze(-1)
+        indices = action.long() - self.start if self.start else action.long()
+        return self.log_p.gather(-1, indices.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
         return -(self.log_p.exp() * self.log_p).sum(-1)
 
-    def _best(self, scores: Tensor) -> Tensor:
-        places = (scores if self.mask is None else scores.where(self.mask, -math.inf)).argmax(-1)
-        return places + self.start if self.start else places
+    def _argmax(self, scores: Tensor) -> Tensor:
+        indices = (scores if self.mask is None else scores.where(self.mask, -math.inf)).argmax(-1)
+        return indices + self.start if self.start else indices
 
 
-class OneForEach:
-    """A variable-length action: an independent choice [n, width] for each real entry of `entries`."""
+class RaggedCategorical:
+    """A variable-length action: one independent choice [n, width] for each real entry of `slots`."""
 
-    def __init__(self, choices: Categorical, entries: Padded) -> None:
-        self.choices, self.entries = choices, entries
+    def __init__(self, choices: Categorical, slots: Padded) -> None:
+        self.choices, self.slots = choices, slots
 
     def sample(self, step: Step) -> Padded:
-        return Padded(self.choices.sample(step), self.entries.length)
+        return Padded(self.choices.sample(step), self.slots.length)
 
-    def likeliest(self) -> Padded:
-        return Padded(self.choices.likeliest(), self.entries.length)
+    def mode(self) -> Padded:
+        return Padded(self.choices.mode(), self.slots.length)
 
     def log_prob(self, action: Padded) -> Tensor:
         return masked_sum(self.choices.log_prob(action.values), action.mask)
 
     def entropy(self) -> Tensor:
-        return masked_sum(self.choices.entropy(), self.entries.mask)
+        return masked_sum(self.choices.entropy(), self.slots.mask)
 
 
-class OneOfRows:
-    """One of the distinct actions in `rows` [n, width, k], as `choice` picks it."""
+class LegalActionChoice:
+    """A choice among the legal actions in `rows` [n, width, k], which are distinct. `choice` picks the row."""
 
     def __init__(self, choice: Categorical, rows: Tensor) -> None:
         self.choice, self.rows = choice, rows
@@ -97,8 +97,8 @@ class OneOfRows:
     def sample(self, step: Step) -> Tensor:
         return self._row(self.choice.sample(step))
 
-    def likeliest(self) -> Tensor:
-        return self._row(self.choice.likeliest())
+    def mode(self) -> Tensor:
+        return self._row(self.choice.mode())
 
     def log_prob(self, action: Tensor) -> Tensor:
         # A row of padding may match too, but it comes later, and argmax takes the first.
@@ -107,5 +107,5 @@ class OneOfRows:
     def entropy(self) -> Tensor:
         return self.choice.entropy()
 
-    def _row(self, place: Tensor) -> Tensor:
-        return self.rows.take_along_dim(place[:, None, None], 1)[:, 0]
+    def _row(self, index: Tensor) -> Tensor:
+        return self.rows.take_along_dim(index[:, None, None], 1)[:, 0]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlbuffers.core.padded import Padded
 from rlbuffers.learning.masked import masked_mean, masked_sum
 from rlbuffers.schema import Graph
 
@@ -22,13 +23,14 @@ class GraphNetwork(nn.Module):
         super().__init__()
         self.embed = nn.Linear(math.prod(field.nodes.shape), hidden)
         self.gate = None if field.edges is None else nn.Linear(math.prod(field.edges.shape), 1)
+        # Each layer's weights for a node itself and for its neighbours. The names are keys of saved checkpoints.
         self.own = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(layers))
         self.heard = nn.ModuleList(nn.Linear(hidden, hidden, bias=False) for _ in range(layers))
         self.critic = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
         self.max_nodes = field.max_nodes
 
     def forward(self, graph: Any) -> tuple[Tensor, Tensor]:
-        """The embeddings [n, nodes, hidden] and the values [n]. A node hears from those that it has links to."""
+        """The embeddings [n, nodes, hidden] and the values [n]. A node aggregates the targets of its outgoing links."""
         weights = adjacency(graph)
         degree = weights.sum(-1, keepdim=True).clamp(min=1)
         if self.gate is not None:
@@ -36,14 +38,14 @@ class GraphNetwork(nn.Module):
         weights = weights / degree.sqrt()
 
         nodes = self.embed(features(graph.nodes)).relu()
-        for own, heard in zip(self.own, self.heard, strict=True):
-            nodes = nodes + (own(nodes) + heard(weights @ nodes)).relu()
+        for self_layer, neighbour_layer in zip(self.own, self.heard, strict=True):
+            nodes = nodes + (self_layer(nodes) + neighbour_layer(weights @ nodes)).relu()
         mask = graph.nodes.mask
         summary = torch.cat([masked_mean(nodes, mask), masked_sum(nodes, mask) / self.max_nodes], -1)
         return nodes, self.critic(summary)[:, 0]
 
 
-def features(items: Any) -> Tensor:
+def features(items: Padded) -> Tensor:
     """Padded nodes or edges as floats [n, width, features]."""
     values = items.values
     return values.reshape(*values.shape[:2], math.prod(values.shape[2:])).float()
@@ -51,7 +53,9 @@ def features(items: Any) -> Tensor:
 
 def adjacency(graph: Any, weights: Tensor | None = None) -> Tensor:
     """[n, nodes, nodes]: the `weights` [n, edges] of the links from each node to each other, by default 1."""
-    (width,), links, real = graph.nodes.widths, graph.links.values, graph.links.mask.float()
-    places = (links[..., 0] * width + links[..., 1]).long()
-    matrix = real.new_zeros(len(links), width * width)
-    return matrix.scatter_add_(1, places, real if weights is None else real * weights).view(-1, width, width)
+    (width,), links, is_link = graph.nodes.widths, graph.links.values, graph.links.mask.float()
+    flat_indices = (links[..., 0] * width + links[..., 1]).long()
+    matrix = is_link.new_zeros(len(links), width * width)
+    return matrix.scatter_add_(1, flat_indices, is_link if weights is None else is_link * weights).view(
+        -1, width, width
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
@@ -12,59 +12,72 @@ from torch import Tensor, nn
 
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.tree import join, leaves, merge_axes, named_leaves
+from rlbuffers.recipes.agent import Observations
 
-_FURTHEST = 10.0  # standard deviations; an input that was constant until now would otherwise be huge
+_CLIP = 10.0  # normalized deviations; an input that was constant until now would otherwise be huge
+
+
+class _OneHot(NamedTuple):
+    start: int
+    classes: int
 
 
 class Inputs(nn.Module):
     """n observations as [n, size] floats: their arrays flattened and standardised.
 
-    `layout` has the shape of each array. Those that `observation_space` calls `Discrete` are one-hot coded.
+    `layout` has the shape of each array. The arrays that `observation_space` calls `Discrete` are one-hot coded.
     """
 
     mean: Tensor
     variance: Tensor
     rollouts_seen: Tensor
 
-    def __init__(self, layout: Any, observation_space: Any) -> None:
+    def __init__(self, layout: Any, observation_space: spaces.Space | None) -> None:
         super().__init__()
-        parts = dict(space_parts(observation_space))
-        self.codes = [
-            (int(part.start), int(part.n)) if isinstance(part, spaces.Discrete) and not slot.shape else None
-            for slot, part in ((slot, parts.get(path)) for path, slot in named_leaves(layout))
-        ]
-        sizes = zip(self.codes, leaves(layout), strict=True)
-        self.size = sum(code[1] if code else math.prod(slot.shape) for code, slot in sizes)
+        spaces_by_path = dict(space_parts(observation_space))
+        self.codes: list[_OneHot | None] = []  # for each array of an observation; None passes the array as it is
+        self.size = 0
+        for path, slot in named_leaves(layout):
+            space = spaces_by_path.get(path)
+            if isinstance(space, spaces.Discrete) and not slot.shape:
+                self.codes.append(_OneHot(int(space.start), int(space.n)))
+                self.size += int(space.n)
+            else:
+                self.codes.append(None)
+                self.size += math.prod(slot.shape)
         self.register_buffer("mean", torch.zeros(self.size))
         self.register_buffer("variance", torch.ones(self.size))
         self.register_buffer("rollouts_seen", torch.tensor(0))
 
-    def forward(self, observation: Any) -> Tensor:
-        standard = nn.functional.batch_norm(self._flatten(observation), self.mean, self.variance, eps=1e-8)
-        return standard.clamp_(-_FURTHEST, _FURTHEST)
+    def forward(self, observation: Observations) -> Tensor:
+        normalized = nn.functional.batch_norm(self._flatten(observation), self.mean, self.variance, eps=1e-8)
+        return normalized.clamp_(-_CLIP, _CLIP)
 
-    def adapt(self, observations: Any) -> None:
-        """Take a rollout's [T, B] observations into the mean and the variance."""
+    def update_normalization(self, observations: Observations) -> None:
+        """Update the running mean and variance from a rollout's [T, B] observations."""
         inputs = self._flatten(to_torch(merge_axes(observations), self.mean.device))
         share, shift = 1 / int(self.rollouts_seen.add_(1)), inputs.mean(0) - self.mean
         self.variance.lerp_(inputs.var(0, correction=0) + (1 - share) * shift.square(), share)
         self.mean.add_(share * shift)
 
-    def _flatten(self, observation: Any) -> Tensor:
-        parts = [
-            nn.functional.one_hot(leaf.long() - code[0], code[1]) if code else leaf.reshape(leaf.shape[0], -1)
-            for leaf, code in zip(leaves(observation), self.codes, strict=True)
-        ]
+    def _flatten(self, observation: Observations) -> Tensor:
+        parts = []
+        for leaf, code in zip(leaves(observation), self.codes, strict=True):
+            if code is None:
+                parts.append(leaf.reshape(leaf.shape[0], -1))
+            else:
+                start, classes = code
+                parts.append(nn.functional.one_hot(leaf.long() - start, classes))
         return parts[0].float() if len(parts) == 1 else torch.cat([part.float() for part in parts], 1)
 
 
-def space_parts(space: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def space_parts(space: spaces.Space | None, path: str = "") -> Iterator[tuple[str, spaces.Space | None]]:
     """Each space within the dicts and tuples of a space, with its path."""
     if isinstance(space, spaces.Dict):
         for key, part in space.spaces.items():
             yield from space_parts(part, join(path, key))
     elif isinstance(space, spaces.Tuple):
-        for place, part in enumerate(space.spaces):
-            yield from space_parts(part, join(path, f"item{place}"))
+        for index, part in enumerate(space.spaces):
+            yield from space_parts(part, join(path, f"item{index}"))
     else:
         yield path, space

@@ -18,13 +18,27 @@ from rlbuffers.sampling.sampler import Sampler
 
 
 class Learner:
-    """Trains `agent`, which is the sampler's policy. The caller owns the loop:
+    """Trains `agent`, which is the sampler's policy. A subclass supplies `update`, and the caller owns the loop.
 
-    while not learner.finished:
-        losses = list(learner.learn(sampler.collect()))
+    Args:
+        sampler: Gives the seed, and the number of steps in each rollout.
+        agent: The network to train.
+        settings: The algorithm's settings.
+
+    >>> import gymnasium, rlbuffers as rb
+    >>> from rlbuffers.recipes import matching, ppo, settings
+    >>> env = gymnasium.make("CartPole-v1")
+    >>> with rb.SerialSampler("CartPole-v1", None, rb.BatchSpec(T=8, B=2)) as probe:
+    ...     agent = matching.make_agent(probe.schema, env.observation_space, env.action_space)
+    >>> with rb.SerialSampler("CartPole-v1", agent, rb.BatchSpec(T=8, B=2)) as sampler:
+    ...     learner = ppo.Ppo(sampler, agent, settings.PpoSettings(steps=32))
+    ...     while not learner.finished:
+    ...         losses = list(learner.learn(sampler.collect()))
+    >>> learner.steps
+    32
     """
 
-    replay: Any = None  # the `Replay` that it fills, if any; `state_dict` leaves that to `replay.save`
+    replay: Any = None  # the algorithm's `Replay`, if it has any. It is saved by `replay.save`, not in `state_dict`
 
     def __init__(self, sampler: Sampler, agent: Agent, settings: LearnerSettings) -> None:
         self.agent: Any = agent
@@ -32,16 +46,17 @@ class Learner:
         self.device = device_of(agent)
         self.optimizer = torch.optim.Adam(agent.parameters(), settings.learning_rate, eps=1e-5, fused=True)
         self.generator = np.random.default_rng(sampler.seed)
-        self.steps, self.steps_each = 0, sampler.spec.size  # so far, and for each rollout
+        self.steps = 0
+        self.steps_per_iteration = sampler.spec.size
 
     @property
     def finished(self) -> bool:
         return self.steps >= self.settings.steps
 
     def learn(self, rollout: Rollout) -> Iterator[float]:
-        """Learn from one rollout, and yield the loss after each gradient step. The caller may stop at any of them."""
+        """Learn from one rollout, and yield the loss after each gradient step. The caller may stop early."""
         progress = self.steps / self.settings.steps
-        self.steps += self.steps_each
+        self.steps += self.steps_per_iteration
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * (1 - progress)
         return self.update(rollout, progress)
 
@@ -49,8 +64,8 @@ class Learner:
         """The algorithm. `progress` runs from 0 to 1 over the training."""
         raise NotImplementedError
 
-    def descend(self, loss: torch.Tensor) -> float:
-        """One gradient step. A NaN never reaches the weights, so it never reaches a checkpoint."""
+    def gradient_step(self, loss: torch.Tensor) -> float:
+        """One optimizer step on `loss`. A gradient that is not finite raises before it reaches the weights."""
         # For a small network, zero_grad and clip_grad_norm_ spend a seventh of the step on their own bookkeeping.
         weights = self.optimizer.param_groups[0]["params"]
         for weight in weights:

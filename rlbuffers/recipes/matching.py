@@ -1,10 +1,10 @@
-"""Which network suits a task."""
+"""Chooses the built-in network that suits an environment's schema."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from rlbuffers.core.errors import ConfigError
@@ -19,43 +19,74 @@ from rlbuffers.schema.field import Site, Slot
 
 
 def make_agent(
-    schema: Mapping[str, Schema], observation_space: Any, action_space: Any, hidden: int = 64, layers: int = 2
+    schema: Mapping[str, Schema],
+    observation_space: spaces.Space | None,
+    action_space: spaces.Space | None,
+    hidden: int = 64,
+    layers: int = 2,
 ) -> Agent:
-    """A new agent for a sampler's `schema`, or a `ConfigError` that says why none suits it.
+    """A new actor-critic for a sampler's `schema`: an MLP or a graph network. The arguments are `make_q_agent`'s.
 
-    `observation_space` is None where it does not describe what is stored.
+    Raises `ConfigError`, with the reason, if no built-in network suits the schema.
     """
     observation, action = (as_field(schema[part]).layout(Site()) for part in ("observation", "action"))
     parts = schema["observation"] if isinstance(schema["observation"], Mapping) else {}
 
     graph = parts.get("graph")
     if isinstance(graph, Graph) and isinstance(graph.nodes, Array) and isinstance(graph.edges, Array | None):
-        if set(parts) == {"graph", "positions"} and (shape := _integer_rows(observation.positions, rank=1)):
-            if _integer_rows(action, rank=1) != shape:
-                raise _unsuited(f"the action is not, as observation.positions is, a list of up to {shape[0]} nodes")
+        if set(parts) == {"graph", "positions"} and (shape := _ragged_integer_shape(observation.positions, rank=1)):
+            if _ragged_integer_shape(action, rank=1) != shape:
+                raise _no_network_error(
+                    f"the action is not, as observation.positions is, a list of up to {shape[0]} nodes"
+                )
             return MovingAgent(graph, hidden, layers)
-        if set(parts) == {"graph", "legal"} and (shape := _integer_rows(observation.legal, rank=2)):
+        if set(parts) == {"graph", "legal"} and (shape := _ragged_integer_shape(observation.legal, rank=2)):
             if getattr(action, "shape", None) != (shape[1] - 1,):
-                raise _unsuited("the action is not a row of observation.legal without its first number")
+                raise _no_network_error("the action is not a row of observation.legal without its first number")
             return PickingAgent(graph, hidden, layers)
 
     for path, node in named_leaves(observation, "observation", stop=Padded):
         if isinstance(node, Padded):
-            raise _unsuited(f"{path} varies in size, and the graph networks take only graph with positions or legal")
+            raise _no_network_error(
+                f"{path} varies in size, and the graph networks take only graph with positions or legal"
+            )
     if not leaves(observation):
-        raise _unsuited("the observation holds no array")
-    continuous = isinstance(action_space, spaces.Box) and action_space.dtype.kind == "f"
-    if not (continuous or isinstance(action_space, spaces.Discrete)):
-        raise _unsuited(f"its action space is a {type(action_space).__name__}, not a Discrete or a Box of floats")
+        raise _no_network_error("the observation holds no array")
+    if not isinstance(action_space, spaces.Discrete | spaces.Box) or (
+        isinstance(action_space, spaces.Box) and np.dtype(action_space.dtype).kind != "f"
+    ):
+        raise _no_network_error(
+            f"its action space is a {type(action_space).__name__}, not a Discrete or a Box of floats"
+        )
     if getattr(action, "shape", None) != action_space.shape:
-        raise _unsuited(f"schema.action is not an Array of the action space's shape, {action_space.shape}")
+        raise _no_network_error(f"schema.action is not an Array of the action space's shape, {action_space.shape}")
     return MlpAgent(Inputs(observation, observation_space), action_space, hidden, layers)
 
 
 def make_q_agent(
-    schema: Mapping[str, Schema], observation_space: Any, action_space: Any, hidden: int = 64, layers: int = 2
+    schema: Mapping[str, Schema],
+    observation_space: spaces.Space | None,
+    action_space: spaces.Space | None,
+    hidden: int = 64,
+    layers: int = 2,
 ) -> QAgent:
-    """`make_agent` for DQN."""
+    """A new Q-network for DQN, which a sampler can take as its policy.
+
+    Args:
+        schema: A sampler's `schema`. Observations must be arrays of fixed size, which may be in dicts and tuples.
+        observation_space: Its `Discrete` parts are one-hot coded. Give None if the sampler's `observe` stores
+            something else.
+        action_space: A `Discrete` space.
+        hidden: The width of each hidden layer.
+        layers: The number of hidden layers.
+
+    >>> import gymnasium, torch, rlbuffers as rb
+    >>> env = gymnasium.make("CartPole-v1")
+    >>> with rb.SerialSampler("CartPole-v1", None, rb.BatchSpec(1, 1)) as sampler:
+    ...     agent = make_q_agent(sampler.schema, env.observation_space, env.action_space)
+    >>> agent.q_values(torch.zeros(5, 4)).shape
+    torch.Size([5, 2])
+    """
     agent = make_agent(schema, observation_space, action_space, 1, 1)
     if not (isinstance(agent, MlpAgent) and isinstance(action_space, spaces.Discrete)):
         raise ConfigError(
@@ -65,12 +96,12 @@ def make_q_agent(
     return QAgent(agent.inputs, action_space, hidden, layers)
 
 
-def _integer_rows(layout: Any, rank: int) -> tuple[int, ...] | None:
+def _ragged_integer_shape(layout: object, rank: int) -> tuple[int, ...] | None:
     """The largest shape of an integer array of this rank whose first axis varies; None for anything else."""
     if not (isinstance(layout, Padded) and layout.axes == (0,) and isinstance(slot := layout.values, Slot)):
         return None
     return slot.shape if slot.dtype.kind in "iu" and len(slot.shape) == rank else None
 
 
-def _unsuited(reason: str) -> ConfigError:
+def _no_network_error(reason: str) -> ConfigError:
     return ConfigError(f"No built-in network suits this environment: {reason}.")

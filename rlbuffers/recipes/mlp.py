@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Decision, Step
-from rlbuffers.recipes.agent import Agent, orthogonal_layer, output_layer
+from rlbuffers.recipes.agent import Agent, Observations, orthogonal_layer, output_layer
 from rlbuffers.recipes.distributions import Categorical, Distribution, Gaussian
 from rlbuffers.recipes.inputs import Inputs
 
@@ -19,8 +19,8 @@ from rlbuffers.recipes.inputs import Inputs
 class MlpAgent(Agent):
     """Two small networks, a policy and its value function, for `Discrete` or `Box` actions."""
 
-    centre: Tensor
-    reach: Tensor
+    centre: Tensor  # of a `Box` of actions
+    reach: Tensor  # half of the box's width; the name is a key of saved checkpoints
 
     def __init__(self, inputs: Inputs, action_space: Any, hidden: int, layers: int) -> None:
         super().__init__()
@@ -33,10 +33,10 @@ class MlpAgent(Agent):
             self.register_buffer("reach", torch.tensor(high / 2 - low / 2).float().clamp(min=1e-6))
             self.log_std = nn.Parameter(torch.full(action_space.shape, -0.5))
         outputs = math.prod(action_space.shape) if self.start is None else int(action_space.n)
-        self.bodies = nn.Sequential(*(_LayerPair(size, hidden) for size in _input_sizes(inputs, hidden, layers)))
+        self.bodies = nn.Sequential(*(_ActorCriticLayer(size, hidden) for size in _input_sizes(inputs, hidden, layers)))
         self.actor, self.critic = output_layer(hidden, outputs), nn.Linear(hidden, 1)
 
-    def assess(self, observation: Any) -> tuple[Distribution, Tensor]:
+    def distribution_and_value(self, observation: Observations) -> tuple[Distribution, Tensor]:
         for_actor, for_critic = self.bodies(self.inputs(observation).expand(2, -1, -1)).unbind()
         outputs, value = self.actor(for_actor), self.critic(for_critic).view(-1)
         if self.start is not None:
@@ -44,16 +44,16 @@ class MlpAgent(Agent):
         mean = self.centre.addcmul(self.reach, outputs.view(-1, *self.centre.shape))
         return Gaussian(mean, self.log_std + self.reach.log()), value
 
-    def adapt(self, observations: Any) -> None:
-        self.inputs.adapt(observations)
+    def update_normalization(self, observations: Observations) -> None:
+        self.inputs.update_normalization(observations)
 
 
 class QAgent(Agent):
-    """The value of each `Discrete` action. It takes the best, or in training mode a random one with `epsilon`."""
+    """A Q-network for `Discrete` actions. It is greedy after `eval()`, and `epsilon`-greedy in training mode."""
 
     epsilon: Tensor  # a buffer, so that a captured CUDA graph sees it change
 
-    def __init__(self, inputs: Inputs, action_space: Any, hidden: int, layers: int) -> None:
+    def __init__(self, inputs: Inputs, action_space: spaces.Discrete, hidden: int, layers: int) -> None:
         super().__init__()
         self.inputs, self.start, self.count = inputs, int(action_space.start), int(action_space.n)
         sizes = _input_sizes(inputs, hidden, layers)
@@ -61,23 +61,24 @@ class QAgent(Agent):
         self.network = nn.Sequential(*body, output_layer(hidden, self.count))
         self.register_buffer("epsilon", torch.tensor(1.0))
 
-    def q_values(self, observation: Any) -> Tensor:
-        """[n, count]."""
+    def q_values(self, observation: Observations) -> Tensor:
+        """The values [n, count] of every action, for n observations."""
         return self.network(self.inputs(observation))
 
     def forward(self, step: Step) -> Decision:
         choice = self.q_values(step.observation).argmax(1)
         if self.training:
-            explore, which = step.random(2).unbind(1)
-            choice = choice.where(explore >= self.epsilon, (which * self.count).long().clamp(max=self.count - 1))
+            explore_draw, action_draw = step.random(2).unbind(1)
+            random_choice = (action_draw * self.count).long().clamp(max=self.count - 1)
+            choice = choice.where(explore_draw >= self.epsilon, random_choice)
         return Decision(choice + self.start)
 
-    def adapt(self, observations: Any) -> None:
-        self.inputs.adapt(observations)
+    def update_normalization(self, observations: Observations) -> None:
+        self.inputs.update_normalization(observations)
 
 
-class _LayerPair(nn.Module):
-    """A tanh layer of each of two separate networks, [2, n, inputs] to [2, n, outputs].
+class _ActorCriticLayer(nn.Module):
+    """One tanh layer of the actor and one of the critic, [2, n, inputs] to [2, n, outputs].
 
     A small network's time goes on the number of torch's operations, which one batched product halves.
     """

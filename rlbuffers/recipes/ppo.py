@@ -14,6 +14,8 @@ from rlbuffers.recipes.settings import PpoSettings
 
 
 class Ppo(Learner):
+    """PPO with a clipped objective and generalised advantage estimation. `Learner` has an example."""
+
     settings: PpoSettings
 
     def update(self, rollout: Rollout, progress: float) -> Iterator[float]:
@@ -35,13 +37,15 @@ class Ppo(Learner):
         for observation, action, old_log_prob, advantage, target in minibatches(
             rows, settings.minibatch, settings.epochs, seed=self.generator, device=self.device, trim=True
         ):
-            distribution, value = agent.assess(observation)
+            distribution, value = agent.distribution_and_value(observation)
             ratio = (distribution.log_prob(action) - old_log_prob).exp()
             clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-            yield self.descend(
+            yield self.gradient_step(
                 -torch.min(ratio * advantage, clipped * advantage).mean()
                 + settings.value_weight * torch.nn.functional.mse_loss(value, target)
                 - settings.entropy_weight * distribution.entropy().mean()
             )
 
-        agent.adapt(samples.observation)  # only now, since the old log-probabilities assume the old statistics
+        agent.update_normalization(
+            samples.observation
+        )  # only now, since the old log-probabilities assume the old statistics

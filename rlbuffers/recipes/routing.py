@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -9,12 +10,13 @@ import numpy as np
 from gymnasium import spaces
 
 from rlbuffers.core.checks import whole_number
-from rlbuffers.recipes.settings import span
+from rlbuffers.recipes.settings import int_range
 
 PARCEL_SHARE = 0.4  # of the towns
 DRIVING_COST = 0.25  # for a road as long as the map is wide
 
 
+# Checkpoints hold pickled copies of both classes, so their names and their attributes' names must stay.
 class _NextTowns(spaces.Sequence):
     """A town for each vehicle. A sample has as many as the current episode has `vehicles`."""
 
@@ -28,15 +30,26 @@ class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
     """Each step, every vehicle takes one road. A parcel earns 1, and distance costs `DRIVING_COST`.
 
     The observation has `graph`, whose nodes are (parcels waiting, vehicles present) and whose edges are (length,),
-    and `positions`, the town of each vehicle. Roads run both ways, and each town has one of length 0 to itself.
-    The action names the next town of each vehicle; one that has no road there stays. An episode terminates with
-    the last parcel, and is truncated after `horizon` steps.
+    and `positions`, the town of each vehicle. Roads run both ways, and each town has a loop of length 0.
+    The action names the next town of each vehicle, and a vehicle with no road to that town stays. An episode
+    terminates with the last parcel.
 
-    `towns` and `vehicles` are the least and the most of each. A map of n towns has 5n - 6 edges.
+    Args:
+        towns: The least and the most towns of a map. A map of n towns has 5n - 6 edges.
+        vehicles: The least and the most vehicles of a fleet.
+        horizon: The steps after which an episode is truncated.
+
+    >>> env = Routing(towns=(8, 8), vehicles=(2, 2))
+    >>> observation, _ = env.reset(seed=0)
+    >>> observation["graph"].nodes.shape, observation["graph"].edges.shape, observation["positions"].shape
+    ((8, 2), (34, 1), (2,))
+    >>> _, reward, *_ = env.step(observation["positions"])  # every vehicle stays
+    >>> reward
+    0.0
     """
 
-    def __init__(self, towns: Any = (8, 20), vehicles: Any = (1, 4), horizon: int = 10) -> None:
-        self._towns, self._vehicles = span("towns", towns, 2), span("vehicles", vehicles, 1)
+    def __init__(self, towns: Sequence[int] = (8, 20), vehicles: Sequence[int] = (1, 4), horizon: int = 10) -> None:
+        self._towns, self._vehicles = int_range("towns", towns, 2), int_range("vehicles", vehicles, 1)
         self._horizon = whole_number("horizon", horizon)
         node, edge = spaces.Box(0, self._vehicles[1], (2,)), spaces.Box(0, 2, (1,))
         self._next_towns = _NextTowns(spaces.Discrete(self._towns[1]), stack=True)
@@ -45,7 +58,9 @@ class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
             graph=spaces.Graph(node, edge), positions=spaces.Sequence(spaces.Discrete(self._towns[1]), stack=True)
         )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         super().reset(seed=seed)
         rng = self.np_random
         count = int(rng.integers(*self._towns, endpoint=True))

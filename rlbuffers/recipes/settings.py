@@ -12,13 +12,13 @@ from rlbuffers.core.errors import ConfigError
 _LARGEST_MINIBATCH = 2**24
 
 
-def within(default: float | None, least: float, most: float = math.inf) -> Any:
+def bounded(default: float | None, least: float, most: float = math.inf) -> Any:
     """A dataclass field whose value a config must keep from `least` to `most`."""
     return field(default=default, metadata={"range": (least, most)})
 
 
-def span(name: str, value: Any, least: int) -> tuple[int, int]:
-    """An environment's argument of the form [least, most]."""
+def int_range(name: str, value: object, least: int) -> tuple[int, int]:
+    """Check an environment's argument of the form [least, most], whose numbers must not be below `least`."""
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise ConfigError(f"{name} must be [least, most], got {value!r}.")
     low = whole_number(f"The least of {name}", value[0], least)
@@ -27,50 +27,75 @@ def span(name: str, value: Any, least: int) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSettings:
-    """What every algorithm has. docs/commands.md describes each setting."""
+    """The settings that every algorithm has. docs/commands.md describes each setting."""
 
     algorithm: str = "ppo"
-    steps: int = within(200_000, 1)
-    hidden: int = within(64, 1, 4096)
-    layers: int = within(2, 1, 64)
-    threads: int = within(1, 1, 1024)
-    eval_episodes: int = within(100, 2)
-    learning_rate: float = within(1e-3, 0, 1)
-    minibatch: int = within(256, 1, _LARGEST_MINIBATCH)
-    max_grad_norm: float = within(0.5, 0)
+    steps: int = bounded(200_000, 1)
+    hidden: int = bounded(64, 1, 4096)
+    layers: int = bounded(2, 1, 64)
+    threads: int = bounded(1, 1, 1024)
+    eval_episodes: int = bounded(100, 2)
+    learning_rate: float = bounded(1e-3, 0, 1)
+    minibatch: int = bounded(256, 1, _LARGEST_MINIBATCH)
+    max_grad_norm: float = bounded(0.5, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PpoSettings(LearnerSettings):
-    epochs: int = within(4, 1)
-    gamma: float = within(0.99, 0, 1)
-    lam: float = within(0.95, 0, 1)
-    clip: float = within(0.2, 0, 1)
-    entropy_weight: float = within(0.01, 0)
-    value_weight: float = within(0.5, 0)
-    reward_scale: float = within(1.0, 0)
+    """The keys of a config's `[learner]` table for `algorithm = "ppo"`."""
+
+    epochs: int = bounded(4, 1)
+    gamma: float = bounded(0.99, 0, 1)
+    lam: float = bounded(0.95, 0, 1)
+    clip: float = bounded(0.2, 0, 1)
+    entropy_weight: float = bounded(0.01, 0)
+    value_weight: float = bounded(0.5, 0)
+    reward_scale: float = bounded(1.0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DqnSettings(LearnerSettings):
+    """The settings of DQN: the keys of a config's `[learner]` table for `algorithm = "dqn"`.
+
+    Args:
+        updates: Gradient steps for each rollout.
+        gamma: The discount.
+        reward_scale: Multiplies the rewards, for the learner only.
+        n_step: Rewards in each return.
+        capacity: The replay's size, in steps.
+        warmup: Steps to collect before learning starts.
+        alpha: The exponent of the priorities.
+        beta: The first exponent of the importance weights, which rises linearly to 1.
+        epsilon: The final share of random actions.
+        exploration: The share of the run over which the share of random actions falls from 1 to `epsilon`.
+        target_every: Gradient steps between copies to the target network.
+
+    The other arguments are those of `LearnerSettings`, such as `steps`, `learning_rate` and `minibatch`.
+
+    >>> DqnSettings(steps=50_000, n_step=5).gamma
+    0.99
+    """
+
     algorithm: str = "dqn"
-    updates: int = within(64, 1)
-    gamma: float = within(0.99, 0, 1)
-    reward_scale: float = within(1.0, 0)
-    n_step: int = within(3, 1, 1000)
-    capacity: int = within(100_000, 2)
-    warmup: int = within(1000, 0)
-    alpha: float = within(0.6, 0, 1)
-    beta: float = within(0.4, 0, 1)
-    epsilon: float = within(0.05, 0, 1)
-    exploration: float = within(0.2, 0, 1)
-    target_every: int = within(100, 1)
+    updates: int = bounded(64, 1)
+    gamma: float = bounded(0.99, 0, 1)
+    reward_scale: float = bounded(1.0, 0)
+    n_step: int = bounded(3, 1, 1000)
+    capacity: int = bounded(100_000, 2)
+    warmup: int = bounded(1000, 0)
+    alpha: float = bounded(0.6, 0, 1)
+    beta: float = bounded(0.4, 0, 1)
+    epsilon: float = bounded(0.05, 0, 1)
+    exploration: float = bounded(0.2, 0, 1)
+    target_every: int = bounded(100, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CloningSettings(LearnerSettings):
+    """The keys of a config's `[learner]` table for `algorithm = "cloning"`."""
+
     algorithm: str = "cloning"
-    updates: int = within(64, 1)
+    updates: int = bounded(64, 1)
     dataset: str = ""
 
 

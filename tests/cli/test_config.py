@@ -7,8 +7,8 @@ import pytest
 
 import rlbuffers as rb
 from rlbuffers.cli.config import config_from, load_config
-from rlbuffers.cli.default import ROUTING
-from rlbuffers.cli.sources import MAX_BYTES
+from rlbuffers.cli.config_file import MAX_BYTES
+from rlbuffers.cli.default_config import ROUTING
 from rlbuffers.recipes.settings import SETTINGS
 from tests.cli.commands import CONFIGS, sets
 

@@ -49,7 +49,7 @@ def test_padding_changes_neither_probabilities_nor_values():
     agent = opinionated(agent_for(Routing(), **MAXIMA))
     samples = routing_rollout(agent, maxima={"max_nodes": 31, "max_edges": 150, "max_length": 7}).samples
     for batch in rb.minibatches(samples, 1, seed=0, trim=True):  # so without any padding
-        distribution, value = agent.assess(batch.observation)
+        distribution, value = agent.distribution_and_value(batch.observation)
         torch.testing.assert_close(distribution.log_prob(batch.action), batch.policy_info.log_prob, atol=1e-4, rtol=0)
         torch.testing.assert_close(value, batch.policy_info.value, atol=1e-4, rtol=1e-4)
 
@@ -76,7 +76,7 @@ def test_distributions_agree_with_torch_and_draw_as_they_say():
     torch.testing.assert_close((drawn - 5).bincount() / count, theirs.probs, atol=0.015, rtol=0)
     torch.testing.assert_close(ours.log_prob(drawn), theirs.log_prob(drawn - 5))
     torch.testing.assert_close(ours.entropy()[0], theirs.entropy())
-    assert ours.likeliest()[0] == 8
+    assert ours.mode()[0] == 8
 
     mean, log_std = torch.tensor([1.0, -2.0]), torch.tensor([0.0, -1.0])
     ours, theirs = Gaussian(mean.expand(count, 2), log_std), torch.distributions.Normal(mean, log_std.exp())
@@ -118,7 +118,7 @@ def test_the_input_statistics_are_those_of_every_rollout_so_far():
     agent = agent_for(gymnasium.make("CartPole-v1"))
     seen = np.random.default_rng(0).normal([[[[0.0]]], [[[5.0]]], [[[-2.0]]]], 2, (3, 5, 7, 4)).astype(np.float32)
     for observations in seen:
-        agent.adapt(observations)
+        agent.update_normalization(observations)
     np.testing.assert_allclose(agent.inputs.mean, merge_axes(seen, 3).mean(0), rtol=1e-4)
     np.testing.assert_allclose(agent.inputs.variance, merge_axes(seen, 3).var(0), rtol=1e-4)
 

@@ -17,7 +17,7 @@ def test_a_step_is_torchs_own_clipping_and_adam(most):
     learner = Learner(SimpleNamespace(seed=0, spec=rb.BatchSpec(1, 1)), ours, settings)
     optimizer = torch.optim.Adam(plain.parameters(), settings.learning_rate, eps=1e-5)
     for inputs in torch.randn(4, 5, 3):
-        learner.descend(ours[0](inputs).square().sum())
+        learner.gradient_step(ours[0](inputs).square().sum())
         optimizer.zero_grad()
         plain[0](inputs).square().sum().backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), most)
@@ -25,5 +25,5 @@ def test_a_step_is_torchs_own_clipping_and_adam(most):
         torch.testing.assert_close(ours[0].weight.grad, plain[0].weight.grad)
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
     with pytest.raises(rb.RLBuffersError, match="not finite"):
-        learner.descend(ours[0](inputs * torch.nan).sum())
+        learner.gradient_step(ours[0](inputs * torch.nan).sum())
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())

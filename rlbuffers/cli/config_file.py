@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tomllib
 import unicodedata
 from typing import Any
 
 from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.text import decode
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 MAX_BYTES, MAX_DEPTH = 256 << 10, 64
@@ -21,7 +21,7 @@ _STRING_OR_COMMENT = re.compile(
 )
 
 
-def read_file(path: str) -> dict[str, Any]:
+def read_toml(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -29,23 +29,20 @@ def read_file(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path}: cannot read the config: {getattr(error, 'strerror', error)}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: a config may take {MAX_BYTES >> 10} KiB at most. Is this the right file?")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    try:
-        text = data.decode(encoding).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ConfigError(f"{path}: line {line} is not {encoding.upper()} text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise ConfigError(f"{path}: line 1 is not UTF-8 text. Save the file as UTF-8.")
-    text = re.sub(r"\r+\n?", "\n", text)
+    decoded = decode(data)
+    text = re.sub(r"\r+\n?", "\n", decoded.text)
+    if not decoded.is_unicode:  # TOML is Unicode, and a wrong code page would change strings silently
+        line = next((number for number, line in enumerate(text.split("\n"), 1) if not line.isascii()), 1)
+        raise ConfigError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.")
     try:
         return _parse(text, path)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: not valid TOML: {_located(str(error), text)}.") from None
+        raise ConfigError(f"{path}: not valid TOML: {_describe_syntax_error(str(error), text)}.") from None
 
 
 def _parse(text: str, source: str) -> dict[str, Any]:
-    # The parser's time grows with the square of a dotted key's parts, so those are counted first.
+    # tomllib's time and memory grow with the square of a dotted key's parts, and a key of 32 KiB already takes
+    # 1 GiB. The size limit is therefore not enough, and the dots outside strings and comments are counted first.
     if any(run.count(".") > MAX_DEPTH for run in re.split(r"[,=\n]", _STRING_OR_COMMENT.sub("", text))):
         raise ConfigError(f"{source}: {_TOO_DEEP}.")
     try:
@@ -60,7 +57,8 @@ def _parse(text: str, source: str) -> dict[str, Any]:
     return data
 
 
-def check_limits(value: Any, source: str, depth: int = 0) -> None:
+def check_limits(value: object, source: str, depth: int = 0) -> None:
+    """Refuse data that is nested too deeply, or has a huge integer. `source` begins the error's message."""
     if depth > MAX_DEPTH:
         raise ConfigError(f"{source}: {_TOO_DEEP}.")
     if isinstance(value, dict | list):
@@ -70,7 +68,7 @@ def check_limits(value: Any, source: str, depth: int = 0) -> None:
         raise ConfigError(f"{source}: a number has too many digits.")
 
 
-def _located(problem: str, text: str) -> str:
+def _describe_syntax_error(problem: str, text: str) -> str:
     """The parser's complaint, always with a line, and with the name of a character that only looks right."""
     lines = text.split("\n")
     if place := re.search(r"at line (\d+), column (\d+)", problem):
@@ -81,7 +79,7 @@ def _located(problem: str, text: str) -> str:
     return problem.replace("at end of document", f"at line {last}, where the file ends")
 
 
-def override(data: dict[str, Any], assignment: str) -> None:
+def apply_override(data: dict[str, Any], assignment: str) -> None:
     """Apply one `section.key=value` in place."""
     key, equals, text = (part.strip() for part in assignment.partition("="))
     *tables, name = names = key.split(".")
@@ -93,11 +91,11 @@ def override(data: dict[str, Any], assignment: str) -> None:
         data = data.setdefault(table, {})
         if not isinstance(data, dict):
             raise ConfigError(f"--set {key}: {'.'.join(tables[:depth])} is a value, and has no keys.")
-    data[name] = _value(key, text)
+    data[name] = _parse_value(key, text)
 
 
-def _value(key: str, text: str) -> Any:
-    """A TOML value; a bare word is a string, since the shell has eaten its quotes."""
+def _parse_value(key: str, text: str) -> Any:
+    """A TOML value; a bare word is a string, since the shell removes quotes."""
     try:
         (value,) = _parse(f"value = {text}", f"--set {key}").values()
         return value
