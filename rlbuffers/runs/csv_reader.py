@@ -60,8 +60,8 @@ def _find_separator(path: Path, lines: list[str]) -> str:
     sniffer.preferred = list(_SEPARATORS)
     try:
         return sniffer.sniff("".join(lines[header.first_line - 1 : header.line]), _SEPARATORS).delimiter
-    except csv.Error:
-        return ";"  # a log of one column, whose commas belong to its numbers
+    except csv.Error:  # a log of one column, whose numbers hold unquoted commas only if commas do not separate
+        return ";" if any(len(row.cells) > 1 for row in rows if row.line > header.line) else ","
 
 
 def _split_rows(path: Path, lines: list[str], separator: str, notes: list[str]) -> list[_Row]:

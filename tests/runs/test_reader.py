@@ -139,6 +139,7 @@ def test_odd_columns_keep_their_own_values(read):
         "unnamed": 0, "x": 1, "x (2)": 2, "Iteration": 3, "Diagnostics/Iteration": 4,
     }  # fmt: skip
     assert read("Return\n1,5\n2,25\n").columns["Return"].tolist() == [1.5, 2.25]
+    assert read('Steps\n"5,212"\n853\n').columns["Steps"].tolist() == [5212, 853]
 
 
 @pytest.mark.parametrize(
