@@ -32,9 +32,9 @@ from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
 from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.loading import load
 from rlbuffers.replay.mixture import Mixed, Mixture
 from rlbuffers.replay.replay import Replay
-from rlbuffers.replay.saving import load
 from rlbuffers.replay.selectors import Epochs, Fifo, Prioritized, Selector, Stratified, Uniform
 from rlbuffers.replay.sequences import SequenceReplayBuffer
 from rlbuffers.replay.table import Table

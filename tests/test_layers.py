@@ -1,6 +1,7 @@
-"""A folder imports only from the rows above it."""
+"""A folder imports only from the rows above it, and no files import each other in a circle."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import rlbuffers as rb
@@ -39,6 +40,27 @@ def test_imports_go_upwards():
         if folder != path.parts[0] and ROW[folder] >= ROW[path.parts[0]]
     ]
     assert wrong == []
+
+
+def imported_modules(path, modules):
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in modules else node.module
+
+
+def test_no_files_import_each_other_in_a_circle():
+    root = Path(rb.__file__).parent
+    modules = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in root.rglob("*.py")
+    }
+    imports = {name: set(imported_modules(path, modules)) & modules.keys() for name, path in modules.items()}
+    graphlib.TopologicalSorter(imports).prepare()  # raises a CycleError that lists the circle
 
 
 def test_every_folder_of_code_is_packaged():

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import ConfigError
-from rlbuffers.core.tree import tree_map
-
-if TYPE_CHECKING:
-    from rlbuffers.buffers.rollout import Rollout
+from rlbuffers.core.tree import ArrayTree, tree_map
 
 # The members of a multi-agent sampler's observation and env_info.
 OBSERVATION = ("values", "mask", "first", "present")
@@ -22,16 +19,29 @@ AgentSamples = namedarraytuple("AgentSamples", "observation action reward termin
 AgentFinals = namedarraytuple("AgentFinals", "t b agent observation")
 
 
+class JointRollout(Protocol):
+    """What `Agents` needs of a `Rollout`, in which all the agents of an environment share one row."""
+
+    source: str
+
+    @property
+    def samples(self) -> ArrayTree: ...
+
+    def next_observation(self) -> ArrayTree: ...
+
+    def _check_current(self) -> None: ...
+
+
 class Agents:
     """What `rollout.agents` gives. It reads the rollout's own memory, and expires with it."""
 
-    def __init__(self, rollout: Rollout) -> None:
+    def __init__(self, rollout: JointRollout) -> None:
         self._rollout, samples = rollout, rollout.samples
         if [getattr(part, "_fields", ()) for part in (samples.observation, samples.env_info)] != [OBSERVATION, OUTCOME]:
             raise ConfigError("This rollout has no agent axis. That needs a PettingZoo parallel environment.")
 
     @property
-    def samples(self) -> Any:
+    def samples(self) -> ArrayTree:
         """[T, B, A] of `observation`, `action`, `reward`, `terminated`, `truncated`, `first`, `mask` and `env_info`.
 
         A row is an agent's transition where `mask` is set.
@@ -40,20 +50,20 @@ class Agents:
         seen, (reward, terminated, truncated, info) = samples.observation, samples.env_info
         return AgentSamples(seen.values, samples.action, reward, terminated, truncated, seen.first, seen.mask, info)
 
-    def next_observation(self) -> Any:
+    def next_observation(self) -> ArrayTree:
         """[T, B, A], newly built: what each agent really saw next, its final observation included."""
         return self._rollout.next_observation().values
 
-    def final_observations(self) -> Any:
+    def final_observations(self) -> ArrayTree:
         """`t`, `b`, `agent` and the true last `observation` of each agent that ended, in order of time."""
         samples = self.samples
         places = np.nonzero(samples.terminated | samples.truncated)
         return AgentFinals(*places, tree_map(lambda leaf: leaf[places], self.next_observation()))
 
-    def streams(self, **fields: Any) -> Iterator[tuple[tuple[str, int, int], dict[str, Any]]]:
+    def streams(self, **fields: ArrayTree) -> Iterator[tuple[tuple[str, int, int], dict[str, Any]]]:
         """A name and the real steps of each slot, for `replay.extend(steps, source=name)`.
 
-        `fields` [T, B, A] are further ones that the replay's schema has.
+        `fields` [T, B, A, ...] are any other fields of the replay's schema.
         """
         samples = self.samples
         names = ("observation", "action", "reward", "terminated", "truncated", "first")
@@ -63,5 +73,5 @@ class Agents:
             yield (self._rollout.source, b, agent), _at(columns, (samples.mask[:, b, agent].nonzero()[0], b, agent))
 
 
-def _at(tree: Any, index: Any) -> Any:
+def _at(tree: ArrayTree, index: tuple[np.ndarray | int, ...]) -> ArrayTree:
     return tree_map(lambda leaf: leaf[index], tree)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,11 @@ from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, tree_map
+
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "torch.device | str | int | None"
 
 
 def to_torch(tree: Any, device: Any = None) -> Any:

@@ -14,10 +14,10 @@ from rlbuffers.cluster.served.messages import Settings
 from rlbuffers.core.checks import real_number, switched_on, whole_number
 from rlbuffers.core.errors import ClusterError, ConfigError
 from rlbuffers.core.text import describe
-from rlbuffers.replay.header import END
-from rlbuffers.replay.memory import FileMemory
+from rlbuffers.replay.files.mapped import FileMemory
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.settings import Seed
+from rlbuffers.replay.storage.header import END
 from rlbuffers.replay.table import Table
 from rlbuffers.sampling.pickling import dumps
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.tree import leaves
-from rlbuffers.replay.runs import Runs, varying_columns
+from rlbuffers.replay.storage.packing import PaddedColumn, padded_columns
 
 Arrays = list[np.ndarray]  # one for each leaf of a layout
 
@@ -19,7 +19,7 @@ class Wire:
     read and written where they lie."""
 
     def __init__(self, layout: Any) -> None:
-        self._slots, self._runs = leaves(layout), varying_columns(layout)
+        self._slots, self._runs = leaves(layout), padded_columns(layout)
         self._varying = {runs.column for runs in self._runs}
 
     def pack(self, arrays: Sequence[np.ndarray]) -> Arrays:
@@ -47,7 +47,7 @@ class Wire:
         self.unpack_into(arrays, packed)
         return arrays
 
-    def _pieces(self, runs: Runs, arrays: Sequence[np.ndarray]) -> tuple[int, list[Any]]:
+    def _pieces(self, runs: PaddedColumn, arrays: Sequence[np.ndarray]) -> tuple[int, list[Any]]:
         """The real bytes of one array in all, and the kernel's arguments for each of its contiguous parts."""
         array, shape = arrays[runs.column], self._slots[runs.column].shape
         count = math.prod(array.shape[: array.ndim - len(shape)])

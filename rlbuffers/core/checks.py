@@ -7,12 +7,14 @@ import importlib
 import math
 import operator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rlbuffers.core.errors import ConfigError, MissingExtraError
 from rlbuffers.core.text import describe
+
+SeedLike: TypeAlias = Any  # whatever `np.random.default_rng` takes: None, an int, a sequence of ints or a generator
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -71,7 +73,7 @@ def switched_on(name: str, value: Any, fix: str = "") -> bool:
     return value is not None and true_or_false(name, value, fix)
 
 
-def generator(seed: Any) -> np.random.Generator:
+def generator(seed: SeedLike) -> np.random.Generator:
     """The generator that a `seed` argument stands for, or a `ConfigError`."""
     try:
         return np.random.default_rng(seed)

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
+PathLike = str | os.PathLike[str]
+
 if sys.platform == "win32":
     import msvcrt
 
@@ -54,7 +56,7 @@ def sync(file: IO[Any]) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """The same for the names in a folder, where the system allows it."""
+    """Return once the names in a folder are on its disk, where the system can promise that."""
     if sys.platform != "win32":
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -6,11 +6,17 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
+
+# These two name what no type checker can follow, since a nest's form is known only when the program runs.
+ArrayOrTensor: TypeAlias = Any  # a NumPy array or a torch tensor
+ArrayTree: TypeAlias = Any  # an `ArrayOrTensor`, None, or a dict, list, tuple or namedarraytuple of trees
+
+Columns = list[np.ndarray]  # a tree's leaves, in order: contiguous arrays with the same leading axes
 
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any, stop: Any = ()) -> Any:
@@ -75,14 +81,14 @@ def assembler(tree: Any, start: int = 0) -> Callable[[list[Any]], Any]:
     if not isinstance(tree, tuple | list | Mapping):
         return (lambda _: None) if tree is None else operator.itemgetter(start)
     nodes = list(tree.values() if isinstance(tree, Mapping) else tree)
-    make, stop = _maker(tree), start + len(nodes)
+    make, stop = _node_factory(tree), start + len(nodes)
     if not any(node is None or isinstance(node, tuple | list | Mapping) for node in nodes):
         return lambda arrays: make(arrays[start:stop])
     children = list(map(assembler, nodes, itertools.accumulate((len(leaves(node)) for node in nodes), initial=start)))
     return lambda arrays: make([child(arrays) for child in children])
 
 
-def _maker(tree: Any) -> Callable[[list[Any]], Any]:
+def _node_factory(tree: Any) -> Callable[[list[Any]], Any]:
     """What makes a node like this one from its children."""
     if isinstance(tree, NamedArrayTuple):
         return tree._like

@@ -23,9 +23,9 @@ from rlbuffers.datasets.progress import Report, progress_bar
 from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, Watcher, blaming
 from rlbuffers.datasets.recognise import open_reader
 from rlbuffers.datasets.saved import is_saved, load_saved, saved_notes, saved_settings
-from rlbuffers.replay.header import LOADING
-from rlbuffers.replay.memory import is_table_file, table_file
+from rlbuffers.replay.files.mapped import is_table_file, table_file
 from rlbuffers.replay.replay import Replay
+from rlbuffers.replay.storage.header import LOADING
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site, blank
 
@@ -189,7 +189,7 @@ def _filled(
         if counts.lost:  # first, so that these slots are the first that later additions take
             replay.note_lost(counts.lost, episodes=counts.lost_episodes)
         done, bad_reward = 0, None
-        replay._arrivals.checks_rewards = False  # its own warning would count steps from the start of a block
+        replay._validator.checks_rewards = False  # its own warning would count steps from the start of a block
         for block in blocks(path, reader):
             bad_reward = bad_reward or _first_bad_reward(block, done)
             try:
@@ -203,7 +203,7 @@ def _filled(
         if (held := replay.stats()["rows"]) != counts.steps:
             limit = "capacity" if options.get("packed_bytes") is None else "packed_bytes"
             raise ConfigError(f"Only {held:,} of the {counts.steps:,} steps in {path} fit. Raise {limit}.")
-        replay._header[LOADING], replay._arrivals.checks_rewards = 0, bad_reward is None
+        replay._header[LOADING], replay._validator.checks_rewards = 0, bad_reward is None
         if bad_reward:
             reader.notes.append(
                 f"{bad_reward}. It was loaded, as any later such reward was, and spoils every return that includes it."

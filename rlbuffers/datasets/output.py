@@ -16,7 +16,7 @@ from typing import Self
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
 from rlbuffers.core.files import sync
 from rlbuffers.datasets.minari.metadata import MAIN_FILE, METADATA, read_json
-from rlbuffers.replay.manifest import FORMAT, MANIFEST
+from rlbuffers.replay.files.manifest import FORMAT, MANIFEST
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -10,9 +10,9 @@ from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.minari.metadata import METADATA, read_json
 from rlbuffers.datasets.reader import blaming
 from rlbuffers.datasets.recognise import minari_folder
-from rlbuffers.replay import saving
-from rlbuffers.replay.manifest import FORMAT, MANIFEST
-from rlbuffers.replay.memory import FileMemory, is_table_file, read_description, table_file
+from rlbuffers.replay import loading
+from rlbuffers.replay.files.manifest import FORMAT, MANIFEST
+from rlbuffers.replay.files.mapped import FileMemory, is_table_file, read_description, table_file
 from rlbuffers.schema.serialize import schema_from_data
 
 
@@ -44,7 +44,7 @@ def saved_notes(path: Path) -> list[str]:
 def saved_settings(path: Path) -> dict[str, Any]:
     """`kind`, `schema` and the constructor's other arguments."""
     if has_manifest(path):
-        return saving.describe(path)
+        return loading.describe(path)
     settings = read_description(table_file(path))[0]
     return {**settings, "schema": schema_from_data(settings["schema"])}
 
@@ -53,7 +53,7 @@ def load_saved(path: Path, settings: Mapping[str, Any], options: Mapping[str, An
     if settings["kind"] != "Replay":
         raise FormatError(f"{path} holds a {settings['kind']}, whose rows form no episodes. Open it with rb.load.")
     source = table_file(path) if is_table_file(path) else None
-    replay = saving.load(path, **options)
+    replay = loading.load(path, **options)
     memory = replay._memory
     # Opened in place, a `path=` file is the table itself, and others may be adding to its open episodes.
     if not (source and isinstance(memory, FileMemory) and memory.path.samefile(source)):

@@ -70,7 +70,7 @@ static int enter(Chain *c, int64_t start, int64_t end) {
     return check_span(start, end, c->ring.capacity);
 }
 
-static void tell_trees(Chain *c, Changes *changes) {
+static void update_trees(Chain *c, Changes *changes) {
     const double rank = changes->drawable;
     if (changes->count && c->ranks) set_masses(c->ranks, changes->keys, changes->count, &rank, 1);
     if (changes->count && c->masses) set_masses(c->masses, changes->keys, changes->count, NULL, rank ? 1 : -1);
@@ -79,7 +79,7 @@ static void tell_trees(Chain *c, Changes *changes) {
 
 static void note(Chain *c, Changes *changes, int64_t key) {
     changes->keys[changes->count++] = key;
-    if (changes->count == TREE_BLOCK) tell_trees(c, changes);
+    if (changes->count == TREE_BLOCK) update_trees(c, changes);
 }
 
 static PyObject *place_steps(Chain *c, PyObject *args) {
@@ -91,13 +91,13 @@ static PyObject *place_steps(Chain *c, PyObject *args) {
     Py_ssize_t n = elements(&held, 0), added = 0, interrupted = 0;
     int32_t *heads = take(&held, o[1], 1, 'i', 4, n);
     const char *starts = take(&held, o[2], 0, 'b', 1, n);
-    const int64_t *tips = take(&held, o[3], 0, 'i', 8, ANY_COUNT);
+    const int64_t *last_keys = take(&held, o[3], 0, 'i', 8, ANY_COUNT);
     Py_ssize_t width = elements(&held, 3);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0; !held.failed && i < n; i++) {
-        int64_t tip = i < width ? tips[i] : 0;
-        int head = starts[i] || (i < width && !(tip > 0 && inside(c, tip) && is_whole(c, tip)));
-        interrupted += head && tip > 0;
+        int64_t last_key = i < width ? last_keys[i] : 0;
+        int head = starts[i] || (i < width && !(last_key > 0 && inside(c, last_key) && is_whole(c, last_key)));
+        interrupted += head && last_key > 0;
         added += heads[i] = head;
         keys[i] = end + i + added;
     }
@@ -119,23 +119,23 @@ static PyObject *link_steps(Chain *c, PyObject *args) {
     const int32_t *heads = take(&held, o[1], 0, 'i', 4, n);
     const char *terminated = take(&held, o[2], 0, 'b', 1, n), *truncated = take(&held, o[3], 0, 'b', 1, n);
     char *first = take(&held, o[4], 1, 'b', 1, n);
-    int64_t *tips = take(&held, o[5], 1, 'i', 8, ANY_COUNT);
+    int64_t *last_keys = take(&held, o[5], 1, 'i', 8, ANY_COUNT);
     Py_ssize_t width = elements(&held, 5);
     int64_t *positions = take(&held, o[6], 1, 'i', 8, width);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, b = 0; !held.failed && width && i < n; i++, b = b + 1 < width ? b + 1 : 0) {
-        int64_t key = keys[i], count = heads[i] < 0 ? -(int64_t)heads[i] : heads[i], tip = tips[b];
+        int64_t key = keys[i], count = heads[i] < 0 ? -(int64_t)heads[i] : heads[i], last_key = last_keys[b];
         int64_t position = count && i >= width ? 0 : positions[b];
-        if (key < count || key >= KEY_LIMIT || count > c->frames || tip < 0 || position < 0 || position > INT32_MAX) {
-            PyErr_SetString(PyExc_ValueError, "a key, a tip, a position or a count of heads is out of range");
+        if (key < count || key >= KEY_LIMIT || count > c->frames || last_key < 0 || position < 0 || position > INT32_MAX) {
+            PyErr_SetString(PyExc_ValueError, "a key, a last_key, a position or a count of heads is out of range");
             held.failed = 1;
             break;
         }
         for (int64_t j = count; j > 0; j--) put(c, key - j, j < count ? 1 : heads[i] < 0 ? -1 : 0, -1, 0);
         int flags = terminated[i] ? ENDED | TERMINATED : truncated[i] ? ENDED : 0;
-        put(c, key, count ? 1 : key - tip, (int32_t)position, flags);
+        put(c, key, count ? 1 : key - last_key, (int32_t)position, flags);
         first[i] = position == 0;
-        tips[b] = flags ? 0 : key;
+        last_keys[b] = flags ? 0 : key;
         positions[b] = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
     }
     drop_all(&held);
@@ -152,7 +152,7 @@ static void admit(Chain *c, int64_t key, Changes *changes) {
     note(c, changes, key);
 }
 
-static void settle_slot(Chain *c, int64_t key, Changes *changes) {
+static void derive_slot(Chain *c, int64_t key, Changes *changes) {
     Link *link = at(c, key);
     int64_t before = previous(c, key), position = link->position, start = position - (c->ahead - 1);
     if (before >= 0) at(c, before)->next = (int32_t)(key - before);
@@ -169,7 +169,7 @@ static void settle_slot(Chain *c, int64_t key, Changes *changes) {
         admit(c, key, changes);
 }
 
-static PyObject *settle(Chain *c, PyObject *args) {
+static PyObject *derive(Chain *c, PyObject *args) {
     PyObject *key_array;
     long long start, end;
     if (!PyArg_ParseTuple(args, "LLO", &start, &end, &key_array)) return NULL;
@@ -179,30 +179,30 @@ static PyObject *settle(Chain *c, PyObject *args) {
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
         int64_t key = keys[i];
-        if (inside(c, key)) settle_slot(c, key, &changes);
+        if (inside(c, key)) derive_slot(c, key, &changes);
     }
-    tell_trees(c, &changes);
+    update_trees(c, &changes);
     drop_all(&held);
     return held.failed ? NULL : PyLong_FromSsize_t(changes.steps);
 }
 
 static PyObject *evict(Chain *c, PyObject *args) {
-    long long start, end, floor;
-    if (!PyArg_ParseTuple(args, "LLL", &start, &end, &floor) || !enter(c, start, end)) return NULL;
+    long long start, end, new_start;
+    if (!PyArg_ParseTuple(args, "LLL", &start, &end, &new_start) || !enter(c, start, end)) return NULL;
     CHANGES(changes, 0);
-    int tips = 0;
-    for (int64_t oldest = start; oldest < floor && oldest < end; oldest++) {
+    int last_keys = 0;
+    for (int64_t oldest = start; oldest < new_start && oldest < end; oldest++) {
         int64_t key = oldest;
         for (int64_t i = 0; key >= 0 && i <= (int64_t)c->frames + c->behind; i++, key = following(c, key)) {
             Link *link = at(c, key);
             if (link->flags & DRAWABLE) note(c, &changes, key);
             changes.steps += i <= c->frames && link->flags & IS_HELD;
-            tips |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
+            last_keys |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
             link->flags &= ~(i <= c->frames ? DRAWABLE | IS_HELD : DRAWABLE);
         }
     }
-    tell_trees(c, &changes);
-    return Py_BuildValue("ni", changes.steps, tips);
+    update_trees(c, &changes);
+    return Py_BuildValue("ni", changes.steps, last_keys);
 }
 
 static PyObject *sift(Chain *c, PyObject *args) {
@@ -459,7 +459,7 @@ static PyObject *step_chain(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"place", (PyCFunction)place_steps, METH_VARARGS, NULL},
     {"link", (PyCFunction)link_steps, METH_VARARGS, NULL},
-    {"settle", (PyCFunction)settle, METH_VARARGS, NULL},
+    {"settle", (PyCFunction)derive, METH_VARARGS, NULL},
     {"evict", (PyCFunction)evict, METH_VARARGS, NULL},
     {"sift", (PyCFunction)sift, METH_VARARGS, NULL},
     {"draw", (PyCFunction)draw, METH_VARARGS, NULL},

@@ -3,37 +3,57 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers.buffers.allocate import carve, check_memory, nbytes
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.checks import switched_on, whole_number
-from rlbuffers.core.errors import ConfigError, FormatError, MissingKey, NotEnoughData, TableClosed, WaitTimeout, warn
+from rlbuffers.core.checks import SeedLike, switched_on, whole_number
+from rlbuffers.core.errors import (
+    ConfigError,
+    FormatError,
+    MissingKey,
+    NotEnoughData,
+    RowsTimeout,
+    TableClosed,
+    WaitTimeout,
+    warn,
+)
+from rlbuffers.core.files import PathLike
 from rlbuffers.core.forks import watch_forks
 from rlbuffers.core.text import describe, format_bytes
-from rlbuffers.core.tree import tree_map
-from rlbuffers.replay import header, opening, saving, settings, sharing
-from rlbuffers.replay.drawn import Drawn, Outputs, Room
-from rlbuffers.replay.feeding import Source
-from rlbuffers.replay.header import CLOSED, DIRTY, END, SAMPLED, START
-from rlbuffers.replay.intake import Columns, as_keys, as_priorities
-from rlbuffers.replay.lock import Lock, holds_any_lock, pause
-from rlbuffers.replay.memory import FileMemory, Memory
-from rlbuffers.replay.pool import Pool
-from rlbuffers.replay.selectors import Selection, Selector, Uniform, checked, is_built_in
-from rlbuffers.replay.store import Store
-from rlbuffers.replay.waiting import Hopeless, Limits, NoRoom, reason_to_stop, seconds
-from rlbuffers.schema.field import Field, Schema, Site, Slot
+from rlbuffers.core.tree import ArrayTree, Columns, tree_map
+from rlbuffers.replay import settings, sharing
+from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.files.manifest import MANIFEST, FolderWriter, as_folder
+from rlbuffers.replay.files.mapped import FileMemory, check_header
+from rlbuffers.replay.files.saved_rows import TableContents, write_rows
+from rlbuffers.replay.prefetch import BatchSource
+from rlbuffers.replay.selectors import Selection, Selector, Uniform, checked_selection, is_built_in
+from rlbuffers.replay.storage import header
+from rlbuffers.replay.storage.batch_arrays import BatchAllocator, BatchShape, OutArrays
+from rlbuffers.replay.storage.header import CLOSED, DIRTY, END, SAMPLED, START, Header
+from rlbuffers.replay.storage.lock import Lock, back_off, holds_any_lock
+from rlbuffers.replay.storage.memory import Memory, SharedMemory, anonymous_memory
+from rlbuffers.replay.storage.pool import Pool
+from rlbuffers.replay.storage.rate_limit import ExceedsCapacity, RateLimiter, WriteBlocked, checked_timeout
+from rlbuffers.replay.storage.records import RecordStore
+from rlbuffers.replay.storage.validate import as_keys, as_priorities
+from rlbuffers.schema.field import Field, Layout, Schema, Site, Slot
 
 Result = TypeVar("Result")
 
 _WEIGHT = np.dtype(np.float32)
-# What looks as if it could be assigned, as `beta` can, and the way to change each.
-_SETTINGS = {
+# Attributes that look assignable, as `beta` is, with the right way to change each.
+_FIXED_SETTINGS = {
     "gamma": "Set replay.view.gamma.",
     **dict.fromkeys(
         ("capacity", "schema", "alpha", "eps", "n_step"), "Save the table, and load it with other options."
@@ -42,27 +62,33 @@ _SETTINGS = {
 
 
 class _Released:
-    """Stands for each part of a closed table that held its memory."""
+    """Replaces each attribute of a closed table that referred to the table's memory."""
 
     def __getattr__(self, name: str) -> Any:
         raise TableClosed("The table is closed.")
 
 
-class BaseTable(Source[Drawn]):
+class TableLayouts(NamedTuple):
+    parts: Sequence[Layout]  # of each part of a slot
+    drawn_row: Layout
+    extra_slots: dict[str, Slot]  # the arrays that this kind of table keeps beside its rows
+
+
+class BaseTable(BatchSource[Drawn]):
     """A ring of slots behind a lock. A key counts the slots ever filled, and its slot is `key % capacity`.
 
-    A write validates, evicts, stores, and then publishes, with DIRTY set throughout. So whoever finds it set can
-    trust the published rows, and works everything else out again from them.
+    A write sets DIRTY, evicts, stores, publishes the new END, and clears DIRTY. So a caller that takes the lock and
+    finds DIRTY set can trust the rows from START to END, and rebuilds everything else from those rows.
     """
 
     kind: ClassVar[str]
-    _bound: ClassVar[tuple[str, ...]]  # the attributes that `_bind` sets
-    # `sharing` sets these before the constructor runs, for another handle on a table that is open already.
+    _bound_attributes: ClassVar[tuple[str, ...]]  # the attributes that `_bind` sets
+    # `_attach` sets these two before the constructor runs.
     _memory: Memory
-    _joining = False
+    _attaching = False
 
     def __init_subclass__(cls) -> None:
-        sharing.register(cls)
+        ForkingPickler.register(cls, sharing.reduce_by_reference)
 
     def __init__(
         self,
@@ -71,13 +97,13 @@ class BaseTable(Source[Drawn]):
         *,
         selector: Selector | None = None,
         shared: bool = False,
-        path: str | os.PathLike[str] | None = None,
+        path: PathLike | None = None,
         packed_bytes: int | None = None,
         min_size: int | None = 0,
         samples_per_insert: float | None = None,
         max_lead: int | None = None,
         timeout: float | None = None,
-        seed: Any = None,
+        seed: SeedLike = None,
     ) -> None:
         if selector is not None and not isinstance(selector, Selector):
             raise ConfigError(f"selector must be one such as rb.Prioritized(), got {describe(selector)}.")
@@ -86,9 +112,9 @@ class BaseTable(Source[Drawn]):
         self._seeded, self._repeats_draws = seed is not None and type(seed) is not settings.Seed, False
         self._unused_draws: list[np.ndarray] = []  # keys that wait to be put back
         self._first_mass, self._trusts_selector = self._selector.first_mass(), is_built_in(self._selector)
-        self.timeout = None if timeout is None else seconds(timeout)
-        limits = Limits(self.capacity, min_size, samples_per_insert, max_lead)
-        self._limits = limits if limits.min_size or limits.rate else None
+        self.timeout = None if timeout is None else checked_timeout(timeout)
+        limits = RateLimiter(self.capacity, min_size, samples_per_insert, max_lead)
+        self._rate_limiter = limits if limits.min_size or limits.rate else None
         self._options: dict[str, Any] = {
             "packed_bytes": None if packed_bytes is None else whole_number("packed_bytes", packed_bytes),
             "min_size": limits.min_size,
@@ -96,27 +122,58 @@ class BaseTable(Source[Drawn]):
             "max_lead": max_lead and limits.max_lead,
             "seed": settings.generator_key(seed),
         }
-        parts, batch, own_slots = self._describe()
-        self._store, self._outputs = Store(parts, self.capacity, self._options["packed_bytes"]), Outputs(batch)
+        parts, drawn_row, own_slots = self._layouts()
+        self._store, self._allocator = (
+            RecordStore(parts, self.capacity, self._options["packed_bytes"]),
+            BatchAllocator(drawn_row),
+        )
         trees = Pool.slots(self.capacity, "links" in own_slots, self._selector.has_masses)
         slots = {"header": header.SLOT, **own_slots, **trees, **self._store.slots}
         if not hasattr(self, "_memory"):
-            self._memory = opening.memory_for(self, slots, switched_on("shared", shared), path, seed is not None)
+            self._memory = self._new_memory(slots, switched_on("shared", shared), path, seed is not None)
         if (found := self._memory.block.nbytes) < nbytes(slots):
             raise FormatError(f"The table's file is truncated: it has {found:,} of {nbytes(slots):,} bytes.")
         arrays = carve(slots, self._memory.block)
         for name in slots.keys() - {"records", "heap"}:  # those two are reserved as they fill
             self._memory.reserve(arrays[name], arrays[name].nbytes)
-        self._header: Any = memoryview(arrays["header"])
-        self._lock = Lock(self._header, self._memory.open_lock)
+        self._header: Header = memoryview(arrays["header"])
+        self._lock = Lock(self._memory.open_lock, self._header)
         self._store.bind(arrays, self._header, self._memory)
         self._pool = Pool(arrays, self._header, self.capacity, self._options["seed"])
         self._bind(arrays)
-        self._maker = None if self._joining else os.getpid()
-        if isinstance(self._memory, FileMemory) and not self._memory.is_new and not self._joining:
-            self._maker = None
-            self._lock.hold(self.timeout, opening.reopen, self, self._memory)
+        self._owner_pid = None if self._attaching else os.getpid()
+        if isinstance(self._memory, FileMemory) and not self._memory.is_new and not self._attaching:
+            self._owner_pid = None
+            self._lock.hold(self.timeout, self._reopen, self._memory.path)
         watch_forks(self)
+
+    @classmethod
+    def _attach(cls, arguments: dict[str, Any], memory: Memory | None) -> Self:
+        """Another handle on a table that exists, in `memory` or in the file that `arguments` name."""
+        table = cls.__new__(cls)
+        table._attaching = True
+        if memory is not None:
+            table._memory = memory
+        # A user's subclass may have a constructor with other arguments, so `Table`'s or `Replay`'s is called.
+        built_in: Any = next(base for base in cls.__mro__ if BaseTable in base.__bases__)
+        built_in.__init__(table, **arguments)
+        return table
+
+    def _new_memory(self, slots: dict[str, Slot], shared: bool, path: PathLike | None, has_seed: bool) -> Memory:
+        if path is None:
+            return anonymous_memory(slots, shared)
+        arguments = self._arguments()
+        check = partial(settings.check_compatible, self.kind, arguments, path=path)
+        memory = FileMemory(path, nbytes(slots), settings.to_data(self.kind, arguments), check)
+        if memory.is_new and (memory.path.parent / MANIFEST).is_file() and Path(path).expanduser().is_dir():
+            warn(f"{path} holds a save, beside which this table starts empty. To go on from the save, use rb.load.")
+        if not has_seed:
+            self._options["seed"] = memory.description["seed"]
+        return memory
+
+    def _reopen(self, path: Path) -> None:
+        check_header(self._header, self.capacity, path)
+        self._header[CLOSED] = 0
 
     def _after_fork(self) -> None:
         """A private table has been copied to another process, where its generator would repeat the original's draws."""
@@ -127,35 +184,36 @@ class BaseTable(Source[Drawn]):
         else:
             self._options["seed"] = self._pool.seed = settings.generator_key(None)
 
-    # What a kind of table defines. All but the first two are called with the lock held.
+    # What `Table` and `Replay` each define. The methods from `_row_count` to `_counts` run with the lock held.
 
-    def _describe(self) -> tuple[Sequence[Any], Any, dict[str, Slot]]:
-        """The layouts of a slot's parts and of a drawn row, and any further arrays."""
+    def _layouts(self) -> TableLayouts:
         raise NotImplementedError
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
+        """Build whatever refers to the table's memory, which has been carved into `arrays`."""
         raise NotImplementedError
 
-    def _rows(self) -> int:
+    def _row_count(self) -> int:
         raise NotImplementedError
 
-    def _holds(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
-        """Whether each key is that of a row, or of one that can be drawn."""
+    def _contains(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
+        """Bool [n]: whether each key's row is held, and with `drawable`, whether it can be drawn too."""
         raise NotImplementedError
 
-    def _lead(self, n: int, keys: np.ndarray | None) -> tuple[Any, ...]:
+    def _batch_shape(self, n: int, keys: np.ndarray | None) -> BatchShape:
         """The leading shape of a batch. Until its keys are known, a size that depends on them is None."""
         raise NotImplementedError
 
-    def _read(self, keys: np.ndarray, columns: Columns, data: Any) -> None:
+    def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
+        """Fill a batch with the rows of `keys`. `columns` are the leaves of `data`."""
         raise NotImplementedError
 
-    def _evict(self, floor: int, end: int) -> None:
-        """Let go of the keys below `floor`, to make room for those below `end`. Only a queue's draw needs it."""
+    def _evict(self, new_start: int, end: int) -> None:
+        """Drop the keys below `new_start`, to make room for the keys up to `end`. Only a `Table` defines it."""
         raise NotImplementedError
 
     def _rebuild(self) -> None:
-        """Work out again whatever follows from the published rows."""
+        """Recompute the links, trees and counts from the published rows."""
         raise NotImplementedError
 
     def _counts(self) -> dict[str, int]:
@@ -183,22 +241,37 @@ class BaseTable(Source[Drawn]):
     )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTINGS and "_pool" in self.__dict__ and type(self).__name__ == self.kind:
-            warn(f"Setting {name} on a {self.kind} changes nothing that it stores or draws. {_SETTINGS[name]}")
+        if name in _FIXED_SETTINGS and "_pool" in self.__dict__ and type(self).__name__ == self.kind:
+            warn(f"Setting {name} on a {self.kind} changes nothing that it stores or draws. {_FIXED_SETTINGS[name]}")
             if name in self.__dict__:
                 return
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        return self._inspect(self._rows, mid_write=True) if self._closed or self._header[DIRTY] else self._rows()
+        return (
+            self._locked_read(self._row_count, mid_write=True)
+            if self._closed or self._header[DIRTY]
+            else self._row_count()
+        )
 
-    def sample(self, n: int, *, out: Any = None, trim: bool = False, timeout: float | None = None) -> Drawn:
-        """Draw `n` rows.
+    def sample(
+        self, n: int, *, out: Drawn | ArrayTree = None, trim: bool = False, timeout: float | None = None
+    ) -> Drawn:
+        """Draw `n` rows at random, as the selector chooses.
 
         Args:
             out: an earlier draw of the same size, which is overwritten and returned.
             trim: pad only to the longest row drawn. Fields with equal maxima get one width.
             timeout: seconds to wait for rows, or for the rate limit.
+
+        Returns:
+            A `Drawn`, whose `data` is [n, ...], or [T, n, ...] under a view of sequences.
+
+        >>> import rlbuffers as rb
+        >>> table = rb.Table({"x": rb.Array((3,))}, 10)
+        >>> key = table.add({"x": [1, 2, 3]})
+        >>> table.sample(4).data.x.shape
+        (4, 3)
         """
         if type(n) is not int or not 0 < n < 1 << 20:
             n = whole_number("n", n)
@@ -210,27 +283,27 @@ class BaseTable(Source[Drawn]):
                 "This seeded table is a private copy from another process, so every such copy makes the same draws, "
                 "as a DataLoader's workers would in each epoch. Make it with shared=True, or without a seed."
             )
-        room, trim = None, trim and switched_on("trim", trim)
+        out_arrays, trim = None, trim and switched_on("trim", trim)
         if out is not None:
             if trim:
                 raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
-            lead = self._lead(n, None)
-            room = self._outputs.accept(out, (*lead[:-1], None) if self._selector.may_fall_short else lead)
-        drawn = self._patiently(timeout, self._draw, n, room)
+            shape = self._batch_shape(n, None)
+            out_arrays = self._allocator.accept(out, (*shape[:-1], None) if self._selector.may_fall_short else shape)
+        drawn = self._retry_until_ready(timeout, self._draw, n, out_arrays)
         if drawn.data is not None:
             return drawn._replace(data=trim_padding(drawn.data)) if trim else drawn
         if type(out) is not Drawn:
             return drawn._replace(data=out)
-        out.keys[:], out.weights[:], out.probabilities[:] = drawn[1:]
+        out.keys[:], out.weights[:], out.probabilities[:] = drawn.keys, drawn.weights, drawn.probabilities
         return out
 
-    def _draw(self, n: int, room: Room | None) -> Drawn:
-        """Its `data` is None if the rows went into `room`."""
+    def _draw(self, n: int, out_arrays: OutArrays | None) -> Drawn:
+        """One draw, with the lock held. The result's `data` is None if the rows went into `out_arrays`."""
         pool, selector, header = self._pool, self._selector, self._header
-        if self._limits:
-            self._limits.check_reader(header, self._rows(), n)
+        if self._rate_limiter:
+            self._rate_limiter.check_reader(header, self._row_count(), n)
         if (count := len(pool)) < selector.needs(n):
-            raise self._too_few(count, n)
+            raise self._not_enough_data(count, n)
         chosen = selector.select(pool, n) if self._trusts_selector else self._select_and_check(n)
         if type(chosen) is np.ndarray:
             keys, weights, probabilities = chosen, np.empty(len(chosen), _WEIGHT), np.empty(len(chosen))
@@ -238,7 +311,7 @@ class BaseTable(Source[Drawn]):
             probabilities.fill(1 / count)
         else:
             keys, weights, probabilities = chosen
-        data = self._batch(keys, room)
+        data = self._read_batch(keys, out_arrays)
         header[SAMPLED] += len(keys)
         if selector.consumes:
             header[DIRTY] = 1
@@ -247,114 +320,146 @@ class BaseTable(Source[Drawn]):
         return tuple.__new__(Drawn, (data, keys, weights, probabilities))
 
     def _select_and_check(self, n: int) -> Selection:
-        """Any other key than a drawable row's would be read as whatever lies in its slot."""
-        chosen = checked(self._selector, self._selector.select(self._pool, n), n)
+        """Call a user's selector. A key that is not drawable would be read as whatever lies in its slot."""
+        chosen = checked_selection(self._selector, self._selector.select(self._pool, n), n)
         keys = chosen[0] if isinstance(chosen, tuple) else chosen
-        if not (found := self._holds(keys, True)).all():
+        if not (found := self._contains(keys, True)).all():
             raise MissingKey(
                 f"{type(self._selector).__name__}.select returned the key {keys[~found][0]}, which is not among the "
                 "table's keys(). Turn ranks into keys with pool.keys(ranks)."
             )
         return chosen
 
-    def _batch(self, keys: np.ndarray, room: Room | None) -> Any:
-        """The rows of `keys` [n] in new arrays, or None if they fitted into `room`."""
-        lead = self._lead(len(keys), keys)
-        reused = room[1] if room is not None and room[0] == lead else None
-        columns = reused or self._outputs.allocate(lead)
-        data = self._outputs.assemble(columns)
+    def _read_batch(self, keys: np.ndarray, out_arrays: OutArrays | None) -> ArrayTree:
+        """The rows of `keys` [n] in new arrays, or None if they fitted into `out_arrays`."""
+        shape = self._batch_shape(len(keys), keys)
+        reused = out_arrays.columns if out_arrays is not None and out_arrays.batch_shape == shape else None
+        columns = reused or self._allocator.allocate(shape)
+        data = self._allocator.assemble(columns)
         self._read(keys, columns, data)
         return None if reused else data
 
-    def _too_few(self, count: int, n: int) -> NotEnoughData:
-        needed, rows = self._selector.needs(n), self._rows()
+    def _not_enough_data(self, count: int, n: int) -> NotEnoughData:
+        needed, rows = self._selector.needs(n), self._row_count()
         has = f"has {rows}" if count == rows else f"has {rows} steps, of which its view can draw {count}"
-        return (Hopeless if needed > self.capacity else NotEnoughData)(
+        return (ExceedsCapacity if needed > self.capacity else NotEnoughData)(
             f"{self._selector!r} needs {needed} {'row' if needed == 1 else 'rows'} to draw {n}, but the table {has}."
         )
 
     def _may_draw_ahead(self) -> bool:
-        return self._hold(self._selector.may_draw_ahead, self._pool)
+        return self._locked(self._selector.may_draw_ahead, self._pool)
 
     def _put_back(self, keys: np.ndarray) -> None:
-        """The garbage collector may call this in the middle of another call. The next call then does the work."""
+        """Undo an unused draw. If the garbage collector calls this during another call, the next call undoes it."""
         self._unused_draws.append(keys)
         if not holds_any_lock():
-            self._hold(lambda: None)
+            self._locked(lambda: None)
 
     def keys(self) -> np.ndarray:
-        """The keys that can be drawn, oldest first."""
-        return self._inspect(self._keys)
+        """Int64 [n]: the keys that can be drawn, oldest first."""
+        return self._locked_read(self._keys)
 
     def _keys(self) -> np.ndarray:
         keys = np.arange(self._header[START], self._header[END])
-        return keys[self._holds(keys, True)]
+        return keys[self._contains(keys, True)]
 
-    def get(self, keys: Any, *, trim: bool = False) -> Any:
-        """The rows with these keys, as `drawn.data` would have them, without drawing."""
+    def get(self, keys: ArrayLike, *, trim: bool = False) -> ArrayTree:
+        """The rows with these keys, as `drawn.data` would have them, without drawing.
+
+        Args:
+            keys: integers of any shape, which takes the place of a draw's axis of n.
+            trim: as for `sample`.
+        """
         keys = as_keys(keys)
-        data = self._inspect(self._get, keys.reshape(-1))
+        data = self._locked_read(self._get, keys.reshape(-1))
         if keys.ndim != 1:
-            axis = len(self._lead(0, None)) - 1
+            axis = len(self._batch_shape(0, None)) - 1
             data = tree_map(lambda rows: rows.reshape(rows.shape[:axis] + keys.shape + rows.shape[axis + 1 :]), data)
         return trim_padding(data) if switched_on("trim", trim) else data
 
-    def _get(self, keys: np.ndarray) -> Any:
-        if not (found := self._holds(keys, True)).all():
+    def _get(self, keys: np.ndarray) -> ArrayTree:
+        if not (found := self._contains(keys, True)).all():
             raise MissingKey(
                 f"The key {keys[~found][0]} is not among the table's keys(): its row was evicted or never stored, "
                 "or the view cannot draw it."
             )
-        return self._batch(keys, None)
+        return self._read_batch(keys, None)
 
     def stats(self) -> dict[str, Any]:
         """`rows`, `episodes`, `unreachable` (rows that no draw can return), `nbytes` (when full), and `crops` (by
         field, of this process's writes)."""
-        return self._inspect(self._stats)
+        return self._locked_read(self._stats)
 
     def _stats(self) -> dict[str, Any]:
+        # A save may interrupt a write, and the links cannot be counted then.
+        counts = {"episodes": 0, "unreachable": 0} if self._header[DIRTY] else self._counts()
         size = self._memory.block.nbytes
-        return {"rows": self._rows(), **self._counts(), "nbytes": size, "crops": dict(self._site.crops)}
+        return {"rows": self._row_count(), **counts, "nbytes": size, "crops": dict(self._site.crops)}
 
     def __repr__(self) -> str:
         if self._closed:
             return f"{type(self).__name__}, closed"
-        size = format_bytes(self._memory.block.nbytes)
-        return f"{type(self).__name__} of {self._rows():,} rows, capacity {self.capacity:,}, {self._selector!r}, {size}"
+        rows, size = self._row_count(), format_bytes(self._memory.block.nbytes)
+        return f"{type(self).__name__} of {rows:,} rows, capacity {self.capacity:,}, {self._selector!r}, {size}"
 
     # Writing.
 
-    def update_priorities(self, keys: Any, priorities: Any) -> int:
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> int:
         """Set the priorities of the rows that are still in the table, and return how many keys were theirs.
 
         For a repeated key the last priority wins. A selector without priorities only checks them.
+
+        Args:
+            keys: [n], as in `drawn.keys`.
+            priorities: [n], or one number for all; finite and at least 0.
+
+        >>> import rlbuffers as rb
+        >>> table = rb.Table(rb.Array((), "int64"), 10, selector=rb.Prioritized(alpha=1, eps=0))
+        >>> table.update_priorities(table.extend([4, 5]), [0, 1])
+        2
+        >>> table.sample(3).data.tolist()
+        [5, 5, 5]
         """
         keys = as_keys(keys)
         masses = self._selector.masses(as_priorities(priorities, keys.shape))
-        return self._hold(self._update, keys if keys.ndim == 1 else keys.reshape(-1), masses)
+        return self._locked(self._update, keys if keys.ndim == 1 else keys.reshape(-1), masses)
 
     def _update(self, keys: np.ndarray, masses: np.ndarray | None) -> int:
         if masses is None:
-            return int(self._holds(keys, False).sum())
-        count, highest = self._pool.set_masses(self._or_no_key(keys), masses)
-        self._pool.saw(highest)
+            return int(self._contains(keys, False).sum())
+        count, highest = self._pool.set_masses(self._valid_keys(keys), masses)
+        self._pool.raise_max_mass(highest)
         return count
 
-    def _or_no_key(self, keys: np.ndarray) -> np.ndarray:
-        """The keys, with -1 for any in the ring's span that is no row's."""
+    def _valid_keys(self, keys: np.ndarray) -> np.ndarray:
+        """`keys`, with -1 for each slot that holds no row, such as an episode's first observation."""
         return keys
 
-    def _masses(self, priorities: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    def _masses(self, priorities: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray | None:
         return None if priorities is None else self._selector.masses(as_priorities(priorities, shape))
 
-    # Life.
+    # Saving, closing and sharing.
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: PathLike) -> None:
         """Write everything to a folder, for `rb.load`. An earlier save there stays whole until this one is.
 
         A signal handler may call it, whatever call of the table the signal has interrupted.
         """
-        saving.save(self, folder)
+        # It may run in the middle of a write, since loading repairs a table as after a crash.
+        FolderWriter(as_folder(folder)).run(lambda writer: self._locked_read(self._save, writer, mid_write=True))
+
+    def _save(self, writer: FolderWriter) -> dict[str, Any]:
+        """Write the arrays, and return the rest of the manifest."""
+        state = write_rows(self._contents(), writer)
+        saved = {**settings.to_data(self.kind, self._arguments()), "shared": isinstance(self._memory, SharedMemory)}
+        return {"settings": saved, "state": state, "stats": self._stats()}
+
+    def _contents(self) -> TableContents:
+        fields = self._part_fields(self._arguments())
+        return TableContents(self.capacity, fields, self._header, self._store, self._pool, self._selector)
+
+    def _copy_memory(self) -> np.ndarray:
+        return self._locked_read(self._memory.block.copy, mid_write=True)
 
     def close(self) -> None:
         """End this handle, and every wait on the table in any process. Other handles can still read what is left."""
@@ -370,13 +475,13 @@ class BaseTable(Source[Drawn]):
 
     def _release(self) -> None:
         self._header = list(self._header)
-        self.__dict__.update(dict.fromkeys(("_memory", "_store", "_pool", *self._bound), _Released()))
+        self.__dict__.update(dict.fromkeys(("_memory", "_store", "_pool", *self._bound_attributes), _Released()))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._close(self._maker == os.getpid())  # a guest that leaves does not end the others' waits
+        self._close(self._owner_pid == os.getpid())  # only the creator ends other processes' waits
 
     def __reduce__(self) -> tuple[Any, ...]:
         return sharing.reduce_by_copy(self)
@@ -385,31 +490,31 @@ class BaseTable(Source[Drawn]):
         return sharing.to_handle(self)
 
     def _arguments(self) -> dict[str, Any]:
-        """What makes an empty table like this one."""
+        """The constructor's arguments for an empty table like this one."""
         given = {"schema": self.schema, "capacity": self.capacity, "selector": self._selector, "timeout": self.timeout}
         return {**given, **self._options}
 
     # The lock, and waiting.
 
-    def _hold(self, work: Callable[..., Result], *args: Any) -> Result:
-        """`work(*args)` with the lock held."""
-        return self._lock.hold(self.timeout, self._repaired, work, args)
+    def _locked(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(*args)` with the lock held."""
+        return self._lock.hold(self.timeout, self._repair_and_call, function, args)
 
-    def _inspect(self, work: Callable[..., Result], *args: Any, mid_write: bool = False) -> Result:
-        """`_hold` for work that changes nothing, and so may run in the middle of this thread's own call.
+    def _locked_read(self, function: Callable[..., Result], *args: Any, mid_write: bool = False) -> Result:
+        """`_locked` for a function that changes nothing, and so may interrupt this thread's own call of the table.
 
-        Work that needs only the published rows may run `mid_write` too.
+        With `mid_write` it may interrupt a write too, because it needs only the published rows.
         """
 
         def run() -> Result:
             if self._lock.depth > 1 and not self._closed and (mid_write or not self._header[DIRTY]):
-                return work(*args)
-            return self._repaired(work, args)
+                return function(*args)
+            return self._repair_and_call(function, args)
 
         return self._lock.hold(self.timeout, run)
 
-    def _repaired(self, work: Callable[..., Result], args: tuple[Any, ...]) -> Result:
-        """`work(*args)`, after mending whatever a write that stopped halfway has left."""
+    def _repair_and_call(self, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        """`function(*args)`, after repairing whatever an interrupted write has left. The lock is held."""
         if self._closed:
             raise TableClosed("The table is closed.")
         if self._lock.depth > 1:
@@ -419,30 +524,47 @@ class BaseTable(Source[Drawn]):
                 "signal handler, set a flag, and make the call from your loop."
             )
         if self._header[DIRTY]:
-            self._header[END] = max(self._header[START], self._header[END])
-            self._rebuild()
-            self._header[DIRTY] = 0
+            self._repair()
         while self._unused_draws:
             keys = self._unused_draws.pop(0)
             self._header[SAMPLED] -= len(keys)
             self._selector.put_back(self._pool, keys)
-        return work(*args)
+        return function(*args)
 
-    def _patiently(self, timeout: float | None, work: Callable[..., Result], *args: Any) -> Result:
-        """`work` with the lock held, tried again for as long as it lacks rows or room and the caller may wait."""
-        timeout, began = self.timeout if timeout is None else seconds(timeout), None
+    def _repair(self) -> None:
+        self._header[END] = max(self._header[START], self._header[END])
+        self._rebuild()
+        self._header[DIRTY] = 0
+
+    def _retry_until_ready(self, timeout: float | None, function: Callable[..., Result], *args: Any) -> Result:
+        """`_locked`, repeated for as long as `function` lacks rows or room and the caller may wait."""
+        timeout, began = self.timeout if timeout is None else checked_timeout(timeout), None
         while True:
             try:
-                return self._lock.hold(timeout, self._repaired, work, args)
-            except (NotEnoughData, NoRoom) as unmet:
+                return self._lock.hold(timeout, self._repair_and_call, function, args)
+            except (NotEnoughData, WriteBlocked) as unmet:
                 began = began or time.monotonic()
                 waited = time.monotonic() - began
-                if error := reason_to_stop(self, unmet, waited, timeout):
+                if error := self._reason_to_stop_waiting(unmet, waited, timeout):
                     raise error from None
-            pause(waited)
+            back_off(waited)
+
+    def _reason_to_stop_waiting(self, unmet: Exception, waited: float, timeout: float | None) -> Exception | None:
+        """The error to raise, or None if the caller should wait on."""
+        reading = isinstance(unmet, NotEnoughData)
+        if reading and ((timeout is None and not self._rate_limiter) or isinstance(unmet, ExceedsCapacity)):
+            return NotEnoughData(f"{unmet} Add rows first, or draw fewer.")
+        if self._header[CLOSED]:
+            return TableClosed(f"The table was closed, so the wait has ended. {unmet}")
+        timed_out = RowsTimeout if reading else WaitTimeout
+        if timeout is None and self._memory.open_lock is None and threading.active_count() == 1:
+            return timed_out(f"{unmet} No other thread or process can change that, so waiting would never end.")
+        if timeout is not None and waited >= timeout:
+            return timed_out(f"Timed out after {timeout:g} s. {unmet}")
+        return None
 
 
-def _set_beta(selector: Any, value: float) -> None:
+def _set_beta(selector: Selector, value: float) -> None:
     if not hasattr(selector, "beta"):
         raise ConfigError(f"{selector!r} has no beta. Use rb.Prioritized.")
     selector.beta = value

@@ -9,41 +9,58 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.checks import generator, real_number, switched_on, whole_number
+from rlbuffers.core.checks import SeedLike, generator, real_number, switched_on, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, leaves
 from rlbuffers.replay.base import BaseTable
-from rlbuffers.replay.drawn import Drawn, Outputs
-from rlbuffers.replay.feeding import Source
-from rlbuffers.replay.intake import as_keys, as_priorities
-from rlbuffers.replay.widening import array_paths, common_schema
+from rlbuffers.replay.common_schema import array_paths, common_schema
+from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.prefetch import BatchSource
+from rlbuffers.replay.storage.batch_arrays import BatchAllocator
+from rlbuffers.replay.storage.validate import as_keys, as_priorities
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.field import Field, Site
 from rlbuffers.schema.record import as_field
 
 
 class Mixed(NamedTuple):
-    """A `Drawn` with `source` [n], the int64 place of each row's buffer in the mixture. Rows are in that order.
+    """A batch from a `Mixture`: a `Drawn` with `source`. The rows are in order of `source`.
 
-    `keys` are the mixture's own. `weights` are each buffer's, and so correct for its priorities but not for the
-    shares. `probabilities` are each buffer's times its share.
+    Attributes:
+        data: the rows, [n, ...] or [T, n, ...].
+        keys: int64 [n], the mixture's own, for its `update_priorities`.
+        weights: float32 [n], each buffer's. They correct for a buffer's priorities, but not for its share.
+        probabilities: float64 [n], each buffer's times its share.
+        source: int64 [n], the index of each row's buffer.
     """
 
-    data: Any
-    keys: Any
-    weights: Any
-    probabilities: Any
-    source: Any
+    data: ArrayTree
+    keys: np.ndarray
+    weights: ArrayOrTensor
+    probabilities: ArrayOrTensor
+    source: np.ndarray
 
 
-class Mixture(Source[Mixed]):
-    """Draws from `(buffer, weight)` pairs in proportion to the weights, such as from expert and agent data.
+class _Share(NamedTuple):
+    """What one buffer gave to a batch."""
+
+    source: int
+    drawn: Drawn
+
+
+class Mixture(BatchSource[Mixed]):
+    """Draws each batch from several buffers in fixed proportions, such as from expert and agent data.
 
     Each buffer gives its exact share of every batch, rounded up or down at random so that the mean is exact too. A
-    batch has the fields that all the buffers' draws have, less the dotted paths in `ignore`, at the widest of their
-    dtypes and maxima: that is `schema`. `weights` may be changed, and a buffer with a weight of 0 may be empty.
+    batch has the fields that all the buffers' draws have, at the widest of their dtypes and maxima: that is `schema`.
+
+    Args:
+        members: pairs of a table and its weight. `weights` may be changed, and a table with weight 0 may be empty.
+        seed: for the rounding of the shares.
+        ignore: dotted paths of fields to leave out.
 
     >>> import rlbuffers as rb
     >>> expert, agent = (rb.Table({"x": rb.Array((), dtype)}, 9) for dtype in ("int8", "float32"))
@@ -54,7 +71,7 @@ class Mixture(Source[Mixed]):
     """
 
     def __init__(
-        self, members: Iterable[tuple[BaseTable, float]], seed: Any = None, *, ignore: str | Iterable[str] = ()
+        self, members: Iterable[tuple[BaseTable, float]], seed: SeedLike = None, *, ignore: str | Iterable[str] = ()
     ) -> None:
         pairs = _checked_pairs(members)
         self.buffers = tuple(buffer for buffer, _ in pairs)
@@ -64,10 +81,10 @@ class Mixture(Source[Mixed]):
         drawn = [_drawn_field(buffer) for buffer in self.buffers]
         self.schema = common_schema(drawn, {ignore} if isinstance(ignore, str) else set(ignore))
         layout = as_field(self.schema).layout(Site())
-        self._outputs, self._slots = Outputs(layout), leaves(layout)
-        # For each buffer, which of its arrays goes into each of ours.
-        theirs = [{path: i for i, path in enumerate(array_paths(field.layout(Site())))} for field in drawn]
-        self._origins = [[places[path] for path in array_paths(layout)] for places in theirs]
+        self._allocator, self._slots = BatchAllocator(layout), leaves(layout)
+        # For each buffer, the index of its array that fills each of the mixture's arrays.
+        indexes_by_path = [{path: i for i, path in enumerate(array_paths(field.layout(Site())))} for field in drawn]
+        self._origins = [[places[path] for path in array_paths(layout)] for places in indexes_by_path]
         # A queue cannot take back what it gave, so it is asked once the others have answered.
         self._order = sorted(range(len(drawn)), key=lambda source: self.buffers[source].selector.consumes)
 
@@ -104,46 +121,49 @@ class Mixture(Source[Mixed]):
         counts = np.diff(borders, prepend=0)
         parts = self._draw(counts.tolist(), timeout)
         source = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
-        keys, weights, chances = (np.concatenate([drawn[i] for _, drawn in parts]) for i in (1, 2, 3))
-        data = self._joined(parts, n)
+        keys = np.concatenate([drawn.keys for _, drawn in parts])
+        weights = np.concatenate([drawn.weights for _, drawn in parts])
+        probabilities = np.concatenate([drawn.probabilities for _, drawn in parts])
+        data = self._concatenated(parts, n)
         data = trim_padding(data) if trim else data
-        return Mixed(data, keys * len(counts) + source, weights, chances * shares[source], source)
+        return Mixed(data, keys * len(counts) + source, weights, probabilities * shares[source], source)
 
-    def _draw(self, counts: list[int], timeout: float | None) -> list[tuple[int, Drawn]]:
-        parts: list[tuple[int, Drawn]] = []
-        began, patience = time.monotonic(), timeout
+    def _draw(self, counts: list[int], timeout: float | None) -> list[_Share]:
+        parts: list[_Share] = []
+        began, time_left = time.monotonic(), timeout
         try:
             for source in self._order:
                 left = counts[source]
                 while left:
-                    parts.append((source, self.buffers[source].sample(left, timeout=patience)))
-                    left -= len(parts[-1][1].keys)
-                    patience = None if timeout is None else max(0.0, round(timeout - (time.monotonic() - began), 3))
+                    drawn = self.buffers[source].sample(left, timeout=time_left)
+                    parts.append(_Share(source, drawn))
+                    left -= len(drawn.keys)
+                    time_left = None if timeout is None else max(0.0, round(timeout - (time.monotonic() - began), 3))
         except BaseException as error:
-            for giver, drawn in reversed(parts):
+            for drawn_from, drawn in reversed(parts):
                 with contextlib.suppress(TableClosed):
-                    self.buffers[giver]._put_back(drawn.keys)
+                    self.buffers[drawn_from]._put_back(drawn.keys)
             if isinstance(error, NotEnoughData):
                 raise type(error)(f"Buffer {source} of the mixture cannot give its share. {error}") from None
             raise
-        return sorted(parts, key=lambda part: part[0])
+        return sorted(parts, key=lambda part: part.source)
 
-    def _joined(self, parts: list[tuple[int, Drawn]], n: int) -> Any:
+    def _concatenated(self, parts: list[_Share], n: int) -> ArrayTree:
         axis, arrays = len(self._time_axes), [leaves(drawn.data) for _, drawn in parts]
         times = [max(columns[0].shape[i] for columns in arrays) for i in range(axis)]
-        targets, end = self._outputs.allocate((*times, n)), 0
+        targets, end = self._allocator.allocate((*times, n)), 0
         for (source, drawn), columns in zip(parts, arrays, strict=True):
             start, end = end, end + len(drawn.keys)
             rows = (*[slice(None)] * axis, slice(start, end))
             for target, slot, origin in zip(targets, self._slots, self._origins[source], strict=True):
-                room, values = target[rows], columns[origin]
-                if room.shape != values.shape:
-                    room[...] = slot.fill
-                    room = room[tuple(map(slice, values.shape))]
-                room[...] = values
-        return self._outputs.assemble(targets)
+                region, values = target[rows], columns[origin]
+                if region.shape != values.shape:
+                    region[...] = slot.fill
+                    region = region[tuple(map(slice, values.shape))]
+                region[...] = values
+        return self._allocator.assemble(targets)
 
-    def update_priorities(self, keys: Any, priorities: Any) -> int:
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> int:
         """Pass each priority to its row's buffer, and return how many rows were still there. `keys` are this
         mixture's, in any order or selection. If one priority is refused, no buffer changes."""
         keys = as_keys(keys)
@@ -154,7 +174,7 @@ class Mixture(Source[Mixed]):
         return sum(buffer.update_priorities(own, values[chosen]) for buffer, chosen, own in routes)
 
     def _routes(self, keys: np.ndarray) -> Iterator[tuple[BaseTable, np.ndarray, np.ndarray]]:
-        """Each buffer that some of the keys belong to, which those are, and its own keys for them."""
+        """Each buffer that some of the keys belong to, a mask of those keys, and the buffer's own keys for them."""
         own, sources = np.divmod(keys, len(self.buffers))
         for source, buffer in enumerate(self.buffers):
             if (chosen := sources == source).any():
@@ -170,10 +190,10 @@ class Mixture(Source[Mixed]):
             buffer._put_back(own)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_outputs"}
+        return {name: value for name, value in self.__dict__.items() if name != "_allocator"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _outputs=Outputs(as_field(state["schema"]).layout(Site())))
+        self.__dict__.update(state, _allocator=BatchAllocator(as_field(state["schema"]).layout(Site())))
 
     def __repr__(self) -> str:
         parts = (f"  {share:.3g} from {buffer!r}" for buffer, share in zip(self.buffers, self.weights, strict=True))
@@ -194,9 +214,9 @@ def _checked_pairs(members: Any) -> list[tuple[BaseTable, float]]:
 
 
 def _common_time_axes(buffers: Sequence[BaseTable]) -> tuple[int | None, ...]:
-    """The axes before the batch's, with None for one that varies."""
+    """The axes before the batch's, with None for an axis that varies."""
     views = [getattr(buffer, "view", None) for buffer in buffers]
-    axes = [buffer._lead(1, None)[:-1] for buffer in buffers]
+    axes = [buffer._batch_shape(1, None)[:-1] for buffer in buffers]
     forms = [(own, view.reach.behind if view and own else 0) for own, view in zip(axes, views, strict=True)]
     for source, form in enumerate(forms):
         if form != forms[0]:
@@ -209,5 +229,5 @@ def _common_time_axes(buffers: Sequence[BaseTable]) -> tuple[int | None, ...]:
 
 
 def _drawn_field(buffer: BaseTable) -> Field:
-    binding = binding_of(buffer._outputs.layout)
+    binding = binding_of(buffer._allocator.layout)
     return binding.field if binding else as_field(buffer.schema)

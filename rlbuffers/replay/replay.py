@@ -6,21 +6,24 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError, warn
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import ArrayTree, Columns, leaves
 from rlbuffers.native.twins import chain as link
-from rlbuffers.replay.appender import Appender
-from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
-from rlbuffers.replay.base import BaseTable
-from rlbuffers.replay.header import END, START, STEPS
-from rlbuffers.replay.intake import Columns
+from rlbuffers.replay.base import BaseTable, TableLayouts
+from rlbuffers.replay.episodes.appender import Appender
+from rlbuffers.replay.episodes.frame_stacks import FrameStacks
+from rlbuffers.replay.episodes.step_batch import StepBatch, StepValidator, stored_schema
+from rlbuffers.replay.episodes.steps import TERMINATED, TRUNCATED, Steps
+from rlbuffers.replay.episodes.streams import SourceName, Streams, source_id
+from rlbuffers.replay.files.saved_rows import TableContents
 from rlbuffers.replay.settings import Options
-from rlbuffers.replay.stacks import Stacks
-from rlbuffers.replay.steps import TERMINATED, TRUNCATED, Steps
-from rlbuffers.replay.streams import Streams, source_id
+from rlbuffers.replay.storage.batch_arrays import BatchShape
+from rlbuffers.replay.storage.header import END, START, STEPS
 from rlbuffers.replay.views import Episodes, Transitions, View, Windows
 from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site, Slot
 from rlbuffers.schema.record import as_field
@@ -29,11 +32,12 @@ _TAILS = {"none": link.NO_TAILS, "all": link.ALL_TAILS, "whole": link.WHOLE_TAIL
 
 
 class Replay(BaseTable):
-    """Steps that remember their episodes. It has `Table`'s options, and its methods for reading.
+    """A replay buffer of steps, linked into episodes. It has `Table`'s options, and its methods for reading.
 
     `schema` is a dict with `observation`, `action`, and any other fields of a step. `capacity` counts observations,
-    so an episode of L steps takes L + 1. Each column of each source is a stream. Its episode is cut, as truncated,
-    by a `first`, a gap in the rollouts' `index`, or an observation that is not the stream's last successor.
+    so an episode of L steps takes L + 1. Each column of each source is a stream. A stream's episode is cut, as
+    truncated, by a `first`, by a gap in the rollouts' `index`, or by an observation that differs from the stream's
+    last `next_observation`.
 
     Args:
         view: what a draw returns; `Transitions()` by default.
@@ -49,7 +53,7 @@ class Replay(BaseTable):
     ([3.0, 4.0], [0.25, 0.5], [12, 12])
     """
 
-    kind, _bound = "Replay", ("_links", "_chain", "_steps", "_appender")
+    kind, _bound_attributes = "Replay", ("_links", "_chain", "_steps", "_appender")
 
     def __init__(
         self,
@@ -66,17 +70,17 @@ class Replay(BaseTable):
             raise ConfigError(f"view must be one such as rb.Transitions(n_step=3), got {describe(view)}.")
         if getattr(options.get("selector"), "consumes", False):
             raise ConfigError("A Replay cannot be a queue, since its steps share observations. Use a Table.")
-        self._view, self._stored = view or Transitions(), stored_schema(schema)
-        self._stacks = Stacks(
-            as_field(self._stored["observation"], "observation"), frame_stack, stack_axis, stack_field
+        self._view, self._stored_schema = view or Transitions(), stored_schema(schema)
+        self._stacks = FrameStacks(
+            as_field(self._stored_schema["observation"], "observation"), frame_stack, stack_axis, stack_field
         )
         self._stacking = {
             "frame_stack": frame_stack and self._stacks.size,
             "stack_axis": int(stack_axis),
             "stack_field": stack_field if stack_field is None or isinstance(stack_field, str) else list(stack_field),
         }
-        self._widest = 1  # of the writes that have been checked
-        self._checks_ends = isinstance(self._view, Windows) and self._view._may_miss_ends()
+        self._checked_width = 1  # the most columns that a write has had
+        self._warns_of_missed_ends = isinstance(self._view, Windows) and self._view._may_miss_ends()
         self._view_fills_everything = type(self._view) in (Transitions, Windows, Episodes)
         super().__init__(schema, capacity, **options)
 
@@ -85,109 +89,146 @@ class Replay(BaseTable):
         return self._view
 
     def extend(
-        self, rows: Any, priorities: Any = None, *, source: Any = None, timeout: float | None = None, **fields: Any
+        self,
+        rows: Rollout | ArrayTree,
+        priorities: ArrayLike | None = None,
+        *,
+        source: SourceName = None,
+        timeout: float | None = None,
+        **fields: ArrayTree,
     ) -> np.ndarray:
-        """Store a rollout, and return its keys, [T, B]. Its fields that the schema lacks are left out, and `fields`
-        [T, B] are those that only the schema has.
+        """Store a rollout, and return its keys, [T, B]. Fields of the rollout that the schema lacks are left out.
 
-        `rows` may instead be consecutive steps of the stream `source`, as a list of dicts or a dict of columns [N],
-        with the names that `add` has.
+        Args:
+            rows: a `Rollout`. Or N consecutive steps of one stream, with the names that `add` has, as a list of dicts
+                or a dict of columns [N, ...]; the keys are then [N].
+            priorities: one for each step, or one for all. By default, the highest priority seen.
+            source: the writer's name, under which its episodes continue. By default, the rollout's own.
+            timeout: seconds to wait for the rate limit.
+            fields: [T, B, ...] for each field that the schema has and the rollout lacks.
+
+        >>> import gymnasium as gym
+        >>> import rlbuffers as rb
+        >>> with rb.SerialSampler(lambda: gym.make("CartPole-v1"), None, rb.BatchSpec(T=4, B=2)) as sampler:
+        ...     replay = rb.Replay(sampler.schema, 100)
+        ...     replay.extend(sampler.collect()).shape
+        (4, 2)
         """
         if not hasattr(rows, "bootstrap_observation"):
             if isinstance(rows, list) and not rows:
                 return np.zeros(0, np.int64)
-            arrival = self._arrivals.rows(rows, fields)
-            return self._append(arrival, priorities, (arrival.T,), source_id(source), None, timeout)
-        arrival, source = self._arrivals.rollout(rows, fields), rows.source if source is None else source
-        return self._append(arrival, priorities, (arrival.T, arrival.B), source_id(source), rows.index, timeout)
+            batch = self._validator.rows(rows, fields)
+            return self._append(batch, priorities, (batch.T,), source_id(source), None, timeout)
+        batch, source = self._validator.rollout(rows, fields), rows.source if source is None else source
+        return self._append(batch, priorities, (batch.T, batch.B), source_id(source), rows.index, timeout)
 
     def add(
         self,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        next_observation: Any,
-        terminated: Any,
-        truncated: Any,
+        observation: ArrayTree,
+        action: ArrayTree,
+        reward: ArrayLike,
+        next_observation: ArrayTree,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
         *,
-        source: Any = None,
-        priorities: Any = None,
+        source: SourceName = None,
+        priorities: ArrayLike | None = None,
         timeout: float | None = None,
-        **fields: Any,
+        **fields: ArrayTree,
     ) -> np.ndarray:
-        """Store one step of B environments, [B] each, and return the keys. Where an episode ended,
-        `next_observation` is its true final one. `fields` are the schema's others, and may include `first`."""
+        """Store one step of B environments, and return the keys, [B].
+
+        Args:
+            observation, action, reward, terminated, truncated: [B, ...] each.
+            next_observation: [B, ...]. Where an episode ended, the true final observation, not the reset.
+            fields: [B, ...] for each of the schema's other fields, and optionally `first`.
+            source, priorities, timeout: as for `extend`.
+
+        >>> import rlbuffers as rb
+        >>> replay = rb.Replay({"observation": rb.Array(), "action": rb.Array((), "int64")}, 100)
+        >>> keys = replay.add([0.0, 5.0], [1, 0], [0.5, 0.5], [1.0, 6.0], [False, True], [False, False])
+        >>> replay.get(keys).next_observation.tolist()
+        [1.0, 6.0]
+        """
         fields.update(action=action, reward=reward, terminated=terminated, truncated=truncated)
-        arrival = self._arrivals.vector_step(observation, next_observation, fields)
-        return self._append(arrival, priorities, (arrival.B,), source_id(source), None, timeout)
+        batch = self._validator.vector_step(observation, next_observation, fields)
+        return self._append(batch, priorities, (batch.B,), source_id(source), None, timeout)
 
     def add_episode(
         self,
-        observations: Any,
-        actions: Any,
-        rewards: Any,
+        observations: ArrayTree,
+        actions: ArrayTree,
+        rewards: ArrayLike,
         *,
         terminated: bool = False,
         truncated: bool | None = None,
-        priorities: Any = None,
+        priorities: ArrayLike | None = None,
         timeout: float | None = None,
-        **fields: Any,
+        **fields: ArrayTree,
     ) -> np.ndarray:
-        """Store a whole episode of L steps and L + 1 observations, and return the keys. Unless it `terminated`, it
-        was truncated."""
+        """Store a whole episode of L steps, and return the keys, [L].
+
+        Args:
+            observations: [L + 1, ...], ending with the final observation.
+            actions, rewards, fields: [L, ...] each.
+            terminated, truncated: how the last step ended. Unless it `terminated`, it was truncated.
+            priorities, timeout: as for `extend`.
+        """
         if clash := fields.keys() & {"action", "reward", "first"}:
             raise SchemaError("follows from add_episode's other arguments", "Leave it out.", clash.pop())
         fields.update(action=actions, reward=rewards)
-        arrival = self._arrivals.episode(observations, terminated, truncated, fields)
-        return self._append(arrival, priorities, (arrival.T,), None, None, timeout)
+        batch = self._validator.episode(observations, terminated, truncated, fields)
+        return self._append(batch, priorities, (batch.T,), None, None, timeout)
 
-    def cut(self, source: Any = None) -> None:
+    def cut(self, source: SourceName = None) -> None:
         """End the open episodes of a source, or of all, as truncated, so that their last steps can be drawn."""
-        self._hold(self._appender.cut, None if source is None else source_id(source))
+        self._locked(self._appender.cut, None if source is None else source_id(source))
 
     def note_lost(self, steps: int, episodes: int = 0) -> None:
-        """Count recorded steps whose outcome is unknown, of which `episodes` were episodes in themselves. Each takes
-        a slot, and counts as a row that is unreachable."""
+        """Count a dataset's steps whose outcome is unknown. Each takes a slot, and counts as an unreachable row.
+
+        `episodes` says how many of those steps were each a whole episode.
+        """
         steps, episodes = whole_number("steps", steps, 0), whole_number("episodes", episodes, 0)
-        self._hold(self._appender.note_lost, steps, episodes)
+        self._locked(self._appender.note_lost, steps, episodes)
 
     def _append(
         self,
-        arrival: Arrival,
-        priorities: Any,
+        batch: StepBatch,
+        priorities: ArrayLike | None,
         shape: tuple[int, ...],
         source: int | None,
         index: int | None,
         timeout: float | None,
     ) -> np.ndarray:
         masses = self._masses(priorities, shape)
-        if not len(arrival.starts):
+        if not len(batch.starts):
             return np.zeros(shape, np.int64)
-        if self._widest < arrival.B:
-            self._check_width(arrival.B)
-        keys = self._patiently(timeout, self._insert, arrival, masses, source, index)
-        if self._checks_ends and (ended := arrival.steps[TERMINATED] | arrival.steps[TRUNCATED]).any():
-            self._warn_of_missed_ends(self._inspect(self._lengths_up_to, keys[ended]))
+        if self._checked_width < batch.B:
+            self._check_width(batch.B)
+        keys = self._retry_until_ready(timeout, self._insert, batch, masses, source, index)
+        if self._warns_of_missed_ends and (ended := batch.steps[TERMINATED] | batch.steps[TRUNCATED]).any():
+            self._warn_of_missed_ends(self._locked_read(self._episode_lengths, keys[ended]))
         return keys.reshape(shape)
 
-    def _lengths_up_to(self, keys: np.ndarray) -> np.ndarray:
+    def _episode_lengths(self, keys: np.ndarray) -> np.ndarray:
         """How long each held step's episode is, up to and including that step."""
-        return self._links[keys[self._holds(keys, False)] % self.capacity, link.POSITION].astype(np.int64) + 1
+        return self._links[keys[self._contains(keys, False)] % self.capacity, link.POSITION].astype(np.int64) + 1
 
     def _warn_of_missed_ends(self, lengths: np.ndarray) -> None:
         """`lengths` are those of ended episodes."""
         assert isinstance(self._view, Windows)
         if len(missed := lengths[self._view._misses_ends(lengths)]):
-            self._checks_ends = False
+            self._warns_of_missed_ends = False
             warn(
                 f"No window of {self._view!r} holds the end of an episode of {missed[0]} steps, so its last reward "
                 'is never drawn. Give Windows tails="all", and a stride of at most its length.'
             )
 
     def _after_load(self) -> None:
-        if self._checks_ends:
+        if self._warns_of_missed_ends:
             start, slots = self._header[START], np.flatnonzero(self._links[:, link.FLAGS] & link.ENDED)
-            self._warn_of_missed_ends(self._inspect(self._lengths_up_to, start + (slots - start) % self.capacity))
+            self._warn_of_missed_ends(self._locked_read(self._episode_lengths, start + (slots - start) % self.capacity))
 
     def _check_width(self, width: int) -> None:
         """A stream's slots lie `width` apart, so a small ring loses each step's start before its end has come."""
@@ -200,20 +241,20 @@ class Replay(BaseTable):
             raise ConfigError(f"{problem}. {fix}")
         if self.capacity <= width * span:
             warn(f"{problem}: most steps can never be drawn. {fix}")
-        self._widest = width
+        self._checked_width = width
 
-    def _insert(self, arrival: Arrival, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
-        if self._limits:
-            self._limits.check_writer(self._header, self._rows(), len(self._pool))
-        return self._appender.append(arrival, masses, source, index)
+    def _insert(self, batch: StepBatch, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
+        if self._rate_limiter:
+            self._rate_limiter.check_writer(self._header, self._row_count(), len(self._pool))
+        return self._appender.append(batch, masses, source, index)
 
-    def _describe(self) -> tuple[Sequence[Any], Any, dict[str, Slot]]:
-        added, reach = self._view.fields(self._stored), self._view.reach
+    def _layouts(self) -> TableLayouts:
+        added, reach = self._view.fields(self._stored_schema), self._view.reach
         for name, least in (("ahead", 1), ("behind", 0), ("stride", 1)):
             whole_number(f"The {name} of {type(self._view).__name__}'s reach", getattr(reach, name), least)
         if reach.tails not in _TAILS:
             raise ConfigError(f"A reach's tails must be one of {list(_TAILS)}, got {reach.tails!r}.")
-        if clash := added.keys() & self._stored.keys():
+        if clash := added.keys() & self._stored_schema.keys():
             raise SchemaError(f"is a field that {self._view!r} adds", "Rename yours.", clash.pop())
         least = self._stacks.size + (reach.ahead if reach.tails == "none" else 1)
         if not least <= self.capacity <= MAX_LENGTH:
@@ -223,37 +264,37 @@ class Replay(BaseTable):
             )
         if max(reach.ahead, reach.behind, reach.stride * 4) > MAX_LENGTH:
             raise ConfigError(f"{self._view!r} reaches further than a Replay can hold.")
-        self._arrivals = Arrivals(self._stored, self._stacks, self._site)
+        self._validator = StepValidator(self._stored_schema, self._stacks, self._site)
         slots = {"streams": Streams.slot(self.capacity), "links": Slot((self.capacity, 4), np.dtype(np.int32))}
         parts = [field.layout(Site()) for field in self._part_fields(self._arguments()).values()]
-        return parts, as_field({**self._stored, **added}).layout(Site()), slots
+        return TableLayouts(parts, as_field({**self._stored_schema, **added}).layout(Site()), slots)
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
         reach, stacks, self._links = self._view.reach, self._stacks, arrays["links"]
         rule = stacks.size, reach.behind, reach.ahead, reach.stride, _TAILS[reach.tails]
         self._chain = chain = self._pool.make_chain(self._links, rule)
-        layout = as_field(self._stored).layout(Site())
+        layout = as_field(self._stored_schema).layout(Site())
         self._steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity)
         first_mass = self._first_mass if self._selector.has_masses else None
         self._appender = Appender(arrays, self._header, self._store, self._pool, chain, self._steps, stacks, first_mass)
 
-    def _rows(self) -> int:
+    def _row_count(self) -> int:
         return max(self._header[STEPS], 0)
 
-    def _holds(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
-        return self._or_no_key(keys, link.DRAWABLE if drawable else link.HELD) >= 0
+    def _contains(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
+        return self._valid_keys(keys, link.DRAWABLE if drawable else link.HELD) >= 0
 
-    def _or_no_key(self, keys: np.ndarray, flag: int = link.HELD) -> np.ndarray:
+    def _valid_keys(self, keys: np.ndarray, flag: int = link.HELD) -> np.ndarray:
         out = np.empty_like(keys)
         self._chain.sift(self._header[START], self._header[END], out, keys, flag)
         return out
 
-    def _lead(self, n: int, keys: np.ndarray | None) -> tuple[Any, ...]:
+    def _batch_shape(self, n: int, keys: np.ndarray | None) -> BatchShape:
         return (*self._view.time_axes(self._steps, keys), n)
 
-    def _read(self, keys: np.ndarray, columns: Columns, data: Any) -> None:
+    def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
         if not self._view_fills_everything:
-            for column, slot in zip(columns, leaves(self._outputs.layout), strict=True):
+            for column, slot in zip(columns, leaves(self._allocator.layout), strict=True):
                 column[...] = slot.fill
         self._view.fill(self._steps, keys, data)
 
@@ -264,13 +305,19 @@ class Replay(BaseTable):
         flags, following = self._links[: self._header[END], link.FLAGS], self._links[: self._header[END], link.NEXT]
         lone = (flags & link.LOST == 0) | (self._links[: self._header[END], link.POSITION] == 0)
         episodes = int(np.count_nonzero((flags & link.HELD > 0) & (following == 0) & lone))
-        return {"episodes": episodes, "unreachable": self._rows() - self._view.reachable(self._steps, self._keys())}
+        return {
+            "episodes": episodes,
+            "unreachable": self._row_count() - self._view.reachable(self._steps, self._keys()),
+        }
 
     @staticmethod
     def _part_fields(arguments: dict[str, Any]) -> dict[str, Field]:
         step = stored_schema(arguments["schema"])
         stacking = (arguments[name] for name in ("frame_stack", "stack_axis", "stack_field"))
-        return {"observation": Stacks(as_field(step.pop("observation")), *stacking).stored, "step": as_field(step)}
+        return {"observation": FrameStacks(as_field(step.pop("observation")), *stacking).stored, "step": as_field(step)}
 
     def _arguments(self) -> dict[str, Any]:
         return {**super()._arguments(), "view": self._view, **self._stacking}
+
+    def _contents(self) -> TableContents:
+        return super()._contents()._replace(links=self._links, streams=self._appender.streams)

@@ -11,15 +11,15 @@ from rlbuffers import native
 from rlbuffers.core.checks import real_number, true_or_false
 from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.replay.parts import Part
-from rlbuffers.replay.pool import ONE, ZERO, Pool
+from rlbuffers.replay.configurable import Configurable
+from rlbuffers.replay.storage.pool import ONE, ZERO, Pool
 
 Selection = np.ndarray | tuple[np.ndarray, np.ndarray, np.ndarray]
 
-_HEAVIEST = 1e290  # so that no sum of masses overflows
+_MAX_MASS = 1e290  # so that no sum of masses overflows
 
 
-class Selector(Part):
+class Selector(Configurable):
     """Chooses rows. Give a subclass `select`, and keep each argument in an attribute of the same name.
 
     >>> import rlbuffers as rb
@@ -43,15 +43,15 @@ class Selector(Part):
     """Whether a draw can have fewer rows than were asked for."""
 
     def select(self, pool: Pool, n: int) -> Selection:
-        """Keys [n] from the pool; or those with their float32 weights and float64 probabilities."""
+        """Keys [n] from the pool, or a tuple of the keys, their float32 weights and their float64 probabilities."""
         raise NotImplementedError
 
     def needs(self, n: int) -> int:
-        """The fewest drawable rows from which it can draw `n`."""
+        """The fewest drawable rows from which this selector can draw `n`."""
         return 1
 
     def masses(self, priorities: np.ndarray) -> np.ndarray | None:
-        """The masses of rows with these priorities, or None if priorities do not count. It checks them."""
+        """The masses of rows with these priorities, or None if priorities do not count. Invalid priorities raise."""
         _to_masses(priorities, 1, 0, math.inf)
         return None
 
@@ -68,7 +68,17 @@ class Selector(Part):
 
 
 class Uniform(Selector):
-    """Every row is as likely. With `replace=False`, the rows of one draw are distinct."""
+    """Every row is equally likely.
+
+    Args:
+        replace: with False, the rows of one draw are distinct.
+
+    >>> import rlbuffers as rb
+    >>> table = rb.Table(rb.Array((), "int64"), 10, selector=rb.Uniform(replace=False))
+    >>> keys = table.extend([5, 6, 7])
+    >>> sorted(table.sample(3).data.tolist())
+    [5, 6, 7]
+    """
 
     adjustable = ("replace",)
 
@@ -83,7 +93,14 @@ class Uniform(Selector):
 
 
 class Stratified(Selector):
-    """One row from each of `n` equal slices of the table, oldest first."""
+    """One row from each of `n` equal slices of the table, oldest first.
+
+    >>> import rlbuffers as rb
+    >>> table = rb.Table(rb.Array((), "int64"), 10, selector=rb.Stratified())
+    >>> keys = table.extend([0, 0, 1, 1])
+    >>> table.sample(2).data.tolist()
+    [0, 1]
+    """
 
     def select(self, pool: Pool, n: int) -> Selection:
         ranks = (np.arange(n) + pool.random(n)) * len(pool) / n
@@ -91,31 +108,50 @@ class Stratified(Selector):
 
 
 class Epochs(Selector):
-    """Every row once before any repeats. A new row joins the epoch under way, whose last batch may be short."""
+    """Every row once before any repeats. A new row joins the epoch under way, whose last batch may be short.
 
-    has_masses = may_fall_short = True  # a row's mass is 1 until it is drawn, and the mark says an epoch has ended
+    >>> import rlbuffers as rb
+    >>> table = rb.Table(rb.Array((), "int64"), 10, selector=rb.Epochs())
+    >>> keys = table.extend([5, 6, 7])
+    >>> [len(table.sample(2).keys) for _ in range(3)]
+    [2, 1, 2]
+    """
+
+    # A row's mass is 1 until the row is drawn. The pool's `selector_state` says whether an epoch has just ended.
+    has_masses = may_fall_short = True
 
     def select(self, pool: Pool, n: int) -> Selection:
-        if pool.mark or not pool.total_mass():
+        if pool.selector_state or not pool.total_mass():
             pool.set_masses(pool.keys(np.arange(len(pool))), ONE)
         left = int(pool.total_mass())
         keys = pool.distinct_keys_with_mass(min(n, left))
         pool.set_masses(keys, ZERO)
-        pool.mark = n >= left
+        pool.selector_state = n >= left
         return keys
 
     def may_draw_ahead(self, pool: Pool) -> bool:
-        return not pool.mark
+        return not pool.selector_state
 
     def put_back(self, pool: Pool, keys: np.ndarray) -> None:
         pool.set_masses(keys, ONE)
-        pool.mark = False
+        pool.selector_state = False
 
 
 class Prioritized(Selector):
-    """Rows in proportion to their mass, `(priority + eps) ** alpha`. New rows get the highest priority seen, or 1.
+    """Prioritised replay: rows in proportion to their mass, `(priority + eps) ** alpha`.
 
-    A row's weight is `probability ** -beta`, over the largest such weight in the table. `beta` may be changed.
+    New rows get the highest priority seen, or 1.
+
+    Args:
+        alpha: how much priorities count; 0 is uniform.
+        beta: a row's weight is `probability ** -beta`, over the largest such weight in the table. It may be changed.
+        eps: keeps rows with a priority of 0 drawable.
+
+    >>> import rlbuffers as rb
+    >>> table = rb.Table(rb.Array((), "int64"), 10, selector=rb.Prioritized(alpha=1, eps=0))
+    >>> keys = table.extend([5, 6], priorities=[0, 2])
+    >>> table.sample(2).data.tolist()
+    [6, 6]
     """
 
     has_masses, adjustable = True, ("beta",)
@@ -140,7 +176,7 @@ class Prioritized(Selector):
         self._beta = real_number("beta", value)
 
     def masses(self, priorities: np.ndarray) -> np.ndarray:
-        return _to_masses(priorities, self._alpha, self._eps, _HEAVIEST)
+        return _to_masses(priorities, self._alpha, self._eps, _MAX_MASS)
 
     def first_mass(self) -> float:
         return float(self.masses(ONE)[0])
@@ -152,7 +188,14 @@ class Prioritized(Selector):
 
 
 class Fifo(Selector):
-    """A queue: a draw takes the oldest rows out of the `Table`, and a writer waits until its rows fit."""
+    """A queue: a draw takes the oldest rows out of the `Table`, and a writer waits until its rows fit.
+
+    >>> import rlbuffers as rb
+    >>> queue = rb.Table(rb.Array((), "int64"), 10, selector=rb.Fifo())
+    >>> keys = queue.extend([5, 6, 7])
+    >>> queue.sample(2).data.tolist(), len(queue)
+    ([5, 6], 1)
+    """
 
     consumes = True
 
@@ -167,11 +210,11 @@ class Fifo(Selector):
 
 
 def is_built_in(selector: Selector) -> bool:
-    """Whether its `select` is one of this module's, which are trusted."""
+    """Whether the selector's `select` is defined in this module, so that its keys need no checking."""
     return type(selector).select.__module__ == __name__
 
 
-def checked(selector: Selector, chosen: Any, n: int) -> Selection:
+def checked_selection(selector: Selector, chosen: Any, n: int) -> Selection:
     """What a user's `select` returned, as contiguous arrays of the right dtypes."""
     given = chosen if isinstance(chosen, tuple) else (chosen,)
     arrays = [np.asarray(part) for part in given]

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.errors import ConfigError, SchemaError
-from rlbuffers.core.tree import leaves
-from rlbuffers.replay.base import BaseTable
-from rlbuffers.replay.header import DIRTY, END, INSERTED, START
-from rlbuffers.replay.intake import Columns, Intake, row_priority
-from rlbuffers.replay.waiting import NoRoom
-from rlbuffers.schema.field import Field, Site, Slot
+from rlbuffers.core.tree import ArrayTree, Columns, leaves
+from rlbuffers.replay.base import BaseTable, TableLayouts
+from rlbuffers.replay.storage.batch_arrays import BatchShape
+from rlbuffers.replay.storage.header import DIRTY, END, INSERTED, START
+from rlbuffers.replay.storage.rate_limit import WriteBlocked
+from rlbuffers.replay.storage.validate import Validator, row_priority
+from rlbuffers.schema.field import Field, Site
 from rlbuffers.schema.record import as_field
 
 
@@ -22,14 +23,16 @@ class Table(BaseTable):
     """Up to `capacity` rows of `schema`; a new row takes the place of the oldest. Any thread may use it.
 
     Args:
+        schema: the fields of one row.
         selector: which rows a draw returns; `Uniform()` by default.
-        shared: other processes can use it too, once it is passed to them or attached.
-        path: keep it in this file, which may exceed memory. It is shared, and reopens if the file exists.
+        shared: other processes can use the table too, once it is passed to them or attached.
+        path: keep the table in this file, which may exceed memory. It is shared, and reopens if the file exists.
         packed_bytes: store fields that vary without their padding, in this many bytes.
         min_size: readers wait until there are this many rows.
         samples_per_insert: readers wait rather than draw more rows than this for each row inserted, and writers
             wait while they are `max_lead` rows ahead of that rate (by default, `capacity`).
         timeout: the seconds that a call waits unless it gives its own.
+        seed: for the draws; an int or a NumPy generator.
 
     >>> import rlbuffers as rb
     >>> table = rb.Table({"words": rb.Ragged((8,), "int64")}, 2, seed=0)
@@ -39,71 +42,85 @@ class Table(BaseTable):
     [[2, 2, 0], [3, 3, 3]]
     """
 
-    kind, _bound = "Table", ("_gather",)
+    kind, _bound_attributes = "Table", ("_gather",)
 
-    def add(self, row: Any, priority: Any = None, *, priorities: Any = None, timeout: float | None = None) -> int:
-        """Store one row, and return its key."""
+    def add(
+        self,
+        row: ArrayTree,
+        priority: ArrayLike | None = None,
+        *,
+        priorities: ArrayLike | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """RecordStore one row, and return its key."""
         masses = self._masses(row_priority(priority, priorities), (1,))
-        return int(self._patiently(timeout, self._insert, self._intake.row(row), 1, masses)[0])
+        return int(self._retry_until_ready(timeout, self._insert, self._validator.row(row), 1, masses)[0])
 
-    def extend(self, rows: Any, priorities: Any = None, *, timeout: float | None = None) -> np.ndarray:
-        """Store a list of rows, or a batch with one leading axis, and return their keys. Of more rows than the table
-        holds, the last stay. `priorities` are one for each row, or one for all."""
+    def extend(
+        self, rows: ArrayTree, priorities: ArrayLike | None = None, *, timeout: float | None = None
+    ) -> np.ndarray:
+        """Store several rows, and return their keys, [n]. Of more rows than the table holds, the last stay.
+
+        Args:
+            rows: a list of n rows, or a nest of arrays [n, ...].
+            priorities: [n], or one number for all. By default, the highest priority seen.
+            timeout: seconds to wait for room in a queue, or for the rate limit.
+        """
         if type(rows) is Rollout:
             raise SchemaError("got a rollout", "Give it to an rb.Replay; a Table takes one leading axis.", "rows")
-        count = self._intake.count(rows)
-        columns, masses = self._intake.columns(rows, count), self._masses(priorities, (count,))
-        return self._patiently(timeout, self._insert, columns, count, masses)
+        count = self._validator.count(rows)
+        columns, masses = self._validator.columns(rows, count), self._masses(priorities, (count,))
+        return self._retry_until_ready(timeout, self._insert, columns, count, masses)
 
     def _insert(self, columns: Columns, count: int, masses: np.ndarray | None) -> np.ndarray:
         header = self._header
         start, end = header[START], header[END]
         keys = np.arange(end, end + count, dtype=np.int64)
         writes = ((0, keys, columns),)
-        floor, placement = self._store.plan(writes, count)
-        if self._selector.consumes and floor > start:
-            if floor > end:
+        new_start, placement = self._store.plan(writes, count)
+        if self._selector.consumes and new_start > start:
+            if new_start > end:
                 raise ConfigError(f"These {count} rows do not fit even in an empty queue. Add fewer at once.")
-            raise NoRoom(f"The queue is full: it has {end - start} rows, and no room for {count} more.")
-        if self._limits and count:
-            self._limits.check_writer(header, end - start, end - start)
+            raise WriteBlocked(f"The queue is full: it has {end - start} rows, and no room for {count} more.")
+        if self._rate_limiter and count:
+            self._rate_limiter.check_writer(header, end - start, end - start)
         header[DIRTY] = 1
-        self._evict(floor, end + count)
-        self._store.write(writes, floor, placement)
+        self._evict(new_start, end + count)
+        self._store.write(writes, new_start, placement)
         if self._selector.has_masses:
-            self._pool.enter(keys, masses, self._first_mass, (floor, end + count))
+            self._pool.add_masses(keys, masses, self._first_mass, new_start, end + count)
         header[END] = end + count
         header[INSERTED] += count
         header[DIRTY] = 0
         return keys
 
-    def _describe(self) -> tuple[Sequence[Any], Any, dict[str, Slot]]:
+    def _layouts(self) -> TableLayouts:
         field = as_field(self.schema)
-        self._intake, layout = Intake(field, self._site), field.layout(Site())
+        self._validator, layout = Validator(field, self._site), field.layout(Site())
         if not leaves(layout):
             raise SchemaError("holds no array", "Give it at least one field.", "schema")
-        return [layout], layout, {}
+        return TableLayouts([layout], layout, {})
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
         self._gather = self._store.reader(0)
 
-    def _rows(self) -> int:
+    def _row_count(self) -> int:
         return max(self._header[END] - self._header[START], 0)
 
-    def _holds(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
+    def _contains(self, keys: np.ndarray, drawable: bool) -> np.ndarray:
         return (keys >= self._header[START]) & (keys < self._header[END])
 
-    def _lead(self, n: int, keys: np.ndarray | None) -> tuple[Any, ...]:
+    def _batch_shape(self, n: int, keys: np.ndarray | None) -> BatchShape:
         return (n,)
 
-    def _read(self, keys: np.ndarray, columns: Columns, data: Any) -> None:
+    def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
         self._gather(keys, columns)
 
-    def _evict(self, floor: int, end: int) -> None:
+    def _evict(self, new_start: int, end: int) -> None:
         header = self._header
-        if floor > end - self.capacity and floor > header[START] and self._selector.has_masses:
-            self._pool.retire(header[START], min(floor, header[END]))  # no new row will take the place of some
-        header[START] = floor
+        if new_start > end - self.capacity and new_start > header[START] and self._selector.has_masses:
+            self._pool.deactivate(header[START], min(new_start, header[END]))  # not all are overwritten
+        header[START] = new_start
 
     def _rebuild(self) -> None:
         start, end = self._header[START], self._header[END]

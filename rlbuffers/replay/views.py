@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from rlbuffers.core.checks import real_number, true_or_false, whole_number
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
-from rlbuffers.replay.parts import Part
-from rlbuffers.replay.steps import Steps
+from rlbuffers.core.tree import ArrayTree
+from rlbuffers.replay.configurable import Configurable
+from rlbuffers.replay.episodes.steps import Steps
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.field import MAX_LENGTH, Schema
 
@@ -19,9 +20,21 @@ from rlbuffers.schema.field import MAX_LENGTH, Schema
 class Reach(NamedTuple):
     """Which steps a view can start from.
 
-    A step is drawable if its place in its episode is a multiple of `stride`, the `behind` steps before it are held
-    (as many as its episode has), and `ahead` steps, itself included, have come. Where an episode ends short of that,
-    `tails` admits "none" of its steps, "all" of them, or the first step if the "whole" episode is that short.
+    Args:
+        ahead: how many steps must have been stored from this step on, itself included.
+        behind: how many steps before it must still be held, as far as its episode has them.
+        stride: its place in its episode must be a multiple of this.
+        tails: which steps are drawable too, where an ended episode has fewer than `ahead` steps left.
+
+    The drawable steps of an ended episode of five steps:
+
+    | tails   | ahead=3       | ahead=8       |
+    |---------|---------------|---------------|
+    | "none"  | 0, 1, 2       | none          |
+    | "whole" | 0, 1, 2       | 0             |
+    | "all"   | 0, 1, 2, 3, 4 | 0, 1, 2, 3, 4 |
+
+    `View` has an example.
     """
 
     ahead: int = 1
@@ -30,7 +43,7 @@ class Reach(NamedTuple):
     tails: Literal["none", "all", "whole"] = "none"
 
 
-class View(Part):
+class View(Configurable):
     """Builds batches from steps. Give a subclass `reach`, `fields` and `fill`, and keep each argument of its
     constructor in an attribute of the same name.
 
@@ -56,10 +69,10 @@ class View(Part):
         return {}
 
     def time_axes(self, steps: Steps, keys: np.ndarray | None) -> tuple[int | None, ...]:
-        """The axes of a batch before that of the keys. Until the keys are known, one that depends on them is None."""
+        """The axes of a batch before that of the keys. Until the keys are known, a size that needs them is None."""
         return ()
 
-    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+    def fill(self, steps: Steps, keys: np.ndarray, data: ArrayTree) -> None:
         """Write `data`, which starts as empty rows, for the drawable `keys` [n]."""
         raise NotImplementedError
 
@@ -69,10 +82,20 @@ class View(Part):
 
 
 class Transitions(View):
-    """Single steps, [n], with returns over up to `n_step` steps: fewer only at an episode's end.
+    """Single steps, [n], with n-step returns. The learner's target is `reward + discount * next_value`.
 
     `reward` is the discounted sum. `next_observation`, `terminated` and `truncated` are those of the last step summed,
-    and `discount` is `gamma ** steps`, or 0 if it terminated. So the target is `reward + discount * next_value`.
+    and `discount` is `gamma ** steps`, or 0 if that step terminated.
+
+    Args:
+        n_step: how many rewards are summed; fewer only at an episode's end.
+        gamma: the discount for one step. It may be changed.
+
+    >>> import rlbuffers as rb
+    >>> replay = rb.Replay({"observation": rb.Array(), "action": rb.Array()}, 100, view=rb.Transitions(2, gamma=0.5))
+    >>> batch = replay.get(replay.add_episode([0, 1, 2, 3], [0, 0, 0], [1, 2, 4], terminated=True))
+    >>> batch.reward.tolist(), batch.discount.tolist()
+    ([2.0, 4.0, 4.0], [0.25, 0.0, 0.0])
     """
 
     adjustable = ("gamma",)
@@ -92,17 +115,28 @@ class Transitions(View):
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
         return {"next_observation": schema["observation"], "discount": Array((), "float32")}
 
-    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+    def fill(self, steps: Steps, keys: np.ndarray, data: ArrayTree) -> None:
         steps.read_transitions(keys, self.reach.ahead, self._gamma, data)
 
 
 class Windows(View):
     """[burn_in + length, n]: consecutive steps of one episode, with `next_observation` and `mask`.
 
-    A window's key is its first step after the burn-in, and those lie `stride` apart from the episode's start. Burn-in
-    before that start is masked. `pad=True` admits an episode that is shorter than `length`, masked at its end.
-    `tails="all"` also starts windows where fewer than `length` steps of an ended episode remain, so that with a stride
-    of at most `length`, every step is in some window.
+    Args:
+        length: the steps from a window's key on.
+        burn_in: further steps before the key. Any that precede the episode's start are masked.
+        stride: how far apart the keys lie, counted from the episode's start.
+        pad: an episode shorter than `length` gives one window, masked at its end.
+        tails: "all" also starts windows where fewer than `length` steps of an ended episode remain. With a stride of
+            at most `length`, every step is then in some window.
+
+    >>> import rlbuffers as rb
+    >>> schema = {"observation": rb.Array(), "action": rb.Array((), "int64")}
+    >>> replay = rb.Replay(schema, 100, view=rb.Windows(2, stride=2, tails="all"))
+    >>> keys = replay.add_episode([0, 0, 0, 0], [5, 6, 7], [0, 0, 0])
+    >>> batch = replay.get(replay.keys())
+    >>> batch.action.T.tolist(), batch.mask.T.tolist()
+    ([[5, 6], [7, 0]], [[True, True], [True, False]])
     """
 
     tails = "none"  # for a view that was pickled before it had this argument
@@ -133,7 +167,7 @@ class Windows(View):
     def time_axes(self, steps: Steps, keys: np.ndarray | None) -> tuple[int | None, ...]:
         return (self.reach.behind + self.reach.ahead,)
 
-    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+    def fill(self, steps: Steps, keys: np.ndarray, data: ArrayTree) -> None:
         steps.read_sequences(keys, self.reach.behind, data)
 
     def reachable(self, steps: Steps, keys: np.ndarray) -> int:
@@ -153,7 +187,14 @@ class Windows(View):
 
 
 class Episodes(View):
-    """[longest, n]: whole episodes that have ended, with `next_observation` and `mask`. A key is the first step's."""
+    """[longest, n]: whole episodes that have ended, with `next_observation` and `mask`. A key is the first step's.
+
+    >>> import rlbuffers as rb
+    >>> replay = rb.Replay({"observation": rb.Array(), "action": rb.Array((), "int64")}, 100, view=rb.Episodes())
+    >>> keys = replay.add_episode([0, 0, 0], [5, 6], [0, 0]), replay.add_episode([0, 0], [7], [0])
+    >>> replay.get(replay.keys()).action.T.tolist()
+    [[5, 6], [7, 0]]
+    """
 
     reach = Reach(MAX_LENGTH, tails="whole")
 
@@ -163,7 +204,7 @@ class Episodes(View):
     def time_axes(self, steps: Steps, keys: np.ndarray | None) -> tuple[int | None, ...]:
         return (None if keys is None else int(steps.lengths(keys).max(initial=0)),)
 
-    def fill(self, steps: Steps, keys: np.ndarray, data: Any) -> None:
+    def fill(self, steps: Steps, keys: np.ndarray, data: ArrayTree) -> None:
         steps.read_sequences(keys, 0, data)
 
     def reachable(self, steps: Steps, keys: np.ndarray) -> int:

@@ -19,6 +19,7 @@ from rlbuffers.native import Writer
 from rlbuffers.schema.limits import Extent, check_array
 
 Schema: TypeAlias = Any  # a Field, None, or a dict or tuple of schemas
+Layout: TypeAlias = Any  # a tree in the form of a buffer, with a `Slot` in place of each array
 
 MAX_LENGTH = 2**31 - 1  # lengths are int32
 

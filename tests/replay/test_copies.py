@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.replay import manifest
+from rlbuffers.replay.files import manifest
 
 STEPS = {"observation": rb.Array((), "int64"), "action": rb.Array((), "int64")}
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.replay import manifest
+from rlbuffers.replay.files import manifest
 from tests.random_schemas import assert_same, random_entry
 
 FORMAT_1 = Path(__file__).parent / "format1"

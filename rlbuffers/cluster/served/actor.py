@@ -27,7 +27,7 @@ from rlbuffers.cluster.wire import Wire
 from rlbuffers.core.errors import ClusterError, MissingKey, RLBuffersError, RowsTimeout, WaitTimeout
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import leaves
-from rlbuffers.replay.header import CLOSED
+from rlbuffers.replay.storage.header import CLOSED
 from rlbuffers.sampling.pickling import dumps
 from rlbuffers.sampling.workers.restarts import log
 
@@ -54,7 +54,7 @@ class TableActor:
         self._lives = Lives()
         self._calls: OrderedDict[str, _Call] = OrderedDict()
         self._written: OrderedDict[str, tuple[int, np.ndarray]] = OrderedDict()
-        self._waiting: deque[_Call] = deque()  # the writes that wait to be let in, in order of arrival
+        self._waiting: deque[_Call] = deque()  # the writes that wait to be let in, in order of batch
         self._pending = self._peak = 0  # bytes of the writes that have been let in and not yet stored
         self._blocked: dict[int, str] = {}  # what each of those waits for, if it does
         self._unsaved, self._save_error = False, ""
@@ -79,7 +79,7 @@ class TableActor:
 
     def _take(self, table: Any) -> None:
         self._table, self._writes = table, writes_for(table.kind, table.schema)
-        self._layout = table._outputs.layout
+        self._layout = table._allocator.layout
         self._wire, self._row_rank = Wire(self._layout), len(leaves(self._layout)[0].shape)
 
     async def call(self, method: str, ticket: Ticket | None, *arguments: Any) -> Answer:
@@ -266,7 +266,7 @@ class TableActor:
             self._opened.set()
 
     async def _do_describe(self) -> bytes:
-        table, time_axes = self._table, self._table._lead(1, None)[:-1]
+        table, time_axes = self._table, self._table._batch_shape(1, None)[:-1]
         return dumps(Description(self._settings.identity, table.kind, table._arguments(), self._layout, time_axes))
 
     async def _do_save(self, folder: str, adjusted: Adjusted) -> None:

@@ -14,9 +14,9 @@ import numpy as np
 from rlbuffers.cluster.served.keys import Lives
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
 from rlbuffers.core.files import sync, sync_folder, try_lock
-from rlbuffers.replay import saving, settings
-from rlbuffers.replay.header import END
-from rlbuffers.replay.manifest import MANIFEST, read_manifest
+from rlbuffers.replay import loading, settings
+from rlbuffers.replay.files.manifest import MANIFEST, read_manifest
+from rlbuffers.replay.storage.header import END
 
 _NOTES, _CLAIM = "served.json", "served.lock"
 
@@ -43,9 +43,9 @@ class Checkpoint:
             return table, Lives()
         saved = read_manifest(self.folder)
         if not table._header[END]:
-            settings.check_alike(table, saved["settings"], self.folder)
+            settings.check_compatible(table.kind, table._arguments(), saved["settings"], self.folder)
             options = {name: value for name, value in table._arguments().items() if name != "seed"}
-            table = saving.load(self.folder, **options, shared=False)
+            table = loading.load(self.folder, **options, shared=False)
         elif not self._has_rows_of(table, saved):
             raise ConfigError(
                 f"{self.folder} holds a checkpoint of other rows, so it was left alone. Serve an empty table to go "
@@ -65,7 +65,7 @@ class Checkpoint:
             raise self._unwritable(error) from None
 
     def restore(self, identity: str) -> tuple[Any, Notes]:
-        table, notes = saving.load(self.folder, shared=False), self._read()
+        table, notes = loading.load(self.folder, shared=False), self._read()
         if notes.identity != identity:
             raise FormatError("another table has been saved there since.")
         self._take()  # on a file server, a lost node's claim can linger

@@ -18,23 +18,25 @@ from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire, array_bytes
 from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import ClusterError, ConfigError, RowsTimeout, TableClosed
-from rlbuffers.replay.arrivals import Arrival, Arrivals, stored_schema
+from rlbuffers.core.tree import Columns
 from rlbuffers.replay.base import BaseTable
-from rlbuffers.replay.drawn import Drawn, Outputs
-from rlbuffers.replay.feeding import Source
-from rlbuffers.replay.intake import Columns, Intake, as_keys, as_priorities, row_priority
+from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.episodes.frame_stacks import FrameStacks
+from rlbuffers.replay.episodes.step_batch import StepBatch, StepValidator, stored_schema
+from rlbuffers.replay.episodes.streams import source_id
+from rlbuffers.replay.prefetch import BatchSource
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.selectors import Selector
-from rlbuffers.replay.stacks import Stacks
-from rlbuffers.replay.streams import source_id
-from rlbuffers.replay.waiting import seconds
+from rlbuffers.replay.storage.batch_arrays import BatchAllocator
+from rlbuffers.replay.storage.rate_limit import checked_timeout
+from rlbuffers.replay.storage.validate import Validator, as_keys, as_priorities, row_priority
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field
 
 _INLINE_BYTES = 1 << 16  # a smaller batch goes with its call, which saves fetching it
 
 
-class Client(Source[Drawn]):
+class Client(BatchSource[Drawn]):
     """What `rb.serve` and `rb.connect` return. Any thread may use it, and it pickles as a reference to the table."""
 
     kind: ClassVar[str]
@@ -45,7 +47,11 @@ class Client(Source[Drawn]):
         self._identity, _, self._arguments, layout, self._time_axes = description
         self.name, self.schema, self.capacity = connection.name, self._arguments["schema"], self._arguments["capacity"]
         self.timeout = self._arguments["timeout"]
-        self._outputs, self._wire, self._writes = Outputs(layout), Wire(layout), writes_for(self.kind, self.schema)
+        self._allocator, self._wire, self._writes = (
+            BatchAllocator(layout),
+            Wire(layout),
+            writes_for(self.kind, self.schema),
+        )
         self._site = Site()
 
     @property
@@ -70,8 +76,8 @@ class Client(Source[Drawn]):
                 self._connection.withdraw(ticket)
             raise
 
-    def _seconds(self, timeout: Any) -> float | None:
-        return self.timeout if timeout is None else seconds(timeout)
+    def _timeout(self, timeout: Any) -> float | None:
+        return self.timeout if timeout is None else checked_timeout(timeout)
 
     # Reading.
 
@@ -81,14 +87,14 @@ class Client(Source[Drawn]):
     def sample(self, n: int, *, out: Any = None, trim: bool = False, timeout: float | None = None) -> Drawn:
         trim = switched_on("trim", trim)
         """Draw `n` rows, as `Table.sample` does."""
-        n, timeout, room = whole_number("n", n), self._seconds(timeout), None
+        n, timeout, room = whole_number("n", n), self._timeout(timeout), None
         if out is not None:
             if trim:
                 raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
-            room = self._outputs.accept(out, (*self._time_axes, None if self.selector.may_fall_short else n))
+            room = self._allocator.accept(out, (*self._time_axes, None if self.selector.may_fall_short else n))
         packed, lead, *rest = self._draw(n, timeout)
         if room is None or room[0] != lead:
-            data = self._outputs.assemble(self._wire.unpack(packed, *lead))
+            data = self._allocator.assemble(self._wire.unpack(packed, *lead))
             return Drawn(trim_padding(data) if trim else data, *map(np.array, rest))
         self._wire.unpack_into(room[1], packed)
         if type(out) is not Drawn:
@@ -128,7 +134,7 @@ class Client(Source[Drawn]):
     def get(self, keys: Any, *, trim: bool = False) -> Any:
         """The rows with these keys, as `drawn.data` would have them, without drawing."""
         packed, lead = self._ask("get", as_keys(keys), self._adjusted())
-        data = self._outputs.assemble(self._wire.unpack(packed, *lead))
+        data = self._allocator.assemble(self._wire.unpack(packed, *lead))
         return trim_padding(data) if switched_on("trim", trim) else data
 
     def stats(self) -> dict[str, Any]:
@@ -145,7 +151,7 @@ class Client(Source[Drawn]):
         return self._ask("update_priorities", keys.reshape(-1), priorities if len(priorities) != 1 else priorities[0])
 
     def _write(self, write: Write, timeout: float | None) -> np.ndarray:
-        size, timeout = array_bytes(write), self._seconds(timeout)
+        size, timeout = array_bytes(write), self._timeout(timeout)
 
         def send(batch: Any) -> Any:
             return self._ask("write", batch, size, timeout, once=True, timeout=timeout)
@@ -202,16 +208,16 @@ class ServedTable(Client):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._intake = Intake(as_field(self.schema), self._site)
+        self._validator = Validator(as_field(self.schema), self._site)
 
     def add(self, row: Any, priority: Any = None, *, priorities: Any = None, timeout: float | None = None) -> int:
         """Store one row, and return its key. Each call crosses the network, so prefer `extend`."""
-        return int(self._insert(self._intake.row(row), 1, row_priority(priority, priorities), timeout)[0])
+        return int(self._insert(self._validator.row(row), 1, row_priority(priority, priorities), timeout)[0])
 
     def extend(self, rows: Any, priorities: Any = None, *, timeout: float | None = None) -> np.ndarray:
         """Store a list of rows, or a batch with one leading axis, and return their keys."""
-        count = self._intake.count(rows)
-        return self._insert(self._intake.columns(rows, count), count, priorities, timeout)
+        count = self._validator.count(rows)
+        return self._insert(self._validator.columns(rows, count), count, priorities, timeout)
 
     def _insert(self, columns: Columns, count: int, priorities: Any, timeout: float | None) -> np.ndarray:
         masses = None if priorities is None else self.selector.masses(as_priorities(priorities, (count,)))
@@ -228,22 +234,24 @@ class ServedReplay(Client):
         super().__init__(*arguments)
         stored = stored_schema(self.schema)
         stacking = (self._arguments[name] for name in ("frame_stack", "stack_axis", "stack_field"))
-        self._arrivals = Arrivals(stored, Stacks(as_field(stored["observation"], "observation"), *stacking), self._site)
+        self._validator = StepValidator(
+            stored, FrameStacks(as_field(stored["observation"], "observation"), *stacking), self._site
+        )
 
     @property
     def view(self) -> Any:
         return self._arguments["view"]
 
     def _append(
-        self, arrival: Arrival, priorities: Any, shape: tuple[int, ...], source: Any, index: Any, timeout: float | None
+        self, batch: StepBatch, priorities: Any, shape: tuple[int, ...], source: Any, index: Any, timeout: float | None
     ) -> np.ndarray:
         if priorities is not None:
             priorities = as_priorities(priorities, shape).reshape(-1)
             self.selector.masses(priorities)
             priorities = priorities[0] if len(priorities) == 1 else priorities
-        if not len(arrival.starts):
+        if not len(batch.starts):
             return np.zeros(shape, np.int64)
-        return self._write(self._writes.packed(arrival, priorities, shape, source, index), timeout)
+        return self._write(self._writes.packed(batch, priorities, shape, source, index), timeout)
 
     def cut(self, source: Any = None) -> None:
         """End the open episodes of a source, or of all, as truncated, so that their last steps can be drawn."""

@@ -13,7 +13,7 @@ from typing import Any, Self
 from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.served.messages import Ticket
 from rlbuffers.core.errors import ClusterError, WaitTimeout
-from rlbuffers.replay.lock import PATIENCE
+from rlbuffers.replay.storage.lock import STALL_SECONDS
 
 NAMESPACE = "rlbuffers"  # Ray's names are otherwise each job's own
 _COMING_BACK = 600.0  # seconds for Ray to find that a node is lost, and for the table to load elsewhere
@@ -66,7 +66,7 @@ class Connection:
     def ask(self, method: str, *arguments: Any, ticket: Ticket | None = None, timeout: float | None = None) -> Any:
         """A call that must not be repeated needs a `ticket`. With a `timeout`, a silent actor ends the wait too."""
         began, lost_since = time.monotonic(), None
-        deadline = None if timeout is None or timeout > 1e9 else began + timeout + PATIENCE
+        deadline = None if timeout is None or timeout > 1e9 else began + timeout + STALL_SECONDS
         while True:
             ray = self.session.ray
             try:

@@ -9,8 +9,8 @@ import numpy as np
 
 from rlbuffers import native
 from rlbuffers.cluster.wire import Wire
-from rlbuffers.replay.arrivals import Arrival, stored_schema
-from rlbuffers.replay.intake import Columns
+from rlbuffers.core.tree import Columns
+from rlbuffers.replay.episodes.step_batch import StepBatch, stored_schema
 from rlbuffers.schema.field import Schema, Site
 from rlbuffers.schema.record import as_field
 
@@ -28,7 +28,7 @@ class TableWrites:
     def opened(self, write: Write) -> Insert:
         packed, count, masses = write
         columns = self._wire.unpack(packed, count)
-        return lambda table: table._patiently(0, table._insert, columns, count, masses)
+        return lambda table: table._retry_until_ready(0, table._insert, columns, count, masses)
 
 
 class ReplayWrites:
@@ -38,14 +38,14 @@ class ReplayWrites:
         layouts = [as_field(part).layout(Site()) for part in stored_schema(schema).values()]
         self._observations, self._steps = Wire(layouts[0]), Wire(layouts[1:])
 
-    def packed(self, arrival: Arrival, priorities: Any, shape: tuple[int, ...], source: Any, index: Any) -> Write:
-        T, B = arrival.T, arrival.B
+    def packed(self, batch: StepBatch, priorities: Any, shape: tuple[int, ...], source: Any, index: Any) -> Write:
+        T, B = batch.T, batch.B
         own = np.arange(T * B) >= (T - 1) * B
-        for observation, successor in zip(arrival.observations, arrival.successors, strict=True):
+        for observation, successor in zip(batch.observations, batch.next_observations, strict=True):
             native.mark_unequal(own[:-B], observation[B:], successor[:-B])
-        successors = self._observations.pack([column[own] for column in arrival.successors])
-        arrays = self._observations.pack(arrival.observations), own, successors, self._steps.pack(arrival.steps)
-        return T, B, arrays, arrival.starts, (priorities, shape, source, index)
+        successors = self._observations.pack([column[own] for column in batch.next_observations])
+        arrays = self._observations.pack(batch.observations), own, successors, self._steps.pack(batch.steps)
+        return T, B, arrays, batch.starts, (priorities, shape, source, index)
 
     def opened(self, write: Write) -> Insert:
         T, B, (observations, own, successors, steps), starts, options = write
@@ -53,8 +53,8 @@ class ReplayWrites:
         complete = [np.roll(column, -B, axis=0) for column in observations]
         for column, rows in zip(complete, self._observations.unpack(successors, int(own.sum())), strict=True):
             column[own] = rows
-        arrival = Arrival(T, B, observations, complete, self._steps.unpack(steps, T * B), starts.copy())
-        return lambda replay: replay._append(arrival, *options, 0)
+        batch = StepBatch(T, B, observations, complete, self._steps.unpack(steps, T * B), starts.copy())
+        return lambda replay: replay._append(batch, *options, 0)
 
 
 def writes_for(kind: str, schema: Schema) -> Any:

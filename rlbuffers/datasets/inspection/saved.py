@@ -13,10 +13,11 @@ from rlbuffers.datasets.progress import Report
 from rlbuffers.datasets.reader import blaming, block_rows
 from rlbuffers.datasets.saved import has_manifest, saved_notes, saved_settings
 from rlbuffers.native.twins import chain as link
-from rlbuffers.replay import header, saving
-from rlbuffers.replay.arrivals import stored_schema
-from rlbuffers.replay.manifest import ArrayReader, opened
-from rlbuffers.replay.memory import is_table_file, table_file
+from rlbuffers.replay import loading
+from rlbuffers.replay.episodes.step_batch import stored_schema
+from rlbuffers.replay.files.manifest import ArrayReader, open_saved
+from rlbuffers.replay.files.mapped import is_table_file, table_file
+from rlbuffers.replay.storage import header
 
 _FLAGS = ("terminated", "truncated", "first")
 
@@ -33,14 +34,14 @@ def summarise_saved(path: Path, report: Report) -> Summary:
     summary.details |= {name: _part(settings[name]) for name in ("selector", "view") if name in settings}
     summary.details |= {name: f"{settings[name]:,}" for name in ("frame_stack", "packed_bytes") if settings.get(name)}
     if not has_manifest(path):
-        summary.format, table = f"a {kind}'s path= file", saving.load(path)  # not closed: that would end others' waits
+        summary.format, table = f"a {kind}'s path= file", loading.load(path)  # not closed: that would end others' waits
         summary.steps, summary.memory_bytes = len(table), table._memory.block.nbytes
         if kind == "Replay":
-            table._hold(_tally, summary, _live_slots(table), frames)
+            table._locked(_tally, summary, _live_slots(table), frames)
         return summary
     if is_table_file(path):
         summary.notes.append(f"It also holds a path= file, which may be newer. For that, inspect {table_file(path)}.")
-    with opened(path) as (manifest, arrays):
+    with open_saved(path) as (manifest, arrays):
         for done, array in enumerate(arrays.values()):
             report("Checking", done, len(arrays))
             array.verify()

@@ -22,6 +22,7 @@ from rlbuffers.native.twins.tree import MassTree
 
 BACK, NEXT, POSITION, FLAGS = range(4)
 ENDED, TERMINATED, LOST, HELD, DRAWABLE = 1, 2, 4, 8, 16
+GIVEN_FLAGS = ENDED | TERMINATED | LOST  # the flags that cannot be derived
 NO_TAILS, ALL_TAILS, WHOLE_TAILS = range(3)
 LAST_POSITION = 1 << 30  # in an endless episode, positions stay near this
 TRIES = 16  # for each key, in `draw`
@@ -35,7 +36,7 @@ class StepChain:
     short of that, `tails` admits no step, all of them, or the first of the whole episode.
 
     As steps become drawable or cease to be, their leaves in the tree `ranks` become 1 or 0, and those in `masses`
-    active or dormant.
+    active or inactive.
     """
 
     def __init__(
@@ -54,17 +55,17 @@ class StepChain:
         self._behind, self._ahead, self._stride, self._tails = behind, ahead, stride, tails
 
     def place(
-        self, start: int, end: int, keys: np.ndarray, heads: np.ndarray, starts: np.ndarray, tips: np.ndarray, /
+        self, start: int, end: int, keys: np.ndarray, heads: np.ndarray, starts: np.ndarray, last_keys: np.ndarray, /
     ) -> tuple[int, int]:
         """Fill `keys` and `heads` for new steps [T, B], as `link` takes them, with one slot for each head.
 
-        A step has a head where `starts` says so, and in the first row also unless its column's tip has a successor
-        that is still whole. Returns how many have a head, and how many of those have a tip too.
+        A step has a head where `starts` says so, and in the first row also unless its column's last_key has a successor
+        that is still whole. Returns how many have a head, and how many of those have a last_key too.
         """
-        heads[:], is_open = starts, tips > 0
-        heads[: len(tips)] |= ~is_open | (self._stacks(start, _within(start, end, tips))[:, -1] < 0)
+        heads[:], is_open = starts, last_keys > 0
+        heads[: len(last_keys)] |= ~is_open | (self._stacks(start, _within(start, end, last_keys))[:, -1] < 0)
         keys[:] = end + np.arange(len(keys)) + heads.cumsum()
-        return int(heads.sum()), int(heads[: len(tips)][is_open].sum())
+        return int(heads.sum()), int(heads[: len(last_keys)][is_open].sum())
 
     def link(
         self,
@@ -75,17 +76,17 @@ class StepChain:
         terminated: np.ndarray,
         truncated: np.ndarray,
         first: np.ndarray,
-        tips: np.ndarray,
+        last_keys: np.ndarray,
         positions: np.ndarray,
         /,
     ) -> None:
         """Write the links of new steps [T, B], and fill `first`.
 
         Int32 `heads` counts the head slots just before each key, negated if zeros precede them; with none, a step
-        follows its column's last one. Int64 `tips` and `positions` [B] hold each column's last key and next
+        follows its column's last one. Int64 `last_keys` and `positions` [B] hold each column's last key and next
         position, or 0 where its episode has ended, and are brought up to date.
         """
-        shape = (-1, len(tips))
+        shape = (-1, len(last_keys))
         keys, heads = keys.reshape(shape), heads.reshape(shape)
         flags = np.where(terminated, ENDED | TERMINATED, truncated * ENDED).reshape(shape)
         counts, t = np.abs(heads), np.arange(len(keys))[:, None]
@@ -95,10 +96,10 @@ class StepChain:
         for j in range(1, counts.max() + 1):
             has = counts >= j
             self._put(start, end, keys[has] - j, np.where(counts > j, 1, -1 * (heads < 0))[has], -1, 0)
-        back = np.where(counts > 0, 1, keys - np.concatenate([tips[None], keys[:-1]]))
+        back = np.where(counts > 0, 1, keys - np.concatenate([last_keys[None], keys[:-1]]))
         self._put(start, end, keys, np.minimum(back, 2**31 - 1), position, flags)
         first[...] = (position == 0).reshape(first.shape)
-        tips[:] = np.where(flags[-1], 0, keys[-1])
+        last_keys[:] = np.where(flags[-1], 0, keys[-1])
         positions[:] = np.where(flags[-1], 0, position[-1] + 1 - (position[-1] >= LAST_POSITION) * self._stride)
 
     def settle(self, start: int, end: int, keys: np.ndarray, /) -> int:
@@ -130,24 +131,24 @@ class StepChain:
         keys = keys[self._get(keys, POSITION) % self._stride == 0]
         keys = keys[self._is_held(self._walk_back(start, keys, np.minimum(self._get(keys, POSITION), self._behind)))]
         self._links[keys % len(self._links), FLAGS] |= DRAWABLE
-        self._tell_trees(start, end, keys, True)
+        self._update_trees(start, end, keys, True)
         return len(held)
 
-    def evict(self, start: int, end: int, floor: int, /) -> tuple[int, int]:
-        """Let go of the slots below `floor`. Returns how many steps were lost, and 1 if a frame of some open
+    def evict(self, start: int, end: int, new_start: int, /) -> tuple[int, int]:
+        """Let go of the slots below `new_start`. Returns how many steps were lost, and 1 if a frame of some open
         episode's last observation was among those slots."""
-        keys, lost, tips = np.arange(start, min(floor, end), dtype=np.int64), 0, 0
+        keys, lost, last_keys = np.arange(start, min(new_start, end), dtype=np.int64), 0, 0
         for distance in range(self._frames + self._behind + 1):
             if not len(keys := keys[keys >= 0]):
                 break
             flags, gone = self._get(keys, FLAGS), DRAWABLE | HELD * (distance <= self._frames)
-            self._tell_trees(start, end, keys[flags & DRAWABLE > 0], False)
+            self._update_trees(start, end, keys[flags & DRAWABLE > 0], False)
             lost += int(np.count_nonzero(flags & gone & HELD))
-            is_tip = (self._get(keys, POSITION) >= 0) & (self._get(keys, NEXT) == 0) & (flags & ENDED == 0)
-            tips |= int(distance < self._frames and is_tip.any())
+            is_last = (self._get(keys, POSITION) >= 0) & (self._get(keys, NEXT) == 0) & (flags & ENDED == 0)
+            last_keys |= int(distance < self._frames and is_last.any())
             self._links[keys % len(self._links), FLAGS] = flags & ~gone
             keys = self._following(end, keys)
-        return lost, tips
+        return lost, last_keys
 
     def sift(self, start: int, end: int, out: np.ndarray, keys: np.ndarray, flag: int, /) -> None:
         """Copy `keys` to `out`, with -1 for each that is lost or lacks the flag."""
@@ -221,7 +222,7 @@ class StepChain:
             terms = np.where((steps >= 0).T, rewards.T * factors[:-1], 0).T
             sums[...] = terms.cumsum(axis=0)[-1]
 
-    def _tell_trees(self, start: int, end: int, keys: np.ndarray, drawable: bool) -> None:
+    def _update_trees(self, start: int, end: int, keys: np.ndarray, drawable: bool) -> None:
         if len(keys) and self._ranks is not None:
             self._ranks.set(keys, np.array([float(drawable)]), start, end, 1)
         if len(keys) and self._masses is not None:

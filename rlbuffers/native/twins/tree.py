@@ -18,7 +18,7 @@ def tree_size(capacity: int) -> int:
 class MassTree:
     """An 8-way tree in the float64 `nodes`, whose first `capacity` are the rows' masses. All zeros is empty.
 
-    A negative leaf is dormant: it remembers its mass, and counts as none. A minimum is the least positive mass
+    A negative leaf is inactive: it remembers its mass, and counts as none. A minimum is the least positive mass
     below it, or 0. A parent is always recomputed from its children, so no error builds up.
     """
 
@@ -30,7 +30,7 @@ class MassTree:
     def set(self, keys: np.ndarray, masses: np.ndarray | None, start: int, end: int, sign: int, /) -> tuple[int, float]:
         """Give the keys that lie in [start, end) their float64 `masses`: one each, one for all, or as they are.
 
-        A `sign` of 1 makes them active, -1 dormant, and 0 leaves that alone. For a repeated key the last wins.
+        A `sign` of 1 makes them active, -1 inactive, and 0 leaves that alone. For a repeated key the last wins.
         Returns how many lay there, and the highest of their masses.
         """
         keys, leaves = keys.reshape(-1), self._sums[0]

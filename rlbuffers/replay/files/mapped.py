@@ -1,4 +1,4 @@
-"""Where a table lives: private memory, a shared arena, or a mapped file."""
+"""A `path=` file: a description of the table, and then the table's memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import os
 import shutil
 import struct
 import sys
-import tempfile
 import weakref
 import zlib
 from collections.abc import Callable
@@ -18,63 +17,39 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.buffers.arena import Arena
-from rlbuffers.core.errors import ConfigError, FormatError, StorageError, warn
+from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, StorageError, warn
+from rlbuffers.core.files import PathLike
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
-from rlbuffers.replay import header
-from rlbuffers.replay.lock import Lock
+from rlbuffers.replay.storage.header import DIRTY, END, LOADING, START, Header
+from rlbuffers.replay.storage.lock import Lock
+from rlbuffers.replay.storage.memory import Memory, advise
 
 FILE_VERSION = 1
 MAX_DESCRIPTION = 16 << 20  # bytes of JSON
 _MAGIC = b"\x89rlbuffers table"
 _PREFIX = struct.Struct("<16sIII")  # the magic, the version, and the length and CRC-32 of the description
 _PAGE = 1 << 16  # the largest in use
-_RESERVATION = 1 << 24
+_RESERVATION = 1 << 24  # bytes claimed from the disk at a time
+_ADDRESS_SPACE = 1 << 47
 # Without MAP_NORESERVE, which Python names only from 3.13, Linux refuses a private mapping that exceeds its memory.
 _COPY_ON_WRITE: dict[str, int] = (
     {"flags": mmap.MAP_PRIVATE | 0x4000} if sys.platform == "linux" else {"access": mmap.ACCESS_COPY}
 )
 
 
-class Memory:
-    """Zeroed bytes that only this process sees."""
-
-    block: np.ndarray
-    open_lock: Callable[[], int] | None = None
-
-    def __init__(self, size: int) -> None:
-        private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
-        mapping = mmap.mmap(-1, size, **private)
-        if size >= 1 << 22:  # a draw touches a page for each row
-            _advise(mapping, "MADV_HUGEPAGE")
-        self.block = np.frombuffer(mapping, np.uint8)
-
-    def reserve(self, array: np.ndarray, count: int) -> None:
-        """See that the first `count` bytes of an array in the block can be written."""
-
-    def flush(self) -> None:
-        """Write the block to its disk, if it has one."""
-
-
-class SharedMemory(Memory):
-    def __init__(self, arena: Arena) -> None:
-        self.arena, self.block = arena, np.frombuffer(arena, np.uint8)
-        _advise(arena, "MADV_HUGEPAGE")
-        # Named shared memory cannot be locked everywhere, so there the lock is on an empty file of its own.
-        lock_file = Path(tempfile.gettempdir(), f"{arena.name}.lock") if arena.descriptor is None else None
-        if lock_file and not lock_file.exists():
-            lock_file.touch(0o600)
-            weakref.finalize(arena, _unlink_from, os.getpid(), lock_file)
-        self.open_lock = lambda: os.open(lock_file or f"/proc/self/fd/{arena.descriptor}", os.O_RDWR)
-
-
 class FileMemory(Memory):
-    """A file that begins with a description of its table. The rest is claimed from the disk before it is written,
-    since a write to a mapping that the disk has no room for is a bus error."""
+    """A mapped file. Pages are claimed from the disk before they are written, since a write to a mapping that the
+    disk has no room for is a bus error.
+    """
 
-    def __init__(self, path: Any, size: int, description: dict[str, Any], check: Callable[[Any], None]) -> None:
+    def __init__(self, path: PathLike, size: int, description: dict[str, Any], check: Callable[[Any], None]) -> None:
         """`check` is given the description of a file that exists already, before anything is mapped."""
+        if size > _ADDRESS_SPACE:
+            raise MemoryLimitError(
+                f"capacity is {description['capacity']:,}, which needs more than the {format_bytes(_ADDRESS_SPACE)} "
+                "that a process can map. Lower capacity or packed_bytes."
+            )
         self.path = path = table_file(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +60,7 @@ class FileMemory(Memory):
         again = f"/proc/self/fd/{descriptor}" if os.path.isdir("/proc/self/fd") else path
         self.open_lock = lambda: os.open(again, os.O_RDWR)
         self._reserved: dict[int, int] = {}
-        lock = Lock([0] * header.SLOT.shape[0], self.open_lock)
+        lock = Lock(self.open_lock)
         lock.hold(None, self._prepare, size, description, check)
         lock.close()
         try:
@@ -93,7 +68,7 @@ class FileMemory(Memory):
         except (OSError, OverflowError) as error:
             raise StorageError(f"{path}: {format_bytes(size)} cannot be mapped ({error}). Lower capacity.") from None
         if size > available_memory():
-            _advise(self._mapping, "MADV_RANDOM")
+            advise(self._mapping, "MADV_RANDOM")
         self.block = np.frombuffer(self._mapping, np.uint8)
 
     def _prepare(self, size: int, description: dict[str, Any], check: Callable[[Any], None]) -> None:
@@ -106,7 +81,7 @@ class FileMemory(Memory):
             self.description, described = read_description(self.path)
             check(self.description)
             self._offset, found = _whole_pages(described), os.fstat(self._descriptor).st_size
-            if found == described:  # new, or its maker died just here
+            if found == described:  # new, or its creator died before it could set the size
                 os.ftruncate(self._descriptor, self._offset + size)
             elif found != self._offset + size:
                 raise FormatError(f"{self.path} has {found:,} bytes, not {self._offset + size:,}: it is truncated.")
@@ -153,7 +128,7 @@ class FileSnapshot(Memory):
         self.block = np.frombuffer(self._mapping, np.uint8)
 
     def locked(self, work: Callable[[], None]) -> None:
-        lock = Lock([0] * header.SLOT.shape[0], lambda: os.open(self._path, os.O_RDONLY))
+        lock = Lock(lambda: os.open(self._path, os.O_RDONLY))
         try:
             lock.hold(None, work)
         finally:
@@ -164,7 +139,7 @@ def _whole_pages(size: int) -> int:
     return -(-size // _PAGE) * _PAGE
 
 
-def table_file(path: Any) -> Path:
+def table_file(path: PathLike) -> Path:
     """The file that `path=` means: itself, or one inside it if it is a folder."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"path must name a file, got {path!r}.")
@@ -172,14 +147,14 @@ def table_file(path: Any) -> Path:
     return path / "table.rlbuffers" if path.is_dir() else path
 
 
-def is_table_file(path: Any) -> bool:
+def is_table_file(path: PathLike) -> bool:
     with contextlib.suppress(OSError), open(table_file(path), "rb") as file:
         return file.read(len(_MAGIC)) == _MAGIC
     return False
 
 
 def read_description(path: Path) -> tuple[dict[str, Any], int]:
-    """What a table's file says of itself, and where that ends."""
+    """A table file's description, and the offset at which the description ends."""
     with open(path, "rb") as file:
         prefix = file.read(_PREFIX.size)
         if not prefix.startswith(_MAGIC):
@@ -193,11 +168,10 @@ def read_description(path: Path) -> tuple[dict[str, Any], int]:
     return json.loads(text), _PREFIX.size + length
 
 
-def _advise(mapping: mmap.mmap, advice: str) -> None:
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(getattr(mmap, advice))
-
-
-def _unlink_from(pid: int, path: Path) -> None:
-    if os.getpid() == pid:
-        path.unlink(missing_ok=True)
+def check_header(header: Header, capacity: int, path: Path) -> None:
+    """Refuse a file whose counters no complete table could have."""
+    start, end = header[START], header[END]
+    if header[LOADING]:
+        raise FormatError(f"{path} is incomplete: loading into it never finished. Delete it.")
+    if not (0 <= start < 1 << 61 and end - start <= capacity and (start <= end or header[DIRTY])):
+        raise FormatError(f"{path} is corrupt: it claims the keys {start} to {end}.")

@@ -12,7 +12,7 @@ import shutil
 import sys
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from io import BufferedReader
 from pathlib import Path
@@ -22,15 +22,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from rlbuffers.core.errors import ConfigError, FormatError, StorageError
-from rlbuffers.core.files import sync, sync_folder, try_lock
-from rlbuffers.replay import header
-from rlbuffers.replay.lock import Lock
+from rlbuffers.core.files import PathLike, sync, sync_folder, try_lock
+from rlbuffers.replay.storage.lock import Lock
 
 FORMAT, VERSION = "rlbuffers", 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST = 16 << 20  # bytes
 CHUNK = 1 << 24  # bytes moved at a time
-_GENERATION = re.compile(r"data-[0-9a-f]{16}")
+_DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _FILE = re.compile(r"\w[\w.-]*\.npy", re.ASCII)
 
 _folder_locks: weakref.WeakValueDictionary[Path, Lock] = weakref.WeakValueDictionary()
@@ -63,8 +62,8 @@ class ArrayWriter:
                 sync(file)
 
 
-class Saving:
-    """One save. Its arrays go in a new subfolder, and replacing the manifest is the one step that makes it count."""
+class FolderWriter:
+    """One save. Its arrays go in a new subfolder, and replacing the manifest commits the save."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._data = folder, folder / f"data-{secrets.token_hex(8)}"
@@ -75,14 +74,14 @@ class Saving:
         self._arrays[name] = ArrayWriter(self._data / f"{len(self._arrays)}-{readable}.npy", dtype, row_shape)
         return self._arrays[name]
 
-    def run(self, write: Any) -> None:
+    def run(self, write: Callable[[FolderWriter], dict[str, Any]]) -> None:
         """`write(self)` adds the arrays, and returns the rest of the manifest."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             _check_replaceable(self._folder)
             # Two savers would each clear away the other's arrays. A process has one lock for the folder, since a
             # signal handler's save may interrupt another.
-            new_lock = Lock([0] * header.SLOT.shape[0], partial(_open_for_locking, self._folder), "folder")
+            new_lock = Lock(partial(_open_for_locking, self._folder), name="folder")
             self._lock = _folder_locks.setdefault(self._folder.resolve(), new_lock)
             self._lock.hold(math.inf, self._save, write)
         except OSError as error:
@@ -91,7 +90,7 @@ class Saving:
             problem = f"{self._folder} could not be saved: {error.strerror or error}."
             raise StorageError(f"{problem} Any earlier save there is unchanged.") from None
 
-    def _save(self, write: Any) -> None:
+    def _save(self, write: Callable[[FolderWriter], dict[str, Any]]) -> None:
         try:
             self._clear()
             self._data.mkdir()
@@ -109,9 +108,9 @@ class Saving:
 
     def _clear(self) -> None:
         """Remove the arrays that the manifest does not name: an earlier save's, or those of one that failed."""
-        if self._lock.depth > 1:  # the interrupted save still needs its own
+        if self._lock.depth > 1:  # the interrupted save still needs its arrays
             return
-        found = [child for child in self._folder.iterdir() if _GENERATION.fullmatch(child.name)]
+        found = [child for child in self._folder.iterdir() if _DATA_FOLDER.fullmatch(child.name)]
         try:
             current = read_manifest(self._folder)["data"] if (self._folder / MANIFEST).exists() else None
         except FormatError:
@@ -132,13 +131,13 @@ class ArrayReader:
         self.dtype = np.dtype(entry["dtype"]).newbyteorder("<")
         with open(self.path, "rb") as file:
             try:
-                sound = npy.read_magic(file) == (1, 0)
-                sound = sound and npy.read_array_header_1_0(file) == (self.shape, False, self.dtype)
+                valid = npy.read_magic(file) == (1, 0)
+                valid = valid and npy.read_array_header_1_0(file) == (self.shape, False, self.dtype)
             except Exception:  # NumPy's parser raises many kinds
-                sound = False
+                valid = False
             self._start = self._position = file.tell()
             found = os.fstat(file.fileno()).st_size
-        if not sound or self.dtype.kind not in "biufc":
+        if not valid or self.dtype.kind not in "biufc":
             raise FormatError(f"{self.path} is corrupt or truncated: its header is not the one in the manifest.")
         if found != (wanted := self._start + math.prod(self.shape) * self.dtype.itemsize):
             cause = "truncated" if found < wanted else "corrupt"
@@ -172,8 +171,8 @@ class ArrayReader:
 
 
 @contextlib.contextmanager
-def opened(folder: Path) -> Iterator[tuple[dict[str, Any], dict[str, ArrayReader]]]:
-    """A folder's manifest and arrays, whose checksums have yet to be verified. A save meanwhile leaves them there."""
+def open_saved(folder: Path) -> Iterator[tuple[dict[str, Any], dict[str, ArrayReader]]]:
+    """A folder's manifest and arrays, whose checksums have yet to be verified. No save deletes them meanwhile."""
     while True:
         manifest = read_manifest(folder)
         with contextlib.ExitStack() as stack:
@@ -219,9 +218,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if type(version := manifest.get("version")) is int and version > VERSION:
         raise FormatError(f"{path} has format version {version}, newer than {VERSION}. Upgrade rlbuffers.")
     stated = manifest.pop("crc32", None)
-    if version != VERSION or stated != _checksum(manifest) or not _GENERATION.fullmatch(str(manifest.get("data"))):
+    if version != VERSION or stated != _checksum(manifest) or not _DATA_FOLDER.fullmatch(str(manifest.get("data"))):
         raise FormatError(f"{path} is corrupt or was edited: it does not match its checksum.")
     return manifest
+
+
+def as_folder(folder: PathLike) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise ConfigError(f"Give the path of a folder, not {folder!r}.")
+    return Path(folder).expanduser()
 
 
 def _parse(path: Path) -> Any:
@@ -239,7 +244,7 @@ def _parse(path: Path) -> Any:
 
 
 def _checksum(manifest: dict[str, Any]) -> int:
-    """Of the content, so that another indentation, encoding or line ending changes nothing."""
+    """The CRC-32 of the parsed content, so that another indentation, encoding or line ending changes nothing."""
     try:
         return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
     except RecursionError:
@@ -252,7 +257,7 @@ def _check_replaceable(folder: Path) -> None:
     try:
         found = _parse(folder / MANIFEST)
     except FormatError:  # a damaged save may be replaced
-        ours = any(_GENERATION.fullmatch(child.name) for child in folder.iterdir())
+        ours = any(_DATA_FOLDER.fullmatch(child.name) for child in folder.iterdir())
     else:
         ours = isinstance(found, dict) and found.get("format") == FORMAT
     if not ours:

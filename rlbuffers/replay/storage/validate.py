@@ -1,4 +1,4 @@
-"""Checking what a caller gives, before anything is changed."""
+"""Checking a caller's rows, keys and priorities, and turning them into arrays, before a table is changed."""
 
 from __future__ import annotations
 
@@ -10,28 +10,30 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers import native
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor, leaves
+from rlbuffers.core.tree import Columns, as_numpy, is_tensor, leaves
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.field import Field, Site, Slot, blank
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.sequence import batch_size
 
-Columns = list[np.ndarray]  # a contiguous array [n, ...] for each leaf of a layout
-
-_SINGLE, _DOUBLE, _KEY = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
-_outline = operator.attrgetter("__class__", "dtype", "shape", "strides")
+_FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+_array_signature = operator.attrgetter("__class__", "dtype", "shape", "strides")
 
 
-class Intake:
-    """Turns values of one field into columns. An array that is right as it comes is not copied."""
+class Validator:
+    """Turns values of one field into columns. An array that already has the right dtype and shape is not copied.
+
+    `columns(batch, count)` gives the columns [count, ...] of a batch, or raises a `SchemaError`.
+    """
 
     def __init__(self, field: Field, site: Site) -> None:
         self.field, self._site, self._scratch = field, site, threading.local()
-        self.columns = _compile(field, site)
+        self.columns = _compile_converter(field, site)
 
     def count(self, batch: Any) -> int:
         """How many rows a batch has. `columns` checks that all its members agree."""
@@ -50,7 +52,7 @@ class Intake:
             ) from None
 
     def row(self, value: Any) -> Columns:
-        """The columns of one value. They are good until this thread's next call."""
+        """The columns [1, ...] of one value. They are valid until this thread's next call."""
         scratch = self._scratch
         if not hasattr(scratch, "write"):
             node = blank(self.field.layout(self._site), 1)
@@ -59,30 +61,32 @@ class Intake:
         return scratch.columns
 
 
-def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
+def _compile_converter(field: Field, site: Site) -> Callable[[Any, int], Columns]:
     layout = field.layout(site)
 
-    def checked(batch: Any, count: int) -> Columns:
+    def convert_slowly(batch: Any, count: int) -> Columns:
         node = blank(layout, count)
         field.assign(node, count, batch, site)
         return leaves(node)
 
     if type(field) is Array:
         dtype, shape = field.dtype, field.shape
-        narrows = dtype == _SINGLE
+        narrows = dtype == _FLOAT32
 
         def array(batch: Any, count: int) -> Columns:
             if type(batch) is np.ndarray and batch.shape == (count, *shape):
                 if batch.dtype is dtype or batch.dtype == dtype:
                     return [np.ascontiguousarray(batch)]
-                if narrows and batch.dtype == _DOUBLE and _plainly_fits_single(batch):  # as Gymnasium's rewards come
+                if narrows and batch.dtype == _FLOAT64 and _surely_fits_float32(batch):  # as Gymnasium's rewards come
                     return [batch.astype(dtype, "C")]
-            return checked(batch, count)
+            return convert_slowly(batch, count)
 
         return array
     if not isinstance(field, Record):
-        return checked
-    members = [_compile(member, site.child(name)) for name, member in zip(field.names, field.fields, strict=True)]
+        return convert_slowly
+    members = [
+        _compile_converter(member, site.child(name)) for name, member in zip(field.names, field.fields, strict=True)
+    ]
     keyed, keys = list(zip(field.keys, members, strict=True)), set(field.keys)
 
     def record(batch: Any, count: int) -> Columns:
@@ -91,7 +95,7 @@ def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
             for key, member in keyed:
                 columns += member(batch[key], count)
         elif field.is_rows(batch):
-            return checked(batch, count)
+            return convert_slowly(batch, count)
         else:
             for member, part in zip(members, field.split(batch, site), strict=True):
                 columns += member(part, count)
@@ -102,14 +106,14 @@ def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
     arrays, pick = leaves(layout), operator.itemgetter(*field.keys)
 
     @functools.lru_cache(8)
-    def outlines(count: int) -> list[tuple[Any, ...]]:
+    def signatures(count: int) -> list[tuple[Any, ...]]:
         return [(np.ndarray, slot.dtype, (count, *slot.shape), _strides(slot)) for slot in arrays]
 
     def record_of_arrays(batch: Any, count: int) -> Columns:
         try:
             if type(batch) is dict and len(batch) == len(arrays):
                 columns = list(pick(batch))
-                if list(map(_outline, columns)) == outlines(count):
+                if list(map(_array_signature, columns)) == signatures(count):
                     return columns
         except (KeyError, AttributeError):
             pass
@@ -118,13 +122,13 @@ def _compile(field: Field, site: Site) -> Callable[[Any, int], Columns]:
     return record_of_arrays
 
 
-def _plainly_fits_single(values: np.ndarray) -> bool:
+def _surely_fits_float32(values: np.ndarray) -> bool:
     """For a few values the sum of squares is the cheapest proof. For many, BLAS would wake its threads."""
     return bool(np.vdot(values, values) < 9e76 if values.size <= 4096 else abs(values).max() < 3e38)
 
 
 def _strides(slot: Slot) -> tuple[int, ...]:
-    """Of a contiguous column."""
+    """The strides of a contiguous column of this slot."""
     return tuple(math.prod(slot.shape[axis:]) * slot.dtype.itemsize for axis in range(len(slot.shape) + 1))
 
 
@@ -136,16 +140,16 @@ def unequal_rows(ours: Columns, theirs: Columns, count: int) -> np.ndarray:
     return marks
 
 
-def row_priority(priority: Any, priorities: Any) -> Any:
+def row_priority(priority: ArrayLike | None, priorities: ArrayLike | None) -> ArrayLike | None:
     """`Table.add` takes its priority under the name that the other writes use, too."""
     if priority is not None and priorities is not None:
         raise ConfigError("add got both priority and priorities, which are the same. Give one of them.")
     return priorities if priority is None else priority
 
 
-def as_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
+def as_priorities(priorities: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """Contiguous floats: one for each of the rows of `shape`, or a single one for all."""
-    if type(priorities) is np.ndarray and priorities.shape == shape and priorities.dtype in (_DOUBLE, _SINGLE):
+    if type(priorities) is np.ndarray and priorities.shape == shape and priorities.dtype in (_FLOAT64, _FLOAT32):
         return np.ascontiguousarray(priorities)
     array = _numbers(priorities)
     if array is None or array.dtype.kind not in "biuf":
@@ -154,17 +158,17 @@ def as_priorities(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape not in ((), shape, (*shape, 1), (count,), (count, 1)):
         fix = "Give one for each row, or a single number for all."
         raise SchemaError(f"got the shape {array.shape} for rows of shape {shape}", fix, "priorities")
-    return np.ascontiguousarray(array, _DOUBLE).reshape(-1)
+    return np.ascontiguousarray(array, _FLOAT64).reshape(-1)
 
 
-def as_keys(keys: Any) -> np.ndarray:
+def as_keys(keys: ArrayLike) -> np.ndarray:
     """Int64 keys, in the shape that they came in."""
-    if type(keys) is np.ndarray and keys.dtype == _KEY and keys.ndim == 1:
+    if type(keys) is np.ndarray and keys.dtype == _INT64 and keys.ndim == 1:
         return np.ascontiguousarray(keys)
     array = _numbers(keys)
     if array is None or (array.size and array.dtype.kind not in "iu"):
         raise ConfigError(f"keys must be integers, as drawn.keys are, got {describe(keys)}.")
-    return np.array(array, _KEY, order="C")
+    return np.array(array, _INT64, order="C")
 
 
 def _numbers(value: Any) -> np.ndarray | None:

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 from rlbuffers.core.errors import WaitTimeout
 from rlbuffers.core.files import try_lock, unlocker
 from rlbuffers.core.forks import watch_forks
-from rlbuffers.replay.header import BEAT, HOLDER, STARVING, Header
+from rlbuffers.replay.storage.header import HEARTBEAT, HOLDER, SLOT, STARVING, Header
 
 Result = TypeVar("Result")
 
-PATIENCE = 30.0  # seconds that a caller with no timeout waits for a holder that makes no progress
+STALL_SECONDS = 30.0  # seconds that a caller with no timeout waits for a holder that makes no progress
 _LEAST_WAIT = 0.5  # so that timeout=0 does not fail on a holder that is merely busy
 _LONGEST_PAUSE = 5e-3  # seconds between a waiter's attempts
 _STARVING_AFTER = 2e-3  # seconds of waiting after which a process asks the others to let it go first
@@ -36,8 +36,10 @@ class Lock:
     table in the middle of another call. `depth` counts the holder's calls that are under way.
     """
 
-    def __init__(self, header: Header, open_file: Callable[[], int] | None, name: str = "table") -> None:
-        self._header, self._open_file, self._name = header, open_file, name
+    def __init__(self, open_file: Callable[[], int] | None, header: Header = None, name: str = "table") -> None:
+        """`header` is where holders and waiters in different processes see each other's progress, if anywhere."""
+        self._open_file, self._name = open_file, name
+        self._header = [0] * SLOT.shape[0] if header is None else header
         self._close: Callable[[], object] = lambda: None
         self._after_fork()
         _locks.add(self)
@@ -122,7 +124,7 @@ class Lock:
             header[STARVING] = 0
         self._has_file = True
         header[HOLDER] = self._pid
-        header[BEAT] += 1
+        header[HEARTBEAT] += 1
 
     def _try_file_again(self, waited: float) -> bool:
         if waited > _STARVING_AFTER:
@@ -130,26 +132,26 @@ class Lock:
         return try_lock(self._descriptor)
 
     def _let_starving_process_go_first(self) -> None:
-        """The OS lock has no queue, so a process that takes it without pause would keep the others out."""
+        """The OS lock has no queue, so a process that takes it without back_off would keep the others out."""
         began = time.monotonic()
         while self._header[STARVING] and (waited := time.monotonic() - began) < 2 * _LONGEST_PAUSE:
-            pause(waited)
+            back_off(waited)
         self._header[STARVING] = 0  # that process may have died; if not, it asks again
 
     def _wait(self, attempt: Callable[[float], bool], timeout: float | None, holder: Callable[[], str]) -> None:
         """Repeat `attempt(seconds waited)` until it succeeds."""
         now = began = since = time.monotonic()
-        beat, limit = self._header[BEAT], PATIENCE if timeout is None else max(timeout, _LEAST_WAIT)
+        beat, limit = self._header[HEARTBEAT], STALL_SECONDS if timeout is None else max(timeout, _LEAST_WAIT)
         while not attempt(now - began):
             now = time.monotonic()
-            if timeout is None and beat != self._header[BEAT]:
-                beat, since = self._header[BEAT], now
+            if timeout is None and beat != self._header[HEARTBEAT]:
+                beat, since = self._header[HEARTBEAT], now
             if now - since > limit:
                 raise WaitTimeout(
                     f"Waited {limit:g} s for the {self._name}'s lock, which {holder()} holds. "
                     "If that is stopped or stuck, continue it or end it; if it is busy, give a longer timeout."
                 )
-            pause(now - began)
+            back_off(now - began)
 
     def _holder(self) -> int:
         """Linux's list of locks also knows a holder that was stopped before it could write its id."""
@@ -168,8 +170,8 @@ def holds_any_lock() -> bool:
     return any(lock.is_held_here() for lock in list(_locks))
 
 
-def pause(waited: float) -> None:
-    """Give way to others, for longer the longer the wait has been."""
+def back_off(waited: float) -> None:
+    """Yield the core, or sleep for a time that grows with the seconds already `waited`."""
     if waited < 2e-4 and hasattr(os, "sched_yield"):
         os.sched_yield()
     else:

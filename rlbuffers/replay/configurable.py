@@ -1,4 +1,4 @@
-"""What selectors and views have in common: they are settings, which print and save as their arguments."""
+"""The base of selectors and views, which print and save as their constructor's arguments."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any, ClassVar
 from rlbuffers.core.errors import ConfigError
 
 
-class Part:
-    """Keeps each argument of its constructor in an attribute of the same name, and no state of a table's."""
+class Configurable:
+    """Keeps each argument of its constructor in an attribute of the same name, and none of a table's state."""
 
-    _types: ClassVar[dict[str, type[Part]]] = {}
+    _types: ClassVar[dict[str, type[Configurable]]] = {}
     adjustable: ClassVar[tuple[str, ...]] = ()
     """The arguments that nothing stored depends on, so that they may differ between users of one table."""
 
     def __init_subclass__(cls) -> None:
-        known = Part._types.get(cls.__name__)
+        known = Configurable._types.get(cls.__name__)
         if known is None or not known.__module__.startswith("rlbuffers."):
-            Part._types[cls.__name__] = cls
+            Configurable._types[cls.__name__] = cls
 
     def __setattr__(self, name: str, value: Any) -> None:
         built_in = type(self).__module__.startswith("rlbuffers.")
@@ -41,27 +41,27 @@ class Part:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.config().items())})"
 
 
-def part_to_data(part: Part) -> dict[str, Any]:
-    name = type(part).__name__
-    if Part._types[name].__module__ != type(part).__module__:
-        raise ConfigError(f"{Part._types[name].__module__} has a class named {name} too. Rename yours.")
+def config_to_data(configured: Configurable) -> dict[str, Any]:
+    name = type(configured).__name__
+    if Configurable._types[name].__module__ != type(configured).__module__:
+        raise ConfigError(f"{Configurable._types[name].__module__} has a class named {name} too. Rename yours.")
     try:
-        return {"type": name, **json.loads(json.dumps(part.config(), allow_nan=False))}
+        return {"type": name, **json.loads(json.dumps(configured.config(), allow_nan=False))}
     except (TypeError, ValueError):
-        raise ConfigError(f"{part!r} cannot be stored. Give it arguments that JSON can hold.") from None
+        raise ConfigError(f"{configured!r} cannot be stored. Give it arguments that JSON can hold.") from None
 
 
-def part_from_data(data: dict[str, Any]) -> Part:
+def config_from_data(data: dict[str, Any]) -> Configurable:
     arguments = dict(data)
-    if (name := arguments.pop("type")) not in Part._types:
+    if (name := arguments.pop("type")) not in Configurable._types:
         raise ConfigError(f"The table has the selector or view {name!r}. Import its class first.")
-    return Part._types[name](**arguments)
+    return Configurable._types[name](**arguments)
 
 
-def is_alike(part: Part, data: dict[str, Any]) -> bool:
-    """Whether what was stored under the part that `data` describes holds under `part` too."""
-    mine = part_to_data(part)
+def is_compatible(configured: Configurable, data: dict[str, Any]) -> bool:
+    """Whether a table that was filled under the selector or view described by `data` can use `configured`."""
+    current = config_to_data(configured)
     # A file from before an argument existed means its default.
-    arguments = inspect.signature(type(part)).parameters
-    data = {**{name: argument.default for name, argument in arguments.items() if name in mine}, **data}
-    return all(mine.get(name) == data.get(name) for name in {*mine, *data} - set(part.adjustable))
+    arguments = inspect.signature(type(configured)).parameters
+    data = {**{name: argument.default for name, argument in arguments.items() if name in current}, **data}
+    return all(current.get(name) == data.get(name) for name in {*current, *data} - set(configured.adjustable))

@@ -1,4 +1,4 @@
-"""Rollouts, vector steps and episodes, checked and brought to one form."""
+"""Checking rollouts, vector steps and episodes, and bringing them to one form: a `StepBatch`."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import leaves, merge_axes
-from rlbuffers.replay.autoreset import AutoresetWatch
-from rlbuffers.replay.intake import Columns, Intake
-from rlbuffers.replay.stacks import Stacks
-from rlbuffers.replay.steps import FIRST, REWARD, TERMINATED, TRUNCATED
+from rlbuffers.core.tree import ArrayTree, Columns, leaves, merge_axes
+from rlbuffers.replay.episodes.autoreset import AutoresetWatch
+from rlbuffers.replay.episodes.frame_stacks import FrameStacks
+from rlbuffers.replay.episodes.steps import FIRST, REWARD, TERMINATED, TRUNCATED
+from rlbuffers.replay.storage.validate import Validator
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.record import Record, as_field
@@ -27,19 +27,19 @@ _INFOS = ("env_info", "policy_info")
 _RESERVED = ("next_observation", "source", "priorities", "timeout")
 
 
-@dataclass
-class Arrival:
-    """Steps [T, B], as columns [T * B, ...]. `starts` marks those that are known to start an episode."""
+@dataclass(slots=True)
+class StepBatch:
+    """Steps [T, B], as columns [T * B, ...]."""
 
     T: int
     B: int
     observations: Columns
-    successors: Columns
-    steps: Columns
-    starts: np.ndarray
+    next_observations: Columns
+    steps: Columns  # every other field, ending with reward, terminated, truncated and first
+    starts: np.ndarray  # bool: the steps that are known to start an episode
 
 
-def stored_schema(schema: Any) -> dict[str, Schema]:
+def stored_schema(schema: Schema) -> dict[str, Schema]:
     """What a `Replay` keeps of a step: the observation first, and the reward and the flags last."""
     if not isinstance(schema, Mapping) or any(schema.get(name) is None for name in ("observation", "action")):
         came = f"the keys {list(schema)}" if isinstance(schema, Mapping) else describe(schema)
@@ -55,35 +55,37 @@ def stored_schema(schema: Any) -> dict[str, Schema]:
     return {"observation": None, "action": None, **rest, "reward": reward, **dict.fromkeys(FLAGS, flag)}
 
 
-class Arrivals:
-    """Each method refuses what does not fit, and copies only what it must."""
+class StepValidator:
+    """Makes a `StepBatch` from each kind of input. It refuses what does not fit, and copies only what it must."""
 
-    def __init__(self, schema: dict[str, Schema], stacks: Stacks, site: Site) -> None:
+    def __init__(self, schema: dict[str, Schema], stacks: FrameStacks, site: Site) -> None:
         self._stacks, self._watch = stacks, AutoresetWatch()
         self.checks_rewards = True  # until a reward that is not finite has been warned of
-        self._intakes = {name: Intake(as_field(part, name), site.child(name)) for name, part in schema.items()}
-        self._observation = self._intakes.pop("observation")
-        self._successor = Intake(self._observation.field, site.child("next_observation"))
-        layouts = {name: intake.field.layout(Site()) for name, intake in self._intakes.items()}
+        self._validators = {name: Validator(as_field(part, name), site.child(name)) for name, part in schema.items()}
+        self._observation = self._validators.pop("observation")
+        self._next_observation = Validator(self._observation.field, site.child("next_observation"))
+        layouts = {name: validator.field.layout(Site()) for name, validator in self._validators.items()}
         self._empty = {name for name, layout in layouts.items() if not leaves(layout)}
-        self._optional = {name for name, intake in self._intakes.items() if getattr(intake.field, "optional", False)}
+        self._optional = {
+            name for name, validator in self._validators.items() if getattr(validator.field, "optional", False)
+        }
 
-    def vector_step(self, observation: Any, successor: Any, fields: dict[str, Any]) -> Arrival:
+    def vector_step(self, observation: ArrayTree, successor: ArrayTree, fields: dict[str, ArrayTree]) -> StepBatch:
         count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
         observations = self._observation.columns(observation, count)
-        arrival = self._arrival(1, count, observations, self._successor.columns(successor, count), fields)
+        batch = self._batch(1, count, observations, self._next_observation.columns(successor, count), fields)
         if self._watch.active:
-            self._watch.see(observations, arrival.successors, arrival.steps[TERMINATED] | arrival.steps[TRUNCATED])
-        return arrival
+            self._watch.check(observations, batch.next_observations, batch.steps[TERMINATED] | batch.steps[TRUNCATED])
+        return batch
 
-    def rollout(self, rollout: Any, extra: dict[str, Any]) -> Arrival:
+    def rollout(self, rollout: Rollout, extra: dict[str, ArrayTree]) -> StepBatch:
         samples = rollout.samples
         T, B = samples.reward.shape
         if self.checks_rewards and isinstance(rollout, Rollout) and rollout._has_bad_reward():
             self.checks_rewards = False  # its sampler has warned
         fields = {
-            name: merge_axes(_declared(samples[name], intake.field) if name in _INFOS else samples[name])
-            for name, intake in self._intakes.items()
+            name: merge_axes(_declared_info(samples[name], validator.field) if name in _INFOS else samples[name])
+            for name, validator in self._validators.items()
             if name in samples and name not in self._empty
         }
         for name, value in extra.items():
@@ -91,10 +93,10 @@ class Arrivals:
                 raise SchemaError(f"got {describe(value)}", f"Give arrays that begin with {(T, B)}.", name)
             fields[name] = merge_axes(value)
         observations = self._observation.columns(merge_axes(samples.observation), T * B)
-        successors = self._successor.columns(merge_axes(rollout.next_observation()), T * B)
-        return self._arrival(T, B, observations, successors, fields)
+        successors = self._next_observation.columns(merge_axes(rollout.next_observation()), T * B)
+        return self._batch(T, B, observations, successors, fields)
 
-    def rows(self, rows: Any, extra: dict[str, Any]) -> Arrival:
+    def rows(self, rows: ArrayTree, extra: dict[str, ArrayTree]) -> StepBatch:
         """Consecutive steps of one stream."""
         fields = {**_as_columns(rows), **extra}
         for name in ("observation", "next_observation", "reward"):
@@ -102,48 +104,48 @@ class Arrivals:
                 raise SchemaError(f"is missing; the keys that came are {list(fields)}", "Supply it.", name)
         count = self._count(fields["reward"], "Give a rollout, or one stream's steps with one leading axis.")
         observations = self._observation.columns(fields.pop("observation"), count)
-        successors = self._successor.columns(fields.pop("next_observation"), count)
+        successors = self._next_observation.columns(fields.pop("next_observation"), count)
         jumps = np.zeros(count, bool)
         for observation, successor in zip(observations, successors, strict=True):
             native.mark_unequal(jumps[1:], observation[1:], successor[:-1])
-        return self._arrival(count, 1, observations, successors, fields, jumps)
+        return self._batch(count, 1, observations, successors, fields, jumps)
 
-    def episode(self, observations: Any, terminated: Any, truncated: Any, fields: dict[str, Any]) -> Arrival:
+    def episode(
+        self, observations: ArrayTree, terminated: bool, truncated: bool | None, fields: dict[str, ArrayTree]
+    ) -> StepBatch:
         count = self._count(fields["reward"], "Give a reward for each step.")
         if not count or (given := self._observation.count(observations)) != count + 1:
             problem = f"got {given} for {count} steps" if count else "got an episode of no steps"
             raise SchemaError(problem, "Give one for each step, and then the final one.", "observations")
-        ends = np.zeros((2, count), bool)
-        ends[0, -1] = Array((), bool).fit(terminated, Site("terminated"))
-        ends[1, -1] = (
-            Array((), bool).fit(False if truncated is None else truncated, Site("truncated")) or not ends[0, -1]
-        )
+        flag, (terminals, truncations) = Array((), bool), np.zeros((2, count), bool)
+        terminals[-1] = flag.fit(terminated, Site("terminated"))
+        truncations[-1] = flag.fit(False if truncated is None else truncated, Site("truncated")) or not terminals[-1]
         columns = self._observation.columns(observations, count + 1)
-        fields = {**fields, "terminated": ends[0], "truncated": ends[1]}
-        return self._arrival(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], fields)
+        fields = {**fields, "terminated": terminals, "truncated": truncations}
+        return self._batch(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], fields)
 
-    def _count(self, reward: Any, fix: str) -> int:
+    def _count(self, reward: ArrayTree, fix: str) -> int:
         try:
-            return self._intakes["reward"].count(reward)
+            return self._validators["reward"].count(reward)
         except SchemaError as error:
             raise SchemaError(error.problem, fix, error.path) from None
 
-    def _arrival(
+    def _batch(
         self,
         T: int,
         B: int,
         observations: Columns,
         successors: Columns,
-        fields: dict[str, Any],
+        fields: dict[str, ArrayTree],
         jumps: np.ndarray | None = None,
-    ) -> Arrival:
+    ) -> StepBatch:
         count, steps = T * B, []
-        if not fields.keys() <= self._intakes.keys():
-            unknown = next(name for name in fields if name not in self._intakes)
-            raise SchemaError(f"is not in the schema, which has {list(self._intakes)}", "Declare it.", str(unknown))
-        for name, intake in self._intakes.items():
+        if not fields.keys() <= self._validators.keys():
+            unknown = next(name for name in fields if name not in self._validators)
+            raise SchemaError(f"is not in the schema, which has {list(self._validators)}", "Declare it.", str(unknown))
+        for name, validator in self._validators.items():
             if (value := fields.get(name)) is not None or (name in self._optional and name not in self._empty):
-                steps += intake.columns(value, count)
+                steps += validator.columns(value, count)
             elif name == "first":
                 steps.append(np.zeros(count, bool))
             elif name not in self._empty:
@@ -158,7 +160,7 @@ class Arrivals:
             steps[TRUNCATED] = steps[TRUNCATED].copy()
             steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
             starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
-        return Arrival(T, B, observations, successors, steps, starts)
+        return StepBatch(T, B, observations, successors, steps, starts)
 
     def _warn_of_bad_reward(self, rewards: np.ndarray, B: int) -> None:
         self.checks_rewards, place = False, tuple(np.argwhere(~np.isfinite(rewards))[0])
@@ -169,15 +171,15 @@ class Arrivals:
         )
 
 
-def _declared(node: Any, field: Field) -> Any:
-    """A rollout's info, less the keys that `field` lacks. Any that it needs and misses are reported later."""
+def _declared_info(node: ArrayTree, field: Field) -> ArrayTree:
+    """A rollout's info, less the keys that `field` lacks. Missing keys are reported by the validator."""
     if not (isinstance(field, Record) and isinstance(node, NamedArrayTuple)) or field.positional:
         return node
     members = zip(field.keys, field.names, field.fields, strict=True)
-    return {key: _declared(node[name], member) for key, name, member in members if name in node}
+    return {key: _declared_info(node[name], member) for key, name, member in members if name in node}
 
 
-def _as_columns(rows: Any) -> Mapping[str, Any]:
+def _as_columns(rows: ArrayTree) -> Mapping[str, Any]:
     if isinstance(rows, NamedArrayTuple):
         return rows._asdict()
     if isinstance(rows, Mapping):

@@ -10,19 +10,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
-from rlbuffers.buffers.tensors import to_torch
+import numpy as np
+
+from rlbuffers.buffers.tensors import Device, to_torch
 from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, WaitTimeout
 from rlbuffers.core.tree import leaves, tree_map
-from rlbuffers.replay.lock import holds_any_lock
+from rlbuffers.replay.storage.lock import holds_any_lock
 
 Batch = TypeVar("Batch")
 
 _THREAD_NAME = "rlbuffers-prefetch"
 
 
-class Source(Generic[Batch]):
-    """Gives `batches` to whatever can draw: a table, a mixture, or the client of a served table."""
+class BatchSource(Generic[Batch]):
+    """Adds `batches` to a class that has `sample`: a table, a mixture, or the client of a served table."""
 
     def sample(self, n: int, *, trim: bool = False, timeout: float | None = None) -> Batch:
         """A named tuple with `data`, `keys`, `weights` and `probabilities`."""
@@ -32,7 +34,7 @@ class Source(Generic[Batch]):
         """Whether a draw made now could be put back."""
         raise NotImplementedError
 
-    def _put_back(self, keys: Any) -> None:
+    def _put_back(self, keys: np.ndarray) -> None:
         """Undo a draw that nobody used."""
         raise NotImplementedError
 
@@ -40,33 +42,44 @@ class Source(Generic[Batch]):
         self,
         n: int,
         *,
-        device: Any = None,
+        device: Device = None,
         prefetch: int = 2,
         trim: bool = False,
         count: int | None = None,
         timeout: float | None = None,
     ) -> Iterator[Batch]:
-        """Draws of `n` without end, or `count` of them, as tensors on `device`. `keys` and `source` stay NumPy.
+        """An iterator of draws as tensors. `keys` and `source` stay NumPy arrays.
 
-        A thread draws up to `prefetch` batches ahead, so those miss the latest rows, priorities and weights.
+        Args:
+            n: rows in each draw.
+            device: where the tensors go; the CPU by default.
+            prefetch: how many batches a thread draws ahead. Those miss the latest rows, priorities and weights.
+            count: how many draws; by default there is no end.
+            trim, timeout: as for `sample`.
+
+        >>> import rlbuffers as rb
+        >>> table = rb.Table(rb.Array((), "int64"), 10)
+        >>> key = table.add(7)
+        >>> [batch.data for batch in table.batches(2, count=2)]
+        [tensor([7, 7]), tensor([7, 7])]
         """
         n, prefetch = whole_number("n", n), whole_number("prefetch", prefetch, 0)
         count = None if count is None else whole_number("count", count, 0)
         trim = switched_on("trim", trim)
-        upload, hand_over = _uploader(device)
+        upload, mark_in_use = _uploader(device)
 
         def draw(timeout: float | None) -> Any:
             drawn: Any = self.sample(n, trim=trim, timeout=timeout)
             data, weights, probabilities = upload((drawn.data, drawn.weights, drawn.probabilities))
             return drawn._replace(data=data, weights=weights, probabilities=probabilities)
 
-        return _prefetched(self, draw, hand_over, prefetch, count, timeout)  # so bad arguments raise at the call
+        return _prefetched(self, draw, mark_in_use, prefetch, count, timeout)  # so bad arguments raise at the call
 
 
 def _prefetched(
-    source: Source[Any],
+    source: BatchSource[Any],
     draw: Callable[[float | None], Any],
-    hand_over: Callable[[Any], None],
+    mark_in_use: Callable[[Any], None],
     prefetch: int,
     count: int | None,
     timeout: float | None,
@@ -97,7 +110,7 @@ def _prefetched(
             batch = draw(timeout) if batch is None else batch
             while len(pending) < (prefetch if count is None else min(prefetch, count - made)):
                 pending.append(thread.submit(draw_ahead))
-            hand_over(batch)
+            mark_in_use(batch)
             yield batch
     finally:
         # The garbage collector may end this iterator anywhere: in the drawing thread itself, or in a call whose lock
@@ -108,8 +121,8 @@ def _prefetched(
             future.add_done_callback(put_back)
 
 
-def _uploader(device: Any) -> tuple[Callable[[Any], Any], Callable[[Any], None]]:
-    """How to put a nest on the device, and what to do with a batch before its user gets it."""
+def _uploader(device: Device) -> tuple[Callable[[Any], Any], Callable[[Any], None]]:
+    """A function that puts a nest on the device, and a function to call on a batch just before the learner gets it."""
     import torch
 
     try:
@@ -126,9 +139,9 @@ def _uploader(device: Any) -> tuple[Callable[[Any], Any], Callable[[Any], None]]
         stream.synchronize()
         return tree
 
-    def hand_over(batch: Any) -> None:
+    def mark_in_use(batch: Any) -> None:
         # Otherwise a later upload could reuse the memory while the learner's kernels still read it.
         for tensor in leaves((batch.data, batch.weights, batch.probabilities)):
             tensor.record_stream(torch.cuda.current_stream(device))
 
-    return upload, hand_over
+    return upload, mark_in_use

@@ -1,29 +1,26 @@
-"""When a caller waits for rows or room, for how long, and the error that ends the wait."""
+"""When a reader waits for rows, or a writer for room."""
 
 from __future__ import annotations
 
-import threading
-from typing import TYPE_CHECKING, Any
-
 from rlbuffers.core.checks import real_number, whole_number
-from rlbuffers.core.errors import ConfigError, NotEnoughData, RowsTimeout, TableClosed, WaitTimeout
-from rlbuffers.replay.header import CLOSED, INSERTED, SAMPLED, Header
-
-if TYPE_CHECKING:
-    from rlbuffers.replay.base import BaseTable
+from rlbuffers.core.errors import ConfigError, NotEnoughData
+from rlbuffers.replay.storage.header import INSERTED, SAMPLED, Header
 
 
-class Hopeless(NotEnoughData):
-    """More rows than the table could ever have, so that waiting is no use."""
+class ExceedsCapacity(NotEnoughData):
+    """A draw needs more rows than the table can hold, so waiting cannot help."""
 
 
-class NoRoom(Exception):
+class WriteBlocked(Exception):
     """A write must wait. The message says for what."""
 
 
-class Limits:
-    """Readers get `samples_per_insert` rows for each row inserted. A writer waits while it is `max_lead` rows ahead
-    of them, and readers may then draw a batch of any size, so that the two never wait for each other."""
+class RateLimiter:
+    """Holds readers back until `min_size`, and then to `samples_per_insert` rows for each row inserted.
+
+    A writer waits while it is `max_lead` rows ahead of the readers. Readers may then draw a batch of any size, so that
+    the two never wait for each other.
+    """
 
     def __init__(
         self, capacity: int, min_size: int | None, samples_per_insert: float | None, max_lead: int | None
@@ -48,7 +45,7 @@ class Limits:
     def check_writer(self, header: Header, rows: int, drawable: int) -> None:
         readers_may_draw = drawable and rows >= self.min_size
         if self.rate and readers_may_draw and self._credit(header, self.rate) >= self.max_lead * self.rate:
-            raise NoRoom(
+            raise WriteBlocked(
                 f"samples_per_insert is {self.rate:g}, but {header[SAMPLED]} rows were drawn for {header[INSERTED]} "
                 f"inserted: writers are max_lead={self.max_lead} rows ahead of the readers."
             )
@@ -58,20 +55,5 @@ class Limits:
         return header[INSERTED] * rate - header[SAMPLED] + 1e-6  # 0.29 * 100 is just under 29
 
 
-def seconds(timeout: Any) -> float:
+def checked_timeout(timeout: float) -> float:
     return timeout if timeout == float("inf") else real_number("timeout", timeout)
-
-
-def reason_to_stop(table: BaseTable, unmet: Exception, waited: float, timeout: float | None) -> Exception | None:
-    """What to raise, or None if the caller should wait on."""
-    reading = isinstance(unmet, NotEnoughData)
-    if reading and ((timeout is None and not table._limits) or isinstance(unmet, Hopeless)):
-        return NotEnoughData(f"{unmet} Add rows first, or draw fewer.")
-    if table._header[CLOSED]:
-        return TableClosed(f"The table was closed, so the wait has ended. {unmet}")
-    late = RowsTimeout if reading else WaitTimeout
-    if timeout is None and table._memory.open_lock is None and threading.active_count() == 1:
-        return late(f"{unmet} No other thread or process can change that, so waiting would never end.")
-    if timeout is not None and waited >= timeout:
-        return late(f"Timed out after {timeout:g} s. {unmet}")
-    return None

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from rlbuffers.core.checks import as_int, whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError
-from rlbuffers.core.tree import join, named_leaves
-from rlbuffers.replay.intake import Columns
+from rlbuffers.core.tree import Columns, join, named_leaves
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.field import Field, Site
 from rlbuffers.schema.record import Record
 
 
-class Stacks:
-    """Which arrays of an observation are stacked, and how. With `size` None, none is.
+class FrameStacks:
+    """Which arrays of an observation are stacked, and how. With `size` None, no array is stacked.
 
     `axes` has the stack's axis for each such column, and `stored` is the observation's field with single frames.
     """
@@ -28,7 +26,7 @@ class Stacks:
         if as_int(axis) is None:
             raise ConfigError(f"stack_axis must be an integer, got {axis!r}.")
         self.size = 1 if size is None else whole_number("frame_stack", size)
-        chosen = {} if size is None else _choose(dict(_arrays(field, "")), self.size, axis, names)
+        chosen = {} if size is None else _stacked_arrays(dict(_arrays(field, "")), self.size, axis, names)
         self._paths = [path for path, _ in named_leaves(field.layout(Site()))]
         self.axes = {self._paths.index(path): axis % len(array.shape) for path, array in chosen.items()}
         self.stored = _unstacked(field, "", chosen, axis)
@@ -43,6 +41,7 @@ class Stacks:
         ]
 
     def check_shift(self, observations: Columns, successors: Columns) -> None:
+        """Refuse a next observation that is not its observation shifted by one frame."""
         for i in self.axes:
             before, after = _bits(self._by_frame(observations, i)), _bits(self._by_frame(successors, i))
             wrong = (before[:, 1:] != after[:, :-1]).any(axis=tuple(range(1, before.ndim)))
@@ -73,7 +72,7 @@ class Stacks:
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
-    """So that NaN equals itself, and 0.0 differs from -0.0."""
+    """The array as unsigned integers, so that NaN equals itself and 0.0 differs from -0.0."""
     if array.dtype.kind == "c":
         return _bits(np.stack([array.real, array.imag], axis=-1))
     return array.view(f"u{array.itemsize}")
@@ -87,7 +86,9 @@ def _arrays(field: Field, path: str) -> Iterator[tuple[str, Array]]:
             yield from _arrays(member, join(path, name))
 
 
-def _choose(arrays: dict[str, Array], size: int, axis: int, names: Any) -> dict[str, Array]:
+def _stacked_arrays(
+    arrays: dict[str, Array], size: int, axis: int, names: str | Sequence[str] | None
+) -> dict[str, Array]:
     fitting = {path: a for path, a in arrays.items() if -len(a.shape) <= axis < len(a.shape) and a.shape[axis] == size}
     shapes = {path or "observation": array.shape for path, array in arrays.items()}
     if names is not None:

@@ -1,4 +1,4 @@
-"""The one schema that holds the rows of several."""
+"""The schema that holds the rows of several schemas, for a `Mixture`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from rlbuffers import schema as fields
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import join, leaves
-from rlbuffers.schema.field import Field, Schema, Site
+from rlbuffers.schema.field import Field, Layout, Schema, Site
 from rlbuffers.schema.record import Nothing, Record, as_field
 
 
-def array_paths(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def array_paths(node: Layout, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     """The names that lead to each array of a layout. They are not joined, since a name may have a dot."""
     if isinstance(node, NamedArrayTuple):
         for name, child in node._items():
@@ -50,21 +50,21 @@ def common_schema(drawn: list[Field], ignore: set[str]) -> Schema:
     return schema
 
 
-def _common(given: Sequence[Any], path: str, ignore: set[str]) -> Schema:
-    """The narrowest schema that holds, unchanged, whatever all of the given ones have."""
+def _common(given: Sequence[Schema], path: str, ignore: set[str]) -> Schema:
+    """The narrowest schema that holds, unchanged, the members that all the given schemas have."""
     nodes: list[Any] = [as_field(schema) for schema in given]
     first = nodes[0]
     if path in ignore or any(isinstance(node, Nothing) for node in nodes):
         return None
     for source, node in enumerate(nodes):
-        if _outline(node) != _outline(first):
-            problem = f"is {_shown(first)} in buffer 0, but {_shown(node)} in buffer {source}"
-            raise SchemaError(problem, _advice(path), path)
+        if _fixed_properties(node) != _fixed_properties(first):
+            problem = f"is {_describe_field(first)} in buffer 0, but {_describe_field(node)} in buffer {source}"
+            raise SchemaError(problem, _fix(path), path)
 
     def each(name: str) -> list[Any]:
         return [getattr(node, name) for node in nodes]
 
-    def inner(parts: Sequence[Any], name: str | None = None) -> Schema:
+    def inner(parts: Sequence[Schema], name: str | None = None) -> Schema:
         return _common(parts, path if name is None else join(path, name), ignore)
 
     kind = type(first)
@@ -86,17 +86,17 @@ def _common(given: Sequence[Any], path: str, ignore: set[str]) -> Schema:
     if kind is fields.OneOf:
         return fields.OneOf(*inner(each("items")))
     if kind is fields.Sequence:
-        item = _with_arrays(inner(each("item")), path)
+        item = _require_arrays(inner(each("item")), path)
         return fields.Sequence(item, max(each("max_length")), stack=first.stack)
     if kind is fields.Graph:
-        node, edge = _with_arrays(inner(each("nodes"), "nodes"), join(path, "nodes")), inner(each("edges"), "edges")
+        node, edge = _require_arrays(inner(each("nodes"), "nodes"), join(path, "nodes")), inner(each("edges"), "edges")
         edge = edge if leaves(edge) else None
         return fields.Graph(node, edge, max_nodes=max(each("max_nodes")), max_edges=max(each("max_edges")))
     return first
 
 
-def _outline(node: Any) -> tuple[Any, ...]:
-    """What no widening can reconcile."""
+def _fixed_properties(node: Any) -> tuple[Any, ...]:
+    """What must be equal in every buffer, since no widening can reconcile it."""
     kind = type(node)
     if kind is Record:
         return kind, len(node.keys) if node.positional else None
@@ -115,19 +115,19 @@ def _common_dtype(dtypes: list[np.dtype], path: str) -> np.dtype:
     common = np.result_type(*dtypes)
     if common.kind in "fc" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
         problem = f"has the dtypes {', '.join(map(str, dtypes))}, and no one dtype holds all their values"
-        raise SchemaError(problem, _advice(path), path)
+        raise SchemaError(problem, _fix(path), path)
     return common
 
 
-def _with_arrays(item: Schema, path: str) -> Schema:
+def _require_arrays(item: Schema, path: str) -> Schema:
     if not leaves(item):
-        raise SchemaError("has no member that every buffer has", _advice(path), path)
+        raise SchemaError("has no member that every buffer has", _fix(path), path)
     return item
 
 
-def _shown(node: Field) -> str:
+def _describe_field(node: Field) -> str:
     return repr(node.members if isinstance(node, Record) else node)
 
 
-def _advice(path: str) -> str:
+def _fix(path: str) -> str:
     return "Declare it alike in each" + (f", or leave it out with ignore=[{path!r}]." if path else ".")

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.native.twins.tree import tree_size
-from rlbuffers.replay.header import DIRTY, END, HIGHEST, MARK, START, STREAMS_DRAWN, Header
+from rlbuffers.native.twins.chain import StepChain
+from rlbuffers.native.twins.tree import MassTree, tree_size
+from rlbuffers.replay.storage.header import DIRTY, END, MAX_MASS, RANDOM_COUNTER, SELECTOR_STATE, START, Header
 from rlbuffers.schema.field import Slot
 
-ACTIVE, AS_IT_IS, DORMANT = 1, 0, -1
+ACTIVE, UNCHANGED, INACTIVE = 1, 0, -1
 ONE, ZERO = np.ones(1), np.zeros(1)
 
 
 class Pool:
-    """The drawable rows in order of age, the table's generator, and each row's mass if the selector has masses.
+    """The drawable rows in order of age, and the table's random generator.
 
-    In a `Table` they are all the rows, and a rank is an offset. In a `Replay` a tree of ones and zeros ranks them.
+    A row's *rank* is its place among the drawable rows, from the oldest. In a `Table` every row is drawable, so a rank
+    is an offset. In a `Replay` a sum tree of ones and zeros turns ranks into keys. A row's *mass* is its unnormalised
+    probability, under a selector that has masses. The mass of a row that cannot be drawn is kept, but inactive.
     """
 
     def __init__(self, arrays: dict[str, np.ndarray], header: Header, capacity: int, seed: int) -> None:
@@ -34,7 +37,7 @@ class Pool:
         wanted = {"ranks": ranks, "masses": masses}
         return {name: Slot((tree_size(capacity),), np.dtype(np.float64)) for name in wanted if wanted[name]}
 
-    def make_chain(self, links: np.ndarray, rule: tuple[int, int, int, int, int]) -> Any:
+    def make_chain(self, links: np.ndarray, rule: tuple[int, int, int, int, int]) -> StepChain:
         """A `Replay`'s chain kernel, which keeps the trees up to date with the steps that can be drawn."""
         self._chain = native.step_chain(links, *rule, self._ranks, self._masses)
         return self._chain
@@ -58,84 +61,99 @@ class Pool:
     def random(self, n: int) -> np.ndarray:
         """[n] uniforms in (0, 1), from the generator that the table shares and saves."""
         out = np.empty((1, n))
-        native.uniform(out, np.array([self._stream()], np.int64), 0)
+        native.uniform(out, np.array([self._next_random_stream()], np.int64), 0)
         return out[0]
 
     def uniform_keys(self, n: int, distinct: bool = False) -> np.ndarray:
+        """`n` keys, each drawable row as likely as any other."""
         header = self._header
         if self._ranks is None:
             return self._integers(n, header[START], header[END] - header[START], distinct)
         # Where many slots are drawable, trying them at random touches less memory than ranking does.
         if not distinct and 4 * self._ranks.total() >= header[END] - header[START]:
             keys = np.empty(n, np.int64)
-            if self._chain.draw(header[START], header[END], keys, self._stream()):
+            if self._chain.draw(header[START], header[END], keys, self._next_random_stream()):
                 return keys
         return self._draw_ranks(self._ranks, n, distinct)
 
     def masses(self, keys: np.ndarray) -> np.ndarray:
+        """Float64 [n]: the mass of each key's row."""
         return np.abs(self._nodes["masses"][keys % self._capacity])
 
     def total_mass(self) -> float:
         return float(self._masses.total())
 
     def set_masses(self, keys: np.ndarray, masses: np.ndarray) -> tuple[int, float]:
-        """Float64 masses, one or one each. Returns how many keys were in the table, and their highest mass."""
+        """Set float64 `masses`, [n] or [1]. Returns how many of the keys were in the table, and their highest mass."""
         header = self._header
         header[DIRTY] = 1
-        result: tuple[int, float] = self._masses.set(keys, masses, header[START], header[END], AS_IT_IS)
+        result: tuple[int, float] = self._masses.set(keys, masses, header[START], header[END], UNCHANGED)
         header[DIRTY] = 0
         return result
 
     def weighted_keys(self, n: int, beta: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Keys in proportion to mass, their weights of (least mass / mass) ** beta, and their probabilities."""
         keys, weights, probabilities = np.empty(n, np.int64), np.empty(n, np.float32), np.empty(n)
-        self._masses.draw(keys, weights, probabilities, self._stream(), self._header[START], beta)
+        self._masses.draw(keys, weights, probabilities, self._next_random_stream(), self._header[START], beta)
         return keys, weights, probabilities
 
     def distinct_keys_with_mass(self, n: int) -> np.ndarray:
-        """Where every mass is 0 or 1."""
+        """`n` different keys among the rows with a mass of 1. Every mass must be 0 or 1."""
         return self._draw_ranks(self._masses, n, True)
 
     @property
-    def mark(self) -> int:
+    def selector_state(self) -> int:
         """One integer that the selector may keep with the table."""
-        return int(self._header[MARK])
+        return int(self._header[SELECTOR_STATE])
 
-    @mark.setter
-    def mark(self, value: int) -> None:
-        self._header[MARK] = value
+    @selector_state.setter
+    def selector_state(self, value: int) -> None:
+        self._header[SELECTOR_STATE] = value
 
-    def _stream(self) -> int:
-        number = self._header[STREAMS_DRAWN] = self._header[STREAMS_DRAWN] + 1
+    def _next_random_stream(self) -> int:
+        number = self._header[RANDOM_COUNTER] = self._header[RANDOM_COUNTER] + 1
         return native.random_stream(self.seed, number)
 
     def _integers(self, n: int, low: int, count: int, distinct: bool) -> np.ndarray:
         if distinct and 2 * n > count:
             return self.random(count).argsort(kind="stable")[:n].astype(np.int64) + low
         out = np.empty(n, np.int64)
-        native.integers(out, self._stream(), low, count, distinct)
+        native.integers(out, self._next_random_stream(), low, count, distinct)
         return out
 
-    def _draw_ranks(self, tree: Any, n: int, distinct: bool) -> np.ndarray:
+    def _draw_ranks(self, tree: MassTree, n: int, distinct: bool) -> np.ndarray:
         keys = self._integers(n, 0, int(tree.total()), distinct)
         tree.find(keys, keys, self._header[START])
         return keys
 
     # For tables, which have set DIRTY.
 
-    def enter(self, keys: np.ndarray, masses: np.ndarray | None, default: float, span: tuple[int, int]) -> None:
-        """Give new rows their masses, or else the highest seen, or else `default`. A Replay's start dormant."""
+    def add_masses(self, keys: np.ndarray, masses: np.ndarray | None, default: float, start: int, end: int) -> None:
+        """Give new rows `masses`, or else the highest mass seen, or else `default`. [start, end) are the keys held.
+
+        A `Replay`'s masses start inactive, until its chain finds their steps drawable.
+        """
         if masses is None:
-            masses = np.array([self._floats[HIGHEST] or default])
-        self.saw(self._masses.set(keys, masses, span[0], span[1], ACTIVE if self._ranks is None else DORMANT)[1])
+            masses = np.array([self.max_mass or default])
+        _, highest = self._masses.set(keys, masses, start, end, ACTIVE if self._ranks is None else INACTIVE)
+        self.raise_max_mass(highest)
 
-    def saw(self, mass: float) -> None:
-        if mass > self._floats[HIGHEST]:
-            self._floats[HIGHEST] = mass
+    @property
+    def max_mass(self) -> float:
+        """The highest mass that any row has had."""
+        return self._floats[MAX_MASS]
 
-    def retire(self, start: int, end: int) -> None:
-        """Make the masses of a `Table`'s rows with these keys dormant."""
-        self._masses.set(np.arange(start, end, dtype=np.int64), None, start, end, DORMANT)
+    @max_mass.setter
+    def max_mass(self, mass: float) -> None:
+        self._floats[MAX_MASS] = mass
+
+    def raise_max_mass(self, mass: float) -> None:
+        if mass > self._floats[MAX_MASS]:
+            self._floats[MAX_MASS] = mass
+
+    def deactivate(self, start: int, end: int) -> None:
+        """Make the masses of a `Table`'s rows with these keys inactive."""
+        self._masses.set(np.arange(start, end, dtype=np.int64), None, start, end, INACTIVE)
 
     def rebuild(self, drawable: np.ndarray) -> None:
         """Make the trees agree with `drawable`, which has a flag for each slot up to the last in use."""

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from rlbuffers.core.tree import leaves
-from rlbuffers.replay.drawn import Outputs
-from rlbuffers.replay.header import END, START, Header
-from rlbuffers.replay.intake import Columns, unequal_rows
-from rlbuffers.replay.stacks import Stacks
-from rlbuffers.replay.store import Store
+from rlbuffers.core.tree import ArrayTree, Columns, leaves
+from rlbuffers.native.twins.chain import StepChain
+from rlbuffers.replay.episodes.frame_stacks import FrameStacks
+from rlbuffers.replay.storage.batch_arrays import BatchAllocator
+from rlbuffers.replay.storage.header import END, START, Header
+from rlbuffers.replay.storage.records import RecordStore
+from rlbuffers.replay.storage.validate import unequal_rows
+from rlbuffers.schema.field import Layout
 
 OBSERVATION, STEP = range(2)  # the parts of a slot
 REWARD, TERMINATED, TRUNCATED, FIRST = range(-4, 0)  # the last columns of the step part
 
 
 class Steps:
-    """What a view reads from. Keys are int64 arrays of any shape, and the key -1 gives an empty row."""
+    """A `Replay`'s steps, as a view reads them. Keys are int64 arrays of any shape, and -1 gives an empty row."""
 
-    def __init__(self, store: Store, chain: Any, header: Header, stacks: Stacks, layout: Any, capacity: int) -> None:
+    def __init__(
+        self, store: RecordStore, chain: StepChain, header: Header, stacks: FrameStacks, layout: Layout, capacity: int
+    ) -> None:
         self._chain, self._header, self._stacks, self.capacity = chain, header, stacks, capacity
-        self._stored, self._observations = Outputs(layout), Outputs(layout.observation)
-        self._split, self._total = len(leaves(store.layouts[OBSERVATION])), len(leaves(layout))
-        width = self._total - self._split
+        self._stored, self._observations = BatchAllocator(layout), BatchAllocator(layout.observation)
+        # A batch's columns are the observation's, then the step's other fields, then what the view adds.
+        self._observation_end, self._step_end = len(leaves(store.layouts[OBSERVATION])), len(leaves(layout))
+        width = self._step_end - self._observation_end
         self._read_unstacked, self._read_step = store.reader(OBSERVATION, list(stacks.axes)), store.reader(STEP)
         self._frame_slots = leaves(store.layouts[OBSERVATION])
         self._frame_readers = {i: store.mover(OBSERVATION, [i]).gather for i in stacks.axes}
@@ -49,17 +52,17 @@ class Steps:
         self._chain.lengths(self._header[START], self._header[END], out, _contiguous(keys))
         return out
 
-    def get(self, keys: np.ndarray) -> Any:
+    def get(self, keys: np.ndarray) -> ArrayTree:
         """The stored fields of some steps, in new arrays."""
         data = self._stored.assemble(self._stored.allocate(keys.shape))
         self.read(keys, data)
         return data
 
-    def read(self, keys: np.ndarray, data: Any) -> None:
+    def read(self, keys: np.ndarray, data: ArrayTree) -> None:
         """Fill the stored fields of a batch."""
         self._read_stored(_contiguous(keys), leaves(data))
 
-    def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: Any) -> None:
+    def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: ArrayTree) -> None:
         """Fill a batch's stored fields, `next_observation` and `discount`, for `keys` [n]."""
         columns = self._columns(data, "discount")
         discount = columns.pop()
@@ -69,21 +72,23 @@ class Steps:
         origins = np.empty(len(keys), np.int64)
         self._chain.single_steps(self._header[START], self._header[END], origins, discount, keys, gamma)
         if self._transition_mover:
-            self._transition_mover.gather_steps(keys, origins, columns, self._split)
+            self._transition_mover.gather_steps(keys, origins, columns, self._observation_end)
         else:
             self._read_stored(keys, columns)
-            self._read_successors(keys, columns[self._total :])
+            self._read_successors(keys, columns[self._step_end :])
 
-    def _read_returns(self, keys: np.ndarray, n_step: int, gamma: float, columns: Columns, discount: Any) -> None:
-        reward, last = columns[self._total + REWARD], np.empty(len(keys), np.int64)
+    def _read_returns(
+        self, keys: np.ndarray, n_step: int, gamma: float, columns: Columns, discount: np.ndarray
+    ) -> None:
+        reward, last = columns[self._step_end + REWARD], np.empty(len(keys), np.int64)
         steps, rewards = self.follow(keys, n_step), np.empty((n_step, *reward.shape), reward.dtype)
         self._read_stored(keys, columns)
         self._read_rewards(steps, [rewards])
         self._chain.returns(last, discount, reward, steps, rewards, gamma)
-        self._read_ends(last, columns[self._total + TERMINATED : self._total + FIRST])
-        self._read_successors(last, columns[self._total :])
+        self._read_ends(last, columns[self._step_end + TERMINATED : self._step_end + FIRST])
+        self._read_successors(last, columns[self._step_end :])
 
-    def read_sequences(self, keys: np.ndarray, behind: int, data: Any) -> None:
+    def read_sequences(self, keys: np.ndarray, behind: int, data: ArrayTree) -> None:
         """Fill the stored fields, `next_observation` and `mask` of a batch [L, n], with `keys` [n] in row `behind`."""
         columns = self._columns(data, "mask")
         if not (mask := columns.pop()).size:
@@ -96,10 +101,10 @@ class Steps:
         if self._transition_mover:
             # Each column's first step is its least key, if -1 is read as unsigned.
             firsts = steps[0] if unmasked or not behind else np.minimum.reduce(steps.view(np.uint64)).view(np.int64)
-            self._transition_mover.gather_steps(steps, self.frames(firsts, False), columns, self._split)
+            self._transition_mover.gather_steps(steps, self.frames(firsts, False), columns, self._observation_end)
             return
-        observations, successors = columns[: self._split], columns[self._total :]
-        self._read_step(steps, columns[self._split : self._total])
+        observations, successors = columns[: self._observation_end], columns[self._step_end :]
+        self._read_step(steps, columns[self._observation_end : self._step_end])
         self._read_successors(steps, successors)
         if not unmasked:
             self._read_observations(steps, observations, False)
@@ -109,22 +114,24 @@ class Steps:
         for column, successor in zip(observations, successors, strict=True):
             column[1:] = successor[:-1]
 
-    def _columns(self, data: Any, last: str) -> Columns:
+    def _columns(self, data: ArrayTree, last: str) -> Columns:
         """The arrays of the stored fields, `next_observation` and `last`, without those that a subclass has added."""
         columns = leaves(data)
-        if len(columns) == self._total + self._split + 1 and data._fields[-1] == last:
+        if len(columns) == self._step_end + self._observation_end + 1 and data._fields[-1] == last:
             return columns
-        return columns[: self._total] + leaves([data.next_observation, data[last]])
+        return columns[: self._step_end] + leaves([data.next_observation, data[last]])
 
     def _read_stored(self, keys: np.ndarray, columns: Columns) -> None:
         if self._step_mover:
-            self._step_mover.gather_steps(keys, self.frames(keys, False), columns[: self._total], self._split)
+            self._step_mover.gather_steps(
+                keys, self.frames(keys, False), columns[: self._step_end], self._observation_end
+            )
         else:
-            self._read_step(keys, columns[self._split : self._total])
-            self._read_observations(keys, columns[: self._split], False)
+            self._read_step(keys, columns[self._observation_end : self._step_end])
+            self._read_observations(keys, columns[: self._observation_end], False)
 
-    def read_successors(self, keys: np.ndarray, observations: Any) -> None:
-        """Fill `observations` with what the steps led to."""
+    def read_successors(self, keys: np.ndarray, observations: ArrayTree) -> None:
+        """Fill `observations` with each step's next observation."""
         self._read_successors(_contiguous(keys), leaves(observations))
 
     def _read_successors(self, keys: np.ndarray, columns: Columns) -> None:
@@ -134,20 +141,21 @@ class Steps:
             self._read_unstacked(keys, columns)
 
     def successors(self, keys: np.ndarray) -> tuple[Columns, np.ndarray]:
-        """What the steps led to, and the slot of each one's newest frame, which is -1 where it is no longer whole."""
+        """Each step's next observation, and the slot of its newest frame, which is -1 if any frame has been evicted."""
         columns = self._observations.allocate(keys.shape)
         return columns, self._read_observations(keys, columns, True)
 
-    def mark_changed(self, marks: np.ndarray, tips: np.ndarray, observations: Columns) -> None:
-        """Set `marks` [B] where the first B `observations` are not what the steps `tips` [B] led to. A tip of 0, or
-        one whose successor is no longer whole, is passed over."""
-        if observations and len(observations[0]) > len(tips):
-            observations = [column[: len(tips)] for column in observations]
+    def mark_changed(self, marks: np.ndarray, last_keys: np.ndarray, observations: Columns) -> None:
+        """Set `marks` [B] where the first B `observations` are not what the steps `last_keys` [B] led to. The key 0
+        is skipped, and so is a step whose next observation has lost a frame to eviction.
+        """
+        if observations and len(observations[0]) > len(last_keys):
+            observations = [column[: len(last_keys)] for column in observations]
         if self._observation_mover:
-            self._observation_mover.compare(marks, tips, observations, self._header[START] or 1)
+            self._observation_mover.compare(marks, last_keys, observations, self._header[START] or 1)
             return
-        last, newest = self.successors(tips)
-        marks |= unequal_rows(last, observations, len(tips)) & (newest > 0)
+        last, newest = self.successors(last_keys)
+        marks |= unequal_rows(last, observations, len(last_keys)) & (newest > 0)
 
     def frames(self, keys: np.ndarray, successors: bool) -> np.ndarray:
         """The slots of each step's observation or successor, oldest frame first, flat."""

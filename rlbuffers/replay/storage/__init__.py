@@ -1,0 +1,9 @@
+"""A table's memory, and the reading and writing of its rows. Nothing here knows of episodes.
+
+memory, header     the block of bytes, and the counters at its start
+records, packing   the ring of rows, and the heap that holds padded fields without their padding
+pool               the keys that can be drawn, and their priorities
+validate           a caller's values as columns, ready to store
+batch_arrays       the arrays that a draw fills
+lock, rate_limit   access from several threads and processes
+"""

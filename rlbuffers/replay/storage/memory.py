@@ -1,0 +1,70 @@
+"""The bytes that a table lives in: private or shared. `files/mapped.py` has a third kind."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import check_memory, nbytes, new_memory
+from rlbuffers.buffers.arena import Arena
+from rlbuffers.schema.field import Slot
+
+
+class Memory:
+    """Zeroed bytes that only this process sees."""
+
+    block: np.ndarray
+    open_lock: Callable[[], int] | None = None  # opens the file that processes lock, if several can use the block
+
+    def __init__(self, size: int) -> None:
+        private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
+        mapping = mmap.mmap(-1, size, **private)
+        if size >= 1 << 22:  # a draw touches a page for each row
+            advise(mapping, "MADV_HUGEPAGE")
+        self.block = np.frombuffer(mapping, np.uint8)
+
+    def reserve(self, array: np.ndarray, count: int) -> None:
+        """Make sure that the first `count` bytes of an array in the block can be written."""
+
+    def flush(self) -> None:
+        """Write the block to its disk, if it has one."""
+
+
+class SharedMemory(Memory):
+    """An arena, which other processes can map."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena, self.block = arena, np.frombuffer(arena, np.uint8)
+        advise(arena, "MADV_HUGEPAGE")
+        # Named shared memory cannot be locked everywhere, so there the lock is on an empty file of its own.
+        lock_file = Path(tempfile.gettempdir(), f"{arena.name}.lock") if arena.descriptor is None else None
+        if lock_file and not lock_file.exists():
+            lock_file.touch(0o600)
+            weakref.finalize(arena, _unlink_from, os.getpid(), lock_file)
+        self.open_lock = lambda: os.open(lock_file or f"/proc/self/fd/{arena.descriptor}", os.O_RDWR)
+
+
+def advise(mapping: mmap.mmap, advice: str) -> None:
+    """Call `madvise` with the flag of that name, where the system has both."""
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(getattr(mmap, advice))
+
+
+def anonymous_memory(slots: dict[str, Slot], shared: bool) -> Memory:
+    """Zeroed memory for a table that has no file."""
+    fix = "Lower capacity, store fields that vary with packed_bytes=, or keep the table in a file with path=."
+    check_memory(slots, fix)
+    return SharedMemory(new_memory(nbytes(slots), True)) if shared else Memory(nbytes(slots))
+
+
+def _unlink_from(pid: int, path: Path) -> None:
+    if os.getpid() == pid:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,166 @@
+"""The rows of a table: a ring of records and, if they are packed, a ring of bytes beside it."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.tree import Columns, leaves
+from rlbuffers.native.twins.records import TILE, Mover
+from rlbuffers.replay.storage.header import END, HEAP_END, START, TILE_WIDTH, Header
+from rlbuffers.replay.storage.memory import Memory
+from rlbuffers.replay.storage.packing import padded_columns
+from rlbuffers.schema.field import Layout, Slot
+
+Reader = Callable[
+    [np.ndarray, Columns], None
+]  # fills a row of column_of column for column_of key; -1 gives an empty row
+Write = tuple[int, np.ndarray, Columns]  # the number of a part, keys [n], and that part's columns [n, ...]
+
+_BYTE = np.dtype(np.uint8)
+_SMALL_RECORD = 2048
+
+
+class Placement(NamedTuple):
+    """Where new rows go in the heap."""
+
+    places: np.ndarray  # [rows, parts]: byte offsets
+    end: int  # the heap's new end
+    counts: list[list[np.ndarray]]  # for each write and each padded column, the real bytes in each run
+
+
+class RecordStore:
+    """A ring of records. A record has a row's fields side by side, so that drawing the row touches few cache lines.
+
+    A row has one or more *parts*, column_of with a layout, that are written and read apart. With `packed_bytes`, the
+    padded arrays are stored in a heap instead, without their padding, in the order of their rows.
+    """
+
+    def __init__(self, layouts: Sequence[Layout], capacity: int, packed_bytes: int | None) -> None:
+        self.layouts, self._capacity, self._heap_bytes = layouts, capacity, packed_bytes or 0
+        self._padded = [padded_columns(layout) if packed_bytes else [] for layout in layouts]
+        self._packs = any(self._padded)
+        self._spans: list[dict[int, tuple[int, int]]] = [{} for _ in layouts]
+        size = 0
+        for layout, padded_part, spans in zip(layouts, self._padded, self._spans, strict=True):
+            packed = {padded.column for padded in padded_part}
+            for column, slot in enumerate(leaves(layout)):
+                if column not in packed:
+                    spans[column] = size, math.prod(slot.shape) * slot.dtype.itemsize
+                    size += spans[column][1]
+        self.slots = {"records": Slot((capacity, size), _BYTE)}
+        if self._packs:
+            self.slots["heap"] = Slot((self._heap_bytes,), _BYTE)
+            self.slots["places"] = Slot((capacity, len(layouts)), np.dtype(np.int64))
+
+    def bind(self, arrays: dict[str, np.ndarray], header: Header, memory: Memory) -> None:
+        self._header, self._records, self._width = (
+            header,
+            arrays["records"],
+            arrays["header"][TILE_WIDTH : TILE_WIDTH + 1],
+        )
+        self._memory = memory if type(memory).reserve is not Memory.reserve else None
+        if self._packs:
+            self._heap, self._places = arrays["heap"], arrays["places"]
+        self._blank = np.zeros(self._records.shape[1], _BYTE)
+        for layout, spans in zip(self.layouts, self._spans, strict=True):
+            for column, slot in enumerate(leaves(layout)):
+                if column in spans and not slot.fills_with_zero:
+                    offset, size = spans[column]
+                    self._blank[offset : offset + size].view(slot.dtype)[:] = slot.fill
+        self._movers = [self.mover(part, list(spans)) for part, spans in enumerate(self._spans)]
+
+    def expect_streams(self, width: int) -> None:
+        """Lay an empty store out for `width` streams that write in turn, so that each stream's records are adjacent.
+        Windows of small records are then drawn three times as fast. Any other pattern of writes still works.
+        """
+        if self._header[START] == self._header[END] and self._records.shape[1] <= _SMALL_RECORD:
+            self._header[TILE_WIDTH] = width
+
+    def mover(self, part: int, columns: Sequence[int]) -> Mover:
+        """The kernel that gathers and scatters some columns of a part, none of them packed."""
+        return self._mover([self._spans[part][column] for column in columns])
+
+    def reader(self, part: int, without: Sequence[int] = ()) -> Reader:
+        """A function that reads a part. The function takes all the part's columns, and skips those in `without`."""
+        fixed, packed = [column for column in self._spans[part] if column not in without], self._padded[part]
+        gather, slots = self.mover(part, fixed).gather, leaves(self.layouts[part])
+        if len(fixed) == len(slots):
+            return gather
+
+        def read(keys: np.ndarray, columns: Columns) -> None:
+            gather(keys, [columns[column] for column in fixed])
+            if packed:
+                n, keys, rows = keys.size, keys.reshape(-1), list(columns)
+                for column in (*fixed, *(padded.column for padded in packed)):
+                    rows[column] = columns[column].reshape(n, *slots[column].shape)
+                cursors = np.where(keys >= 0, self._places[keys % self._capacity, part], -1)
+                for padded in packed:
+                    padded.unpack(self._heap, cursors, rows, padded.counts(rows, n))
+
+        return read
+
+    def joint_mover(self, *parts: int) -> Mover | None:
+        """The kernel that moves all the columns of these parts in one list, or None if any part is packed."""
+        if any(self._padded[part] for part in parts):
+            return None
+        return self._mover([span for part in parts for span in self._spans[part].values()])
+
+    def _mover(self, spans: list[tuple[int, int]]) -> Mover:
+        return native.record_mover(self._records, self._blank, np.array(spans, np.int64).reshape(-1, 2), self._width)
+
+    def plan(self, writes: Sequence[Write], count: int) -> tuple[int, Placement | None]:
+        """Plan `writes` to the next `count` keys, changing no row. Returns the oldest key that will stay, and where
+        the packed bytes will go.
+        """
+        start, end = self._header[START], self._header[END]
+        new_start = end + count - self._capacity
+        if self._memory:
+            self._memory.reserve(
+                self._records, (end + count + TILE * self._header[TILE_WIDTH]) * self._records.shape[1]
+            )
+        if not self._packs:
+            return new_start if new_start > start else start, None
+        placement = self._place(writes, end, count)
+        if self._memory:
+            self._memory.reserve(self._heap, placement.end)
+
+        def place(key: int) -> int:
+            return int(placement.places[key - end, 0] if key >= end else self._places[key % self._capacity, 0])
+
+        candidates = range(max(new_start, start), end + count)
+        return candidates.start + bisect.bisect_left(candidates, placement.end - self._heap_bytes, key=place), placement
+
+    def write(self, writes: Sequence[Write], new_start: int, placement: Placement | None) -> None:
+        """Carry out a plan. Keys below `new_start` must have been evicted already, and are skipped."""
+        if placement is None:
+            for part, keys, columns in writes:
+                self._movers[part].scatter(keys, columns, new_start)
+            return
+        end = self._header[END]
+        self._header[HEAP_END] = placement.end
+        kept = np.arange(max(new_start, end), end + len(placement.places))
+        self._places[kept % self._capacity] = placement.places[kept - end]
+        for (part, keys, columns), counts in zip(writes, placement.counts, strict=True):
+            self._movers[part].scatter(keys, [columns[column] for column in self._spans[part]], new_start)
+            cursors = np.where(keys >= new_start, placement.places[keys - end, part], -1)
+            for padded, byte_counts in zip(self._padded[part], counts, strict=True):
+                padded.pack(self._heap, cursors, columns, byte_counts)
+
+    def _place(self, writes: Sequence[Write], end: int, count: int) -> Placement:
+        sizes, counts = np.zeros((count, len(self.layouts)), np.int64), []
+        for part, keys, columns in writes:
+            counts.append([padded.counts(columns, len(keys)) for padded in self._padded[part]])
+            sizes[keys - end, part] = sum(byte_counts.sum(axis=1) for byte_counts in counts[-1])
+        # A step is of no use without the slot before it, so a Replay must have room for two.
+        if (needed := int(sizes.sum(axis=1).max(initial=0)) * len(self.layouts)) > self._heap_bytes:
+            problem = f"a row needs {needed:,} bytes when packed, but packed_bytes is {self._heap_bytes:,}"
+            raise SchemaError(problem, "Raise packed_bytes.")
+        places = sizes.cumsum().reshape(sizes.shape) - sizes + self._header[HEAP_END]
+        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts)
