@@ -44,7 +44,7 @@ def saved_notes(path: Path) -> list[str]:
 def saved_settings(path: Path) -> dict[str, Any]:
     """`kind`, `schema` and the constructor's other arguments."""
     if has_manifest(path):
-        return loading.describe(path)
+        return loading.describe_saved(path)
     settings = read_description(table_file(path))[0]
     return {**settings, "schema": schema_from_data(settings["schema"])}
 

@@ -113,7 +113,7 @@ def _copy_file(source: Path, target: Path, changes: dict[str, Any]) -> Table | R
         raise StorageError(f"{source} cannot be copied to {target}: {error.strerror}.") from None
 
 
-def describe(folder: PathLike) -> dict[str, Any]:
+def describe_saved(folder: PathLike) -> dict[str, Any]:
     """A saved folder's `version`, `kind`, `schema`, `stats` and other arguments, without reading its rows."""
     manifest = read_manifest(as_folder(folder))
     with _blamed_on(as_folder(folder) / MANIFEST):

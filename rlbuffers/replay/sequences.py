@@ -1,37 +1,55 @@
-"""`SequenceReplayBuffer`: whole episodes, with no schema."""
+"""`SequenceReplayBuffer`: a queue of whole episodes, with no schema, padded when drawn."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing.context
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlbuffers.buffers.allocate import check_memory
 from rlbuffers.core.arraytuple import NamedArrayTuple
-from rlbuffers.core.checks import generator, whole_number
+from rlbuffers.core.checks import SeedLike, generator, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError
 from rlbuffers.core.forks import watch_forks
+from rlbuffers.core.machine import UNCHECKED_BYTES
+from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import leaves, named_leaves, tree_map
-from rlbuffers.replay.growing import Column, Ring, Values, in_one_dtype, unequal_ranks
-from rlbuffers.schema.binding import plain
-from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Site
+from rlbuffers.core.tree import ArrayTree, leaves, named_leaves, tree_map
+from rlbuffers.replay import growing
+from rlbuffers.replay.sequence_values import (
+    Form,
+    Values,
+    by_key,
+    check_same_nesting,
+    dtypes_for,
+    empty_shape,
+    in_one_dtype,
+    unequal_ranks,
+    unwrapped,
+)
+from rlbuffers.schema.cast import cast
+from rlbuffers.schema.field import Site, Slot
 
 
 class SequenceReplayBuffer:
     """Keeps sequences of per-step dicts, and draws them as padded tensors [num_seq, T, ...] with a mask.
 
-    `size` counts sequences, and the oldest is overwritten; with `None` the buffer grows without bound.
-
     A step holds numbers, arrays, tensors and lists of numbers, in dicts and tuples nested freely, and every step has
     the same keys. A key's dtype widens when a later value needs that. Python floats are drawn as float32, as in torch,
     unless that would round one beyond 2 ** 24. Once a key's shape has varied, it is drawn as a `Padded`, as wide as
     the batch's largest.
+
+    Args:
+        size: how many sequences are kept; the oldest is dropped. With None the buffer grows without bound.
+        seed: for the draws; an int or a NumPy generator.
+        mask_key: where a batch has its mask.
 
     >>> buffer = SequenceReplayBuffer(size=100, seed=0)
     >>> buffer.add([{"reward": 0}, {"reward": 0.5}])
@@ -41,15 +59,15 @@ class SequenceReplayBuffer:
     ([[0.0, 0.5], [2.0, 0.0]], [[True, True], [True, False]])
     """
 
-    def __init__(self, size: int | None = None, seed: Any = None, mask_key: str = "mask") -> None:
+    def __init__(self, size: int | None = None, seed: SeedLike = None, mask_key: str = "mask") -> None:
         self.size = None if size is None else whole_number("size", size)
         if not isinstance(mask_key, str):
             raise ConfigError(f"mask_key must be a string, got {mask_key!r}.")
         self.mask_key = mask_key
         self._rng = generator(seed)
-        self._spans = Ring((2,), np.dtype(np.int64))  # each sequence's length, and the steps ever added before it
-        self._added = 0
-        self._columns: dict[Any, Any] = {}  # nested as a step is
+        self._lengths: deque[int] = deque(maxlen=self.size)
+        self._columns: ArrayTree = {}  # a `_Column` for each key, nested as a step is
+        self._unchecked_bytes = 0  # added since the system was last asked for its free memory
         self._seeded, self._lock = seed is not None, threading.Lock()
         watch_forks(self)
 
@@ -60,61 +78,62 @@ class SequenceReplayBuffer:
             self._rng = generator(None)
 
     def __len__(self) -> int:
-        return self._spans.count
+        return len(self._lengths)
 
     def add(self, seq: Sequence[Mapping[Any, Any]]) -> None:
         """Keep a copy of a list of steps, on the CPU and without gradients. If it is refused, nothing changes."""
-        incoming = _transposed(self._checked(seq), Site())
+        incoming = by_key(self._checked(seq), Site())
         with self._lock:
-            columns = _admitting(self._columns, incoming, Site()) if len(self) else tree_map(Column.of, incoming)
-            writes = leaves(tree_map(_Write, columns, incoming))
-            evicted = int(len(self) == self.size)
-            leaving = int(self._spans.take(0)[0]) if evicted else 0
-            self._spans.reserve(1 - evicted)
-            for write in writes:
-                write.column.reserve(write.steps, leaving)
+            columns = self._columns or tree_map(lambda values: _Column.empty_for(values, self.size), incoming)
+            columns = _widened(columns, incoming, Site())
+            self._check_memory(sum(values.elements.nbytes for values in leaves(incoming)))
             # Whatever can fail has been done.
-            for write in writes:
-                write.column.push(write.steps, leaving)
-            self._spans.push(np.array([[len(seq), self._added]]), evicted)
-            self._columns, self._added = columns, self._added + len(seq)
+            tree_map(_Column.append, columns, incoming)
+            self._columns = columns
+            self._lengths.append(len(seq))
 
     def sample(self, num_seq: int, seq_len: int = 0) -> dict[Any, Any]:
-        """A random window of `seq_len` steps from each of `num_seq` sequences, or the whole of each for 0.
+        """A random window from each of `num_seq` sequences, as tensors [num_seq, T, ...] that the caller owns.
 
-        The sequences are distinct when there are enough. T is `seq_len`, or the longest drawn; what a sequence
-        lacks is zeros at its end, and False in the mask [num_seq, T]. The tensors are the caller's own.
+        The sequences are distinct when there are enough. What a sequence lacks of T steps is zeros at its end, and
+        False in the mask [num_seq, T].
+
+        Args:
+            seq_len: T, the length of a window. With 0, whole sequences are drawn, and T is the longest's length.
         """
         num_seq, seq_len = whole_number("num_seq", num_seq), whole_number("seq_len", seq_len, 0)
         with self._lock:
             if not len(self):
                 raise NotEnoughData("The buffer holds no sequence. Add one before sampling.")
-            lengths, starts = self._located(self._rng.choice(len(self), num_seq, replace=num_seq > len(self)))
-            if seq_len:
-                starts = starts + self._rng.integers(np.maximum(lengths - seq_len, 0) + 1)
-            return self._batch(starts, lengths, seq_len or int(lengths.max()))
+            indexes = self._rng.choice(len(self), num_seq, replace=num_seq > len(self)).tolist()
+            if not seq_len:
+                return self._whole_sequences(indexes)
+            lengths = np.array([self._lengths[index] for index in indexes])
+            starts = self._rng.integers(np.maximum(lengths - seq_len, 0) + 1)
+            stops = np.minimum(starts + seq_len, lengths)
+            return self._batch(list(map(_Window, indexes, starts.tolist(), stops.tolist())), seq_len)
 
     def all(self) -> dict[Any, Any]:
         """Every sequence, oldest first, in the form of `sample`. An empty buffer gives only a mask of [0, 0]."""
         with self._lock:
-            if not len(self):
-                return self._batch(np.zeros(0, np.int64), np.zeros(0, np.int64), 0)
-            lengths, starts = self._located(np.arange(len(self)))
-            return self._batch(starts, lengths, int(lengths.max()))
+            return self._whole_sequences(range(len(self)))
 
-    def _located(self, sequences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each one's length, and its first step counted from the oldest that is held."""
-        lengths, before = self._spans.take(sequences).T
-        return lengths, before - self._spans.take(0)[1]
+    def _whole_sequences(self, indexes: Iterable[int]) -> dict[Any, Any]:
+        windows = [_Window(index, 0, self._lengths[index]) for index in indexes]
+        return self._batch(windows, max((window.stop for window in windows), default=0))
 
-    def _batch(self, starts: np.ndarray, lengths: np.ndarray, width: int) -> dict[Any, Any]:
+    def _batch(self, windows: list[_Window], T: int) -> dict[Any, Any]:
         from torch import from_numpy
 
-        times = np.arange(width)
-        mask = times < lengths[:, None]
-        steps, padding = (starts[:, None] + times) * mask, np.nonzero(~mask)
-        batch = tree_map(lambda column: tree_map(from_numpy, column.take(steps, padding)), self._columns)
-        return {**batch, self.mask_key: from_numpy(mask)}
+        mask = np.arange(T) < np.array([window.stop - window.start for window in windows])[:, None]
+        batch = tree_map(lambda column: column.read(windows, mask), self._columns)
+        return tree_map(from_numpy, {**batch, self.mask_key: mask})
+
+    def _check_memory(self, added_bytes: int) -> None:
+        """Refuse to grow once the system has no room for as much again as was added lately."""
+        unchecked = self._unchecked_bytes + added_bytes
+        check_memory(Slot((unchecked,), np.dtype(np.uint8)), "Give the buffer a size, or a smaller size.")
+        self._unchecked_bytes = 0 if unchecked > UNCHECKED_BYTES else unchecked
 
     def _checked(self, seq: Any) -> list[Any]:
         # An iterator is refused, since it may hand out one dict or array again and again, changing it in between.
@@ -122,7 +141,7 @@ class SequenceReplayBuffer:
             raise SchemaError(f"got {describe(seq)}", "Give a list with one dict for each step.", "seq")
         if not seq:
             raise SchemaError("has no steps", "Add only sequences of at least one step.", "seq")
-        steps = [step if type(step) is dict else _unwrapped(step, Site()) for step in seq]
+        steps = [step if type(step) is dict else unwrapped(step, Site()) for step in seq]
         for t, step in enumerate(steps):
             if not isinstance(step, Mapping) or not step:
                 raise SchemaError(f"step {t} is {describe(step)}", "Give a dict of values for each step.", "seq")
@@ -137,7 +156,13 @@ class SequenceReplayBuffer:
         return {**state, "_rng": generator(None)} if starts_a_process and not self._seeded else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"_seeded": True, **state}, _lock=threading.Lock())
+        self.__dict__.update({"_seeded": True, "_unchecked_bytes": 0, **state}, _lock=threading.Lock())
+        if (spans := self.__dict__.pop("_spans", None)) is not None:  # pickled by version 0.1
+            self._lengths = deque(growing.sequence_lengths(spans), self.size)
+            self._columns = tree_map(
+                lambda old: _Column(old.form, old.dtype, old.doubles, deque(old.split(self._lengths), self.size)),
+                self._columns,
+            )
         watch_forks(self)
 
     def __repr__(self) -> str:
@@ -145,115 +170,85 @@ class SequenceReplayBuffer:
         return f"SequenceReplayBuffer(size={self.size}), holding {len(self)} sequences of {keys}"
 
 
+class _Window(NamedTuple):
+    sequence: int  # counted from the oldest
+    start: int
+    stop: int
+
+
 @dataclass
-class _Write:
-    column: Column
-    steps: Values
+class _Column:
+    """One key: its `Values` in each sequence that is held, and the form and dtype that fit them all."""
+
+    form: Form
+    dtype: np.dtype
+    needs_float64: bool
+    sequences: deque[Values]
+
+    @classmethod
+    def empty_for(cls, values: Values, size: int | None) -> _Column:
+        return cls(values.form(), values.elements.dtype, False, deque(maxlen=size))
+
+    def widened_for(self, new: Values, site: Site) -> _Column:
+        """This column, or a copy with a wider form or dtype, that can take `new`. `new` is converted to fit."""
+        new.shapes = new.with_rank_of(self.form).shapes
+        form, new_form, sequences = self.form, new.form(), self.sequences
+        if form == (0,) and len(new_form) > 1:
+            form = empty_shape(new_form)
+            sequences = deque((held.with_rank_of(new_form) for held in sequences), sequences.maxlen)
+        if len(form) != len(new_form):
+            shown = tuple("any" if size is None else size for size in form)
+            raise unequal_ranks(f"got the shape {tuple(new.shapes[0].tolist())}, but earlier steps had {shown}", site)
+        form = tuple(size if size == other else None for size, other in zip(form, new_form, strict=True))
+        if not new.elements.size or self._dtype_is_best_for(new.elements.dtype):
+            with contextlib.suppress(SchemaError):
+                new.elements = cast(new.elements, self.dtype, site)
+                return _Column(form, self.dtype, self.needs_float64, sequences)
+        *arrays, new.elements = in_one_dtype([*(held.elements for held in sequences), new.elements], site)
+        converted = (replace(held, elements=array) for held, array in zip(sequences, arrays, strict=True))
+        return _Column(form, new.elements.dtype, self.needs_float64, deque(converted, sequences.maxlen))
+
+    def _dtype_is_best_for(self, new: np.dtype) -> bool:
+        """A dtype that came only from empty arrays never is."""
+        return self.dtype in dtypes_for(self.dtype, new)[:1] and any(held.elements.size for held in self.sequences)
+
+    def append(self, values: Values) -> None:
+        self.needs_float64 |= values.needs_float64
+        self.sequences.append(values)
+
+    def read(self, windows: list[_Window], mask: np.ndarray) -> np.ndarray | Padded:
+        """The windows' values, [n, T, ...], with zeros where `mask` [n, T] is False."""
+        # By name, since torch knows no ulonglong.
+        dtype = "float32" if self.dtype == np.float64 and not self.needs_float64 else self.dtype.name
+        if None in self.form:
+            return self._read_padded(windows, mask, dtype)
+        step_shape = tuple(size or 0 for size in self.form)
+        step_size = math.prod(step_shape)
+        rows = np.zeros((len(windows), mask.shape[1] * step_size), dtype)
+        for row, (sequence, start, stop) in zip(rows, windows, strict=True):
+            row[: (stop - start) * step_size] = self.sequences[sequence].elements[start * step_size : stop * step_size]
+        return rows.reshape(*mask.shape, *step_shape)
+
+    def _read_padded(self, windows: list[_Window], mask: np.ndarray, dtype: str) -> Padded:
+        shapes, elements = np.zeros((*mask.shape, len(self.form)), np.int64), []
+        for row, (sequence, start, stop) in zip(shapes, windows, strict=True):
+            held = self.sequences[sequence]
+            row[: stop - start] = held.shapes[start:stop]
+            elements.append(held.elements[held.offsets[start] : held.offsets[stop]])
+        varying = [axis for axis, size in enumerate(self.form) if size is None]
+        widths = [most if size is None else size for size, most in zip(self.form, shapes.max(axis=(0, 1)), strict=True)]
+        values, length = np.zeros((*mask.shape, *widths), dtype), shapes[..., varying].astype(np.int32)
+        padded = Padded(values, length if len(varying) > 1 else length[..., 0], varying)
+        fixed = [mask.ndim + axis for axis, size in enumerate(self.form) if size is not None]
+        values[np.broadcast_to(np.expand_dims(padded.mask, fixed), values.shape)] = np.concatenate(elements)
+        return padded
 
 
-def _unwrapped(value: Any, site: Site) -> Any:
-    """A row of a buffer as its plain value, and a named tuple as a dict."""
-    value = plain(value, site)
-    named = isinstance(value, tuple) and hasattr(value, "_fields")
-    return dict(zip(value._fields, value, strict=True)) if named else value
-
-
-def _outline(value: Any) -> Any:
-    """What must agree between steps, at one level of their nesting."""
-    if isinstance(value, Mapping):
-        return value.keys()
-    return len(value) if isinstance(value, tuple) else None if value is None else "numbers"
-
-
-def _check_alike(value: Any, where: str, other: Any, elsewhere: str, site: Site) -> None:
-    if _outline(value) == _outline(other):
-        return
-    if isinstance(value, Mapping) and isinstance(other, Mapping):
-        key = next(key for key in (*value, *other) if (key in value) != (key in other))
-        has, lacks = (where, elsewhere) if key in value else (elsewhere, where)
-        fix = "Give every step the same keys, with a placeholder where there is no value."
-        raise site.child(key).error(f"is in {has}, but not in {lacks}", fix)
-
-    def name(node: Any) -> str:
-        if isinstance(node, tuple):
-            return f"a tuple of {len(node)}"
-        return "a dict" if isinstance(node, Mapping) else str(_outline(node))
-
-    fix = "Give every step the same nesting. What varies in size goes in a list or an array, which may be empty."
-    raise site.error(f"holds {name(value)} in {where}, but {name(other)} in {elsewhere}", fix)
-
-
-def _transposed(values: list[Any], site: Site) -> Any:
-    """A list of steps as one nest of `Values`."""
-    kinds = set(map(type, values))
-    if any(issubclass(kind, tuple) for kind in kinds):
-        values = [_unwrapped(value, site) for value in values]
-        kinds = set(map(type, values))
-    if not any(issubclass(kind, Mapping | tuple | None) for kind in kinds):
-        return _as_steps(values, kinds, site)
-    first = values[0]
-    outline = _outline(first)
-    for t, value in enumerate(values):
-        if _outline(value) != outline:
-            _check_alike(value, f"step {t}", first, "step 0", site)
-    if isinstance(first, Mapping):
-        return {key: _transposed([value[key] for value in values], site.child(key)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(_transposed([value[i] for value in values], site.child(f"item{i}")) for i in range(len(first)))
-    return None
-
-
-def _admitting(columns: Any, incoming: Any, site: Site) -> Any:
-    _check_alike(incoming, "this sequence", columns, "the earlier ones", site)
+def _widened(columns: ArrayTree, incoming: ArrayTree, site: Site) -> ArrayTree:
+    """The nest of columns, each widened to take its `Values` in `incoming`. No column is changed."""
+    check_same_nesting(incoming, "this sequence", columns, "the earlier ones", site)
     if isinstance(columns, dict):
-        return {key: _admitting(column, incoming[key], site.child(key)) for key, column in columns.items()}
+        return {key: _widened(column, incoming[key], site.child(key)) for key, column in columns.items()}
     if isinstance(columns, tuple):
-        return tuple(_admitting(column, incoming[i], site.child(f"item{i}")) for i, column in enumerate(columns))
-    return None if columns is None else columns.admitting(incoming, site)
-
-
-def _as_steps(values: list[Any], kinds: set[type], site: Site) -> Values:
-    if len(kinds) == 1 and isinstance(values[0], int | float | np.number | np.bool_):
-        with contextlib.suppress(SchemaError):  # the long way finds the step at fault
-            (elements,) = in_one_dtype([_as_array(values, site)], site)
-            doubles = np.float64 in kinds or _outgrows_float32(elements)
-            return Values(elements, np.zeros((len(values), 0), np.int64), doubles)
-    arrays = []
-    for t, value in enumerate(values):
-        try:
-            arrays.append(value if type(value) is np.ndarray and value.dtype.kind in "biuf" else _as_array(value, site))
-        except SchemaError as error:
-            raise site.error(f"in step {t}, {error.problem}", error.fix) from None
-    shapes = [array.shape for array in arrays]
-    model = next((shape for shape in shapes if shape != (0,)), (0,))
-    if len(model) > 1:  # an empty list has lost its other axes
-        shapes = [(0, *model[1:]) if shape == (0,) else shape for shape in shapes]
-    for t, shape in enumerate(shapes):
-        if len(shape) != len(model):
-            raise unequal_ranks(f"got the shape {shape} in step {t}, but {model} in step {shapes.index(model)}", site)
-    elements = np.concatenate(in_one_dtype(arrays, site), axis=None)
-    stated = (a.dtype == np.float64 and a.size and not _is_python(v) for v, a in zip(values, arrays, strict=True))
-    return Values(elements, np.array(shapes, np.int64), any(stated) or _outgrows_float32(elements))
-
-
-def _as_array(value: Any, site: Site) -> np.ndarray:
-    try:
-        array = to_numbers(value, site)
-    except SchemaError:
-        fix = "Give numbers of up to 64 bits, alone or in a dense, rectangular array. For other kinds, use rb.Replay."
-        raise site.error(f"got {describe(value)}", fix) from None
-    return array if array.dtype.kind in "biufc" else array.astype(np.float32)  # only an empty one is of another kind
-
-
-def _is_python(value: Any) -> bool:
-    """Whether `value` has only Python's own numbers, which state no width."""
-    return all(map(_is_python, value)) if isinstance(value, list | tuple) else type(value) in (float, int, bool)
-
-
-def _outgrows_float32(elements: np.ndarray) -> bool:
-    """Whether float32 would round a value by as much as 1."""
-    if elements.dtype not in (np.int32, np.uint32, np.int64, np.uint64, np.float64):
-        return False
-    large = elements[(elements > 2**24) | (elements < np.int64(-(2**24)))]
-    with np.errstate(over="ignore"):
-        return bool((large.astype(np.float32) != large).any())
+        return tuple(_widened(column, incoming[i], site.child(f"item{i}")) for i, column in enumerate(columns))
+    return None if columns is None else columns.widened_for(incoming, site)
