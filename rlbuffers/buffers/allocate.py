@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -15,18 +16,21 @@ from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import MemoryLimitError
 from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
 from rlbuffers.core.text import format_bytes
-from rlbuffers.core.tree import leaves, named_leaves, tree_map, with_leaves
+from rlbuffers.core.tree import ArrayTree, leaves, named_leaves, tree_map, with_leaves
 from rlbuffers.schema.binding import binding_of
-from rlbuffers.schema.field import Schema, Site, Slot
+from rlbuffers.schema.field import Layout, Schema, Site, Slot
 from rlbuffers.schema.record import as_field
 
 ALIGNMENT = 64  # a cache line
 
 
-def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = False) -> Any:
-    """A buffer of empty rows with the leading axes `shape`: NumPy arrays in one arena, nested as `schema` is.
+def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = False) -> ArrayTree:
+    """A buffer of empty rows: NumPy arrays in one block of memory, which lives as long as any view of it.
 
-    With `shared=True` other processes can open it. The memory lives as long as any view of it.
+    Args:
+        schema: the fields of one row. The buffer is nested in the same way.
+        shape: the leading axes, such as (T, B).
+        shared: whether other processes can open the buffer.
 
     >>> import rlbuffers as rb
     >>> buffer = rb.allocate({"targets": rb.Ragged((4,), "int64")}, (3, 2))
@@ -42,22 +46,29 @@ def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = 
     return buffer
 
 
-def crops(buffer: Any) -> dict[str, int]:
-    """How many values this process's writes to a buffer have cropped, by field."""
+def crops(buffer: ArrayTree) -> dict[str, int]:
+    """How many values this process's writes to a buffer have cropped, by field.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate({"words": rb.Ragged((2,), overflow="crop")}, 1)
+    >>> buffer[0] = {"words": [1, 2, 3]}
+    >>> rb.crops(buffer)
+    {'words': 1}
+    """
     binding = binding_of(buffer)
     return dict(binding.site.crops) if binding else {}
 
 
-def repeat(layout: Any, *counts: int) -> Any:
+def repeat(layout: Layout, *counts: int) -> Layout:
     """A layout with leading axes."""
     return tree_map(lambda slot: slot.repeated(*counts), layout)
 
 
-def nbytes(slots: Any) -> int:
+def nbytes(slots: Layout) -> int:
     return sum(map(_aligned_bytes, leaves(slots)))
 
 
-def check_memory(slots: Any, fix: str = "Lower the leading sizes or the maxima, or use a narrower dtype.") -> None:
+def check_memory(slots: Layout, fix: str = "Lower the leading sizes or the maxima, or use a narrower dtype.") -> None:
     """Refuse a layout that would not fit, since the system would grant it and then kill the process."""
     needed = nbytes(slots)
     if needed > UNCHECKED_BYTES and needed > (free := available_memory()):
@@ -80,7 +91,7 @@ def new_memory(size: int, shared: bool) -> Any:
     return memory[-memory.ctypes.data % ALIGNMENT :]
 
 
-def carve(slots: Any, memory: Any) -> Any:
+def carve(slots: Layout, memory: np.ndarray | mmap.mmap) -> ArrayTree:
     """An array over `memory` for each slot, one after another."""
     whole, arrays, start = np.frombuffer(memory, np.uint8), [], 0
     for slot in leaves(slots):
@@ -90,7 +101,7 @@ def carve(slots: Any, memory: Any) -> Any:
     return with_leaves(slots, arrays)
 
 
-def fill(buffer: Any, slots: Any) -> None:
+def fill(buffer: ArrayTree, slots: Layout) -> None:
     """Put the pad values into zeroed memory."""
     for array, slot in zip(leaves(buffer), leaves(slots), strict=True):
         if not slot.fills_with_zero:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any
 
 import torch
 
 from rlbuffers.buffers.arena import Arena
-from rlbuffers.core.tree import leaves, tree_map
+from rlbuffers.core.tree import ArrayTree, leaves, tree_map
 
 _PORTABLE = 1  # cudaHostRegisterPortable: locked for every device
 
@@ -44,7 +43,7 @@ class PageLock:
 class Uploader:
     """Tensors at fixed addresses on a device, in the form of `example`, refilled from the host."""
 
-    def __init__(self, example: Any, device: torch.device) -> None:
+    def __init__(self, example: ArrayTree, device: torch.device) -> None:
         self.tree = tree_map(lambda leaf: torch.empty(leaf.shape, dtype=leaf.dtype, device=device), example)
         self.tensors = leaves(self.tree)
 

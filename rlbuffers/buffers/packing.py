@@ -12,14 +12,27 @@ from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
-from rlbuffers.core.tree import as_numpy, is_tensor, leaves, named_leaves, namespace, put, tree_map, with_leaves
+from rlbuffers.core.tree import (
+    ArrayTree,
+    as_numpy,
+    is_tensor,
+    leaves,
+    named_leaves,
+    namespace,
+    put,
+    tree_map,
+    with_leaves,
+)
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site
 
 
 class Packed(NamedArrayTuple):
-    """`values` [total, ...] of all rows end to end, and int64 `offsets` [rows + 1] of where each row starts."""
+    """`values` [total, ...] of all rows end to end, and int64 `offsets` [rows + 1] of where each row starts.
+
+    `pack` makes it, and has an example.
+    """
 
     _fields = ("values", "offsets")
 
@@ -37,10 +50,12 @@ class Packed(NamedArrayTuple):
         return super().__getitem__(index)
 
 
-def pack(padded: Any) -> Any:
-    """A `Padded` as a `Packed`, with its leading axes flattened; in a nest, each `Padded`.
+def pack(padded: ArrayTree) -> ArrayTree:
+    """A `Padded` as a `Packed`, without its padding. Tensors keep their device and their gradients.
 
-    The varying axes become the first axis of `values`. Tensors keep their device and their gradients.
+    Args:
+        padded: a `Padded` [..., width, ...], whose leading and varying axes become the first axis of `values`. In a
+            nest, each `Padded` is packed.
 
     >>> packed = pack(Padded(np.array([[1, 2, 0], [3, 0, 0]]), np.array([2, 1])))
     >>> packed.values, packed.offsets
@@ -51,11 +66,17 @@ def pack(padded: Any) -> Any:
     return _pack_within(padded)
 
 
-def unpack(values: Any, like: Padded) -> Padded:
-    """The inverse of `pack`: `values` [total, ...] spread over rows with the lengths and widths of `like`.
+def unpack(values: ArrayTree, like: Padded) -> Padded:
+    """The inverse of `pack`: packed values spread over padded rows. It is differentiable.
 
-    It is differentiable, and `values` may differ from what was packed in dtype and in trailing shape, so
-    per-node outputs become a padded action. The padding is zero, or `like`'s own where the two are alike.
+    Args:
+        values: [total, ...], or a `Packed`. The dtype and the trailing shape may differ from what was packed, so that
+            a network's output for each node can become a padded action.
+        like: gives the lengths and widths. The padding is zero, or `like`'s own if `values` have its dtype and shape.
+
+    >>> like = Padded(np.zeros((2, 3)), np.array([2, 1]))
+    >>> unpack(np.array([7, 8, 9]), like).values.tolist()
+    [[7, 8, 0], [9, 0, 0]]
     """
     if not isinstance(like, Padded):
         raise SchemaError(f"got {describe(like)}", "Give a Padded, such as graphs.nodes.", "like")
@@ -66,7 +87,7 @@ def unpack(values: Any, like: Padded) -> Padded:
         raise SchemaError(f"got {describe(values)}", "Give an array or a tensor, or a nest of them.", "values")
     length = to_torch(like.length, arrays[0].device) if is_tensor(arrays[0]) else as_numpy(like.length)
     like = like._like((like.values, length))
-    mask, lead, count = like.mask, len(like.leading_shape), len(like.axes)
+    mask, leading, count = like.mask, len(like.leading_shape), len(like.axes)
     total = int(mask.sum())
     for array in arrays:
         if tuple(array.shape[:1]) != (total,):
@@ -74,28 +95,28 @@ def unpack(values: Any, like: Padded) -> Padded:
             raise SchemaError(f"got {describe(array)}, but `like` has {total} real entries", fix, "values")
 
     originals, binding = leaves(like.values), binding_of(like)
-    alike = [(dtype_name(a.dtype), tuple(a.shape[1:])) for a in arrays] == [
-        (dtype_name(o.dtype), tuple(_varying_first(o, like).shape[lead + count :])) for o in originals
+    same_form = [(dtype_name(a.dtype), tuple(a.shape[1:])) for a in arrays] == [
+        (dtype_name(o.dtype), tuple(_varying_first(o, like).shape[leading + count :])) for o in originals
     ]
     # Only where there are as many axes as before is it known where the varying ones go.
     axes = like.axes if all(a.ndim - 1 + count > max(like.axes) for a in arrays) else tuple(range(count))
-    pads = [slot.fill for slot in binding.slots] if alike and binding else [0] * len(arrays)
+    pads = [slot.fill for slot in binding.slots] if same_form and binding else [0] * len(arrays)
 
     def spread(array: Any, pad: Any) -> Any:
         shape = (*mask.shape, *array.shape[1:])
         out = array.new_full(shape, pad) if is_tensor(array) else np.full(shape, pad, array.dtype)
         put(out, mask, array)
-        return namespace(out).moveaxis(out, tuple(range(lead, lead + count)), tuple(lead + a for a in axes))
+        return namespace(out).moveaxis(out, tuple(range(leading, leading + count)), tuple(leading + a for a in axes))
 
     spread_values = with_leaves(values, map(spread, arrays, pads))
-    if alike and type(spread_values) is type(like.values):
+    if same_form and type(spread_values) is type(like.values):
         return like._like((spread_values, length))
     return Padded(spread_values, length, axes)
 
 
 def _pack(padded: Padded) -> Packed:
-    mask, lead = padded.mask, len(padded.leading_shape)
-    counts = mask.sum(tuple(range(lead, mask.ndim))).reshape(-1)
+    mask, leading = padded.mask, len(padded.leading_shape)
+    counts = mask.sum(tuple(range(leading, mask.ndim))).reshape(-1)
     if is_tensor(counts):
         offsets = namespace(counts).cat([counts.new_zeros(1), counts.cumsum(0)])
     else:
@@ -104,9 +125,9 @@ def _pack(padded: Padded) -> Packed:
 
 
 def _varying_first(leaf: Any, padded: Padded) -> Any:
-    lead = len(padded.leading_shape)
-    places = tuple(range(lead, lead + len(padded.axes)))
-    return namespace(leaf).moveaxis(leaf, tuple(lead + axis for axis in padded.axes), places)
+    leading = len(padded.leading_shape)
+    places = tuple(range(leading, leading + len(padded.axes)))
+    return namespace(leaf).moveaxis(leaf, tuple(leading + axis for axis in padded.axes), places)
 
 
 def _pack_within(node: Any) -> Any:

@@ -10,15 +10,23 @@ from rlbuffers.core.checks import require
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import named_leaves
+from rlbuffers.core.tree import ArrayTree, named_leaves
 
 
-def to_pyg(graphs: Any) -> Any:
+def to_pyg(graphs: ArrayTree) -> Any:
     """The graphs of a `Graph` field as a `torch_geometric.data.Batch`, with no padding in it.
 
-    The leading axes are flattened. It has `x`, `edge_attr` and `edge_index`; where a node or an edge is a
-    dict, its keys are the attributes' names. Give PyG's pooling `size=batch.num_graphs`, since it drops
-    trailing graphs that have no nodes.
+    The batch has `x`, `edge_attr` and `edge_index`. Where a node or an edge is a dict, its keys are the attributes'
+    names. Give PyG's pooling `size=batch.num_graphs`, since it drops trailing graphs that have no nodes.
+
+    Args:
+        graphs: a buffer's `Graph` field, as arrays or tensors. Its leading axes are flattened.
+
+    >>> import rlbuffers as rb
+    >>> graphs = rb.allocate(rb.Graph(rb.Array((1,)), max_nodes=4, max_edges=4), 2)
+    >>> graphs[:] = [{"nodes": [[1], [2]], "links": [[0, 1]]}] * 2
+    >>> rb.to_pyg(graphs).edge_index.tolist()
+    [[0, 2], [1, 3]]
     """
     data = require("torch_geometric.data", "pyg")
     import torch

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rlbuffers.buffers.arena import Arena, Locator, arena_at
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import FormatError, RLBuffersError
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.tree import as_numpy, leaves, with_leaves
+from rlbuffers.core.tree import ArrayTree, as_numpy, leaves, with_leaves
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field
@@ -25,33 +25,43 @@ from rlbuffers.schema.serialize import schema_from_data, to_data
 OPENERS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
-def handle(buffer: Any) -> str:
-    """Text from which `attach` opens a shared buffer, a view of one, or a table, in any process of the same user.
+def handle(buffer: ArrayTree) -> str:
+    """Text from which `attach` opens the same memory, in any process of the same user, while this process holds it.
 
-    It is good while this process holds the buffer.
+    Args:
+        buffer: a shared buffer, a view of one, or a shared table.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.Array((), "int64"), 3, shared=True)
+    >>> rb.attach(rb.handle(buffer))[0] = 7
+    >>> buffer.tolist()
+    [7, 0, 0]
     """
     if callable(getattr(buffer, "_handle", None)):
         return json.dumps(buffer._handle())
     arrays = []
     for leaf in leaves(buffer):
-        place = _place(as_numpy(leaf))
-        if place is None:
+        location = _locate(as_numpy(leaf))
+        if location is None:
             raise RLBuffersError(
                 "Only shared memory has a handle. Allocate the buffer with shared=True, and slice it with ':' "
                 "rather than with a list or a full set of integers, which copy."
             )
-        arrays.append([place[0].locator, *place[1:]])
-    return json.dumps({"form": _describe(buffer), "arrays": arrays})
+        arrays.append(location._replace(arena=location.arena.locator))
+    return json.dumps({"form": _describe_nest(buffer), "arrays": arrays})
 
 
 def attach(handle: str) -> Any:
-    """The buffer that `handle` refers to, over the same memory. It outlives the process that made it."""
+    """The buffer or table that the text from `rb.handle` refers to, over the same memory. `handle` has an example.
+
+    The result stays valid after the process that made the handle has ended.
+    """
     try:
         data = json.loads(handle)
         if "opener" in data:
             return OPENERS[data["opener"]](data)
-        arrays = [_view(Arena.open(Locator(*locator)), *place) for locator, *place in data["arrays"]]
-        return with_leaves(_form(data["form"]), arrays)
+        arrays = [_view(Arena.open(Locator(*locator)), *rest) for locator, *rest in data["arrays"]]
+        return with_leaves(_nest_from(data["form"]), arrays)
     except RLBuffersError:
         raise
     except (TypeError, ValueError, KeyError, StopIteration) as error:
@@ -60,13 +70,13 @@ def attach(handle: str) -> Any:
 
 def reduce_shared(array: np.ndarray) -> tuple[Any, ...] | None:
     """How to pickle an array by reference, or None if it is not in an arena."""
-    place = _place(array) if array.base is not None else None
-    return place and (_view, place)
+    location = _locate(array) if array.base is not None else None
+    return location and (_view, tuple(location))
 
 
 @functools.cache
 def share_through_multiprocessing() -> None:
-    """From now on, `multiprocessing` sends arrays that lie in an arena by reference, and others as before."""
+    """From now on, `multiprocessing` sends arrays that lie in an arena by reference, and other arrays as before."""
     before = _reducer(np.ndarray) or np.ndarray.__reduce__
     reduction.ForkingPickler.register(np.ndarray, lambda array: reduce_shared(array) or before(array))
     reduction.ForkingPickler.register(Arena, _reduce_arena)
@@ -74,7 +84,7 @@ def share_through_multiprocessing() -> None:
 
 @functools.cache
 def share_tensors_through_multiprocessing() -> None:
-    """The same for tensors. torch's own way would move one to new memory, away from its buffer."""
+    """Send tensors that lie in an arena by reference too. torch's own way would move them out of their buffer."""
     import torch.multiprocessing
 
     before = _reducer(torch.Tensor)
@@ -104,19 +114,32 @@ def _receive_arena(name: str, size: int, duplicate: Any) -> Arena:
     return Arena.adopt(name, size, duplicate.detach())
 
 
-def _place(array: np.ndarray) -> tuple[Any, ...] | None:
-    address = array.__array_interface__["data"][0]
+class _Location(NamedTuple):
+    """Where an array lies in an arena: the arguments of `_view`."""
+
+    arena: Any  # the `Arena`, or in a handle its `Locator`
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    writeable: bool
+
+
+def _locate(array: np.ndarray) -> _Location | None:
+    address, _ = array.__array_interface__["data"]
     arena = arena_at(address)
     if arena is None:
         return None
-    return arena, address - arena.address, array.shape, array.strides, array.dtype.str, array.flags.writeable
+    return _Location(arena, address - arena.address, array.shape, array.strides, array.dtype.str, array.flags.writeable)
 
 
-def _view(arena: Arena, offset: int, shape: Any, strides: Any, dtype: str, writeable: bool) -> np.ndarray:
+def _view(
+    arena: Arena, offset: int, shape: Iterable[int], strides: Iterable[int], dtype: str, writeable: bool
+) -> np.ndarray:
     if np.dtype(dtype).hasobject:
         raise ValueError("an array of objects cannot be shared")
-    share_through_multiprocessing()  # so that it goes on, or back, by reference too
-    array: np.ndarray = np.ndarray(shape, dtype, np.frombuffer(arena, np.uint8), offset, strides)
+    share_through_multiprocessing()  # so that this process passes the array on by reference too
+    array: np.ndarray = np.ndarray(tuple(shape), dtype, np.frombuffer(arena, np.uint8), offset, tuple(strides))
     array.flags.writeable = writeable
     return array
 
@@ -128,29 +151,29 @@ def _tensor_view(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
-def _describe(node: Any) -> Any:
+def _describe_nest(node: Any) -> Any:
     if binding := binding_of(node):
         return {"schema": to_data(binding.field), "path": binding.site.path}
     if isinstance(node, Padded):
-        return {"padded": _describe(node.values), "axes": node.axes}
+        return {"padded": _describe_nest(node.values), "axes": node.axes}
     if isinstance(node, NamedArrayTuple):
-        return {"name": type(node).__name__, "fields": node._fields, "members": [_describe(m) for m in node]}
+        return {"name": type(node).__name__, "fields": node._fields, "members": [_describe_nest(m) for m in node]}
     if isinstance(node, Mapping):
-        return {"keys": list(node), "members": [_describe(member) for member in node.values()]}
+        return {"keys": list(node), "members": [_describe_nest(member) for member in node.values()]}
     if isinstance(node, tuple | list):
-        return [_describe(member) for member in node]
+        return [_describe_nest(member) for member in node]
     return None if node is None else "array"
 
 
-def _form(data: Any) -> Any:
-    """A nest in the form that `_describe` saw, with placeholders for its arrays."""
+def _nest_from(data: Any) -> Any:
+    """A nest in the form that `_describe_nest` saw, with placeholders for its arrays."""
     if not isinstance(data, dict):
-        return tuple(map(_form, data)) if isinstance(data, list) else data
+        return tuple(map(_nest_from, data)) if isinstance(data, list) else data
     if "schema" in data:
         return as_field(schema_from_data(data["schema"])).layout(Site(data["path"]))
     if "padded" in data:
-        return Padded(_form(data["padded"]), "array", data["axes"])
-    members = map(_form, data["members"])
+        return Padded(_nest_from(data["padded"]), "array", data["axes"])
+    members = map(_nest_from, data["members"])
     if "keys" in data:
         return dict(zip(data["keys"], members, strict=True))
     return namedarraytuple(data["name"], data["fields"])(*members)

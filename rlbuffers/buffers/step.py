@@ -11,7 +11,7 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.checks import whole_number
-from rlbuffers.core.tree import as_numpy, is_tensor, namespace
+from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, as_numpy, is_tensor, namespace
 from rlbuffers.native.twins import GAMMA, MIX
 
 KEY_STRIDE = np.int64(0x2545F4914F6CDD1D)  # added to an environment's key at each step; odd, so none repeats
@@ -26,9 +26,17 @@ class Step(_StepFields):
 
     `prev_action`, `prev_reward` and `state` are zero where `first`. `random_key` is what `random` draws from.
     The arrays are read-only views that hold until the call returns: copy what you keep.
+
+    >>> import gymnasium as gym
+    >>> import rlbuffers as rb
+    >>> def policy(step):
+    ...     return (step.random()[:, 0] < 0.5).astype("int64")
+    >>> with rb.SerialSampler(lambda: gym.make("CartPole-v1"), policy, rb.BatchSpec(T=4, B=2)) as sampler:
+    ...     sampler.collect().inputs().observation.shape
+    (4, 2, 4)
     """
 
-    def random(self, k: int = 1) -> Any:
+    def random(self, k: int = 1) -> ArrayOrTensor:
         """[n, k] uniforms in (0, 1), fresh at each call, that are the same under every sampler.
 
         They depend only on the seed, the environment, its step count and the call's number. They are float64
@@ -53,11 +61,25 @@ class Step(_StepFields):
 
 
 class Decision(NamedTuple):
-    """A policy's answer when it has more than an action: `info` to store, and the `state` for its next call."""
+    """What a policy returns when it has more than an action.
 
-    action: Any
-    info: Any = None
-    state: Any = None
+    Args:
+        action: [n, ...].
+        info: a nest of [n, ...] to store as `policy_info`, such as log-probabilities and values.
+        state: a nest of [n, ...], which the policy gets back as `step.state` at its next call.
+
+    >>> import gymnasium as gym
+    >>> import rlbuffers as rb
+    >>> def policy(step):
+    ...     return rb.Decision(np.zeros(len(step.first), "int64"), info={"value": step.observation[:, 0]})
+    >>> with rb.SerialSampler(lambda: gym.make("CartPole-v1"), policy, rb.BatchSpec(T=4, B=2)) as sampler:
+    ...     sampler.collect().samples.policy_info.value.shape
+    (4, 2)
+    """
+
+    action: ArrayTree
+    info: ArrayTree = None
+    state: ArrayTree = None
 
 
 def _below_one(uniforms: Any) -> Any:

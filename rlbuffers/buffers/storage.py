@@ -11,7 +11,7 @@ from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory, 
 from rlbuffers.buffers.step import Step
 from rlbuffers.core.tree import tree_map
 from rlbuffers.schema import Array, Schema, as_field
-from rlbuffers.schema.field import Site, blank, row_of
+from rlbuffers.schema.field import Layout, Site, blank, row_of
 
 # These have a row T as well, which is where the next rollout starts.
 _BOOTSTRAPPED = ("observation", "first", "state")
@@ -33,7 +33,7 @@ def samples_schema(schema: Mapping[str, Schema]) -> dict[str, Schema]:
     }
 
 
-def storage_slots(schema: Mapping[str, Schema], T: int, B: int) -> tuple[Any, Any]:
+def storage_slots(schema: Mapping[str, Schema], T: int, B: int) -> tuple[Layout, Layout]:
     """The layouts of a `Storage`'s arena and of its final observations."""
     row = as_field(samples_schema(schema)).layout(Site())
     rows = row._like(repeat(member, T + (name in _BOOTSTRAPPED), B) for name, member in row._items())
@@ -48,7 +48,7 @@ def storage_slots(schema: Mapping[str, Schema], T: int, B: int) -> tuple[Any, An
     return slots, repeat({"observation": row.observation, "state": row.state}, T * B)
 
 
-def check_storage(slots: Any) -> None:
+def check_storage(slots: Layout) -> None:
     """Refuse an arena that would not fit, naming its largest array as `samples` does."""
     check_memory({**slots, "rows": None, **slots["rows"]._asdict()})
 

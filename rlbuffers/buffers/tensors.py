@@ -9,7 +9,7 @@ import numpy as np
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor, tree_map
+from rlbuffers.core.tree import ArrayTree, as_numpy, is_tensor, tree_map
 
 if TYPE_CHECKING:
     import torch
@@ -17,9 +17,18 @@ if TYPE_CHECKING:
 Device: TypeAlias = "torch.device | str | int | None"
 
 
-def to_torch(tree: Any, device: Any = None) -> Any:
-    """Any nest of arrays as tensors. On the CPU they share the arrays' memory; on another `device` they are
-    copies. An array that torch cannot view (reversed, big-endian or read-only) is copied too."""
+def to_torch(tree: ArrayTree, device: Device = None) -> ArrayTree:
+    """Any nest of arrays as tensors. On the CPU they share the arrays' memory.
+
+    An array that torch cannot view (reversed, big-endian or read-only) is copied.
+
+    Args:
+        tree: a buffer, a draw, or any dict, list or tuple of arrays or tensors.
+        device: where the tensors go, as copies. By default each stays where it is.
+
+    >>> to_torch({"reward": np.array([1, 2])})
+    {'reward': tensor([1, 2])}
+    """
     import torch
 
     share_tensors_through_multiprocessing()
@@ -38,8 +47,13 @@ def to_torch(tree: Any, device: Any = None) -> Any:
     return tree_map(convert, tree)
 
 
-def to_numpy(tree: Any) -> Any:
-    """Any nest of tensors as NumPy arrays, without gradients. Tensors on the CPU share their memory."""
+def to_numpy(tree: ArrayTree) -> ArrayTree:
+    """Any nest of tensors as NumPy arrays, without gradients. Tensors on the CPU share their memory.
+
+    >>> import torch
+    >>> to_numpy({"reward": torch.tensor([1, 2])})
+    {'reward': array([1, 2])}
+    """
     return tree_map(as_numpy, tree)
 
 

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.tree import is_tensor, join, named_leaves, namespace, tree_map
+from rlbuffers.core.tree import ArrayTree, is_tensor, join, named_leaves, namespace, tree_map
 
 
-def padded_nodes(tree: Any, path: str = "", outer: Padded | None = None) -> Iterator[tuple[str, Padded, Padded | None]]:
-    """Each `Padded` in a nest, at any depth, with its path and the one whose values it lies in."""
+def padded_nodes(
+    tree: ArrayTree, path: str = "", outer: Padded | None = None
+) -> Iterator[tuple[str, Padded, Padded | None]]:
+    """Each `Padded` in a nest, at any depth, with its path and the `Padded` that contains it, if any."""
     for name, node in named_leaves(tree, path, stop=Padded):
         if isinstance(node, Padded):
             yield name, node, outer
             yield from padded_nodes(node.values, join(name, "values"), node)
 
 
-def trim_padding(batch: Any) -> Any:
+def trim_padding(batch: ArrayTree) -> ArrayTree:
     """A nest in which each varying axis is as wide as the longest entry among axes of its width."""
     longest: dict[int, int] = {}
     for _, node, _ in padded_nodes(batch):

@@ -10,7 +10,7 @@ from typing import Any
 from rlbuffers.cluster.joining import Session, import_paths
 from rlbuffers.cluster.served.client import absolute, client_for
 from rlbuffers.cluster.served.connection import NAMESPACE, Connection
-from rlbuffers.cluster.served.messages import Settings
+from rlbuffers.cluster.served.messages import ActorSettings
 from rlbuffers.core.checks import real_number, switched_on, whole_number
 from rlbuffers.core.errors import ClusterError, ConfigError
 from rlbuffers.core.text import describe
@@ -21,7 +21,7 @@ from rlbuffers.replay.storage.header import END
 from rlbuffers.replay.table import Table
 from rlbuffers.sampling.pickling import dumps
 
-_CALLERS = 100_000  # that may wait at once; with fewer, blocked writers would keep the readers out
+_MAX_CONCURRENT_CALLS = 100_000  # with fewer, blocked writers would keep the readers out
 
 
 def serve(
@@ -38,13 +38,19 @@ def serve(
     """Put a copy of a table in an actor on the running Ray cluster, and return a client with the table's methods.
 
     Args:
-        name: what `connect` finds it by. By default it is fresh, and found in `client.name`.
+        table: a `Table` or a `Replay`, which may hold rows already.
+        name: what `connect` finds the table by. By default a new name is made, and found in `client.name`.
         checkpoint: a folder to which the table saves itself every `checkpoint_seconds`, and from which it comes back
             when its process or node is lost. An empty table goes on from what the folder holds.
         max_pending_bytes: the most that the actor holds of batches that wait for room. Others stay with their writers.
         node: the IP address or the id of the node to run on; by default, the caller's.
         detached: outlive the caller's process, until a client calls `shutdown`.
         address: the head's "host:port", if this process has not joined a cluster yet and Ray cannot find it.
+
+    With a Ray cluster running:
+
+        client = rb.serve(rb.Table({"x": rb.Array((3,))}, 1000), "rows")
+        client.add({"x": [1, 2, 3]})
     """
     from rlbuffers.cluster.served.actor import TableActor  # with asyncio, which no sampler's worker should pay for
 
@@ -55,7 +61,7 @@ def serve(
     name = f"table-{identity[:12]}" if name is None else _checked_name(name)
     if in_file and checkpoint is not None:
         raise ConfigError("A table with path= is in its file already, and takes no checkpoint. Leave one of them out.")
-    settings = Settings(
+    settings = ActorSettings(
         identity,
         import_paths(),
         _pickled(table._arguments()),
@@ -71,7 +77,7 @@ def serve(
         "namespace": NAMESPACE,
         "num_cpus": 0,
         "memory": 1,  # Ray puts an actor that asks for nothing on a node at random, whichever it prefers
-        "max_concurrency": _CALLERS,
+        "max_concurrency": _MAX_CONCURRENT_CALLS,
         "max_restarts": 0 if checkpoint is None else -1,
         "lifetime": "detached" if detached else None,
         "scheduling_strategy": NodeAffinitySchedulingStrategy(_node_id(session, node), soft=checkpoint is not None),
@@ -85,7 +91,7 @@ def serve(
             "shutdown(), or give another name."
         ) from None
     try:
-        connection.ask("open", *_recipe(table, in_file))
+        connection.call("open", *_table_factory(table, in_file))
         connection.keep()
         return client_for(connection, is_owner=True)
     except BaseException:
@@ -94,12 +100,22 @@ def serve(
 
 
 def connect(name: str, *, timeout: float = 0.0, address: str | None = None) -> Any:
-    """A client of the table that some job serves under this name. `timeout` is the seconds to wait for it to appear."""
+    """A client of the table that some job serves under this name.
+
+    Args:
+        name: what `serve` was given.
+        timeout: seconds to wait for the table to appear.
+        address: as for `serve`.
+
+    With a Ray cluster running:
+
+        batch = rb.connect("rows", timeout=60).sample(256)
+    """
     name, timeout = _checked_name(name), real_number("timeout", timeout)
     return client_for(Connection.find(Session(address), name, timeout))
 
 
-def _recipe(table: Table | Replay, in_file: bool) -> tuple[Any, ...]:
+def _table_factory(table: Table | Replay, in_file: bool) -> tuple[Any, ...]:
     """A pickled function that makes the table in the actor, and its arguments. An empty table's memory stays here."""
     if not in_file and not table._header[END]:
         arguments = table._arguments()

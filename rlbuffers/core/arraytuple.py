@@ -12,7 +12,7 @@ from rlbuffers.core.text import dtype_name, format_bytes, format_table
 
 
 class Binding(Protocol):
-    """What ties a part of a buffer to its field, so that writes are checked and reads are unpadded."""
+    """Links a part of a buffer to its field, so that writes are checked and reads are unpadded."""
 
     field: Any
 
@@ -54,7 +54,7 @@ class NamedArrayTuple(tuple[Any, ...]):
         if unknown := [name for name in changes if name not in self._fields]:
             raise ValueError(f"{type(self).__name__} has no fields {unknown}; it has {list(self._fields)}.")
         node = self._like(changes.get(name, value) for name, value in self._items())
-        if self._binding is not None and _outline(node) != _outline(self):
+        if self._binding is not None and _shapes_and_dtypes(node) != _shapes_and_dtypes(self):
             node.__dict__.pop("_binding", None)  # the schema no longer describes it
         return node
 
@@ -95,21 +95,21 @@ class NamedArrayTuple(tuple[Any, ...]):
         elif self._binding is not None:
             self._binding.write(self, index, value)
         else:
-            for target, part in list(self._pairs(value)):  # a missing key stops it before any write
+            for target, part in list(self._targets_and_values(value)):  # a missing key stops it before any write
                 target[index] = part
 
-    def _pairs(self, value: Any) -> Iterator[tuple[Any, Any]]:
-        """Each array, or part that checks its own writes, with what it receives."""
-        for target, part in zip(self, self._spread(value), strict=True):
+    def _targets_and_values(self, value: Any) -> Iterator[tuple[Any, Any]]:
+        """Each array, or each part that checks its own writes, with the part of `value` that goes into it."""
+        for target, part in zip(self, self._value_per_field(value), strict=True):
             if isinstance(target, Mapping):
                 target = namedarraytuple("dict", target)(*target.values())
             if isinstance(target, NamedArrayTuple) and target._binding is None:
-                yield from target._pairs(part)
+                yield from target._targets_and_values(part)
             elif target is not None:
                 yield target, part
 
-    def _spread(self, value: Any) -> list[Any]:
-        """What each field receives: its namesake in `value`, or else the whole of `value`."""
+    def _value_per_field(self, value: Any) -> list[Any]:
+        """What each field receives: the member of `value` with the same name, or else the whole of `value`."""
         if hasattr(value, "_fields") and set(value._fields) == set(self._fields):
             value = dict(zip(value._fields, value, strict=True))
         if not isinstance(value, Mapping):
@@ -155,9 +155,9 @@ class NamedArrayTuple(tuple[Any, ...]):
         def __getattr__(self, name: str) -> Any: ...
 
 
-def _outline(node: Any) -> Any:
+def _shapes_and_dtypes(node: Any) -> Any:
     if isinstance(node, NamedArrayTuple):
-        return {name: _outline(member) for name, member in node._items()}
+        return {name: _shapes_and_dtypes(member) for name, member in node._items()}
     return tuple(getattr(node, "shape", ())), dtype_name(getattr(node, "dtype", None))
 
 
@@ -166,6 +166,10 @@ _types: dict[str, type[NamedArrayTuple]] = {}
 
 def namedarraytuple(name: str, fields: str | Iterable[str]) -> type[NamedArrayTuple]:
     """A tuple type whose instances index all their fields at once.
+
+    Args:
+        name: the type's name.
+        fields: a list of names, or one string of them, separated by spaces or commas.
 
     >>> import numpy as np
     >>> Pair = namedarraytuple("Pair", ["x", "y"])

@@ -62,7 +62,7 @@ def real_number(name: str, value: Any, least: float = 0.0, most: float = math.in
 
 
 def true_or_false(name: str, value: Any, fix: str = "") -> bool:
-    """A string such as "no", or a number meant as a size, would count as true."""
+    """`value` as a bool. Anything else is refused, since "no", or a number meant as a size, would count as true."""
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise ConfigError(f"{name} must be True or False, got {describe(value)}. {fix}".rstrip())
     return bool(value)

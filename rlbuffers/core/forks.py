@@ -19,10 +19,10 @@ def watch_forks(watcher: ForkAware) -> None:
     _watchers.add(watcher)
 
 
-def _tell_watchers() -> None:
+def _notify_watchers() -> None:
     for watcher in list(_watchers):
         watcher._after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_tell_watchers)
+    os.register_at_fork(after_in_child=_notify_watchers)

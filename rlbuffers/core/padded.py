@@ -10,14 +10,18 @@ import numpy as np
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.checks import as_int
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.tree import is_tensor, leaves, namespace, tree_map
+from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, is_tensor, leaves, namespace, tree_map
 
 
 class Padded(NamedArrayTuple):
     """`values` [..., width, ...], of which each row's first `length` [...] entries are real.
 
-    `axes` are the axes that vary, counted from 0 after the leading ones. With several, `length` has one more axis
-    at its end, with an entry for each. `values` may be a nest of arrays. Indexing goes over leading axes.
+    Indexing goes over the leading axes.
+
+    Args:
+        values: an array or a tensor, or a nest of them.
+        length: integers [...], or [..., len(axes)] if several axes vary.
+        axes: the axes that vary, counted from 0 after the leading axes.
 
     >>> Padded(np.array([[1, 2, 0], [3, 0, 0]]), np.array([2, 1])).mask.tolist()
     [[True, True, False], [True, False, False]]
@@ -26,7 +30,7 @@ class Padded(NamedArrayTuple):
     _fields = ("values", "length")
     axes: tuple[int, ...] = (0,)
 
-    def __new__(cls, values: Any, length: Any, axes: int | Iterable[int] = (0,)) -> Self:
+    def __new__(cls, values: ArrayTree, length: ArrayOrTensor, axes: int | Iterable[int] = (0,)) -> Self:
         if isinstance(values, list):
             values = _rectangular(values, "values")
         if not hasattr(length, "shape"):
@@ -38,11 +42,11 @@ class Padded(NamedArrayTuple):
         return node
 
     @property
-    def values(self) -> Any:
+    def values(self) -> ArrayTree:
         return tuple.__getitem__(self, 0)
 
     @property
-    def length(self) -> Any:
+    def length(self) -> ArrayOrTensor:
         return tuple.__getitem__(self, 1)
 
     @property
@@ -52,11 +56,11 @@ class Padded(NamedArrayTuple):
     @property
     def widths(self) -> tuple[int, ...]:
         """The padded size of each axis that varies."""
-        shape, lead = leaves(self.values)[0].shape, len(self.leading_shape)
-        return tuple(shape[lead + axis] for axis in self.axes)
+        shape, leading = leaves(self.values)[0].shape, len(self.leading_shape)
+        return tuple(shape[leading + axis] for axis in self.axes)
 
     @property
-    def mask(self) -> Any:
+    def mask(self) -> ArrayOrTensor:
         """True where an entry is real: [leading axes..., varying axes...], on the device of `length`."""
         count, length = len(self.axes), self.length
         options = {"device": length.device} if is_tensor(length) else {}
@@ -78,7 +82,7 @@ class Padded(NamedArrayTuple):
             np.broadcast_to(0, self.leading_shape)[tree_map(_on_host, index)]
         return self._like((tree_map(lambda leaf: leaf[index], self.values), self.length[index]))
 
-    def _spread(self, value: Any) -> list[Any]:
+    def _value_per_field(self, value: Any) -> list[Any]:
         if not isinstance(value, Padded) or (value.axes, value.widths) != (self.axes, self.widths):
             raise SchemaError(
                 "this Padded has no schema, so it takes only another Padded of its own width",
@@ -92,7 +96,7 @@ def _checked_axes(axes: Any) -> tuple[int, ...]:
         return (0,)
     given = [as_int(axis) for axis in (axes if np.iterable(axes) else [axes])]
     valid = sorted({axis for axis in given if axis is not None and axis >= 0})
-    if not valid or valid != given:  # a negative one would be taken for a leading axis
+    if not valid or valid != given:  # a negative axis would be taken for a leading axis
         fix = "Count them from 0 after the leading axes, in ascending order."
         raise SchemaError(f"got {axes!r}", fix, "Padded.axes")
     return tuple(valid)

@@ -19,7 +19,7 @@ ArrayTree: TypeAlias = Any  # an `ArrayOrTensor`, None, or a dict, list, tuple o
 Columns = list[np.ndarray]  # a tree's leaves, in order: contiguous arrays with the same leading axes
 
 
-def tree_map(function: Callable[..., Any], tree: Any, *others: Any, stop: Any = ()) -> Any:
+def tree_map(function: Callable[..., Any], tree: ArrayTree, *others: ArrayTree, stop: Any = ()) -> ArrayTree:
     """`function` of each leaf and its counterparts in `others`, in the form of `tree`. None stays None.
 
     Nodes of the type `stop` count as leaves.
@@ -38,7 +38,7 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any, stop: Any = 
     return function(tree, *others)
 
 
-def named_leaves(tree: Any, path: str = "", stop: Any = ()) -> Iterator[tuple[str, Any]]:
+def named_leaves(tree: ArrayTree, path: str = "", stop: Any = ()) -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted path, in the order of `tree_map`."""
     if tree is None:
         return
@@ -53,7 +53,8 @@ def named_leaves(tree: Any, path: str = "", stop: Any = ()) -> Iterator[tuple[st
         yield from named_leaves(child, join(path, name), stop)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: ArrayTree) -> list[Any]:
+    """Each leaf, in the order of `tree_map`."""
     if type(tree) is np.ndarray:
         return [tree]
     if not isinstance(tree, tuple):
@@ -70,13 +71,13 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def with_leaves(tree: Any, replacements: Iterable[Any]) -> Any:
+def with_leaves(tree: ArrayTree, replacements: Iterable[Any]) -> ArrayTree:
     """`tree` around other leaves, given in the order of `leaves`."""
     remaining = iter(replacements)
     return tree_map(lambda _: next(remaining), tree)
 
 
-def assembler(tree: Any, start: int = 0) -> Callable[[list[Any]], Any]:
+def assembler(tree: ArrayTree, start: int = 0) -> Callable[[list[Any]], Any]:
     """`with_leaves` compiled for one nest, whose leaves begin at `start` in the list."""
     if not isinstance(tree, tuple | list | Mapping):
         return (lambda _: None) if tree is None else operator.itemgetter(start)
@@ -88,8 +89,8 @@ def assembler(tree: Any, start: int = 0) -> Callable[[list[Any]], Any]:
     return lambda arrays: make([child(arrays) for child in children])
 
 
-def _node_factory(tree: Any) -> Callable[[list[Any]], Any]:
-    """What makes a node like this one from its children."""
+def _node_factory(tree: ArrayTree) -> Callable[[list[Any]], Any]:
+    """A function that makes a node of the same kind as `tree` from a list of children."""
     if isinstance(tree, NamedArrayTuple):
         return tree._like
     if isinstance(tree, Mapping):
@@ -108,7 +109,7 @@ def named_as_dict(value: Any) -> Any:
     return dict(zip(value._fields, value, strict=True)) if is_named(value) else value
 
 
-def merge_axes(tree: Any, count: int = 2) -> Any:
+def merge_axes(tree: ArrayTree, count: int = 2) -> ArrayTree:
     """The first `count` axes of every leaf as one; a view where the leaf is contiguous."""
     return tree_map(lambda x: x.reshape(int(np.prod(x.shape[:count])), *x.shape[count:]), tree)
 
@@ -136,7 +137,7 @@ def as_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
 
 
-def put(array: Any, index: Any, values: Any) -> None:
+def put(array: ArrayOrTensor, index: Any, values: Any) -> None:
     """`array[index] = values`, which torch can do for wide unsigned integers only as signed ones."""
     name = str(array.dtype)
     if name.startswith("torch.uint"):
@@ -145,6 +146,6 @@ def put(array: Any, index: Any, values: Any) -> None:
     array[index] = values
 
 
-def namespace(array: Any) -> Any:
+def namespace(array: ArrayOrTensor) -> Any:
     """torch for a tensor, NumPy for anything else."""
     return sys.modules["torch"] if is_tensor(array) else np

@@ -10,7 +10,7 @@ from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.columns import Column, Key, wanted
 from rlbuffers.datasets.reader import Infos
 
-DEEPEST = 32  # groups within groups, or links to links; either can be a loop
+MAX_GROUP_DEPTH = 32  # groups within groups, or links to links; either can be a loop
 
 
 class StoredColumn(Column, Protocol):
@@ -61,7 +61,7 @@ class ArrayFile(Generic[FileColumn]):
         if not self.is_group(node):
             yield key, self.as_column(node, key)
             return
-        if len(key) > DEEPEST:
+        if len(key) > MAX_GROUP_DEPTH:
             raise FormatError(f"{key[0]} holds groups within groups without end.")
         names = self.names(node)
         positional = all(re.fullmatch(r"_index_\d+", member) for member in names)

@@ -10,18 +10,18 @@ import numpy as np
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets import columns
 from rlbuffers.datasets.columns import TEXT, Column, Key, info_advice, name_of
-from rlbuffers.datasets.reader import Block, Counts, Reader, Watcher, blaming, block_rows
+from rlbuffers.datasets.reader import Block, Counts, Reader, SurveyProgress, block_rows, errors_about
 
 Episode = dict[Key, Column]
 REWARDS, TERMINATIONS, TRUNCATIONS = ("rewards",), ("terminations",), ("truncations",)
 
-# Opening a short episode costs more than reading it, so the survey keeps those that it can.
+# Opening a short episode costs more than reading it, so the survey caches short episodes while it has room.
 _SHORT_BYTES, _KEPT_BYTES, _ARRAY_OVERHEAD = 64 << 10, 48 << 20, 256
 
 
 @dataclass
-class _Form:
-    """What all episodes so far have in one field."""
+class _FieldForm:
+    """The shape, dtype and text size that fit one field in all episodes so far."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -42,27 +42,27 @@ class EpisodicReader(Reader):
     def least_text_bytes(self, key: Key) -> int:
         return 0
 
-    def survey(self, watcher: Watcher) -> Counts:
-        self._forms: dict[Key, _Form] = {}
-        self._kept: dict[int, Episode] = {}
-        counts, room, admitted = Counts(), _KEPT_BYTES, 0
+    def survey(self, progress: SurveyProgress) -> Counts:
+        self._field_forms: dict[Key, _FieldForm] = {}
+        self._cached: dict[int, Episode] = {}
+        counts, room, checked_steps = Counts(), _KEPT_BYTES, 0
         for index, label in enumerate(self.labels):
-            with blaming(label):
+            with errors_about(label):
                 episode = self.episode(index)
                 if not (steps := self._length(episode)):
-                    self._kept[index] = {}
+                    self._cached[index] = {}
                     continue
                 self._merge(episode)
                 counts.steps += steps
-                if counts.steps > 2 * admitted:
-                    admitted = max(counts.steps, self.declared_steps or 0)
-                    watcher.admit(admitted, self._describe())
+                if counts.steps > 2 * checked_steps:
+                    checked_steps = max(counts.steps, self.declared_steps or 0)
+                    progress.check_size(checked_steps, self._describe())
                 size = sum(steps * columns.row_bytes(column) + _ARRAY_OVERHEAD for column in episode.values())
                 if size <= min(_SHORT_BYTES, room):
-                    episode = self._kept[index] = {key: column[:] for key, column in episode.items()}
+                    episode = self._cached[index] = {key: column[:] for key, column in episode.items()}
                     room -= size
                 self._count(episode, steps, counts)
-            watcher.advance(index + 1, len(self.labels))
+            progress.advance(index + 1, len(self.labels))
         self.schema = self._describe() if counts.steps else {}
         return counts
 
@@ -84,16 +84,18 @@ class EpisodicReader(Reader):
         return steps
 
     def _merge(self, episode: Episode) -> None:
-        if not self._forms:
-            self._forms = {key: _Form(c.shape[1:], c.dtype, self.least_text_bytes(key)) for key, c in episode.items()}
-        if episode.keys() != self._forms.keys():
-            key = min(episode.keys() ^ self._forms.keys(), key=name_of)
+        if not self._field_forms:
+            self._field_forms = {
+                key: _FieldForm(c.shape[1:], c.dtype, self.least_text_bytes(key)) for key, c in episode.items()
+            }
+        if episode.keys() != self._field_forms.keys():
+            key = min(episode.keys() ^ self._field_forms.keys(), key=name_of)
             state = (
                 "is here, but in no earlier episode" if key in episode else "is missing, but earlier episodes have it"
             )
             raise FormatError(f"{name_of(key)} {state}.{info_advice(key)}")
         for key, column in episode.items():
-            form = self._forms[key]
+            form = self._field_forms[key]
             if column.shape[1:] != form.shape and key not in (REWARDS, TERMINATIONS, TRUNCATIONS):
                 raise FormatError(
                     f"{name_of(key)} has rows of the shape {column.shape[1:]}, but earlier episodes have"
@@ -107,7 +109,7 @@ class EpisodicReader(Reader):
     def _count(self, episode: Episode, steps: int, counts: Counts) -> None:
         for key, column in episode.items():
             if column.dtype == TEXT:
-                self._forms[key].text_bytes = max(self._forms[key].text_bytes, columns.longest_text(column))
+                self._field_forms[key].text_bytes = max(self._field_forms[key].text_bytes, columns.longest_text(column))
         step = block_rows(8)
         for start in range(0, steps, step):
             terminated, truncated = _ends(episode, start, min(start + step, steps), steps)
@@ -119,17 +121,17 @@ class EpisodicReader(Reader):
     def _describe(self) -> dict:
         fields = {
             key: columns.field_of(key, form.shape, form.dtype, form.text_bytes)
-            for key, form in self._forms.items()
+            for key, form in self._field_forms.items()
             if key not in (TERMINATIONS, TRUNCATIONS)
         }
-        return columns.step_fields(fields | {REWARDS: columns.reward_field(self._forms[REWARDS].dtype)})
+        return columns.step_fields(fields | {REWARDS: columns.reward_field(self._field_forms[REWARDS].dtype)})
 
     def blocks(self) -> Iterator[Block]:
         pieces: list[dict[Key, np.ndarray]] = []
         held = size = 0
         for index, label in enumerate(self.labels):
-            with blaming(label):
-                episode = self._kept.pop(index) if index in self._kept else self.episode(index)
+            with errors_about(label):
+                episode = self._cached.pop(index) if index in self._cached else self.episode(index)
                 if not episode:
                     continue
                 size = size or min(block_rows(sum(map(columns.row_bytes, episode.values()))), 1 << 13)
@@ -138,17 +140,17 @@ class EpisodicReader(Reader):
                     pieces.append(self._piece(episode, start, min(start + size, steps), steps))
                     held += min(size, steps - start)
                     if held >= size:
-                        yield _joined(pieces)
+                        yield _concatenated(pieces)
                         pieces, held = [], 0
         if pieces:
-            yield _joined(pieces)
+            yield _concatenated(pieces)
 
     def _piece(self, episode: Episode, start: int, stop: int, steps: int) -> dict[Key, np.ndarray]:
         piece: dict[Key, np.ndarray] = {("unknown",): np.zeros(stop - start, bool)}
         piece["unknown",][-1] = stop == steps and not self.has_finals
         piece["terminated",], piece["truncated",] = _ends(episode, start, stop, steps)
         piece[REWARDS] = episode[REWARDS][start:stop].reshape(-1)
-        for key in self._forms:
+        for key in self._field_forms:
             column = episode[key]
             if key[0] == "observations":
                 values = column[start : stop + 1]
@@ -168,7 +170,7 @@ def _ends(episode: Episode, start: int, stop: int, steps: int) -> tuple[np.ndarr
     return terminated, truncated
 
 
-def _joined(pieces: list[dict[Key, np.ndarray]]) -> Block:
+def _concatenated(pieces: list[dict[Key, np.ndarray]]) -> Block:
     parts = pieces[0] if len(pieces) == 1 else {key: np.concatenate([p[key] for p in pieces]) for key in pieces[0]}
     rows = columns.step_fields(parts)
     return Block(rows, rows.pop("unknown"))

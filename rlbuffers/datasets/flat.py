@@ -14,7 +14,7 @@ from rlbuffers.core.machine import available_memory
 from rlbuffers.datasets import columns
 from rlbuffers.datasets.array_file import ArrayFile, StoredColumn
 from rlbuffers.datasets.columns import TEXT, Key, name_of
-from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, Watcher, block_rows
+from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, SurveyProgress, block_rows
 
 _FLAGS = {
     "terminals": "terminal",
@@ -34,6 +34,14 @@ class _EndFlags(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     ambiguous: np.ndarray  # `terminals` is set, and may only mean that the time was up
+
+
+class _Observations(NamedTuple):
+    """A range of N rows."""
+
+    current: dict[Key, np.ndarray]  # with one more row, where the file has it
+    successors: dict[Key, np.ndarray]  # the file's `next_observations`, if it has them
+    continuous: np.ndarray | None  # [N]: whether each of those equals the next row of `current`
 
 
 def missing_flat_arrays(names: list[str]) -> list[str]:
@@ -65,7 +73,7 @@ class FlatReader(Reader):
         self._others.update(file.infos(file.root, infos))
         self._steps = self._check()
         self._block = block_rows(sum(map(columns.row_bytes, [*self._observations.values(), *self._others.values()])))
-        self._stray = self._jumps = 0
+        self._stray_terminals = self._jumps = 0
         # A flag or a successor under another name would be lost together with the episodes' ends.
         if unread := [name for name in names if name not in _READ and _LOOKS_LIKE_AN_END.search(name)]:
             self.notes.append(
@@ -108,15 +116,15 @@ class FlatReader(Reader):
     def _successor_of(self, key: Key) -> StoredColumn:
         return self._successors["next_observations", *key[1:]]
 
-    def survey(self, watcher: Watcher) -> Counts:
+    def survey(self, progress: SurveyProgress) -> Counts:
         self._describe(measure_text=False)
-        watcher.admit(self._steps, self.schema)
+        progress.check_size(self._steps, self.schema)
         self._check_written()
         self._describe(measure_text=True)
         counts, ended, last_end = Counts(self._steps), np.ones(1, bool), -1
         for start, stop in self._ranges():
-            joined = self._observe(start, stop)[2] if self._successors else None
-            terminated, truncated, ambiguous = self._ends(start, stop, joined)
+            continuous = self._read_observations(start, stop).continuous if self._successors else None
+            terminated, truncated, ambiguous = self._ends(start, stop, continuous)
             ended = np.concatenate([ended[-1:], terminated | truncated])
             end_rows = np.append(last_end, start + np.flatnonzero(ended[1:]))
             counts.add_ends(np.diff(end_rows), ambiguous[ended[1:]])
@@ -124,10 +132,10 @@ class FlatReader(Reader):
             if not self._successors:
                 counts.lost += int((lost := truncated & ~terminated).sum())
                 counts.lost_episodes += int((lost & ended[:-1]).sum())
-            watcher.advance(stop, self._steps)
-        if self._stray:
+            progress.advance(stop, self._steps)
+        if self._stray_terminals:
             self.notes.append(
-                f"terminals is set {self._stray:,} times in the middle of an episode by episode_terminals."
+                f"terminals is set {self._stray_terminals:,} times in the middle of an episode by episode_terminals."
                 " Those steps count as ordinary ones."
             )
         if self._jumps:
@@ -154,8 +162,8 @@ class FlatReader(Reader):
 
     def blocks(self) -> Iterator[Block]:
         for start, stop in self._ranges():
-            now, after, joined = self._observe(start, stop)
-            terminated, truncated, _ = self._ends(start, stop, joined)
+            now, after, continuous = self._read_observations(start, stop)
+            terminated, truncated, _ = self._ends(start, stop, continuous)
             ends = terminated | truncated
             successors = {}
             for key, values in now.items():
@@ -173,17 +181,16 @@ class FlatReader(Reader):
     def _ranges(self) -> Iterator[tuple[int, int]]:
         return ((start, min(start + self._block, self._steps)) for start in range(0, self._steps, self._block))
 
-    def _observe(self, start: int, stop: int) -> tuple[dict[Key, np.ndarray], dict[Key, np.ndarray], np.ndarray | None]:
-        """Observations with one row of lookahead, the stated successors, and where the two agree."""
+    def _read_observations(self, start: int, stop: int) -> _Observations:
         now = {key: column[start : stop + 1] for key, column in self._observations.items()}
         if not self._successors:
-            return now, {}, None
-        after, joined = {key: self._successor_of(key)[start:stop] for key in now}, np.ones(stop - start, bool)
+            return _Observations(now, {}, None)
+        after, continuous = {key: self._successor_of(key)[start:stop] for key in now}, np.ones(stop - start, bool)
         for key, values in now.items():
-            joined[: len(values) - 1] &= _same_rows(values[1:], after[key][: len(values) - 1])
-        return now, after, joined
+            continuous[: len(values) - 1] &= _same_rows(values[1:], after[key][: len(values) - 1])
+        return _Observations(now, after, continuous)
 
-    def _ends(self, start: int, stop: int, joined: np.ndarray | None) -> _EndFlags:
+    def _ends(self, start: int, stop: int, continuous: np.ndarray | None) -> _EndFlags:
         """Besides at a flag, an episode ends where its observations jump, and where the file does."""
         marks = {role: np.zeros(stop + 1 - start, bool) for role in _FLAGS.values()}
         for name, column in self._flags.items():
@@ -192,11 +199,11 @@ class FlatReader(Reader):
         terminal, timeout = marks["terminal"][:-1], marks["timeout"][:-1]
         ends = timeout | (marks["boundary"][:-1] if "episode_terminals" in self._flags else terminal)
         ends[-1] |= stop == self._steps
-        if joined is not None:
-            self._jumps += int((~joined & ~ends).sum())
-            ends |= ~joined
+        if continuous is not None:
+            self._jumps += int((~continuous & ~ends).sum())
+            ends |= ~continuous
         # Some of d3rlpy's writers also flag the step before a terminal one.
-        self._stray += int((terminal & ~ends & ~marks["terminal"][1:]).sum())
+        self._stray_terminals += int((terminal & ~ends & ~marks["terminal"][1:]).sum())
         # Some writers set terminals at every end, so it tells nothing where timeouts is set too, or is absent.
         ambiguous = terminal & (timeout if self._marks_timeouts else ends)
         terminated = terminal & ends & ~ambiguous if self._ambiguous_as == "truncated" else terminal & ends

@@ -13,7 +13,7 @@ import numpy as np
 
 from rlbuffers.core.checks import require
 from rlbuffers.core.errors import FormatError
-from rlbuffers.datasets.array_file import DEEPEST, ArrayFile
+from rlbuffers.datasets.array_file import MAX_GROUP_DEPTH, ArrayFile
 from rlbuffers.datasets.columns import TEXT, Key, info_advice, name_of
 from rlbuffers.datasets.reader import BLOCK_BYTES
 
@@ -81,7 +81,7 @@ class Hdf5(ArrayFile["Hdf5Column"]):
         return node
 
     def _follow(self, group: Any, path: str, depth: int) -> Any:
-        if depth > DEEPEST:
+        if depth > MAX_GROUP_DEPTH:
             raise FormatError(f"the link to {path} leads in a circle.")
         node = self.root if path.startswith("/") else group
         for name in path.split("/"):
@@ -131,7 +131,7 @@ class Hdf5Column:
                 values, everything = np.empty(self.shape, self._stored), self._file.h5py.h5s.ALL
                 self._array.read(everything, everything, values, self._memory_type)
                 return values
-            self._dataset = self._for_ranges() if self._dataset is None else self._dataset
+            self._dataset = self._open_for_ranges() if self._dataset is None else self._dataset
             if self._text:
                 return self._dataset.asstr("utf-8")[rows]
             return self._dataset[rows].astype(self._stored, copy=False)
@@ -155,7 +155,7 @@ class Hdf5Column:
             return self._array.get_num_chunks() >= chunks
         return layout.get_layout() == h5d.VIRTUAL or not math.prod(self.shape) or self._array.get_storage_size() > 0
 
-    def _for_ranges(self) -> Any:
+    def _open_for_ranges(self) -> Any:
         """A compressed chunk can span many blocks, and would be inflated again for each without a cache."""
         h5py, layout = self._file.h5py, self._array.get_create_plist()
         if layout.get_nfilters():

@@ -10,7 +10,7 @@ import numpy as np
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets import columns
 from rlbuffers.datasets.npz import Npz
-from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, Watcher, block_rows
+from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, SurveyProgress, block_rows
 
 IMITATION_ARRAYS = ("obs", "acts", "indices", "terminal")
 
@@ -35,9 +35,9 @@ class ImitationReader(Reader):
         else:
             self.notes.append("It has no rewards, so every reward is 0.")
 
-    def survey(self, watcher: Watcher) -> Counts:
+    def survey(self, progress: SurveyProgress) -> Counts:
         arrays, steps = self._arrays, self._arrays["acts"].shape[0]
-        watcher.admit(steps, self.schema)
+        progress.check_size(steps, self.schema)
         episodes = arrays["indices"].shape[0] + 1
         if episodes > max(steps, 1):
             raise FormatError(f"indices splits it into {episodes:,} episodes, but acts has {steps:,} rows.")

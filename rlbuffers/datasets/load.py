@@ -18,9 +18,9 @@ from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, SchemaError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import describe, format_bytes
-from rlbuffers.core.tree import leaves, tree_map
+from rlbuffers.core.tree import ArrayTree, leaves, tree_map
 from rlbuffers.datasets.progress import Report, progress_bar
-from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, Watcher, blaming
+from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, SurveyProgress, errors_about
 from rlbuffers.datasets.recognise import open_reader
 from rlbuffers.datasets.saved import is_saved, load_saved, saved_notes, saved_settings
 from rlbuffers.replay.files.mapped import is_table_file, table_file
@@ -49,6 +49,7 @@ def load_dataset(
     left open. A step whose successor the file lacks is counted in `stats()["unreachable"]`, unless it is terminal.
 
     Args:
+        source: the dataset's file or folder.
         capacity: by default, exactly what the dataset needs. Less than that is refused.
         schema: fields to use in place of the file's, such as `{"observation": rb.Array((17,), "float32")}`.
         infos: True, or a list of names, keeps the file's per-step infos as `env_info`.
@@ -56,6 +57,14 @@ def load_dataset(
             and D4RL's `terminals` where `timeouts` is absent or is set too. By default they are terminated.
         progress: whether to show a bar when standard error is a terminal.
         options: those of `Replay`, such as `view`, `selector`, `seed`, and `path` for data that exceeds memory.
+
+    >>> import tempfile
+    >>> arrays = {"observations": np.zeros((3, 4)), "actions": [0, 1, 0], "rewards": [1, 1, 1], "terminals": [0, 0, 1]}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.savez(f"{folder}/steps.npz", **arrays)
+    ...     replay = load_dataset(f"{folder}/steps.npz")
+    >>> len(replay), replay.sample(8).data.observation.shape
+    (3, (8, 4))
     """
     path = dataset_path(source)
     capacity = None if capacity is None else whole_number("capacity", capacity)
@@ -70,14 +79,21 @@ def load_dataset(
 
 
 def _from_saved(
-    path: Path, capacity: int | None, schema: Any, infos: Any, ends: Ends, options: dict[str, Any]
+    path: Path,
+    capacity: int | None,
+    schema: Mapping[str, Schema] | None,
+    infos: Infos,
+    ends: Ends,
+    options: dict[str, Any],
 ) -> tuple[Replay, list[str]]:
     """A saved folder or a `path=` file, and what to warn of."""
     settings, notes = saved_settings(path), saved_notes(path)
     if capacity is not None:
         options["capacity"] = capacity
     if schema is not None:
-        options["schema"] = _merged(settings["schema"], _used_parts(schema) if isinstance(schema, Mapping) else schema)
+        options["schema"] = _merge_schemas(
+            settings["schema"], _used_parts(schema) if isinstance(schema, Mapping) else schema
+        )
     replay = load_saved(path, settings, options)
     try:
         notes += _check_infos_found(path, _checked_infos(infos or False, {}), settings["schema"])
@@ -87,7 +103,13 @@ def _from_saved(
 
 
 def _from_file(
-    path: Path, capacity: int | None, schema: Any, infos: Any, ends: Ends, options: dict[str, Any], report: Report
+    path: Path,
+    capacity: int | None,
+    schema: Mapping[str, Schema] | None,
+    infos: Infos,
+    ends: Ends,
+    options: dict[str, Any],
+    report: Report,
 ) -> tuple[Replay, list[str]]:
     """Another library's file or folder, and what to warn of."""
     if options.get("path") is not None:
@@ -96,10 +118,10 @@ def _from_file(
         raise ConfigError("samples_per_insert would make the loading wait for draws. Leave it out.")
     overrides = _checked_overrides(schema)
     infos = _checked_infos(infos, overrides)
-    with blaming(path):
+    with errors_about(path):
         reader = open_reader(path, infos, ends)
     with contextlib.closing(reader):
-        counts = survey(path, reader, _Admission(path, overrides, options, report))
+        counts = survey(path, reader, _CapacityCheck(path, overrides, options, report))
         notes = notes_on_ends(counts, ends) + _check_infos_found(path, infos, reader.schema)
         needed = max(counts.slots, 2) + counts.episodes * _extra_frames(options)
         if capacity is not None and capacity < counts.slots:
@@ -107,7 +129,9 @@ def _from_file(
                 f"capacity is {capacity:,}, but {path} needs {needed:,}: a slot for each step, and one for each"
                 " episode's last observation. Raise capacity or leave it out; path= keeps the data on disk."
             )
-        replay = _filled(path, reader, counts, _merged(reader.schema, overrides), capacity or needed, options, report)
+        replay = _fill_replay(
+            path, reader, counts, _merge_schemas(reader.schema, overrides), capacity or needed, options, report
+        )
     return replay, reader.notes + notes
 
 
@@ -141,29 +165,29 @@ def dataset_path(source: Any) -> Path:
     return Path(source).expanduser()
 
 
-def survey(path: Path, reader: Reader, watcher: Watcher) -> Counts:
-    with blaming(path):
-        counts = reader.survey(watcher)
+def survey(path: Path, reader: Reader, progress: SurveyProgress) -> Counts:
+    with errors_about(path):
+        counts = reader.survey(progress)
         if not counts.steps:
             raise FormatError("it holds no steps.")
     return counts
 
 
 def blocks(path: Path, reader: Reader) -> Iterator[Block]:
-    with blaming(path):
+    with errors_about(path):
         yield from reader.blocks()
 
 
-class _Admission(Watcher):
-    """Refuses what cannot fit before the file is read through."""
+class _CapacityCheck(SurveyProgress):
+    """Refuses a dataset that cannot fit, before the whole file has been read."""
 
     def __init__(self, path: Path, overrides: Mapping[str, Schema], options: Mapping[str, Any], report: Report) -> None:
         super().__init__(report)
         self._path, self._overrides, self._options = path, overrides, options
 
-    def admit(self, steps: int, schema: dict[str, Schema]) -> None:
+    def check_size(self, steps: int, schema: dict[str, Schema]) -> None:
         options = self._options
-        schema = _merged(schema, self._overrides)
+        schema = _merge_schemas(schema, self._overrides)
         needed = nbytes(repeat(as_field(schema).layout(Site()), steps)) // (_extra_frames(options) + 1)
         if options.get("packed_bytes") is not None:
             needed = steps
@@ -179,7 +203,7 @@ class _Admission(Watcher):
             raise MemoryLimitError(f"{declared}, but {folder} has {format_bytes(free)} free. Give another path=.")
 
 
-def _filled(
+def _fill_replay(
     path: Path, reader: Reader, counts: Counts, schema: Schema, capacity: int, options: dict[str, Any], report: Report
 ) -> Replay:
     replay = None
@@ -220,7 +244,7 @@ def _filled(
 
 
 def _first_bad_reward(block: Block, start: int) -> str | None:
-    """Words for the first reward that is NaN or infinite. That of a lost step does not count: it is never drawn."""
+    """A message about the first reward that is NaN or infinite. A lost step is never drawn, and does not count."""
     rewards = block.rows["reward"]
     bad = np.flatnonzero(~np.isfinite(rewards) & (block.rows["terminated"] | ~block.unknown))
     return f"The reward of step {start + bad[0]:,} is {rewards[bad[0]]}" if len(bad) else None
@@ -229,7 +253,7 @@ def _first_bad_reward(block: Block, start: int) -> str | None:
 def _add(replay: Replay, block: Block, options: Mapping[str, Any]) -> None:
     rows, unknown = block
     if _extra_frames(options) and unknown.any():
-        rows["next_observation"] = _shifted(replay, rows["next_observation"], unknown)
+        rows["next_observation"] = _with_shifted_stacks(replay, rows["next_observation"], unknown)
     if (lost := unknown & ~rows["terminated"]).any():
         if lost[0]:  # the step before it went in with the last block
             replay.cut()
@@ -240,8 +264,8 @@ def _add(replay: Replay, block: Block, options: Mapping[str, Any]) -> None:
         replay.extend(rows)
 
 
-def _shifted(replay: Replay, successors: Any, unknown: np.ndarray) -> Any:
-    """A stack's successor must be that stack moved on, so where it is unknown it is the newest frame that repeats."""
+def _with_shifted_stacks(replay: Replay, successors: ArrayTree, unknown: np.ndarray) -> ArrayTree:
+    """A stack's successor must be the stack shifted by one frame, so an unknown successor repeats the newest frame."""
     field, site = as_field(replay.schema["observation"]), Site("observation")
     field.assign(node := blank(field.layout(site), len(unknown)), len(unknown), successors, site)
     for place, axis in replay._stacks.axes.items():
@@ -292,8 +316,8 @@ def _check_infos_found(path: Path, infos: Infos, schema: Mapping[str, Schema]) -
     return []
 
 
-def _merged(found: Schema, given: Schema) -> Schema:
+def _merge_schemas(found: Schema, given: Schema) -> Schema:
     """Dicts merge by name; anything else that is given replaces what was found."""
     if isinstance(found, Mapping) and isinstance(given, Mapping):
-        return {**found, **{name: _merged(found.get(name), part) for name, part in given.items()}}
+        return {**found, **{name: _merge_schemas(found.get(name), part) for name, part in given.items()}}
     return given

@@ -14,7 +14,7 @@ from rlbuffers.core.machine import available_memory
 from rlbuffers.datasets import columns
 from rlbuffers.datasets.array_file import ArrayFile
 from rlbuffers.datasets.columns import TEXT, Key, info_advice, name_of
-from rlbuffers.datasets.reader import blaming
+from rlbuffers.datasets.reader import errors_about
 
 ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")  # the second is that of an archive with no entries
 _SUFFIX = ".npy"
@@ -69,7 +69,7 @@ class NpzColumn:
 
     def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, key: Key) -> None:
         self._archive, self._entry, self._name = archive, entry, name_of(key)
-        with blaming(self._name):
+        with errors_about(self._name):
             self._rewind()
         if self._stored.hasobject:
             advice = info_advice(key) if len(key) > 1 else " Leave infos= out." if key == ("infos",) else ""
@@ -89,7 +89,7 @@ class NpzColumn:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.shape[0])
-        with blaming(self._name):  # zipfile compares the checksum when it reaches the end
+        with errors_about(self._name):  # zipfile compares the checksum when it reaches the end
             values = self._whole()[start:stop] if self._fortran_order else self._range(start, stop)
             if self._stored.kind == "S":
                 values = np.char.decode(values, "utf-8")

@@ -71,7 +71,7 @@ class DatasetFolder:
             raise ConfigError(f"{self._name} is a file, so it was left alone. Give --out a new folder.")
         if Path.cwd().is_relative_to(self.path) or self.path.is_mount():
             raise ConfigError(f"{self._name} is in use as a working directory or a mount. Give --out a folder in it.")
-        if (foreign := next(_foreign(self.path), None)) is not None:
+        if (foreign := next(_foreign_files(self.path), None)) is not None:
             raise ConfigError(
                 f"{self._name} holds {foreign.relative_to(self.path)}, which is no part of a dataset, so it was left"
                 " alone. Give --out a new folder."
@@ -79,7 +79,7 @@ class DatasetFolder:
         return any(self.path.iterdir())
 
 
-def _foreign(folder: Path) -> Iterator[Path]:
+def _foreign_files(folder: Path) -> Iterator[Path]:
     own: dict[Path, str] = {folder: ""}
     with contextlib.suppress(OSError, FormatError):
         if (folder / MANIFEST).is_file() and read_json(folder / MANIFEST).get("format") == FORMAT:

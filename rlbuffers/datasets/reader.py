@@ -46,7 +46,7 @@ class Counts:
         return self.steps + self.episodes - self.lost_episodes
 
     def add_ends(self, lengths: np.ndarray, ambiguous: np.ndarray) -> None:
-        """Formats that can have ambiguous ends give each episode's length, and whether its end is one."""
+        """Formats that can have ambiguous ends give each episode's length, and whether its end is ambiguous."""
         if (longest := int(lengths.max(initial=0))) > self.longest:
             self.longest, self.longest_episodes, self.longest_ambiguous = longest, 0, 0
         self.ambiguous_ends += int(ambiguous.sum())
@@ -62,14 +62,14 @@ class Counts:
         return self.longest > 1 and 1 < self.ambiguous_ends == self.longest_episodes == self.longest_ambiguous
 
 
-class Watcher:
-    """Follows a survey, and shows its progress. A subclass may stop it in `admit`."""
+class SurveyProgress:
+    """Shows a survey's progress. A subclass may stop the survey by raising in `check_size`."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
 
-    def admit(self, steps: int, schema: dict[str, Schema]) -> None:
-        """The file has at least this many steps. Called before the work that grows with them."""
+    def check_size(self, steps: int, schema: dict[str, Schema]) -> None:
+        """Called once the file is known to have at least `steps` steps, before any work that grows with them."""
 
     def advance(self, done: int, total: int) -> None:
         self._report("Checking", done, total)
@@ -83,10 +83,12 @@ class Reader:
         self.schema: dict[str, Schema] = {}
         self.notes: list[str] = []  # what a user should know before trusting the data
 
-    def survey(self, watcher: Watcher) -> Counts:
+    def survey(self, progress: SurveyProgress) -> Counts:
+        """Check the whole file, and count its steps and episodes."""
         raise NotImplementedError
 
     def blocks(self) -> Iterator[Block]:
+        """The file's steps, in order."""
         raise NotImplementedError
 
 
@@ -95,8 +97,8 @@ def block_rows(row_bytes: int) -> int:
 
 
 @contextlib.contextmanager
-def blaming(subject: object) -> Iterator[None]:
-    """Put `subject` in front of a `FormatError`, and make one of whatever a library raises on damaged bytes."""
+def errors_about(subject: object) -> Iterator[None]:
+    """Put `subject` in front of a `FormatError`, and turn a library's error on damaged bytes into a `FormatError`."""
     try:
         yield
     except FormatError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.minari.metadata import METADATA, read_json
-from rlbuffers.datasets.reader import blaming
+from rlbuffers.datasets.reader import errors_about
 from rlbuffers.datasets.recognise import minari_folder
 from rlbuffers.replay import loading
 from rlbuffers.replay.files.manifest import FORMAT, MANIFEST
@@ -17,7 +17,7 @@ from rlbuffers.schema.serialize import schema_from_data
 
 
 def is_saved(path: Path) -> bool:
-    with blaming(path):
+    with errors_about(path):
         return has_manifest(path) or (table_file(path).is_file() and is_table_file(path))
 
 

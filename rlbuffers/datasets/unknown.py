@@ -1,4 +1,4 @@
-"""The refusal of a file or folder in no known format: what was seen there, and the way out."""
+"""The refusal of a file or folder in no known format: what was seen there, and which formats are read."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from collections.abc import Callable
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.minari.arrow import ARROW_START, PARQUET_START
 
-Lister = Callable[[tuple[str, ...]], list[str]]  # the names at a path inside a folder, an archive or an HDF5 file
+ListNames = Callable[[tuple[str, ...]], list[str]]  # the names at a path inside a folder, an archive or an HDF5 file
 
-_WAY_OUT = (
+_KNOWN_FORMATS = (
     "load_dataset reads D4RL's arrays (observations, actions, rewards and terminals) in an HDF5 or .npz file, d3rlpy's"
     " HDF5, a Minari dataset's folder, imitation's .npz, and a saved Replay's folder. Read other data yourself, and"
     " give each episode to Replay.add_episode, or save it as D4RL's arrays with np.savez."
@@ -29,7 +29,7 @@ _SHOWN = (20, 6, 6)  # how many names an outline gives at each depth
 
 
 def unknown_format(seen: str) -> FormatError:
-    return FormatError(f"{seen} {_WAY_OUT}")
+    return FormatError(f"{seen} {_KNOWN_FORMATS}")
 
 
 def describe_start(start: bytes) -> str:
@@ -46,7 +46,7 @@ def describe_start(start: bytes) -> str:
     return f"it is binary data in no known format: it starts with {start[:16]!r}."
 
 
-def describe_members(container: str, names_at: Lister) -> str:
+def describe_members(container: str, names_at: ListNames) -> str:
     """What a container, such as "a folder", holds."""
     if not (names := names_at(())):
         return f"it is {container} with nothing in it."
@@ -55,7 +55,7 @@ def describe_members(container: str, names_at: Lister) -> str:
     return f"it is {what}. It holds {_outline(names_at, (), names)}."
 
 
-def _outline(names_at: Lister, path: tuple[str, ...], names: list[str]) -> str:
+def _outline(names_at: ListNames, path: tuple[str, ...], names: list[str]) -> str:
     """The first names, with the members of the first two groups among them, as in `data/{demo_0, demo_1}, mask`."""
     parts, groups_left = [], 2 if not path else int(len(path) + 1 < len(_SHOWN))
     for name in names[: _SHOWN[len(path)]]:

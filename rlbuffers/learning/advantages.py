@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError, SchemaError
-from rlbuffers.core.tree import is_tensor
+from rlbuffers.core.tree import ArrayOrTensor, is_tensor
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site
 
 
 def gae(
-    reward: Any,
-    value: Any,
-    next_value: Any,
-    terminated: Any,
-    truncated: Any,
+    reward: ArrayOrTensor,
+    value: ArrayOrTensor,
+    next_value: ArrayOrTensor,
+    terminated: ArrayOrTensor,
+    truncated: ArrayOrTensor,
     gamma: float = 0.99,
     lam: float = 0.95,
     *,
-    mask: Any = None,
-) -> tuple[Any, Any]:
-    """Advantages and returns, from arrays or tensors that are all [T, ...].
+    mask: ArrayOrTensor = None,
+) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+    """Generalised advantage estimation: the advantages and the returns, each [T, ...].
 
-    Row t holds the value before its action, and `next_value` that of the observation which the action really led
-    to (`rollout.next_values`). A terminated row ignores `next_value`, and a truncated one bootstraps from it; the
-    trace stops at both. The results are tensors, without gradients, if any input is one. Rows outside `mask`,
-    such as those of an absent agent, give 0 and reach no other row, whatever they hold.
+    The results are tensors, without gradients, if any input is a tensor.
+
+    Args:
+        reward: [T, ...].
+        value: [T, ...], of the observation before each row's action.
+        next_value: [T, ...], of the observation that the action really led to; see `rollout.next_values`.
+        terminated, truncated: [T, ...]. A terminated row ignores `next_value`, and a truncated row bootstraps from it.
+            The trace stops at both.
+        gamma, lam: the discount, and the trace's decay.
+        mask: [T, ...]. Rows outside it, such as an absent agent's, give 0 and reach no other row, whatever they hold.
 
     >>> gae([1.0, 1.0], [0.0, 0.0], [20.0, 20.0], [False, True], [True, False], gamma=0.9)[1]
     array([19.,  1.])
@@ -59,9 +63,9 @@ def gae(
     floats = [array.dtype for array in (reward, value, next_value) if array.dtype.kind == "f"]
     # Selecting, not multiplying by zero: the value of a terminal observation may be anything, NaN included.
     advantage = reward + float(gamma) * np.where(terminated, 0, next_value).astype(np.float64) - value
-    goes_on, decay = ~np.logical_or(terminated, truncated), float(gamma) * float(lam)
+    continues, decay = ~np.logical_or(terminated, truncated), float(gamma) * float(lam)
     for t in reversed(range(len(advantage) - 1)):
-        advantage[t] += np.where(goes_on[t], decay * advantage[t + 1], 0)
+        advantage[t] += np.where(continues[t], decay * advantage[t + 1], 0)
     results = tuple(array.astype(np.result_type(np.float32, *floats)) for array in (advantage, advantage + value))
     devices = [array.device for array in (given["value"], *given.values()) if is_tensor(array)]
     return to_torch(results, devices[0]) if devices else results

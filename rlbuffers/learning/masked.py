@@ -1,14 +1,12 @@
 """Reductions over the real entries of padded values. They stay finite on a row that has none.
 
-Each takes a `Padded`, or `values` and a `mask` that covers the first axes of `values`, as arrays or tensors. `dim`
-defaults to the axes that vary, which for a plain mask is its last. Whatever the padding holds, NaN included,
-reaches neither the result nor a gradient.
+Whatever the padding holds, NaN included, reaches neither the result nor a gradient.
 """
 
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +14,18 @@ from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import is_tensor, namespace
+from rlbuffers.core.tree import ArrayOrTensor, is_tensor, namespace
 
 Dim = int | tuple[int, ...] | None
 
 
-def masked_sum(values: Any, mask: Any = None, dim: Dim = None) -> Any:
+def masked_sum(values: Padded | ArrayOrTensor, mask: ArrayOrTensor = None, dim: Dim = None) -> ArrayOrTensor:
     """The sum of the real entries; 0 where there are none.
+
+    Args:
+        values: a `Padded`, or an array or a tensor [..., width, ...].
+        mask: [..., width], True where real. It covers the first axes of `values`. A `Padded` has its own.
+        dim: the axes to reduce. By default those that vary, which for a plain mask is its last axis.
 
     >>> masked_sum(Padded(np.array([[1.0, 2.0, 9.0], [9.0, 9.0, 9.0]]), np.array([2, 0])))
     array([3., 0.])
@@ -31,8 +34,12 @@ def masked_sum(values: Any, mask: Any = None, dim: Dim = None) -> Any:
     return namespace(values).where(mask, values, 0).sum(axes)
 
 
-def masked_mean(values: Any, mask: Any = None, dim: Dim = None) -> Any:
-    """The mean of the real entries; 0 where there are none."""
+def masked_mean(values: Padded | ArrayOrTensor, mask: ArrayOrTensor = None, dim: Dim = None) -> ArrayOrTensor:
+    """The mean of the real entries; 0 where there are none. The arguments are those of `masked_sum`.
+
+    >>> masked_mean([1.0, 3.0, 9.0], [True, True, False]).item()
+    2.0
+    """
     values, mask, axes = _aligned(values, mask, dim)
     library = namespace(values)
     count = library.broadcast_to(mask, values.shape).sum(axes).clip(min=1)
@@ -44,31 +51,47 @@ def masked_mean(values: Any, mask: Any = None, dim: Dim = None) -> Any:
     return mean.to(values.dtype) if is_tensor(mean) else mean.astype(values.dtype)
 
 
-def masked_softmax(values: Any, mask: Any = None, dim: Dim = None) -> Any:
-    """Probabilities over the real entries, and 0 in the padding; so a row with no real entry is all 0."""
-    _, weights, total, _ = _exponentials(values, mask, dim)
-    return weights / total
+def masked_softmax(values: Padded | ArrayOrTensor, mask: ArrayOrTensor = None, dim: Dim = None) -> ArrayOrTensor:
+    """Probabilities over the real entries, and 0 in the padding. The arguments are those of `masked_sum`.
+
+    A row with no real entry is all 0.
+
+    >>> masked_softmax([1.0, 1.0, 9.0], [True, True, False])
+    array([0.5, 0.5, 0. ])
+    """
+    terms = _softmax_terms(values, mask, dim)
+    return terms.weights / terms.total
 
 
-def masked_log_softmax(values: Any, mask: Any = None, dim: Dim = None, *, fill: float = 0.0) -> Any:
+def masked_log_softmax(
+    values: Padded | ArrayOrTensor, mask: ArrayOrTensor = None, dim: Dim = None, *, fill: float = 0.0
+) -> ArrayOrTensor:
     """Log-probabilities over the real entries, and `fill` in the padding.
 
-    The default of 0 keeps `p * log_p` finite, but is larger than any real entry. So before `argmax`, or as the logits
-    of a distribution, give `fill=-math.inf`.
+    Args:
+        values, mask, dim: as for `masked_sum`.
+        fill: the default of 0 keeps `p * log_p` finite, but is larger than any real entry. So before `argmax`, or as
+            the logits of a distribution, give `-math.inf`.
 
     >>> masked_log_softmax([1.0, 5.0], [True, False], fill=-np.inf)
     array([  0., -inf])
     """
     if not isinstance(fill, numbers.Real):
         raise ConfigError(f"fill must be a number, such as -math.inf, got {describe(fill)}.")
-    shifted, _, total, mask = _exponentials(values, mask, dim)
+    shifted, _, total, mask = _softmax_terms(values, mask, dim)
     library = namespace(shifted)
     lowest = float(library.finfo(shifted.dtype).min)  # so that -1e9 serves in half precision too
     return library.where(mask, shifted - library.log(total), lowest if -np.inf < fill < lowest else float(fill))
 
 
-def _exponentials(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, Any, Any]:
-    """The values less their row's largest, their exponentials, the sum of those (1 if empty), and the mask."""
+class _SoftmaxTerms(NamedTuple):
+    shifted: ArrayOrTensor  # the values less their row's largest
+    weights: ArrayOrTensor  # the exponentials of `shifted`, and 0 in the padding
+    total: ArrayOrTensor  # each row's sum of `weights`, or 1 for an empty row
+    mask: ArrayOrTensor
+
+
+def _softmax_terms(values: Padded | ArrayOrTensor, mask: ArrayOrTensor, dim: Dim) -> _SoftmaxTerms:
     values, mask, axes = _aligned(values, mask, dim)
     library, values = namespace(values), values * 1.0
     largest: Any = 0
@@ -78,10 +101,10 @@ def _exponentials(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, Any, Any]
     shifted = library.where(mask, values - largest, 0)
     weights = library.where(mask, library.exp(shifted), 0)
     total = weights.sum(axes, keepdims=True)
-    return shifted, weights, library.where(total == 0, 1, total), mask
+    return _SoftmaxTerms(shifted, weights, library.where(total == 0, 1, total), mask)
 
 
-def _aligned(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, tuple[int, ...]]:
+def _aligned(values: Padded | ArrayOrTensor, mask: ArrayOrTensor, dim: Dim) -> tuple[Any, Any, tuple[int, ...]]:
     """The values, a boolean mask of the same rank and kind, and the axes to reduce."""
     if isinstance(values, Padded):
         if mask is not None:
@@ -91,9 +114,9 @@ def _aligned(values: Any, mask: Any, dim: Dim) -> tuple[Any, Any, tuple[int, ...
         raise SchemaError("needs one array and its mask", "Give a Padded of one array, or both.", "values")
     values = values if is_tensor(values) else np.asarray(values)
     if isinstance(mask, Padded):
-        lead = len(mask.leading_shape)
-        varying, mask = tuple(lead + axis for axis in mask.axes), mask.mask
-        covered: tuple[int, ...] = (*range(lead), *varying)
+        leading = len(mask.leading_shape)
+        varying, mask = tuple(leading + axis for axis in mask.axes), mask.mask
+        covered: tuple[int, ...] = (*range(leading), *varying)
     else:
         mask = mask if is_tensor(mask) else np.asarray(mask)
         covered = tuple(range(mask.ndim))

@@ -11,43 +11,49 @@ import numpy as np
 
 from rlbuffers import native
 from rlbuffers.buffers.rollout import Rollout, rollouts_holding
-from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.buffers.tensors import Device, to_torch
 from rlbuffers.buffers.trim import trim_padding
-from rlbuffers.core.checks import generator, switched_on, whole_number
+from rlbuffers.core.checks import SeedLike, generator, switched_on, whole_number
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import assembler, is_tensor, leaves, merge_axes, named_leaves
+from rlbuffers.core.tree import ArrayTree, assembler, is_tensor, leaves, merge_axes, named_leaves
 
 
 def minibatches(
-    tree: Any,
+    tree: ArrayTree,
     size: int,
     epochs: int = 1,
     *,
-    seed: Any = None,
-    device: Any = None,
+    seed: SeedLike = None,
+    device: Device = None,
     sequences: bool = False,
     trim: bool = False,
-) -> Iterator[Any]:
+) -> Iterator[ArrayTree]:
     """`tree` in shuffled batches of tensors [size, ...], each row once an epoch; an epoch's last may be short.
 
-    `tree` is any nest of [T, B, ...] arrays or tensors. The batches have its form and are the caller's own.
-    Over a rollout's own arrays, the iterator raises once the next `collect()` has reused their memory.
+    The batches are nested as `tree` is, and are the caller's own. Over a rollout's own arrays, the iterator raises
+    once the next `collect()` has reused their memory.
 
     Args:
+        tree: any nest of [T, B, ...] arrays or tensors, such as `rollout.samples`.
+        size: rows in a batch.
+        epochs: passes over the rows.
         seed: an int or a NumPy generator. By default the order is fresh each time.
         device: where the batches go. By default each leaf stays where it is.
         sequences: batches are [T, size, ...], of whole columns.
         trim: pad only to the batch's longest. Fields with equal maxima get one width, so they still line up.
+
+    >>> [tuple(batch["x"].shape) for batch in minibatches({"x": np.zeros((5, 2, 3))}, size=4)]
+    [(4, 3), (4, 3), (2, 3)]
     """
     size, epochs = whole_number("size", size), whole_number("epochs", epochs, 0)
     sequences = switched_on("sequences", sequences, "With True, a batch has `size` whole columns of T steps.")
     trim = switched_on("trim", trim)
     T, B = _leading_shape(tree)
     rng = generator(seed)
-    rows, assemble = _Rows(merge_axes(leaves(tree))), assembler(tree)
+    rows, assemble = _RowGatherer(merge_axes(leaves(tree))), assembler(tree)
 
-    def batches() -> Iterator[Any]:  # apart, so that bad arguments raise at the call
+    def batches() -> Iterator[ArrayTree]:  # a generator of its own, so that bad arguments raise at the call
         for _ in range(epochs):
             order = rng.permutation(B if sequences else T * B).astype(np.int64, copy=False)
             for start in range(0, len(order), size):
@@ -59,7 +65,7 @@ def minibatches(
     return batches()
 
 
-class _Rows:
+class _RowGatherer:
     """Leaves with one leading axis. Those in plain host memory are gathered together, in one kernel call."""
 
     def __init__(self, flat: list[Any]) -> None:
@@ -93,7 +99,7 @@ class _Rows:
         ]
 
 
-def _leading_shape(tree: Any) -> tuple[int, int]:
+def _leading_shape(tree: ArrayTree) -> tuple[int, int]:
     shape, first = None, ""
     if isinstance(tree, Rollout):
         raise SchemaError("is a Rollout", "Give its arrays: rollout.samples.", "tree")

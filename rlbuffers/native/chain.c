@@ -126,8 +126,9 @@ static PyObject *link_steps(Chain *c, PyObject *args) {
     for (Py_ssize_t i = 0, b = 0; !held.failed && width && i < n; i++, b = b + 1 < width ? b + 1 : 0) {
         int64_t key = keys[i], count = heads[i] < 0 ? -(int64_t)heads[i] : heads[i], last_key = last_keys[b];
         int64_t position = count && i >= width ? 0 : positions[b];
-        if (key < count || key >= KEY_LIMIT || count > c->frames || last_key < 0 || position < 0 || position > INT32_MAX) {
-            PyErr_SetString(PyExc_ValueError, "a key, a last_key, a position or a count of heads is out of range");
+        if (key < count || key >= KEY_LIMIT || count > c->frames || last_key < 0 || position < 0 ||
+            position > INT32_MAX) {
+            PyErr_SetString(PyExc_ValueError, "a key, a last key, a position or a count of heads is out of range");
             held.failed = 1;
             break;
         }
@@ -152,7 +153,7 @@ static void admit(Chain *c, int64_t key, Changes *changes) {
     note(c, changes, key);
 }
 
-static void derive_slot(Chain *c, int64_t key, Changes *changes) {
+static void settle_slot(Chain *c, int64_t key, Changes *changes) {
     Link *link = at(c, key);
     int64_t before = previous(c, key), position = link->position, start = position - (c->ahead - 1);
     if (before >= 0) at(c, before)->next = (int32_t)(key - before);
@@ -169,7 +170,7 @@ static void derive_slot(Chain *c, int64_t key, Changes *changes) {
         admit(c, key, changes);
 }
 
-static PyObject *derive(Chain *c, PyObject *args) {
+static PyObject *settle(Chain *c, PyObject *args) {
     PyObject *key_array;
     long long start, end;
     if (!PyArg_ParseTuple(args, "LLO", &start, &end, &key_array)) return NULL;
@@ -179,7 +180,7 @@ static PyObject *derive(Chain *c, PyObject *args) {
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
         int64_t key = keys[i];
-        if (inside(c, key)) derive_slot(c, key, &changes);
+        if (inside(c, key)) settle_slot(c, key, &changes);
     }
     update_trees(c, &changes);
     drop_all(&held);
@@ -459,7 +460,7 @@ static PyObject *step_chain(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"place", (PyCFunction)place_steps, METH_VARARGS, NULL},
     {"link", (PyCFunction)link_steps, METH_VARARGS, NULL},
-    {"settle", (PyCFunction)derive, METH_VARARGS, NULL},
+    {"settle", (PyCFunction)settle, METH_VARARGS, NULL},
     {"evict", (PyCFunction)evict, METH_VARARGS, NULL},
     {"sift", (PyCFunction)sift, METH_VARARGS, NULL},
     {"draw", (PyCFunction)draw, METH_VARARGS, NULL},

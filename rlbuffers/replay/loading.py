@@ -55,7 +55,7 @@ def load(folder: PathLike, *, schema: Schema = None, **options: Any) -> Any:
     if is_mapped and not is_saved and (target is None or (target.exists() and target.samefile(table_file(folder)))):
         if changes.get("shared") is False:
             warn(f"{folder} is a table's file, which is always shared. For a copy, give path=another_file.")
-        with _blamed_on(folder):
+        with _errors_about(folder):
             kind, arguments = _constructor_call(read_description(table_file(folder))[0], changes)
         return kind(**{**arguments, "path": folder})
     if target is not None and target.exists() and target.stat().st_size:
@@ -71,7 +71,7 @@ def load(folder: PathLike, *, schema: Schema = None, **options: Any) -> Any:
 
 
 def _load_saved(folder: Path, changes: dict[str, Any]) -> Table | Replay:
-    with _blamed_on(folder / MANIFEST), open_saved(folder) as (manifest, arrays):
+    with _errors_about(folder / MANIFEST), open_saved(folder) as (manifest, arrays):
         table = _empty_table(manifest, changes)
         try:
             table._header[header.LOADING] = 1
@@ -103,7 +103,7 @@ def _copy_file(source: Path, target: Path, changes: dict[str, Any]) -> Table | R
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".rlbuffers-", dir=target.parent) as scratch:
-            with _blamed_on(source):
+            with _errors_about(source):
                 snapshot = FileSnapshot(source)
                 snapshot.locked(save_source)
             return _load_saved(Path(scratch), changes)
@@ -116,7 +116,7 @@ def _copy_file(source: Path, target: Path, changes: dict[str, Any]) -> Table | R
 def describe_saved(folder: PathLike) -> dict[str, Any]:
     """A saved folder's `version`, `kind`, `schema`, `stats` and other arguments, without reading its rows."""
     manifest = read_manifest(as_folder(folder))
-    with _blamed_on(as_folder(folder) / MANIFEST):
+    with _errors_about(as_folder(folder) / MANIFEST):
         given = manifest["settings"]
         return {**given, "schema": schema_from_data(given["schema"]), **{k: manifest[k] for k in ("version", "stats")}}
 
@@ -158,7 +158,7 @@ OPENERS["table"] = _from_handle
 
 
 @contextlib.contextmanager
-def _blamed_on(path: Path) -> Iterator[None]:
+def _errors_about(path: Path) -> Iterator[None]:
     """A file that matches its checksum can still be malformed, if another program wrote it."""
     try:
         yield

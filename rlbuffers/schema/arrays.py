@@ -8,11 +8,13 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rlbuffers import native
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
+from rlbuffers.core.tree import ArrayTree
 from rlbuffers.schema.binding import bind, checked_lengths, plain, real_part
 from rlbuffers.schema.cast import cast, to_numbers
 from rlbuffers.schema.field import COUNT, Field, Site, Slot, columns_of, overflow_argument, size_argument
@@ -20,9 +22,18 @@ from rlbuffers.schema.limits import MAX_RANK
 
 
 class Array(Field):
-    """An array of fixed shape; `()` is a single number."""
+    """An array of fixed shape. In a buffer it is a NumPy array, [..., *shape].
 
-    def __init__(self, shape: int | Iterable[int] = (), dtype: Any = "float32") -> None:
+    Args:
+        shape: of one value; `()` is a single number.
+        dtype: a NumPy or torch dtype, or its name. Floats may be rounded to fit it, and no other value may change.
+
+    >>> import rlbuffers as rb
+    >>> rb.allocate(rb.Array((3,), "int64"), (4, 2)).shape
+    (4, 2, 3)
+    """
+
+    def __init__(self, shape: int | Iterable[int] = (), dtype: DTypeLike = "float32") -> None:
         self.shape, self.dtype = _shape_argument("shape", shape), dtype_argument(dtype)
 
     def layout(self, site: Site) -> Slot:
@@ -36,7 +47,7 @@ class Array(Field):
         self._check_shape(array.shape, site)
         return cast(array, self.dtype, site)
 
-    def read(self, node: Any) -> Any:
+    def read(self, node: ArrayTree) -> Any:
         return np.array(node)[()]
 
     def reader(self, node: np.ndarray) -> Callable[[int], Any]:
@@ -56,12 +67,26 @@ class Array(Field):
 
 
 class Ragged(Field):
-    """An array whose `axes` vary in size up to `max_shape`. In a buffer it is a `Padded`, filled with `pad`."""
+    """An array whose size varies. In a buffer it is a `Padded`: `values` [..., *max_shape] and `length` [...].
+
+    Args:
+        max_shape: the largest shape of one value.
+        dtype: as for `Array`.
+        axes: the axes of `max_shape` that vary. With several, `length` is [..., len(axes)].
+        pad: what the padding holds.
+        overflow: what happens to a value that is too large: "error", or "crop".
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.Ragged((3,), "int64", pad=-1), 2)
+    >>> buffer[:] = [[7, 8], [9]]
+    >>> buffer.values.tolist(), buffer.length.tolist()
+    ([[7, 8, -1], [9, -1, -1]], [2, 1])
+    """
 
     def __init__(
         self,
         max_shape: int | Iterable[int],
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         axes: int | Iterable[int] = (0,),
         pad: Any = 0,
         *,
@@ -81,7 +106,7 @@ class Ragged(Field):
         return native.array_writer(node.values, partial(self.fit, site=site), node.length, self.axes, pad)
 
     def fit(self, value: Any, site: Site) -> np.ndarray:
-        if isinstance(value, Padded) and not states_axes(value):
+        if isinstance(value, Padded) and not declares_axes(value):
             value = Padded(value.values, value.length, self.axes)
         array = to_numbers(plain(value, site), site)
         if array.shape == (0,):  # an empty list has lost its other axes
@@ -107,7 +132,7 @@ class Ragged(Field):
             self.assign(node, count, list(batch_array(batch, count, site)), site)
             return
         values, length = (batch_array(column, count, site) for column in columns)
-        if states_axes(batch) and batch.axes != self.axes:
+        if declares_axes(batch) and batch.axes != self.axes:
             self.assign(node, count, plain(batch, site), site)
             return
         self._check_shape(values.shape[1:], site)
@@ -116,7 +141,7 @@ class Ragged(Field):
                 f"got a length of shape {length.shape[1:]} for each row, not {node.length.shape[1:]}",
                 f"Give one length for each of the axes {self.axes}.",
             )
-        if self._assign_alike(node, values, length):
+        if self._assign_without_conversion(node, values, length):
             return
         sizes = checked_lengths(Padded(values, length, self.axes), site)
         limits = [self.max_shape[axis] for axis in self.axes]
@@ -132,8 +157,8 @@ class Ragged(Field):
         node.values[...] = self.pad
         np.copyto(node.values[tuple(map(slice, values.shape))], values, where=mask)
 
-    def _assign_alike(self, node: Padded, values: np.ndarray, length: np.ndarray) -> bool:
-        """The short way, for a batch that needs no cast and no crop, as a policy gives at every step."""
+    def _assign_without_conversion(self, node: Padded, values: np.ndarray, length: np.ndarray) -> bool:
+        """Write a batch that needs no cast and no crop, as a policy's is at every step. False for any other."""
         target, width = node.values, self.max_shape[0]
         if self.axes != (0,) or values.shape != target.shape or values.dtype != self.dtype or length.dtype.kind != "i":
             return False
@@ -165,7 +190,7 @@ class Ragged(Field):
             site.overflow(f"the shape {shape}", self.max_shape, crop, row)
 
 
-def states_axes(value: Any) -> bool:
+def declares_axes(value: Any) -> bool:
     """Whether `value` says which axes vary. A plain `Padded(values, length)` takes them from its field."""
     return isinstance(value, Padded) and (value._binding is not None or value.axes != (0,))
 
@@ -183,7 +208,7 @@ def batch_array(batch: Any, count: int, site: Site) -> np.ndarray:
     return array
 
 
-def dtype_argument(dtype: Any) -> np.dtype:
+def dtype_argument(dtype: DTypeLike) -> np.dtype:
     try:
         result = np.dtype(dtype_name(dtype) if type(dtype).__module__ == "torch" else dtype)
     except (TypeError, ValueError, SyntaxError):

@@ -1,4 +1,4 @@
-"""The tie between a node and its field, through which `buffer[index] = value` is checked and padded."""
+"""The link from a part of a buffer to its field, through which `buffer[index] = value` is checked and padded."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ import numpy as np
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
-from rlbuffers.core.tree import as_numpy, is_tensor, leaves, namespace, put, tree_map
+from rlbuffers.core.tree import ArrayTree, as_numpy, is_tensor, leaves, namespace, put, tree_map
 from rlbuffers.schema.cast import cast, to_numbers
-from rlbuffers.schema.field import Field, Site, Slot, blank
+from rlbuffers.schema.field import Field, Layout, Site, Slot, blank
 
 Node = TypeVar("Node")
 
 
 class Binding:
-    """Writes go to a private copy first, so one that is refused leaves the buffer as it was."""
+    """Checks the writes to one node. A value is first staged in private arrays, so a refused write changes nothing."""
 
     def __init__(self, field: Field, site: Site) -> None:
         self.field, self.site = field, site
@@ -32,27 +32,27 @@ class Binding:
         return Binding, (self.field, self.site)
 
     @cached_property
-    def layout(self) -> Any:
+    def layout(self) -> Layout:
         return self.field.layout(self.site)
 
     @cached_property
     def slots(self) -> list[Slot]:
         return leaves(self.layout)
 
-    def leading_shape(self, node: Any) -> tuple[int, ...]:
+    def leading_shape(self, node: ArrayTree) -> tuple[int, ...]:
         if not self.slots:
             return ()
         shape = leaves(node)[0].shape
         return tuple(shape[: len(shape) - len(self.slots[0].shape)])
 
-    def write(self, node: Any, index: Any, value: Any) -> None:
-        arrays, lead = leaves(node), self.leading_shape(node)
+    def write(self, node: ArrayTree, index: Any, value: Any) -> None:
+        arrays, leading = leaves(node), self.leading_shape(node)
         if not arrays:
             return
         for array, slot in zip(arrays, self.slots, strict=True):
-            if array.shape != (*lead, *slot.shape):
+            if array.shape != (*leading, *slot.shape):
                 raise self.site.error(
-                    f"an array has the shape {tuple(array.shape)}, not its field's {(*lead, *slot.shape)}",
+                    f"an array has the shape {tuple(array.shape)}, not its field's {(*leading, *slot.shape)}",
                     "Write to the buffer as it was allocated, not to a trimmed or reshaped one.",
                 )
             if isinstance(array, np.generic):
@@ -60,7 +60,7 @@ class Binding:
         parts = tuple(as_numpy(i) if is_tensor(i) else i for i in (index if type(index) is tuple else (index,)))
         if any(part is Ellipsis for part in parts[:-1]):
             raise IndexError("A buffer is indexed by its leading axes, so ... can only come last.")
-        picked = np.broadcast_to(0, lead)[parts].shape
+        picked = np.broadcast_to(0, leading)[parts].shape
 
         staged, shape = self._stage(value, picked)
         for array, rows in zip(arrays, staged, strict=True):
@@ -70,8 +70,8 @@ class Binding:
             else:
                 array[parts] = rows
 
-    def write_member(self, node: Any, name: str, value: Any) -> None:
-        """`node[name] = value`. A record's other members are left alone, as others may be writing to them."""
+    def write_member(self, node: ArrayTree, name: str, value: Any) -> None:
+        """`node[name] = value`. A record's other members are left alone, as other processes may be writing them."""
         if hasattr(self.field, "member_record"):
             record = self.field.member_record(name)
             part = namedarraytuple("Buffer", [name])(node[name])
@@ -84,13 +84,13 @@ class Binding:
         if isinstance(value, int | float | np.number | np.bool_) and hasattr(self.field, "value_filled_with"):
             value, picked = self.field.value_filled_with(value, self.site), ()
         if not picked:
-            return self._uncounted_if_refused(self._stage_row, value), ()
+            return self._undoing_crops_on_error(self.stage_row, value), ()
         try:
-            return self._uncounted_if_refused(self._stage_batch, value, picked), picked
+            return self._undoing_crops_on_error(self._stage_batch, value, picked), picked
         except SchemaError:
             if not (_has_rows(value) or self._lists_rows(value)):
                 with contextlib.suppress(SchemaError):
-                    return self._uncounted_if_refused(self._stage_row, value), ()  # one value for every row
+                    return self._undoing_crops_on_error(self.stage_row, value), ()  # one value for every row
             raise
 
     def _lists_rows(self, value: Any) -> bool:
@@ -104,7 +104,7 @@ class Binding:
             return False
         return True
 
-    def _uncounted_if_refused(self, stage: Callable[..., list[np.ndarray]], *args: Any) -> list[np.ndarray]:
+    def _undoing_crops_on_error(self, stage: Callable[..., list[np.ndarray]], *args: Any) -> list[np.ndarray]:
         before = dict(self.site.crops)
         try:
             return stage(*args)
@@ -119,7 +119,8 @@ class Binding:
         self.field.assign(node, math.prod(picked), batch, self.site)
         return leaves(node)
 
-    def _stage_row(self, value: Any) -> list[np.ndarray]:
+    def stage_row(self, value: Any) -> list[np.ndarray]:
+        """One value as checked, padded columns [1, ...]. They are valid until this thread's next call."""
         scratch = self._scratch
         if not hasattr(scratch, "write"):
             node = blank(self.layout, 1)
@@ -129,20 +130,24 @@ class Binding:
 
 
 def bind(node: Node, field: Field, site: Site) -> Node:
-    """Tie a new layout to its field. A bare array cannot carry the tie."""
+    """Give a new layout its `Binding`. A bare array cannot carry one."""
     if isinstance(node, NamedArrayTuple):
         node.__dict__["_binding"] = Binding(field, site)
     return node
 
 
-def binding_of(node: Any) -> Binding | None:
+def binding_of(node: ArrayTree) -> Binding | None:
     return getattr(node, "_binding", None) if isinstance(node, NamedArrayTuple) else None
 
 
-def unpad(node: Any) -> Any:
-    """Plain values again: dicts, tuples, lists, exact-size NumPy arrays and strings, all the caller's own.
+def unpad(node: ArrayTree) -> Any:
+    """A buffer as plain values: dicts, tuples, lists, exact-size NumPy arrays and strings, all the caller's own.
 
-    Each leading axis that is left becomes a list.
+    Args:
+        node: a buffer, a draw or any part of one, as arrays or tensors. Each leading axis becomes a list.
+
+    >>> unpad(Padded(np.array([[1, 2, 0], [3, 0, 0]]), np.array([2, 1])))
+    [array([1, 2]), array([3])]
     """
     if not isinstance(node, tuple | list | Mapping):
         return None if node is None else as_numpy(node).copy()[()]
@@ -156,9 +161,9 @@ def unpad(node: Any) -> Any:
     arrays: Any = tree_map(as_numpy, node)
     if isinstance(arrays, Padded):
         arrays = arrays._like((arrays.values, checked_lengths(arrays, Site()).reshape(arrays.length.shape)))
-    lead = binding.leading_shape(arrays) if binding else arrays.leading_shape
-    if lead:
-        return [unpad(arrays[i]) for i in range(lead[0])]
+    leading = binding.leading_shape(arrays) if binding else arrays.leading_shape
+    if leading:
+        return [unpad(arrays[i]) for i in range(leading[0])]
     if binding:
         return binding.field.read(arrays)
     return unpad(tree_map(lambda values: values[real_part(arrays)], arrays.values))
@@ -182,16 +187,16 @@ def plain(value: Any, site: Site) -> Any:
 
 def checked_lengths(padded: Padded, site: Site) -> np.ndarray:
     """The length of a `Padded` as [rows, axes], refused unless it lies within the widths of the values."""
-    length, lead, count = to_numbers(padded.length, site), padded.leading_shape, len(padded.axes)
+    length, leading, count = to_numbers(padded.length, site), padded.leading_shape, len(padded.axes)
     shapes = [tuple(getattr(leaf, "shape", ())) for leaf in leaves(padded.values)]
-    starts = {shape[: len(lead) + 1] for shape in shapes}
-    deep = all(len(shape) > len(lead) + max(padded.axes) and shape[: len(lead)] == lead for shape in shapes)
-    if len(starts) != 1 or not deep or length.size != math.prod(lead) * count:
+    starts = {shape[: len(leading) + 1] for shape in shapes}
+    deep = all(len(shape) > len(leading) + max(padded.axes) and shape[: len(leading)] == leading for shape in shapes)
+    if len(starts) != 1 or not deep or length.size != math.prod(leading) * count:
         raise site.error(
             f"got a length of shape {length.shape} for values of shape {', '.join(map(str, shapes))}",
             f"Give each row its values, and one length for each of the axes {padded.axes}.",
         )
-    sizes = cast(length.reshape(-1, count), np.dtype(np.int64), site.child("length"), batched=bool(lead))
+    sizes = cast(length.reshape(-1, count), np.dtype(np.int64), site.child("length"), batched=bool(leading))
     wrong = ((sizes < 0) | (sizes > padded.widths)).any(axis=1)
     if wrong.any():
         row = int(np.argmax(wrong))
@@ -199,7 +204,7 @@ def checked_lengths(padded: Padded, site: Site) -> np.ndarray:
         raise site.error(
             f"got the length {came} for values padded to {widths}",
             "A length counts the real entries, from 0 to the padded width.",
-            row if lead else None,
+            row if leading else None,
         )
     return sizes
 
@@ -213,20 +218,20 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, Mapping) and any(isinstance(v, Padded) and _has_rows(v) for v in value.values())
 
 
-def _merge(value: Any, lead: tuple[int, ...], site: Site) -> Any:
-    """A batch with the leading axes `lead`, as one with a single leading axis."""
+def _merge(value: Any, leading: tuple[int, ...], site: Site) -> Any:
+    """A batch with the leading axes `leading`, as one with a single leading axis."""
 
     def merge(part: Any) -> Any:
         if isinstance(part, list):
             rows = [part]
-            for size in lead:
+            for size in leading:
                 if not all(isinstance(row, list | np.ndarray) and len(row) == size for row in rows):
-                    raise site.error(f"got lists that are not nested as {lead}", "Give a value for each row.")
+                    raise site.error(f"got lists that are not nested as {leading}", "Give a value for each row.")
                 rows = [entry for row in rows for entry in row]
             return rows
         shape = tuple(getattr(part, "shape", ()))
-        if shape[: len(lead)] != lead:
-            raise site.error(f"got the shape {shape} for rows of shape {lead}", "Give a value for each row.")
-        return part.reshape(math.prod(lead), *shape[len(lead) :])
+        if shape[: len(leading)] != leading:
+            raise site.error(f"got the shape {shape} for rows of shape {leading}", "Give a value for each row.")
+        return part.reshape(math.prod(leading), *shape[len(leading) :])
 
     return tree_map(merge, value, stop=list)

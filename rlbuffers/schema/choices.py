@@ -10,6 +10,7 @@ from rlbuffers import native
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
+from rlbuffers.core.tree import ArrayTree
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.field import COUNT, Field, Schema, Site, Slot, columns_of, fills
@@ -18,13 +19,23 @@ from rlbuffers.schema.sequence import assign_at, check_batch_size, take_rows
 
 
 class Maybe(Field):
-    """None, or a value of `item`; in a dict it may be left out. A buffer has `values` and `present`."""
+    """None, or a value of `item`; in a dict it may be left out. A buffer has `values`, and a bool `present` [...].
+
+    Args:
+        item: the schema of the value, where there is one.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.Maybe(rb.Array((), "int64")), 2)
+    >>> buffer[:] = [None, 5]
+    >>> buffer.values.tolist(), buffer.present.tolist()
+    ([0, 5], [False, True])
+    """
 
     optional = True
 
     def __init__(self, item: Schema) -> None:
         self.item, self.field = item, as_field(item, "item")
-        self._extent = self._extent.holding(extent_of(self.field))
+        self._extent = self._extent.with_part(extent_of(self.field))
 
     def layout(self, site: Site) -> NamedArrayTuple:
         node = namedarraytuple("Maybe", "values present")(self.field.layout(site), Slot((), np.dtype(bool)))
@@ -59,14 +70,24 @@ class Maybe(Field):
             self.field.assign(node.values, count, batch, site)
             node.present[...] = True
         else:
-            Array((), bool).assign(node.present, count, columns[1], site.child("present"))
-            _assign_where(self.field, node.values, node.present, columns[0], site)
+            values, present = columns
+            Array((), bool).assign(node.present, count, present, site.child("present"))
+            _assign_where(self.field, node.values, node.present, values, site)
 
 
 class OneOf(Field):
-    """`(index, value)`, where the value fits `items[index]`. A buffer has `values` and `which`.
+    """A pair `(index, value)`, where the value fits `items[index]`. A buffer has `values`, and an int32 `which` [...].
 
-    `values` has a member for each item, `item0` and so on; those that were not chosen are empty.
+    `values` has a member for each item, `item0` and so on. The members that were not chosen are empty.
+
+    Args:
+        items: the schema of each alternative.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.OneOf(rb.Array((), "int64"), rb.Text(8)), 2)
+    >>> buffer[:] = [(0, 5), (1, "five")]
+    >>> buffer.which.tolist(), rb.unpad(buffer[1])
+    ([0, 1], (1, 'five'))
     """
 
     def __init__(self, *items: Schema) -> None:
@@ -111,10 +132,11 @@ class OneOf(Field):
                 f"got {describe(batch)} as a batch",
                 "Give a list of pairs, or a dict of `values` and `which`.",
             )
-        Array((), "int32").assign(node.which, count, columns[1], site.child("which"))
+        alternatives, which = columns
+        Array((), "int32").assign(node.which, count, which, site.child("which"))
         for row in np.flatnonzero((node.which < 0) | (node.which >= len(self.items))).tolist():
             self._checked(node.which[row], site, row)
-        options = zip(self.options.fields, node.values, self.options.split(columns[0], site), strict=True)
+        options = zip(self.options.fields, node.values, self.options.split(alternatives, site), strict=True)
         for index, (field, child, values) in enumerate(options):
             _assign_where(field, child, node.which == index, values, site.child(f"item{index}"))
 
@@ -124,7 +146,7 @@ class OneOf(Field):
         return int(index)
 
 
-def _assign_where(field: Field, node: Any, chosen: np.ndarray, batch: Any, site: Site) -> None:
+def _assign_where(field: Field, node: ArrayTree, chosen: np.ndarray, batch: Any, site: Site) -> None:
     rows = np.flatnonzero(chosen)
     check_batch_size(field, batch, len(chosen), site)
     assign_at(field, node, (rows,), [None] * len(rows) if batch is None else take_rows(field, batch, rows, site), site)

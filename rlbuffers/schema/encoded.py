@@ -8,17 +8,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rlbuffers import native
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
-from rlbuffers.core.tree import leaves, named_as_dict
+from rlbuffers.core.tree import ArrayTree, leaves, named_as_dict
 from rlbuffers.schema.arrays import Ragged, dtype_argument
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Field, Schema, Site, columns_of, overflow_argument, plain_rows, size_argument
+from rlbuffers.schema.field import Field, Layout, Schema, Site, columns_of, overflow_argument, plain_rows, size_argument
 from rlbuffers.schema.limits import MAX_RANK
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.sequence import row_by_row
@@ -70,44 +71,55 @@ class CustomField(Field):
             problem = f"got {describe(value)}, which {type(self).__name__} refused: {str(error).rstrip('.')}"
             raise site.error(problem) from error
 
-    def layout(self, site: Site) -> Any:
+    def layout(self, site: Site) -> Layout:
         return bind(self._stored.layout(site), self, site)
 
-    def writer(self, node: Any, site: Site) -> native.Writer:
+    def writer(self, node: ArrayTree, site: Site) -> native.Writer:
         write = self._stored.writer(node, site)
         return lambda row, value: write(row, self._encode_at(plain(value, site), site))
 
-    def read(self, node: Any) -> Any:
+    def read(self, node: ArrayTree) -> Any:
         return self.decode(self._stored.read(node))
 
     def is_rows(self, batch: Any) -> bool:
         return self._stored.is_rows(batch)
 
-    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+    def assign_columns(self, node: ArrayTree, count: int, batch: Any, site: Site) -> None:
         self._stored.assign_columns(node, count, batch, site)
-        if unlike := next(_unlike_dtypes(batch, node), None):
-            kind = type(self).__name__
+        if mismatch := next(_mismatched_dtypes(batch, node), None):
+            kind, (given, stored) = type(self).__name__, mismatch
             site.warn_once(
                 kind,
-                f"{site.path or kind}: a batch of {unlike[0]} was stored as it came, without {kind}.encode, though "
-                f"the field's storage is {unlike[1]}. To have values encoded, give a list of them, as list(batch) "
-                f"does. If they are encoded already, give them as {unlike[1]}.",
+                f"{site.path or kind}: a batch of {given} was stored as it came, without {kind}.encode, though "
+                f"the field's storage is {stored}. To have values encoded, give a list of them, as list(batch) "
+                f"does. If they are encoded already, give them as {stored}.",
             )
 
 
-def _unlike_dtypes(batch: Any, node: Any) -> Iterator[tuple[str, str]]:
-    """The dtype of each plain array of a batch that is not that of its storage in `node`, with the storage's."""
+def _mismatched_dtypes(batch: Any, node: ArrayTree) -> Iterator[tuple[str, str]]:
+    """The given and the stored dtype of each plain array of a batch, where the two differ."""
     if isinstance(batch, Mapping | tuple) and not isinstance(batch, Padded) and isinstance(node, NamedArrayTuple):
         members = named_as_dict(batch)
         for name, part in members.items() if isinstance(members, Mapping) else zip(node._fields, members, strict=False):
             if name in node:
-                yield from _unlike_dtypes(part, node[name])
+                yield from _mismatched_dtypes(part, node[name])
     elif hasattr(batch, "dtype") and (arrays := leaves(node)) and dtype_name(batch.dtype) != str(arrays[0].dtype):
         yield dtype_name(batch.dtype), str(arrays[0].dtype)
 
 
 class Text(CustomField):
-    """A string of up to `max_bytes` in UTF-8. In a buffer it is a `Padded` of uint8."""
+    """A string. In a buffer it is a `Padded` of its UTF-8 bytes, uint8 [..., max_bytes].
+
+    Args:
+        max_bytes: the longest string, in bytes.
+        overflow: what happens to a longer string: "error", or "crop", which never splits a character.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.Text(8), 2)
+    >>> buffer[:] = ["go", "north"]
+    >>> buffer.length.tolist(), rb.unpad(buffer)
+    ([2, 5], ['go', 'north'])
+    """
 
     def __init__(self, max_bytes: int, *, overflow: str = "error") -> None:
         self.max_bytes, self.overflow = size_argument("max_bytes", max_bytes), overflow_argument(overflow)
@@ -136,7 +148,7 @@ class Text(CustomField):
         except UnicodeDecodeError:
             raise site.error("got bytes that are not UTF-8", "Give a str, or declare a Ragged.") from None
 
-    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+    def assign_columns(self, node: ArrayTree, count: int, batch: Any, site: Site) -> None:
         columns = columns_of(batch, "values", "length")
         if columns is None:
             raise site.error(f"got {describe(batch)} as a batch", "Give a list of strings, or a Padded of bytes.")
@@ -145,13 +157,22 @@ class Text(CustomField):
 
 
 class AnyShape(CustomField):
-    """An array of up to `max_rank` axes and `max_size` elements.
+    """An array whose number of axes varies. A buffer has two `Padded`s: the flat `values`, and the `shape`.
 
-    A buffer has `values`, the elements in a flat `Padded`, and `shape`, a `Padded` of the sizes. Cropping
-    shortens the first axis.
+    Args:
+        max_size: the most elements.
+        max_rank: the most axes.
+        dtype: as for `Array`.
+        overflow: what happens to an array with more elements: "error", or "crop", which shortens the first axis.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.AnyShape(6, 2), 2)
+    >>> buffer[:] = [np.ones((2, 3)), np.ones(4)]
+    >>> [array.shape for array in rb.unpad(buffer)]
+    [(2, 3), (4,)]
     """
 
-    def __init__(self, max_size: int, max_rank: int, dtype: Any = "float32", *, overflow: str = "error") -> None:
+    def __init__(self, max_size: int, max_rank: int, dtype: DTypeLike = "float32", *, overflow: str = "error") -> None:
         self.max_size = size_argument("max_size", max_size, least=1)
         self.max_rank = size_argument("max_rank", max_rank)
         self.dtype, self.overflow = dtype_argument(dtype), overflow_argument(overflow)
@@ -172,20 +193,21 @@ class AnyShape(CustomField):
         return {"values": array.reshape(-1), "shape": np.array(array.shape, np.int64)}
 
     def decode(self, stored: dict[str, np.ndarray]) -> np.ndarray:
-        return _shaped(stored["values"], stored["shape"], Site())
+        return _reshaped(stored["values"], stored["shape"], Site())
 
-    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+    def assign_columns(self, node: ArrayTree, count: int, batch: Any, site: Site) -> None:
         parts = [row_by_row(column, count, site) for column in columns_of(batch, "values", "shape") or [batch]]
         rows = parts[0]
         if len(parts) == 2:
             shapes = plain_rows(Ragged(MAX_RANK, "int32"), count, parts[1], site.child("shape"))
             rows = [
-                _shaped(to_numbers(v, site), s, site, row) for row, (v, s) in enumerate(zip(rows, shapes, strict=True))
+                _reshaped(to_numbers(v, site), s, site, row)
+                for row, (v, s) in enumerate(zip(rows, shapes, strict=True))
             ]
         self.assign(node, count, rows, site)
 
 
-def _shaped(values: np.ndarray, sizes: np.ndarray, site: Site, row: int | None = None) -> np.ndarray:
+def _reshaped(values: np.ndarray, sizes: np.ndarray, site: Site, row: int | None = None) -> np.ndarray:
     shape = tuple(sizes.tolist())
     if not shape and not values.size:  # a row that was never written
         return values

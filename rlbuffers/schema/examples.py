@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, named_as_dict, tree_map
+from rlbuffers.core.tree import ArrayTree, as_numpy, is_named, is_tensor, join, named_as_dict, tree_map
 from rlbuffers.schema.arrays import Array, Ragged
 from rlbuffers.schema.binding import binding_of, unpad
 from rlbuffers.schema.cast import to_numbers
@@ -26,10 +26,15 @@ from rlbuffers.schema.sequence import Sequence
 
 
 def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overflow: str = "error") -> Schema:
-    """The narrowest schema that holds every one of `values`, with each maximum times `headroom`.
+    """The narrowest schema that holds every one of some example values.
 
     Arrays of one shape give an `Array`, of one rank a `Ragged`, and otherwise an `AnyShape`. Lists give a
     `Sequence`, strings a `Text`, and what is sometimes None or absent a `Maybe`.
+
+    Args:
+        values: a list of single values, without leading axes.
+        headroom: each maximum is the largest size seen times this.
+        overflow: for every field that has a maximum: "error", or "crop".
 
     >>> schema_from_examples([{"x": np.zeros((2, 4))}, {"x": np.zeros((5, 4))}])
     {'x': Ragged(max_shape=(5, 4), dtype='float64')}
@@ -73,7 +78,7 @@ class _Inference:
     def __init__(self, headroom: float, overflow: str) -> None:
         self.headroom, self.overflow = headroom, overflow
 
-    def most(self, sizes: Iterable[int]) -> int:
+    def maximum(self, sizes: Iterable[int]) -> int:
         return math.ceil(max(sizes) * self.headroom)
 
     def schema(self, values: list[Any], path: str) -> Schema:
@@ -106,10 +111,10 @@ class _Inference:
         item = self.schema([item for value in values for item in value], path)
         if item is None:
             raise SchemaError("every example is an empty list", "Add one that has an item.", path)
-        return Sequence(item, self.most(map(len, values)), overflow=self.overflow)
+        return Sequence(item, self.maximum(map(len, values)), overflow=self.overflow)
 
     def of_text(self, values: list[str], path: str) -> Schema:
-        return Text(self.most(len(value.encode(errors="replace")) for value in values), overflow=self.overflow)
+        return Text(self.maximum(len(value.encode(errors="replace")) for value in values), overflow=self.overflow)
 
     def of_buffer(self, values: list[Any], path: str) -> Schema:
         return schema_from_batch(values[0], path)
@@ -117,33 +122,35 @@ class _Inference:
     def of_array(self, values: list[Any], path: str) -> Schema:
         arrays = [to_numbers(value, Site(path)) for value in values]
         # An empty list says nothing of dtype or rank.
-        telling = [array for array in arrays if array.shape != (0,)] or arrays
-        dtype = np.result_type(*{array.dtype for array in [a for a in arrays if a.size] or telling})
-        if len({array.ndim for array in telling}) > 1 or (len(telling) < len(arrays) and not telling[0].ndim):
-            size, rank = self.most(array.size for array in arrays), max(array.ndim for array in arrays)
+        informative = [array for array in arrays if array.shape != (0,)] or arrays
+        dtype = np.result_type(*{array.dtype for array in [a for a in arrays if a.size] or informative})
+        if len({array.ndim for array in informative}) > 1 or (
+            len(informative) < len(arrays) and not informative[0].ndim
+        ):
+            size, rank = self.maximum(array.size for array in arrays), max(array.ndim for array in arrays)
             return AnyShape(max(size, 1), rank, dtype, overflow=self.overflow)
-        sizes = list(zip(*(array.shape for array in telling), strict=True))
+        sizes = list(zip(*(array.shape for array in informative), strict=True))
         axes = [axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1]
-        if not axes and len(telling) == len(arrays):
+        if not axes and len(informative) == len(arrays):
             return Array(arrays[0].shape, dtype)
         axes = axes or [0]
-        shape = [self.most(seen) if axis in axes else seen[0] for axis, seen in enumerate(sizes)]
+        shape = [self.maximum(seen) if axis in axes else seen[0] for axis, seen in enumerate(sizes)]
         return Ragged(shape, dtype, axes, overflow=self.overflow)
 
     def of_graph(self, values: list[Any], path: str) -> Schema:
         graphs = [_graph_parts(value, path) for value in values]
-        nodes = [row for graph in graphs for row in _unstack(graph[0])]
-        edges = [row for graph in graphs for row in _unstack(graph[1])]
+        nodes = [row for graph in graphs for row in _unstack(graph.nodes)]
+        edges = [row for graph in graphs for row in _unstack(graph.edges)]
         if not nodes:
             raise SchemaError("no example has a node", "Add one that has.", path)
         if not edges:  # empty arrays still show what an edge is
-            stacks = [g[1] for g in graphs if isinstance(g[1], Mapping) or getattr(g[1], "ndim", 0) > 1]
+            stacks = [g.edges for g in graphs if isinstance(g.edges, Mapping) or getattr(g.edges, "ndim", 0) > 1]
             edges = tree_map(lambda x: np.zeros(x.shape[1:], as_numpy(x).dtype), stacks)
         return Graph(
             self.schema(nodes, join(path, "nodes")),
             self.schema(edges, join(path, "edges")),
-            max_nodes=self.most(len(_unstack(graph[0])) for graph in graphs),
-            max_edges=self.most(len(_unstack(graph[2])) for graph in graphs),
+            max_nodes=self.maximum(len(_unstack(graph.nodes)) for graph in graphs),
+            max_edges=self.maximum(len(_unstack(graph.links)) for graph in graphs),
             overflow=self.overflow,
         )
 
@@ -172,10 +179,16 @@ def _is_numbers(value: Any) -> bool:
     return True
 
 
-def _graph_parts(value: Any, path: str) -> tuple[Any, Any, Any]:
+class _GraphParts(NamedTuple):
+    nodes: ArrayTree
+    edges: ArrayTree
+    links: ArrayTree
+
+
+def _graph_parts(value: Any, path: str) -> _GraphParts:
     if isinstance(value, Mapping | tuple):
         named = named_as_dict(value)
-        return named["nodes"], named.get("edges"), named.get("links", named.get("edge_links"))
+        return _GraphParts(named["nodes"], named.get("edges"), named.get("links", named.get("edge_links")))
     attributes = {k: v for k, v in value.to_dict().items() if k not in ("edge_index", "num_nodes")}
     edges = {key: v for key, v in attributes.items() if key == "edge_attr" or value.is_edge_attr(key)}
     nodes = {key: v for key, v in attributes.items() if key not in edges}
@@ -183,7 +196,7 @@ def _graph_parts(value: Any, path: str) -> tuple[Any, Any, Any]:
         fix = "Store it in a field beside the graph."
         raise SchemaError("belongs to neither the nodes nor the edges", fix, join(path, other[0]))
     links = None if value.edge_index is None else value.edge_index.T
-    return (
+    return _GraphParts(
         nodes["x"] if set(nodes) == {"x"} else nodes,
         edges.get("edge_attr") if set(edges) <= {"edge_attr"} else edges,
         links,

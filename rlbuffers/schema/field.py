@@ -1,4 +1,4 @@
-"""What every field can do, and the terms in which it describes its memory."""
+"""What every field can do, and how a field describes its memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.checks import as_count
 from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import join, leaves, tree_map
+from rlbuffers.core.tree import ArrayTree, join, leaves, tree_map
 from rlbuffers.native import Writer
 from rlbuffers.schema.limits import Extent, check_array
 
@@ -68,11 +68,11 @@ class Site:
             self.warned.add(topic)
             warn(message)
 
-    def overflow(self, came: str, maximum: object, crop: bool, row: int | None = None) -> None:
+    def overflow(self, received: str, maximum: object, crop: bool, row: int | None = None) -> None:
         """Count a value that is too large as cropped, or refuse it."""
         if not crop:
             fix = f'Raise {self.limit}, or set overflow="crop".'
-            raise self.error(f"got {came}, but {self.limit} is {maximum}", fix, row)
+            raise self.error(f"got {received}, but {self.limit} is {maximum}", fix, row)
         self.crops[self.path] += 1
 
 
@@ -82,34 +82,39 @@ class Field:
     A *node* is the field's part of a buffer, in the form of `layout`. A field keeps each argument of its
     constructor in an attribute of the same name: equality, printing and JSON follow from those. Those
     attributes, `config` and `from_config` are public. The other members are the library's, and may change.
+
+    >>> import rlbuffers as rb
+    >>> field = rb.Text(8)
+    >>> field.config(), rb.Text.from_config(field.config()) == field
+    ({'max_bytes': 8, 'overflow': 'error'}, True)
     """
 
     types: ClassVar[dict[str, type[Field]]] = {}
 
-    _extent = Extent()  # a field that holds others sets its own
+    _extent = Extent()  # a field that contains other fields overrides this
 
     def __init_subclass__(cls) -> None:
         known = Field.types.get(cls.__name__)
         if known is None or not known.__module__.startswith("rlbuffers."):
             Field.types[cls.__name__] = cls
 
-    def layout(self, site: Site) -> Any:
+    def layout(self, site: Site) -> Layout:
         """One row's memory: a `Slot`, or a nest of them."""
         raise NotImplementedError
 
-    def writer(self, node: Any, site: Site) -> Writer:
+    def writer(self, node: ArrayTree, site: Site) -> Writer:
         """Compile `write(row, value)` for a contiguous node [N, ...]. A write sets the whole row."""
         raise NotImplementedError
 
-    def read(self, node: Any) -> Any:
+    def read(self, node: ArrayTree) -> Any:
         """The plain value of a node without leading axes, in memory of its own."""
         raise NotImplementedError
 
-    def reader(self, node: Any) -> Callable[[int], Any]:
+    def reader(self, node: ArrayTree) -> Callable[[int], Any]:
         """Compile `read` for the rows of a node [N, ...]."""
         return lambda row: self.read(row_of(node, row))
 
-    def assign(self, node: Any, count: int, batch: Any, site: Site) -> None:
+    def assign(self, node: ArrayTree, count: int, batch: Any, site: Site) -> None:
         """Write a list of values, or a batch in padded form, to a contiguous node [count, ...]."""
         if not self.is_rows(batch):
             self.assign_columns(node, count, batch, site)
@@ -128,8 +133,8 @@ class Field:
         """Whether a batch holds its values one by one."""
         return type(batch) in (list, tuple) or (isinstance(batch, np.ndarray) and batch.dtype.kind in "OU")
 
-    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
-        """`assign` for a batch that is no list."""
+    def assign_columns(self, node: ArrayTree, count: int, batch: Any, site: Site) -> None:
+        """`assign` for a batch of arrays, as opposed to a list of values."""
         raise site.error(f"got {describe(batch)} as a batch", "Give a list with one value for each row.")
 
     def config(self) -> dict[str, Any]:
@@ -144,6 +149,7 @@ class Field:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Field:
+        """The field that these arguments from `config` describe."""
         return cls(**config)
 
     def __eq__(self, other: object) -> bool:
@@ -171,7 +177,7 @@ def _equal(a: Any, b: Any) -> bool:
     return bool(a == b or (a != a and b != b))  # NaN is a common pad
 
 
-def blank(layout: Any, count: int) -> Any:
+def blank(layout: Layout, count: int) -> ArrayTree:
     """A private node of `count` empty rows."""
     return tree_map(lambda slot: np.full((count, *slot.shape), slot.fill, slot.dtype), layout)
 
@@ -183,12 +189,12 @@ def plain_rows(field: Field, count: int, batch: Any, site: Site) -> list[Any]:
     return [field.read(row_of(node, row)) for row in range(count)]
 
 
-def fills(node: Any, layout: Any) -> list[tuple[np.ndarray, Any]]:
+def fills(node: ArrayTree, layout: Layout) -> list[tuple[np.ndarray, Any]]:
     """Each array of a node with the value that empties it."""
     return [(array, slot.fill) for array, slot in zip(leaves(node), leaves(layout), strict=True)]
 
 
-def row_of(node: Any, index: Any) -> Any:
+def row_of(node: ArrayTree, index: Any) -> ArrayTree:
     return None if node is None else node[index]
 
 

@@ -25,10 +25,23 @@ _GYMNASIUM = ("nodes", "edges", "edge_links")
 
 
 class Graph(Field):
-    """A `GraphInstance`, a PyG `Data`, or a dict of `nodes`, `edges` and `links` [E, 2].
+    """A graph, given as a Gymnasium `GraphInstance`, a PyG `Data`, or a dict of `nodes`, `edges` and `links` [E, 2].
 
-    `nodes` and `edges` describe one node and one edge; with `edges=None`, links carry no features. A buffer
-    has a `Padded` for each part. Cropping drops the last nodes, the edges that touch them, then the last edges.
+    A buffer has a `Padded` for each part: `nodes` [..., max_nodes, ...], `edges` [..., max_edges, ...], and int32
+    `links` [..., max_edges, 2].
+
+    Args:
+        nodes: the schema of one node's features.
+        edges: the schema of one edge's features, or None if edges have none.
+        max_nodes, max_edges: the largest graph.
+        overflow: what happens to a larger graph: "error", or "crop", which drops the last nodes, the edges that touch
+            them, and then the last edges.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.Graph(rb.Array((2,)), max_nodes=4, max_edges=6), 1)
+    >>> buffer[0] = {"nodes": np.ones((3, 2)), "links": [[0, 1], [1, 2]]}
+    >>> buffer.nodes.values.shape, buffer.nodes.length.tolist(), buffer.links.length.tolist()
+    ((1, 4, 2), [3], [2])
     """
 
     def __init__(
@@ -47,18 +60,22 @@ class Graph(Field):
         )
         for part in (self.node_list, self.edge_list):
             if part is not None:
-                self._extent = self._extent.holding(extent_of(part.field))
+                self._extent = self._extent.with_part(extent_of(part.field))
 
-    def _sited(self, site: Site) -> list[tuple[Field, Site]]:
+    def _parts_with_sites(self, site: Site) -> list[tuple[Field, Site]]:
         parts = zip(self._parts, PARTS, _LIMITS, strict=True)
         return [(part, site.child(name, limit)) for part, name, limit in parts]
 
     def layout(self, site: Site) -> NamedArrayTuple:
-        return bind(namedarraytuple("Graph", PARTS)(*(f.layout(at) for f, at in self._sited(site))), self, site)
+        return bind(
+            namedarraytuple("Graph", PARTS)(*(f.layout(part_site) for f, part_site in self._parts_with_sites(site))),
+            self,
+            site,
+        )
 
     def writer(self, node: NamedArrayTuple, site: Site) -> native.Writer:
-        sited = zip(self._sited(site), node, strict=True)
-        children = [None if child is None else part.writer(child, at) for (part, at), child in sited]
+        sited = zip(self._parts_with_sites(site), node, strict=True)
+        children = [None if child is None else part.writer(child, part_site) for (part, part_site), child in sited]
         ordered_types: set[type] = set()
 
         def split(value: Any) -> tuple[Any, ...]:
@@ -76,13 +93,13 @@ class Graph(Field):
         links, nodes = node.links, node.nodes.length
         edges = (links if node.edges is None else node.edges).length
 
-        def complain(row: int) -> None:
+        def raise_error(row: int) -> None:
             place = row if batched else None
             if edges[row] != links.length[row]:
                 raise _unequal_edges(edges[row], links.length[row], site, place)
             _check_links(links.values[row, : edges[row]], nodes[row], site, place)
 
-        return native.link_checker(links.values, links.length, nodes, edges, complain)
+        return native.link_checker(links.values, links.length, nodes, edges, raise_error)
 
     def _split(self, value: Any, site: Site) -> tuple[Any, Any, Any]:
         """The nodes, edges and links of any accepted form, with empty lists where there are no edges."""
@@ -140,7 +157,7 @@ class Graph(Field):
         return parts
 
     def _crop(self, nodes: Any, edges: Any, links: Any, site: Site) -> dict[str, Any]:
-        (_, node_site), (_, edge_site), (_, link_site) = self._sited(site)
+        (_, node_site), (_, edge_site), (_, link_site) = self._parts_with_sites(site)
         nodes, edges = plain(nodes, node_site), plain(edges, edge_site)
         count = batch_size(self.node_list.field, nodes, node_site)
         ends = to_numbers(plain(links, link_site), link_site)
@@ -176,8 +193,8 @@ class Graph(Field):
             parts = [row_by_row(column, count, site.child(n)) for n, column in zip(PARTS, columns, strict=True)]
             self.assign(node, count, [dict(zip(PARTS, row, strict=True)) for row in zip(*parts, strict=True)], site)
             return
-        for (part, at), child, column in zip(self._sited(site), node, columns, strict=True):
-            part.assign(child, count, column, at)
+        for (part, part_site), child, column in zip(self._parts_with_sites(site), node, columns, strict=True):
+            part.assign(child, count, column, part_site)
         check = self._checker(node, site, batched=True)
         for row in range(count):
             check(row, None)

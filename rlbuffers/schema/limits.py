@@ -23,8 +23,8 @@ class Extent(NamedTuple):
     depth: int = 1
     fields: int = 1
 
-    def holding(self, part: Extent, path: str = "") -> Extent:
-        """This extent with one more part below its top, or a `SchemaError`."""
+    def with_part(self, part: Extent, path: str = "") -> Extent:
+        """This extent with one more direct member, or a `SchemaError`."""
         whole = Extent(max(self.depth, part.depth + 1), self.fields + part.fields)
         if whole.depth > MAX_DEPTH:
             raise too_deep(path)

@@ -9,24 +9,35 @@ from typing import Any
 from rlbuffers import native
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, merge_axes, tree_map
+from rlbuffers.core.tree import ArrayTree, as_numpy, merge_axes, tree_map
 from rlbuffers.schema.binding import plain
-from rlbuffers.schema.field import Field, Schema, Site, fills, row_of, size_argument
+from rlbuffers.schema.field import Field, Layout, Schema, Site, fills, row_of, size_argument
 from rlbuffers.schema.record import as_field, extent_of
 from rlbuffers.schema.sequence import has_length
 
 
 class PerAgent(Field):
-    """A list of `count` values of `item`, where None leaves a slot empty. In a buffer it is `item` [..., count]."""
+    """A list with a value for each agent, where None leaves a slot empty. In a buffer it is `item` [..., count].
+
+    Args:
+        item: the schema of one agent's value.
+        count: how many agent slots there are.
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate({"position": rb.PerAgent(rb.Array((2,), "int64"), 3)}, 1)
+    >>> buffer[0] = {"position": [[1, 2], None, [5, 6]]}
+    >>> buffer.position.tolist()
+    [[[1, 2], [0, 0], [5, 6]]]
+    """
 
     def __init__(self, item: Schema, count: int) -> None:
         self.item, self.count, self.field = item, size_argument("count", count, 1), as_field(item, "item")
-        self._extent = self._extent.holding(extent_of(self.field))
+        self._extent = self._extent.with_part(extent_of(self.field))
 
-    def layout(self, site: Site) -> Any:
+    def layout(self, site: Site) -> Layout:
         return tree_map(lambda slot: slot.repeated(self.count), self.field.layout(site))
 
-    def writer(self, node: Any, site: Site) -> native.Writer:
+    def writer(self, node: ArrayTree, site: Site) -> native.Writer:
         slots, count = merge_axes(node), self.count
         write_item, empty = self.field.writer(slots, site), fills(slots, self.field.layout(site))
 
@@ -47,13 +58,13 @@ class PerAgent(Field):
 
         return write
 
-    def read(self, node: Any) -> list[Any]:
+    def read(self, node: ArrayTree) -> list[Any]:
         return [self.field.read(row_of(node, slot)) for slot in range(self.count)]
 
     def is_rows(self, batch: Any) -> bool:
         return self.field.is_rows(batch)
 
-    def assign_columns(self, node: Any, count: int, batch: Any, site: Site) -> None:
+    def assign_columns(self, node: ArrayTree, count: int, batch: Any, site: Site) -> None:
         def merged(leaf: Any) -> Any:
             if not hasattr(leaf, "shape") or tuple(leaf.shape[:2]) != (count, self.count):
                 fix = "Give a value for each environment and each agent slot, along the first two axes."
@@ -61,11 +72,11 @@ class PerAgent(Field):
             return merge_axes(as_numpy(leaf))
 
         rows = tree_map(merged, batch, stop=list)
-        with self._naming_the_slot():
+        with self._errors_by_agent_slot():
             self.field.assign(merge_axes(node), count * self.count, rows, site)
 
     @contextmanager
-    def _naming_the_slot(self) -> Iterator[None]:
+    def _errors_by_agent_slot(self) -> Iterator[None]:
         try:
             yield
         except SchemaError as error:

@@ -51,7 +51,7 @@ class Record(Field):
         fields = []
         for key, member in named.items():  # counting as it goes, since a small schema may repeat one part many times
             fields.append(as_field(member, join(path, key), level + 1))
-            self._extent = self._extent.holding(extent_of(fields[-1]), path)
+            self._extent = self._extent.with_part(extent_of(fields[-1]), path)
         self.fields = tuple(fields)
 
     def config(self) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from rlbuffers.core.checks import switched_on
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, leaves, merge_axes, tree_map
-from rlbuffers.schema.arrays import Array, Ragged, batch_array, states_axes
+from rlbuffers.core.tree import ArrayTree, as_numpy, leaves, merge_axes, tree_map
+from rlbuffers.schema.arrays import Array, Ragged, batch_array, declares_axes
 from rlbuffers.schema.binding import bind, checked_lengths, plain
 from rlbuffers.schema.field import (
     COUNT,
@@ -31,17 +31,27 @@ from rlbuffers.schema.record import Record, as_field, extent_of
 
 
 class Sequence(Field):
-    """Up to `max_length` values of `item`. In a buffer it is a `Padded`, whose `values` follow `item`.
+    """A list of values of any schema. In a buffer it is a `Padded`, whose `values` are `item` [..., max_length].
 
-    It reads back as a list. With `stack=True` it comes and goes as `item` with one more leading axis: an
-    array, or a dict or tuple of arrays.
+    Args:
+        item: the schema of one entry.
+        max_length: the longest list.
+        stack: values come and go as `item` with one more leading axis, instead of as a list: an array, or a dict or
+            tuple of arrays.
+        overflow: what happens to a longer list: "error", or "crop".
+
+    >>> import rlbuffers as rb
+    >>> buffer = rb.allocate(rb.Sequence({"id": rb.Array((), "int64")}, 3), 1)
+    >>> buffer[0] = [{"id": 7}, {"id": 8}]
+    >>> buffer.values.id.tolist(), buffer.length.tolist()
+    ([[7, 8, 0]], [2])
     """
 
     def __init__(self, item: Schema, max_length: int, *, stack: bool = False, overflow: str = "error") -> None:
         self.item, self.max_length = item, size_argument("max_length", max_length)
         self.stack, self.overflow = switched_on("stack", stack), overflow_argument(overflow)
         self.field = as_field(item, "item")
-        self._extent = self._extent.holding(extent_of(self.field))
+        self._extent = self._extent.with_part(extent_of(self.field))
         self._item_layout = self.field.layout(Site())
         if not leaves(self._item_layout):
             fix = "Give it at least one field; rb.Array((0,)) takes no memory."
@@ -53,12 +63,12 @@ class Sequence(Field):
         return bind(Padded(values, COUNT), self, site)
 
     def writer(self, node: Padded, site: Site) -> native.Writer:
-        own = _named_limit(site)
+        length_site = _named_limit(site)
         if isinstance(self._columns, Ragged):
-            return self._columns.writer(node, own)
+            return self._columns.writer(node, length_site)
         item_site = site.limited_by("max_shape")
         write_item = self.field.writer(merge_axes(node.values), item_site)
-        write_columns = self._column_writer(node, own)
+        write_columns = self._column_writer(node, length_site)
         tails, length, width = fills(node.values, self._item_layout), node.length, self.max_length
 
         def write(row: int, value: Any) -> None:
@@ -71,7 +81,7 @@ class Sequence(Field):
                 raise site.error(f"got {describe(value)}, but the field holds a list", "Give a list or tuple.")
             count = batch_size(self.field, value, site) if stacked else len(value)
             if count > width:
-                own.overflow(f"{count} items", width, self.overflow == "crop")
+                length_site.overflow(f"{count} items", width, self.overflow == "crop")
                 value = take_rows(self.field, value, np.arange(width), site) if stacked else value[:width]
                 count = width
             try:
@@ -126,26 +136,26 @@ class Sequence(Field):
         return read if self.stack else lambda row: list(read(row))
 
     def assign_columns(self, node: Padded, count: int, batch: Any, site: Site) -> None:
-        own = _named_limit(site)
+        length_site = _named_limit(site)
         if isinstance(self._columns, Ragged):
-            self._columns.assign_columns(node, count, batch, own)
+            self._columns.assign_columns(node, count, batch, length_site)
             return
         columns = columns_of(batch, "values", "length")
-        if columns is None or (states_axes(batch) and batch.axes != (0,)):
+        if columns is None or (declares_axes(batch) and batch.axes != (0,)):
             raise site.error(f"got {describe(batch)} as a batch", "Give a Padded of items, or a list of lists.")
         values, length = tree_map(as_numpy, columns[0]), batch_array(columns[1], count, site)
         if length.ndim != 1:
             raise site.error(f"got a length of shape {length.shape}", "Give one length for each row.")
         sizes = checked_lengths(Padded(values, length), site)[:, 0]
         for row in np.flatnonzero(sizes > self.max_length).tolist():
-            own.overflow(f"{sizes[row]} items", self.max_length, self.overflow == "crop", row)
+            length_site.overflow(f"{sizes[row]} items", self.max_length, self.overflow == "crop", row)
         node.length[...] = np.minimum(sizes, self.max_length)
         real = np.nonzero(node.mask)
         items = tree_map(lambda leaf: leaf[real], values)
         assign_at(self.field, node.values, real, items, site.limited_by("max_shape"))
 
 
-def assign_at(field: Field, node: Any, places: tuple[np.ndarray, ...], batch: Any, site: Site) -> None:
+def assign_at(field: Field, node: ArrayTree, places: tuple[np.ndarray, ...], batch: Any, site: Site) -> None:
     """Write `batch` to `places` of the node, and empty the rest. Only what is kept is checked."""
     layout, count = field.layout(site), len(places[0])
     checked = blank(layout, count)
@@ -160,7 +170,7 @@ def assign_at(field: Field, node: Any, places: tuple[np.ndarray, ...], batch: An
 
 
 def has_length(value: Any) -> bool:
-    """Whether `value` is a run of things: a list, a tuple or an array, but no record."""
+    """Whether `value` is a list, a tuple or an array with an axis, and not a record."""
     if isinstance(value, list | tuple):
         return not isinstance(value, NamedArrayTuple)
     return hasattr(value, "dtype") and bool(getattr(value, "ndim", 0))

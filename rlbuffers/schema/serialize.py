@@ -22,13 +22,26 @@ from rlbuffers.schema.record import Record, as_field
 
 
 def schema_to_json(schema: Schema, *, indent: int | None = None) -> str:
-    """A schema as strict JSON text, which `schema_from_json` reads."""
+    """A schema as strict JSON text, which `schema_from_json` reads.
+
+    Args:
+        schema: a field, or a dict or tuple of schemas.
+        indent: as for `json.dumps`.
+
+    >>> import rlbuffers as rb
+    >>> schema_to_json({"x": rb.Array((2,))})
+    '{"x": {"type": "Array", "shape": [2], "dtype": "float32"}}'
+    """
     as_field(schema)
     return json.dumps(to_data(schema), indent=indent, allow_nan=False)
 
 
 def schema_from_json(text: str | bytes) -> Schema:
-    """The schema that `schema_to_json` wrote. The class of a custom field must have been imported."""
+    """The schema that `schema_to_json` wrote. The class of a custom field must have been imported.
+
+    >>> schema_from_json('{"x": {"type": "Array", "shape": [2]}}')
+    {'x': Array(shape=(2,), dtype='float32')}
+    """
     if isinstance(text, str | bytes) and len(text) > MAX_JSON_BYTES:
         problem = f"the schema's JSON is {len(text):,} long, but the limit is {MAX_JSON_BYTES:,}"
         raise SchemaError(problem, "Give the text of schema_to_json.")

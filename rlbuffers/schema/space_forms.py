@@ -19,17 +19,17 @@ def space_form(space: Any, clip: bool = False) -> Callable[[Any], Any]:
 
     if isinstance(space, spaces.Dict):
         named = {key: space_form(part, clip) for key, part in space.spaces.items()}
-        return _for(dict, lambda value: {key: named.get(key, _unchanged)(v) for key, v in value.items()})
+        return _only_for(dict, lambda value: {key: named.get(key, _unchanged)(v) for key, v in value.items()})
     if isinstance(space, spaces.Tuple | spaces.OneOf):
         forms = [space_form(part, clip) for part in space.spaces]
         if isinstance(space, spaces.OneOf):
-            return _for(tuple, lambda value: (np.int64(value[0]), forms[value[0]](value[1])))
-        return _for(tuple, lambda value: tuple(form(v) for form, v in zip(forms, value, strict=True)))
+            return _only_for(tuple, lambda value: (np.int64(value[0]), forms[value[0]](value[1])))
+        return _only_for(tuple, lambda value: tuple(form(v) for form, v in zip(forms, value, strict=True)))
     if isinstance(space, spaces.Sequence):
         if space.stack:
             return _stack_form(space.feature_space, clip)
         item = space_form(space.feature_space, clip)
-        return _for(list | np.ndarray, lambda value: tuple(map(item, value)))
+        return _only_for(list | np.ndarray, lambda value: tuple(map(item, value)))
     if isinstance(space, spaces.Graph):
         nodes, edges = _stack_form(space.node_space, clip), _stack_form(space.edge_space, clip)
 
@@ -38,7 +38,7 @@ def space_form(space: Any, clip: bool = False) -> Callable[[Any], Any]:
                 return spaces.GraphInstance(nodes(value["nodes"]), None, None)
             return spaces.GraphInstance(nodes(value["nodes"]), edges(value["edges"]), value["links"])
 
-        return _for(dict, graph)
+        return _only_for(dict, graph)
     return array_form(space, clip)
 
 
@@ -91,7 +91,7 @@ def _stack_form(item: Any, clip: bool) -> Callable[[Any], Any]:
     return _unchanged if item is None else form
 
 
-def _for(kind: Any, form: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _only_for(kind: Any, form: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`form` for values of `kind`; a schema that departs from the space gives others."""
     return lambda value: form(value) if isinstance(value, kind) else value
 

@@ -33,9 +33,19 @@ def schema_from_space(
 ) -> Schema:
     """The schema of a Gymnasium space.
 
-    `Sequence` needs `max_length`, and `Graph` needs `max_nodes` and `max_edges`; a custom space of strings
-    needs `max_bytes`. Each is one number, or a dict by path, such as `{"map.roads": 40}`. `fields` gives the
-    schema at some paths outright. A path that the space does not have is refused.
+    Each maximum is one number, or a dict by path, such as `{"map.roads": 40}`. A path that the space lacks is refused.
+
+    Args:
+        space: any nest of Gymnasium's spaces.
+        max_length: needed for a `Sequence` space.
+        max_nodes, max_edges: needed for a `Graph` space.
+        max_bytes: needed for a custom space of strings.
+        fields: schemas to use at some paths, in place of the converted ones.
+        overflow: for every field that has a maximum: "error", or "crop".
+
+    >>> from gymnasium import spaces
+    >>> schema_from_space(spaces.Dict({"goals": spaces.Sequence(spaces.Discrete(9))}), max_length=4)
+    {'goals': Sequence(item=Array(dtype='int64'), max_length=4)}
     """
     maxima = {"max_length": max_length, "max_nodes": max_nodes, "max_edges": max_edges, "max_bytes": max_bytes}
     check_paths(maxima, lambda _: [space], roots=[""])

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
+from rlbuffers.cluster.served.messages import RequestId
 from rlbuffers.cluster.wire import array_bytes
 from tests.cluster.kit import GRAPH, GRAPHS, Growing, PerNode, job, until
 from tests.sampling.kit import as_bytes
@@ -243,8 +244,10 @@ def test_a_table_comes_back_from_its_checkpoint_and_applies_a_retried_insert_onc
 
         def insert(rows):
             """The call, as it is repeated when its answer is lost."""
-            write, ticket = served._writes.packed([np.array(rows)], len(rows), None), (f"writer {rows}", 0)
-            return lambda: served._connection.ask("write", write, array_bytes(write), None, ticket=ticket).tolist()
+            write, request = served._writes.packed([np.array(rows)], len(rows), None), RequestId(f"writer {rows}", 0)
+            return lambda: served._connection.call(
+                "write", write, array_bytes(write), None, request_id=request
+            ).tolist()
 
         saved, unsaved = insert([10, 11]), insert([12])
         assert saved() == saved() == [0, 1]

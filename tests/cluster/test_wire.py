@@ -6,7 +6,7 @@ import pytest
 import rlbuffers as rb
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.cluster.sampler import _sizes
-from rlbuffers.cluster.served.keys import Lives
+from rlbuffers.cluster.served.keys import KeyMap
 from rlbuffers.cluster.wire import Wire, array_bytes
 from rlbuffers.cluster.workers.messages import Transfer
 from rlbuffers.core.tree import leaves
@@ -45,14 +45,14 @@ def test_a_rollouts_columns_travel_without_their_padding():
 
 
 def test_no_key_of_a_lost_row_reaches_a_later_one():
-    rng, lives, held, lost, end = np.random.default_rng(0), Lives(), [], [], 0
+    rng, key_map, held, lost, end = np.random.default_rng(0), KeyMap(), [], [], 0
     for _ in range(30):
         count = rng.integers(4)
-        held += lives.outward(np.arange(end, end + count)).tolist()
+        held += key_map.to_client(np.arange(end, end + count)).tolist()
         end = int(rng.integers(max(end - 2, 0), end + count + 1))
-        held, lost, lives = held[:end], lost + held[end:], Lives(lives.following(end).spans)
-        assert lives.inward(np.array(held, np.int64)).tolist() == list(range(end))
-        assert set(lives.inward(np.array([*lost, -1, -(2**48), 2**62])).tolist()) == {-1}
+        held, lost, key_map = held[:end], lost + held[end:], KeyMap(key_map.after_restart(end).spans)
+        assert key_map.to_table(np.array(held, np.int64)).tolist() == list(range(end))
+        assert set(key_map.to_table(np.array([*lost, -1, -(2**48), 2**62])).tolist()) == {-1}
     assert len({*held, *lost}) == len(held + lost) and held == sorted(held) and len(lost) > 10
 
 

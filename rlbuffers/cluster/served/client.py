@@ -9,21 +9,22 @@ import time
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.served.connection import Connection
-from rlbuffers.cluster.served.messages import Adjusted, Again, Description, adjust
+from rlbuffers.cluster.served.messages import ClientOptions, PackedBatch, Retry, TableDescription, apply_options
 from rlbuffers.cluster.served.writes import Write, writes_for
 from rlbuffers.cluster.wire import Wire, array_bytes
 from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import ClusterError, ConfigError, RowsTimeout, TableClosed
-from rlbuffers.core.tree import Columns
+from rlbuffers.core.tree import ArrayTree, Columns
 from rlbuffers.replay.base import BaseTable
 from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.episodes.step_batch import StepBatch, StepValidator, stored_schema
-from rlbuffers.replay.episodes.streams import source_id
+from rlbuffers.replay.episodes.streams import SourceName, source_id
 from rlbuffers.replay.prefetch import BatchSource
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.selectors import Selector
@@ -41,10 +42,11 @@ class Client(BatchSource[Drawn]):
 
     kind: ClassVar[str]
 
-    def __init__(self, connection: Connection, description: Description, is_owner: bool) -> None:
+    def __init__(self, connection: Connection, description: TableDescription, is_owner: bool) -> None:
         """`is_owner` says that this is the client that `serve` returned."""
         self._connection, self._is_owner, self._closed = connection, is_owner, False
-        self._identity, _, self._arguments, layout, self._time_axes = description
+        self._identity, self._arguments = description.identity, description.arguments
+        layout, self._time_axes = description.layout, description.time_axes
         self.name, self.schema, self.capacity = connection.name, self._arguments["schema"], self._arguments["capacity"]
         self.timeout = self._arguments["timeout"]
         self._allocator, self._wire, self._writes = (
@@ -65,118 +67,123 @@ class Client(BatchSource[Drawn]):
         for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes")
     )
 
-    def _ask(self, method: str, *arguments: Any, once: bool = False, timeout: float | None = None) -> Any:
+    def _call(self, method: str, *arguments: Any, once: bool = False, timeout: float | None = None) -> Any:
         if self._closed:
             raise TableClosed("The table is closed.")
-        ticket, timeout = self._connection.ticket() if once else None, self.timeout if timeout is None else timeout
+        request_id = self._connection.new_request_id() if once else None
+        timeout = self.timeout if timeout is None else timeout
         try:
-            return self._connection.ask(method, *arguments, ticket=ticket, timeout=timeout)
+            return self._connection.call(method, *arguments, request_id=request_id, timeout=timeout)
         except BaseException:
-            if ticket and method == "write":
-                self._connection.withdraw(ticket)
+            if request_id and method == "write":
+                self._connection.cancel(request_id)
             raise
 
-    def _timeout(self, timeout: Any) -> float | None:
+    def _timeout(self, timeout: float | None) -> float | None:
         return self.timeout if timeout is None else checked_timeout(timeout)
 
     # Reading.
 
     def __len__(self) -> int:
-        return self._ask("len")
+        return self._call("len")
 
-    def sample(self, n: int, *, out: Any = None, trim: bool = False, timeout: float | None = None) -> Drawn:
-        trim = switched_on("trim", trim)
+    def sample(
+        self, n: int, *, out: Drawn | ArrayTree = None, trim: bool = False, timeout: float | None = None
+    ) -> Drawn:
         """Draw `n` rows, as `Table.sample` does."""
-        n, timeout, room = whole_number("n", n), self._timeout(timeout), None
+        trim = switched_on("trim", trim)
+        n, timeout, out_arrays = whole_number("n", n), self._timeout(timeout), None
         if out is not None:
             if trim:
                 raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
-            room = self._allocator.accept(out, (*self._time_axes, None if self.selector.may_fall_short else n))
-        packed, lead, *rest = self._draw(n, timeout)
-        if room is None or room[0] != lead:
-            data = self._allocator.assemble(self._wire.unpack(packed, *lead))
-            return Drawn(trim_padding(data) if trim else data, *map(np.array, rest))
-        self._wire.unpack_into(room[1], packed)
+            out_arrays = self._allocator.accept(out, (*self._time_axes, None if self.selector.may_fall_short else n))
+        packed, *beside_data = self._draw(n, timeout)
+        if out_arrays is None or out_arrays.batch_shape != packed.batch_shape:
+            return Drawn(self._unpacked(packed, trim), *map(np.array, beside_data))
+        self._wire.unpack_into(out_arrays.columns, packed.arrays)
         if type(out) is not Drawn:
-            return Drawn(out, *map(np.array, rest))
-        out.keys[:], out.weights[:], out.probabilities[:] = rest
+            return Drawn(out, *map(np.array, beside_data))
+        out.keys[:], out.weights[:], out.probabilities[:] = beside_data
         return out
 
-    def _draw(self, n: int, timeout: float | None) -> Any:
+    def _unpacked(self, packed: PackedBatch, trim: bool) -> ArrayTree:
+        data = self._allocator.assemble(self._wire.unpack(packed.arrays, *packed.batch_shape))
+        return trim_padding(data) if trim else data
+
+    def _draw(self, n: int, timeout: float | None) -> Drawn:
+        """A draw whose `data` is still a `PackedBatch`."""
         waits, began = timeout is not None or self.min_size or self.samples_per_insert, time.monotonic()
         once = self.selector.consumes or self.selector.may_fall_short  # a second draw would skip rows
         while True:
             left = float("inf") if timeout is None else max(began + timeout - time.monotonic(), 0)
-            drawn = self._ask("sample", n, self._adjusted(), left if waits else None, once=once, timeout=timeout)
-            if not isinstance(drawn, Again):
+            drawn = self._call("sample", n, self._client_options(), left if waits else None, once=once, timeout=timeout)
+            if not isinstance(drawn, Retry):
                 return drawn
             if not left:
-                raise RowsTimeout(f"Timed out after {timeout:g} s. {drawn.unmet}")
+                raise RowsTimeout(f"Timed out after {timeout:g} s. {drawn.reason}")
 
-    def _adjusted(self) -> Adjusted:
+    def _client_options(self) -> ClientOptions:
         parts = {name: self._arguments[name] for name in ("selector", "view") if name in self._arguments}
         return {name: {key: getattr(part, key) for key in part.adjustable} for name, part in parts.items()}
 
     def _may_draw_ahead(self) -> bool:
         always = type(self.selector).may_draw_ahead is Selector.may_draw_ahead
-        return not self.selector.consumes and (always or self._ask("may_draw_ahead"))
+        return not self.selector.consumes and (always or self._call("may_draw_ahead"))
 
     def _put_back(self, keys: np.ndarray) -> None:
         try:
-            self._ask("put_back", keys, once=True)
-        except ClusterError as error:  # there is nobody left to give them to
+            self._call("put_back", keys, once=True)
+        except ClusterError as error:  # the table is gone
             raise TableClosed(str(error)) from None
 
     def keys(self) -> np.ndarray:
         """The keys that can be drawn, oldest first."""
-        return np.array(self._ask("keys"))
+        return np.array(self._call("keys"))
 
-    def get(self, keys: Any, *, trim: bool = False) -> Any:
+    def get(self, keys: ArrayLike, *, trim: bool = False) -> ArrayTree:
         """The rows with these keys, as `drawn.data` would have them, without drawing."""
-        packed, lead = self._ask("get", as_keys(keys), self._adjusted())
-        data = self._allocator.assemble(self._wire.unpack(packed, *lead))
-        return trim_padding(data) if switched_on("trim", trim) else data
+        return self._unpacked(self._call("get", as_keys(keys), self._client_options()), switched_on("trim", trim))
 
     def stats(self) -> dict[str, Any]:
         """`Table.stats`, with this client's `crops`, and `pending_bytes`, `peak_pending_bytes`, `waiting_writers`,
         `restarts` and `checkpoint_error`."""
-        return {**self._ask("stats"), "crops": dict(self._site.crops)}
+        return {**self._call("stats"), "crops": dict(self._site.crops)}
 
     # Writing.
 
-    def update_priorities(self, keys: Any, priorities: Any) -> int:
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> int:
         """Set the priorities of the rows that are still in the table, and return how many keys were theirs."""
         keys = as_keys(keys)
-        priorities = as_priorities(priorities, keys.shape).reshape(-1)
-        return self._ask("update_priorities", keys.reshape(-1), priorities if len(priorities) != 1 else priorities[0])
+        values = as_priorities(priorities, keys.shape).reshape(-1)
+        return self._call("update_priorities", keys.reshape(-1), values if len(values) != 1 else values[0])
 
     def _write(self, write: Write, timeout: float | None) -> np.ndarray:
         size, timeout = array_bytes(write), self._timeout(timeout)
 
         def send(batch: Any) -> Any:
-            return self._ask("write", batch, size, timeout, once=True, timeout=timeout)
+            return self._call("write", batch, size, timeout, once=True, timeout=timeout)
 
-        keys = send(write) if size < _INLINE_BYTES else Again()
-        while isinstance(keys, Again):  # in a list, Ray leaves a reference for the actor to fetch once it has room
+        keys = send(write) if size < _INLINE_BYTES else Retry()
+        while isinstance(keys, Retry):  # in a list, Ray leaves a reference for the actor to fetch once it has room
             keys = send([self._connection.session.ray.put(write)])
         return np.array(keys)
 
-    # Life.
+    # Saving and closing.
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Have the table write itself to a folder on its own node, for `rb.load`."""
-        self._ask("save", absolute("folder", folder), self._adjusted(), timeout=float("inf"))
+        self._call("save", absolute("folder", folder), self._client_options(), timeout=float("inf"))
 
     def checkpoint(self) -> None:
         """Write the checkpoint now. When this returns, a restart keeps all that was stored before it."""
-        self._ask("checkpoint", timeout=float("inf"))
+        self._call("checkpoint", timeout=float("inf"))
 
     def close(self) -> None:
         """End this client, and every wait on the table. Other clients can still read what is left."""
         if not self._closed:
             self._closed = True
             try:
-                self._connection.ask("close")
+                self._connection.call("close")
             except ClusterError:
                 return  # a table that is gone has no waits left to end
 
@@ -184,19 +191,19 @@ class Client(BatchSource[Drawn]):
         """End the table for everyone, after a last checkpoint, and free its memory and its name."""
         self._closed = True
         with contextlib.suppress(ClusterError):
-            self._connection.ask("end")
+            self._connection.call("shutdown")
         self._connection.kill()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_owner:  # a guest that leaves does not end the others' waits
+        if self._is_owner:  # only the owner ends other clients' waits
             self.close()
         self._closed = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reconnect, (self.name, self._identity, self._adjusted())
+        return _reconnect, (self.name, self._identity, self._client_options())
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"capacity {self.capacity:,}, {self.selector!r}"
@@ -210,11 +217,20 @@ class ServedTable(Client):
         super().__init__(*arguments)
         self._validator = Validator(as_field(self.schema), self._site)
 
-    def add(self, row: Any, priority: Any = None, *, priorities: Any = None, timeout: float | None = None) -> int:
+    def add(
+        self,
+        row: ArrayTree,
+        priority: ArrayLike | None = None,
+        *,
+        priorities: ArrayLike | None = None,
+        timeout: float | None = None,
+    ) -> int:
         """Store one row, and return its key. Each call crosses the network, so prefer `extend`."""
         return int(self._insert(self._validator.row(row), 1, row_priority(priority, priorities), timeout)[0])
 
-    def extend(self, rows: Any, priorities: Any = None, *, timeout: float | None = None) -> np.ndarray:
+    def extend(
+        self, rows: ArrayTree, priorities: ArrayLike | None = None, *, timeout: float | None = None
+    ) -> np.ndarray:
         """Store a list of rows, or a batch with one leading axis, and return their keys."""
         count = self._validator.count(rows)
         return self._insert(self._validator.columns(rows, count), count, priorities, timeout)
@@ -243,7 +259,13 @@ class ServedReplay(Client):
         return self._arguments["view"]
 
     def _append(
-        self, batch: StepBatch, priorities: Any, shape: tuple[int, ...], source: Any, index: Any, timeout: float | None
+        self,
+        batch: StepBatch,
+        priorities: Any,
+        shape: tuple[int, ...],
+        source: int | None,
+        index: int | None,
+        timeout: float | None,
     ) -> np.ndarray:
         if priorities is not None:
             priorities = as_priorities(priorities, shape).reshape(-1)
@@ -253,32 +275,32 @@ class ServedReplay(Client):
             return np.zeros(shape, np.int64)
         return self._write(self._writes.packed(batch, priorities, shape, source, index), timeout)
 
-    def cut(self, source: Any = None) -> None:
+    def cut(self, source: SourceName = None) -> None:
         """End the open episodes of a source, or of all, as truncated, so that their last steps can be drawn."""
         source_id(source)  # which checks it
-        self._ask("change", "cut", source, once=True)
+        self._call("change", "cut", source, once=True)
 
     def note_lost(self, steps: int, episodes: int = 0) -> None:
         """Count recorded steps whose outcome is unknown, as `Replay.note_lost` does."""
-        self._ask("change", "note_lost", steps, episodes, once=True)
+        self._call("change", "note_lost", steps, episodes, once=True)
 
 
 def client_for(connection: Connection, is_owner: bool = False) -> Client:
-    description: Description = pickle.loads(connection.ask("describe"))
+    description: TableDescription = pickle.loads(connection.call("describe"))
     return (ServedReplay if description.kind == "Replay" else ServedTable)(connection, description, is_owner)
 
 
-def _reconnect(name: str, identity: str, adjusted: Adjusted) -> Client:
-    """What a pickled client becomes."""
+def _reconnect(name: str, identity: str, options: ClientOptions) -> Client:
+    """Unpickle a client."""
     client = client_for(Connection.find(Session(), name, 0))
     if client._identity != identity:
         raise ClusterError(f"The table that was served as {name!r} is gone, and another has its name.")
-    adjust(client, adjusted)
+    apply_options(client, options)
     return client
 
 
 def absolute(name: str, folder: Any) -> str:
-    """The table's process has another working directory."""
+    """A folder's absolute path, since the table's process has another working directory."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ConfigError(f"{name} must be the path of a folder, got {folder!r}.")
     return os.path.abspath(os.path.expanduser(folder))

@@ -9,28 +9,29 @@ import numpy as np
 _SHIFT = 48
 
 
-class Lives:
-    """A table that has gone back hands out the keys of the rows that it lost again. So the keys that clients see
-    have, in their high bits, the number of the life in which their row was stored.
+class KeyMap:
+    """Translates between the table's keys and the keys that clients see.
 
-    `spans` has that number and the first key of each life that has left rows.
+    A table that has gone back to its checkpoint reuses the keys of the rows that it lost. So the high bits of a
+    client's key count the restarts before its row was stored. `spans` has that count and the first key for each run of
+    the table that has left rows.
     """
 
     def __init__(self, spans: Sequence[Sequence[int]] = ((0, 0),)) -> None:
-        self.spans = [(int(life), int(first)) for life, first in spans]
-        self._lives, self._firsts = np.array(self.spans, np.int64).T
-        self.count = self.spans[-1][0]
+        self.spans = [(int(restarts), int(first)) for restarts, first in spans]
+        self._restarts, self._firsts = np.array(self.spans, np.int64).T
+        self.restarts = int(self._restarts[-1])
 
-    def following(self, end: int) -> Lives:
-        """With one more life, whose first key is `end`."""
-        return Lives([*(span for span in self.spans if span[1] < end), (self.count + 1, end)])
+    def after_restart(self, end: int) -> KeyMap:
+        """The map after one more restart, from which the table's keys go on at `end`."""
+        return KeyMap([*((restarts, first) for restarts, first in self.spans if first < end), (self.restarts + 1, end)])
 
-    def outward(self, keys: np.ndarray) -> np.ndarray:
-        if not self.count:
+    def to_client(self, keys: np.ndarray) -> np.ndarray:
+        if not self.restarts:
             return keys
-        return keys + (self._lives[self._firsts.searchsorted(keys, "right") - 1] << _SHIFT)
+        return keys + (self._restarts[self._firsts.searchsorted(keys, "right") - 1] << _SHIFT)
 
-    def inward(self, keys: np.ndarray) -> np.ndarray:
+    def to_table(self, keys: np.ndarray) -> np.ndarray:
         """The table's own keys, with -1 for those of rows that were lost."""
         own = keys & (1 << _SHIFT) - 1
-        return np.where(self.outward(own) == keys, own, -1)
+        return np.where(self.to_client(own) == keys, own, -1)

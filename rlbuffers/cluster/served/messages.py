@@ -1,15 +1,20 @@
-"""What passes between a served table and its clients, but for the batches."""
+"""The messages between a served table and its clients. `writes.py` has the batches that clients write."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-Ticket = tuple[str, int]  # a caller, which makes one call at a time, and that call's number
-Adjusted = Mapping[str, Mapping[str, Any]]  # one client's adjustable arguments, such as {"selector": {"beta": 0.5}}
+import numpy as np
+
+from rlbuffers.schema.field import Layout
+
+ClientOptions = Mapping[
+    str, Mapping[str, Any]
+]  # one client's adjustable arguments, such as {"selector": {"beta": 0.5}}
 
 
-class Settings(NamedTuple):
+class ActorSettings(NamedTuple):
     """What the actor starts from, after a restart too."""
 
     identity: str
@@ -20,32 +25,46 @@ class Settings(NamedTuple):
     max_pending_bytes: int
 
 
-class Description(NamedTuple):
+class TableDescription(NamedTuple):
     """What a client starts from."""
 
     identity: str
     kind: str
     arguments: dict[str, Any]  # the table's
-    layout: Any  # of a drawn row
-    time_axes: tuple[int | None, ...]  # those of a draw that come before its keys' own
+    layout: Layout  # of a drawn row
+    time_axes: tuple[int | None, ...]  # the axes of a draw before its axis of n
 
 
-class Answer(NamedTuple):
-    life: int  # how often the table has gone back to its checkpoint
+class RequestId(NamedTuple):
+    """Lets the actor recognise a request that is sent again."""
+
+    caller: str  # a thread, which makes one call at a time
+    number: int
+
+
+class PackedBatch(NamedTuple):
+    """Drawn rows without their padding."""
+
+    arrays: list[np.ndarray]
+    batch_shape: tuple[int, ...]
+
+
+class Response(NamedTuple):
+    restarts: int  # how often the table has gone back to its checkpoint
     value: Any
     error: BaseException | None = None
 
 
-class Again(NamedTuple):
-    """In place of a value: nothing was done, because of `unmet`."""
+class Retry(NamedTuple):
+    """A response's value when nothing was done, so that the client should ask again."""
 
-    unmet: str = ""
+    reason: str = ""
 
 
-def adjust(table: Any, adjusted: Adjusted) -> Adjusted:
+def apply_options(table: Any, options: ClientOptions) -> ClientOptions:
     """Set these arguments of a table's or a client's selector and view, and return the values that they had."""
-    before = {part: {name: getattr(getattr(table, part), name) for name in values} for part, values in adjusted.items()}
-    for part, values in adjusted.items():
+    before = {part: {name: getattr(getattr(table, part), name) for name in values} for part, values in options.items()}
+    for part, values in options.items():
         for name, value in values.items():
             setattr(getattr(table, part), name, value)
     return before

@@ -3,58 +3,93 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers import native
-from rlbuffers.cluster.wire import Wire
+from rlbuffers.cluster.wire import Arrays, Wire
 from rlbuffers.core.tree import Columns
 from rlbuffers.replay.episodes.step_batch import StepBatch, stored_schema
 from rlbuffers.schema.field import Schema, Site
 from rlbuffers.schema.record import as_field
 
-Write = tuple[Any, ...]
-Insert = Callable[[Any], np.ndarray]  # tries a batch on a table, without waiting, and gives its keys
+Insert = Callable[[Any], np.ndarray]  # tries to store a batch in a table, without waiting, and returns the keys
+
+
+class RowWrite(NamedTuple):
+    arrays: Arrays
+    row_count: int
+    masses: np.ndarray | None
+
+
+class StepWrite(NamedTuple):
+    """A `StepBatch`. Most next observations are the following step's observation, and those are sent only once."""
+
+    T: int
+    B: int
+    observations: Arrays
+    has_own_next: np.ndarray  # bool [T * B]: the steps whose next observation is not the following step's observation
+    own_next_observations: Arrays
+    steps: Arrays
+    starts: np.ndarray
+    priorities: ArrayLike | None
+    key_shape: tuple[int, ...]
+    source: int | None
+    rollout_index: int | None
+
+
+Write = RowWrite | StepWrite
 
 
 class TableWrites:
     def __init__(self, schema: Schema) -> None:
         self._wire = Wire(as_field(schema).layout(Site()))
 
-    def packed(self, columns: Columns, count: int, masses: np.ndarray | None) -> Write:
-        return self._wire.pack(columns), count, masses
+    def packed(self, columns: Columns, count: int, masses: np.ndarray | None) -> RowWrite:
+        return RowWrite(self._wire.pack(columns), count, masses)
 
-    def opened(self, write: Write) -> Insert:
-        packed, count, masses = write
-        columns = self._wire.unpack(packed, count)
-        return lambda table: table._retry_until_ready(0, table._insert, columns, count, masses)
+    def unpacked(self, write: RowWrite) -> Insert:
+        columns = self._wire.unpack(write.arrays, write.row_count)
+        return lambda table: table._retry_until_ready(0, table._insert, columns, write.row_count, write.masses)
 
 
 class ReplayWrites:
-    """Most successors are the next step's observation, and those travel once."""
-
     def __init__(self, schema: Mapping[str, Schema]) -> None:
-        layouts = [as_field(part).layout(Site()) for part in stored_schema(schema).values()]
-        self._observations, self._steps = Wire(layouts[0]), Wire(layouts[1:])
+        observation, *step = (as_field(part).layout(Site()) for part in stored_schema(schema).values())
+        self._observations, self._steps = Wire(observation), Wire(step)
 
-    def packed(self, batch: StepBatch, priorities: Any, shape: tuple[int, ...], source: Any, index: Any) -> Write:
+    def packed(
+        self,
+        batch: StepBatch,
+        priorities: ArrayLike | None,
+        shape: tuple[int, ...],
+        source: int | None,
+        index: int | None,
+    ) -> StepWrite:
         T, B = batch.T, batch.B
-        own = np.arange(T * B) >= (T - 1) * B
-        for observation, successor in zip(batch.observations, batch.next_observations, strict=True):
-            native.mark_unequal(own[:-B], observation[B:], successor[:-B])
-        successors = self._observations.pack([column[own] for column in batch.next_observations])
-        arrays = self._observations.pack(batch.observations), own, successors, self._steps.pack(batch.steps)
-        return T, B, arrays, batch.starts, (priorities, shape, source, index)
+        has_own_next = np.arange(T * B) >= (T - 1) * B
+        for observation, next_observation in zip(batch.observations, batch.next_observations, strict=True):
+            native.mark_unequal(has_own_next[:-B], observation[B:], next_observation[:-B])
+        observations, steps = self._observations.pack(batch.observations), self._steps.pack(batch.steps)
+        own_next = self._observations.pack([column[has_own_next] for column in batch.next_observations])
+        return StepWrite(
+            T, B, observations, has_own_next, own_next, steps, batch.starts, priorities, shape, source, index
+        )
 
-    def opened(self, write: Write) -> Insert:
-        T, B, (observations, own, successors, steps), starts, options = write
-        observations = self._observations.unpack(observations, T * B)
-        complete = [np.roll(column, -B, axis=0) for column in observations]
-        for column, rows in zip(complete, self._observations.unpack(successors, int(own.sum())), strict=True):
-            column[own] = rows
-        batch = StepBatch(T, B, observations, complete, self._steps.unpack(steps, T * B), starts.copy())
-        return lambda replay: replay._append(batch, *options, 0)
+    def unpacked(self, write: StepWrite) -> Insert:
+        T, B = write.T, write.B
+        observations = self._observations.unpack(write.observations, T * B)
+        next_observations = [np.roll(column, -B, axis=0) for column in observations]
+        own_next = self._observations.unpack(write.own_next_observations, int(write.has_own_next.sum()))
+        for column, rows in zip(next_observations, own_next, strict=True):
+            column[write.has_own_next] = rows
+        steps = self._steps.unpack(write.steps, T * B)
+        batch = StepBatch(T, B, observations, next_observations, steps, write.starts.copy())
+        return lambda replay: replay._append(
+            batch, write.priorities, write.key_shape, write.source, write.rollout_index, timeout=0
+        )
 
 
 def writes_for(kind: str, schema: Schema) -> Any:

@@ -14,7 +14,7 @@ from rlbuffers.datasets.inspection.saved import summarise_saved
 from rlbuffers.datasets.inspection.summary import Summary, disk_bytes
 from rlbuffers.datasets.load import blocks, dataset_path, notes_on_ends, survey
 from rlbuffers.datasets.progress import Report, progress_bar
-from rlbuffers.datasets.reader import Watcher, blaming
+from rlbuffers.datasets.reader import SurveyProgress, errors_about
 from rlbuffers.datasets.recognise import open_reader
 from rlbuffers.datasets.saved import is_saved
 from rlbuffers.schema import as_field
@@ -38,10 +38,10 @@ def summarise(source: str | os.PathLike[str]) -> Summary:
 
 
 def _read_through(path: Path, infos: bool, report: Report) -> Summary:
-    with blaming(path):
+    with errors_about(path):
         reader = open_reader(path, infos)
     with contextlib.closing(reader), np.errstate(all="ignore"):
-        counts = survey(path, reader, Watcher(report))
+        counts = survey(path, reader, SurveyProgress(report))
         loaded = {name: part for name, part in reader.schema.items() if name != "env_info"}
         size = nbytes(repeat(as_field(loaded).layout(Site()), counts.slots)) + counts.slots * _SLOT_OVERHEAD
         summary = Summary(reader.format, reader.schema, counts.steps, disk_bytes(reader.path), size, counts.lost)

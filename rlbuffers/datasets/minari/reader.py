@@ -11,7 +11,7 @@ from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.columns import TEXT, Key, name_of
 from rlbuffers.datasets.episodic import Episode, EpisodicReader
 from rlbuffers.datasets.minari.metadata import METADATA, SPACES, Metadata
-from rlbuffers.datasets.reader import Counts, Watcher
+from rlbuffers.datasets.reader import Counts, SurveyProgress
 
 
 class MinariReader(EpisodicReader):
@@ -31,8 +31,8 @@ class MinariReader(EpisodicReader):
     def least_text_bytes(self, key: Key) -> int:
         return (self.metadata.leaves[key].text_bytes or 0) if key in self.metadata.leaves else 0
 
-    def survey(self, watcher: Watcher) -> Counts:
-        counts = super().survey(watcher)
+    def survey(self, progress: SurveyProgress) -> Counts:
+        counts = super().survey(progress)
         if self.declared_steps not in (None, counts.steps):
             raise FormatError(
                 f"{METADATA} declares {self.declared_steps:,} steps, but the episodes hold {counts.steps:,}."

@@ -35,7 +35,7 @@ class MinariWriter:
         }
         if self._infos:
             if not isinstance(self._infos, Mapping):
-                raise _unfit("env_info", "is not a dict")
+                raise _unsupported("env_info", "is not a dict")
             _space(self._infos, None, "env_info")
         if env_spec is not None and all(_describes(spaces.get(name), part) for name, part in self._schema.items()):
             self._metadata["env_spec"] = env_spec
@@ -112,7 +112,7 @@ def _space(schema: Schema, space: Any, path: str) -> dict[str, Any]:
 
     if isinstance(schema, Mapping) and schema:
         if wrong := [key for key in schema if not isinstance(key, str) or "/" in key or key in ("", ".")]:
-            raise _unfit(path, f"has the key {wrong[0]!r}")
+            raise _unsupported(path, f"has the key {wrong[0]!r}")
         known = space.spaces if isinstance(space, spaces.Dict) else {}
         members = {key: _space(part, known.get(key), join(path, key)) for key, part in schema.items()}
         return {"type": "Dict", "subspaces": members}
@@ -131,7 +131,7 @@ def _space(schema: Schema, space: Any, path: str) -> dict[str, Any]:
             "charset": text.characters,
         }
     if type(schema) is not Array or schema.dtype.kind == "c":
-        raise _unfit(path, f"is {'empty' if not schema else f'a {schema!r}'}")
+        raise _unsupported(path, f"is {'empty' if not schema else f'a {schema!r}'}")
     dtype = schema.dtype.name
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "dtype": dtype, "start": int(space.start), "n": int(space.n)}
@@ -150,7 +150,7 @@ def _widest(dtype: np.dtype) -> tuple[float, float]:
     return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _unfit(path: str, problem: str) -> ConfigError:
+def _unsupported(path: str, problem: str) -> ConfigError:
     return ConfigError(
         f"{path} {problem}, which Minari cannot store: it has only arrays of fixed shape, text, dicts and tuples."
         " Leave out --format minari."

@@ -59,8 +59,8 @@ class StepChain:
     ) -> tuple[int, int]:
         """Fill `keys` and `heads` for new steps [T, B], as `link` takes them, with one slot for each head.
 
-        A step has a head where `starts` says so, and in the first row also unless its column's last_key has a successor
-        that is still whole. Returns how many have a head, and how many of those have a last_key too.
+        A step has a head where `starts` says so, and in the first row also unless its column's last key has a successor
+        that is still whole. Returns how many have a head, and how many of those have a last key too.
         """
         heads[:], is_open = starts, last_keys > 0
         heads[: len(last_keys)] |= ~is_open | (self._stacks(start, _within(start, end, last_keys))[:, -1] < 0)
@@ -103,7 +103,7 @@ class StepChain:
         positions[:] = np.where(flags[-1], 0, position[-1] + 1 - (position[-1] >= LAST_POSITION) * self._stride)
 
     def settle(self, start: int, end: int, keys: np.ndarray, /) -> int:
-        """Work out what follows from the links of new or newly ended slots, given in ascending order.
+        """Derive `NEXT`, `HELD` and `DRAWABLE` for new or newly ended slots, whose `keys` are in ascending order.
 
         Returns how many steps became held.
         """
@@ -135,7 +135,7 @@ class StepChain:
         return len(held)
 
     def evict(self, start: int, end: int, new_start: int, /) -> tuple[int, int]:
-        """Let go of the slots below `new_start`. Returns how many steps were lost, and 1 if a frame of some open
+        """Drop the slots below `new_start`. Returns how many steps were lost, and 1 if a frame of some open
         episode's last observation was among those slots."""
         keys, lost, last_keys = np.arange(start, min(new_start, end), dtype=np.int64), 0, 0
         for distance in range(self._frames + self._behind + 1):

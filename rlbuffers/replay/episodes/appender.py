@@ -80,7 +80,7 @@ class Appender:
         if self._first_mass is not None:
             self._pool.add_masses(keys, masses, self._first_mass, new_start, new_end)
         header[END] = new_end
-        self._derive(np.arange(max(new_start, end), new_end, dtype=np.int64) if head_count else keys)
+        self._settle(np.arange(max(new_start, end), new_end, dtype=np.int64) if head_count else keys)
         if source is not None:
             indices.fill(0 if index is None else index + 1)
             self.streams.write(stream_rows, cursors)
@@ -132,7 +132,7 @@ class Appender:
         self._links[slots] = 0, 0, 1, link.LOST | link.ENDED
         self._links[slots[:episodes], link.POSITION] = 0
         header[END] = end + count
-        self._derive(keys)
+        self._settle(keys)
         header[DIRTY] = 0
 
     def cut(self, source: int | None) -> None:
@@ -148,9 +148,9 @@ class Appender:
         last_keys = np.sort(last_keys[last_keys >= max(self._header[START], 1)])
         self._truncated.scatter(last_keys, [np.ones(len(last_keys), bool)], 0)
         self._links[last_keys % len(self._links), link.FLAGS] |= link.ENDED
-        self._derive(last_keys)
+        self._settle(last_keys)
 
-    def _derive(self, keys: np.ndarray) -> None:
+    def _settle(self, keys: np.ndarray) -> None:
         """Link new or newly ended slots to their episodes, and mark the steps that have become drawable."""
         self._header[STEPS] += self._chain.settle(self._header[START], self._header[END], keys)
 
@@ -186,7 +186,7 @@ class Appender:
         links[:, link.FLAGS] &= link.GIVEN_FLAGS
         header[STEPS] = 0
         for low in range(start, end, _CHUNK):
-            self._derive(np.arange(low, min(low + _CHUNK, end), dtype=np.int64))
+            self._settle(np.arange(low, min(low + _CHUNK, end), dtype=np.int64))
             header[HEARTBEAT] += 1
         self._pool.rebuild(links[:, link.FLAGS] & link.DRAWABLE > 0)
 

@@ -16,7 +16,11 @@ from rlbuffers.schema.field import Layout
 
 BatchShape = tuple[int | None, ...]  # a batch's leading axes, with None for a size that is not known yet
 
-_DTYPES = {"keys": np.dtype(np.int64), "weights": np.dtype(np.float32), "probabilities": np.dtype(np.float64)}
+_DTYPES: dict[str, np.dtype] = {
+    "keys": np.dtype(np.int64),
+    "weights": np.dtype(np.float32),
+    "probabilities": np.dtype(np.float64),
+}
 _FIX = "Give what an earlier, untrimmed draw of the same size returned."
 
 

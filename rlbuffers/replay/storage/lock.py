@@ -132,7 +132,7 @@ class Lock:
         return try_lock(self._descriptor)
 
     def _let_starving_process_go_first(self) -> None:
-        """The OS lock has no queue, so a process that takes it without back_off would keep the others out."""
+        """The OS lock has no queue, so a process that takes it without a pause would keep the others out."""
         began = time.monotonic()
         while self._header[STARVING] and (waited := time.monotonic() - began) < 2 * _LONGEST_PAUSE:
             back_off(waited)

@@ -18,9 +18,7 @@ from rlbuffers.replay.storage.memory import Memory
 from rlbuffers.replay.storage.packing import padded_columns
 from rlbuffers.schema.field import Layout, Slot
 
-Reader = Callable[
-    [np.ndarray, Columns], None
-]  # fills a row of column_of column for column_of key; -1 gives an empty row
+Reader = Callable[[np.ndarray, Columns], None]  # fills a row of each column for each key; -1 gives an empty row
 Write = tuple[int, np.ndarray, Columns]  # the number of a part, keys [n], and that part's columns [n, ...]
 
 _BYTE = np.dtype(np.uint8)
@@ -38,7 +36,7 @@ class Placement(NamedTuple):
 class RecordStore:
     """A ring of records. A record has a row's fields side by side, so that drawing the row touches few cache lines.
 
-    A row has one or more *parts*, column_of with a layout, that are written and read apart. With `packed_bytes`, the
+    A row has one or more *parts*, each with a layout, that are written and read apart. With `packed_bytes`, the
     padded arrays are stored in a heap instead, without their padding, in the order of their rows.
     """
 

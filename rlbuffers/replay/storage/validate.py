@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import Columns, as_numpy, is_tensor, leaves
 from rlbuffers.schema.arrays import Array
+from rlbuffers.schema.binding import Binding
 from rlbuffers.schema.field import Field, Site, Slot, blank
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.sequence import batch_size
@@ -28,11 +28,13 @@ _array_signature = operator.attrgetter("__class__", "dtype", "shape", "strides")
 class Validator:
     """Turns values of one field into columns. An array that already has the right dtype and shape is not copied.
 
-    `columns(batch, count)` gives the columns [count, ...] of a batch, or raises a `SchemaError`.
+    `columns(batch, count)` gives the columns [count, ...] of a batch, and `row(value)` those [1, ...] of one value.
+    Both raise a `SchemaError` for a value that does not fit.
     """
 
     def __init__(self, field: Field, site: Site) -> None:
-        self.field, self._site, self._scratch = field, site, threading.local()
+        self.field, self._site = field, site
+        self.row = Binding(field, site).stage_row
         self.columns = _compile_converter(field, site)
 
     def count(self, batch: Any) -> int:
@@ -50,15 +52,6 @@ class Validator:
             raise SchemaError(
                 error.problem, "Give a list of rows, or arrays with one leading axis.", error.path
             ) from None
-
-    def row(self, value: Any) -> Columns:
-        """The columns [1, ...] of one value. They are valid until this thread's next call."""
-        scratch = self._scratch
-        if not hasattr(scratch, "write"):
-            node = blank(self.field.layout(self._site), 1)
-            scratch.columns, scratch.write = leaves(node), self.field.writer(node, self._site)
-        scratch.write(0, value)
-        return scratch.columns
 
 
 def _compile_converter(field: Field, site: Site) -> Callable[[Any, int], Columns]:
