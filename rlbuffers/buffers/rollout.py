@@ -68,7 +68,7 @@ class _Contents:
     following: Step  # the next rollout's first step
     finals: Any
     unsorted_ends: Iterable[End]
-    arena: Any = None  # the sampler's memory, unless this is a copy
+    storage: Storage | None = None  # the sampler's memory, unless this is a copy
 
     @cached_property
     def ends(self) -> list[End]:
@@ -91,8 +91,8 @@ def rollouts_holding(arrays: Sequence[np.ndarray]) -> list[Rollout]:
     """The rollouts that have not expired, and in whose samplers' memory some of the `arrays` lie."""
     found = []
     for rollout in filter(None, (reference() for reference in _in_samplers.valuerefs())):
-        if (contents := rollout._held) is not None:
-            memory = np.frombuffer(contents.arena, np.uint8)
+        if (contents := rollout._held) is not None and contents.storage is not None:
+            memory = np.frombuffer(contents.storage.arena, np.uint8)
             if any(np.may_share_memory(array, memory) for array in arrays):
                 found.append(rollout)
     return found
@@ -134,7 +134,7 @@ class Rollout:
             storage.following,
             storage.finals,
             ends,
-            storage.arena,
+            storage,
         )
         _in_samplers[id(storage)] = self
 
@@ -153,6 +153,15 @@ class Rollout:
     def _has_bad_reward(self) -> bool:
         """Whether an environment returned a reward that is NaN or infinite."""
         return not native.all_finite(self._contents.reward)
+
+    def _storage_without_ends(self) -> Storage | None:
+        """The sampler's memory, if every next observation is simply the next row there. Otherwise None.
+
+        That fails where an episode ended, and once the caller has `bootstrap_observation`, which it may have changed.
+        """
+        contents = self._contents
+        has_ends = contents.unsorted_ends and contents.ends  # an empty list needs no sorting
+        return None if has_ends or "bootstrap" in contents.__dict__ else contents.storage
 
     def _expire(self) -> None:
         """For the sampler, just before it reuses the memory."""
@@ -267,7 +276,7 @@ class Rollout:
             following=_copy(contents.bootstrap),
             finals=tree_map(lambda leaf: leaf[contents.places[2]], contents.finals),
             unsorted_ends=[(*end[:2], row, *end[3:]) for row, end in enumerate(contents.ends)],
-            arena=None,
+            storage=None,
         )
         return other
 

@@ -33,18 +33,27 @@ def to_torch(tree: ArrayTree, device: Device = None) -> ArrayTree:
 
     share_tensors_through_multiprocessing()
 
-    def convert(leaf: Any) -> Any:
-        if not is_tensor(leaf):
-            array = np.asarray(leaf)
-            if array.dtype.kind not in "biufc":
-                raise SchemaError(f"got {describe(leaf)}", "Give arrays of numbers; a Text field holds strings.")
-            odd_steps = any(step < 0 or step % array.itemsize for step in array.strides)
-            if odd_steps or not (array.flags.writeable and array.dtype.isnative):
-                array = array.astype(array.dtype.newbyteorder("="), order="C")
-            leaf = torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)  # it knows only "L"
-        return leaf if device is None else leaf.to(device)
+    from_numpy = torch.from_numpy
 
-    return tree_map(convert, tree)
+    def convert(leaf: Any) -> torch.Tensor:
+        if type(leaf) is np.ndarray and leaf.flags.writeable:
+            try:
+                return from_numpy(leaf)
+            except (TypeError, ValueError):  # asking torch is several times as quick as checking first
+                pass
+        return leaf if is_tensor(leaf) else from_numpy(_viewable_by_torch(leaf))
+
+    return tree_map(convert if device is None else lambda leaf: convert(leaf).to(device), tree)
+
+
+def _viewable_by_torch(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise SchemaError(f"got {describe(value)}", "Give arrays of numbers; a Text field holds strings.")
+    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if odd_strides or not (array.flags.writeable and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return array.view(np.uint64) if array.dtype.char == "Q" else array  # torch knows only "L"
 
 
 def to_numpy(tree: ArrayTree) -> ArrayTree:

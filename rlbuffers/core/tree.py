@@ -28,8 +28,13 @@ def tree_map(function: Callable[..., Any], tree: ArrayTree, *others: ArrayTree, 
         return None
     if type(tree) is np.ndarray or isinstance(tree, stop):
         return function(tree, *others)
-    if isinstance(tree, tuple | list):
-        parts = [tree_map(function, *nodes, stop=stop) for nodes in zip(tree, *others, strict=True)]
+    if isinstance(tree, (tuple, list)):
+        if others:
+            parts = [tree_map(function, *nodes, stop=stop) for nodes in zip(tree, *others, strict=True)]
+        else:  # the common case, without a call for each array
+            parts = [
+                function(node) if type(node) is np.ndarray else tree_map(function, node, stop=stop) for node in tree
+            ]
         if isinstance(tree, NamedArrayTuple):
             return tree._like(parts)
         return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)

@@ -44,5 +44,6 @@ move_runs = getattr(_chosen, "move_runs", twins.move_runs)
 mass_tree = getattr(_chosen, "mass_tree", twins.mass_tree)
 to_masses = getattr(_chosen, "to_masses", twins.to_masses)
 step_chain = getattr(_chosen, "step_chain", twins.step_chain)
+step_appender = getattr(_chosen, "step_appender", twins.step_appender)
 
 __all__ = ["ENABLED", "FLAG_WIDTH", "REASON", "Copier", "Writer"]

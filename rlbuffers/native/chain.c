@@ -109,6 +109,22 @@ static inline void put(Chain *c, int64_t key, int64_t back, int32_t position, in
     if (inside(c, key)) *at(c, key) = (Link){(int32_t)(back < INT32_MAX ? back : INT32_MAX), 0, position, flags};
 }
 
+/* Write the links of one step and its heads, and advance its stream. Returns 0 with an error set if it cannot. */
+static inline int link_step(Chain *c, int64_t key, int32_t heads, int terminated, int truncated, int64_t *last_key,
+                            int64_t *next_position) {
+    int64_t count = heads < 0 ? -(int64_t)heads : heads, before = *last_key, position = *next_position;
+    if (key < count || key >= KEY_LIMIT || count > c->frames || before < 0 || position < 0 || position > INT32_MAX) {
+        PyErr_SetString(PyExc_ValueError, "a key, a last key, a position or a count of heads is out of range");
+        return 0;
+    }
+    for (int64_t j = count; j > 0; j--) put(c, key - j, j < count ? 1 : heads < 0 ? -1 : 0, -1, 0);
+    int flags = terminated ? ENDED | TERMINATED : truncated ? ENDED : 0;
+    put(c, key, count ? 1 : key - before, (int32_t)position, flags);
+    *last_key = flags ? 0 : key;
+    *next_position = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
+    return 1;
+}
+
 static PyObject *link_steps(Chain *c, PyObject *args) {
     PyObject *o[7];
     long long start, end;
@@ -124,20 +140,9 @@ static PyObject *link_steps(Chain *c, PyObject *args) {
     int64_t *positions = take(&held, o[6], 1, 'i', 8, width);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, b = 0; !held.failed && width && i < n; i++, b = b + 1 < width ? b + 1 : 0) {
-        int64_t key = keys[i], count = heads[i] < 0 ? -(int64_t)heads[i] : heads[i], last_key = last_keys[b];
-        int64_t position = count && i >= width ? 0 : positions[b];
-        if (key < count || key >= KEY_LIMIT || count > c->frames || last_key < 0 || position < 0 ||
-            position > INT32_MAX) {
-            PyErr_SetString(PyExc_ValueError, "a key, a last key, a position or a count of heads is out of range");
-            held.failed = 1;
-            break;
-        }
-        for (int64_t j = count; j > 0; j--) put(c, key - j, j < count ? 1 : heads[i] < 0 ? -1 : 0, -1, 0);
-        int flags = terminated[i] ? ENDED | TERMINATED : truncated[i] ? ENDED : 0;
-        put(c, key, count ? 1 : key - last_key, (int32_t)position, flags);
-        first[i] = position == 0;
-        last_keys[b] = flags ? 0 : key;
-        positions[b] = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
+        if (heads[i] && i >= width) positions[b] = 0;
+        first[i] = positions[b] == 0;
+        held.failed = !link_step(c, keys[i], heads[i], terminated[i], truncated[i], &last_keys[b], &positions[b]);
     }
     drop_all(&held);
     return held.failed ? NULL : Py_NewRef(Py_None);
@@ -185,6 +190,18 @@ static PyObject *settle(Chain *c, PyObject *args) {
     update_trees(c, &changes);
     drop_all(&held);
     return held.failed ? NULL : PyLong_FromSsize_t(changes.steps);
+}
+
+int is_chain(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)chain_type); }
+
+int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
+                     int64_t *last_key, int64_t *position) {
+    Chain *c = (Chain *)chain;
+    if (!enter(c, start, end) || !link_step(c, key, 0, terminated, truncated, last_key, position)) return -1;
+    CHANGES(changes, 1);
+    if (inside(c, key)) settle_slot(c, key, &changes);
+    update_trees(c, &changes);
+    return (int)changes.steps;
 }
 
 static PyObject *evict(Chain *c, PyObject *args) {

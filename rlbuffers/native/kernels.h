@@ -96,6 +96,18 @@ int add_type(PyObject *module, PyObject **type, const char *name, int size, void
 int is_tree(PyObject *object);
 void set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *mass, int sign);
 
+/* Whether an object is a record mover. For one, whether a list of columns equals the records of `n` keys that are not
+ * negative (-1 on an error), and the mover's `scatter` (0 on an error). */
+int is_mover(PyObject *object);
+int records_equal(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
+int store_records(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
+
+/* Whether an object is a step chain, and its `link` and `settle` for one step that has no head. The result is how many
+ * steps became held, or -1 on an error. */
+int is_chain(PyObject *object);
+int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
+                     int64_t *last_key, int64_t *position);
+
 int add_writers(PyObject *module);
 int add_rows(PyObject *module);
 int add_tally(PyObject *module);
@@ -106,5 +118,6 @@ int add_records(PyObject *module);
 int add_runs(PyObject *module);
 int add_tree(PyObject *module);
 int add_chain(PyObject *module);
+int add_append(PyObject *module);
 
 #endif

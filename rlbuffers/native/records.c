@@ -179,16 +179,22 @@ static void move_steps(const Mover *m, const int64_t *steps, const int64_t *orig
     }
 }
 
+/* Whether a row of the columns differs from a key's record in any byte. */
+static inline int differs(const Mover *m, Places *places, int64_t key, const Py_buffer *columns, Py_ssize_t row) {
+    const char *record = locate(places, key, (Span){0, 0});
+    for (Py_ssize_t f = 0; f < m->count; f++) {
+        Span span = m->spans[f];
+        if (span.size && memcmp(record + span.offset, (char *)columns[f].buf + row * span.size, span.size)) return 1;
+    }
+    return 0;
+}
+
 static void mark_rows(const Mover *m, char *marks, const int64_t *keys, Py_ssize_t n, int64_t floor,
                       const Py_buffer *columns) {
     Places places = places_of(m);
     for (Py_ssize_t i = 0; i < n; i++) {
         int64_t key = keys[i];
-        const char *record = key < floor ? NULL : locate(&places, key, (Span){0, 0});
-        for (Py_ssize_t f = 0; record && !marks[i] && f < m->count; f++) {
-            Span span = m->spans[f];
-            marks[i] = span.size && memcmp(record + span.offset, (char *)columns[f].buf + i * span.size, span.size);
-        }
+        if (key >= floor && !marks[i]) marks[i] = differs(m, &places, key, columns, i);
     }
 }
 
@@ -276,6 +282,28 @@ static PyObject *compare(Mover *m, PyObject *args) {
     const int64_t *keys = take(&held, key_array, 0, 'i', 8, n);
     if (begin(m, &held, &columns, list, n, 0)) mark_rows(m, marks, keys, n, floor < 0 ? 0 : floor, columns.views);
     return finish(&held, &columns);
+}
+
+int is_mover(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)mover_type); }
+
+int records_equal(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *list) {
+    const Mover *m = (Mover *)mover;
+    HELD(held);
+    Columns columns;
+    int equal = begin(m, &held, &columns, list, n, 0);
+    Places places = places_of(m);
+    for (Py_ssize_t i = 0; equal && i < n; i++) equal = !differs(m, &places, keys[i], columns.views, i);
+    Py_XDECREF(finish(&held, &columns));
+    return held.failed ? -1 : equal;
+}
+
+int store_records(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *list) {
+    const Mover *m = (Mover *)mover;
+    HELD(held);
+    Columns columns;
+    if (begin(m, &held, &columns, list, n, 0)) move_rows(m, keys, n, 0, columns.views, 0);
+    Py_XDECREF(finish(&held, &columns));
+    return !held.failed;
 }
 
 static int read_spans(Mover *m, const int64_t *numbers, Py_ssize_t count) {

@@ -114,7 +114,7 @@ class Replay(BaseTable):
         ...     replay.extend(sampler.collect()).shape
         (4, 2)
         """
-        if not hasattr(rows, "bootstrap_observation"):
+        if not isinstance(rows, Rollout) and not hasattr(rows, "bootstrap_observation"):
             if isinstance(rows, list) and not rows:
                 return np.zeros(0, np.int64)
             batch = self._validator.rows(rows, fields)
@@ -201,7 +201,7 @@ class Replay(BaseTable):
         index: int | None,
         timeout: float | None,
     ) -> np.ndarray:
-        masses = self._masses(priorities, shape)
+        masses = None if priorities is None else self._masses(priorities, shape)
         if not len(batch.starts):
             return np.zeros(shape, np.int64)
         if self._checked_width < batch.B:

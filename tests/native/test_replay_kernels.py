@@ -52,6 +52,34 @@ def test_a_replay_is_the_same_on_the_twins(seed, monkeypatch):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+def plain_history(seed, fast):
+    """The keys and the memory of a `Replay` of fixed arrays, whose episodes end, jump and outlive their slots."""
+    rng = np.random.default_rng(seed)
+    schema = {"observation": {"x": rb.Array((3,), "int16"), "y": rb.Array()}, "action": rb.Array((), "int64")}
+    parts = {"view": VIEWS[seed % 5], "selector": SELECTORS[seed // 5 % 5]}
+    replay, B = rb.Replay(schema, int(rng.integers(40, 200)), seed=seed, **parts), 1 + seed % 3
+    if not fast:
+        replay._appender._kernel = None
+    now, seen = rng.integers(99, size=(3, B, 3)), []
+    for _ in range(400):
+        source = rng.choice(3, p=[0.8, 0.19, 0.01])
+        after, (*ends, first, jumps) = rng.integers(99, size=(B, 3)), rng.random((4, B)) < 0.02
+        observations = [{"x": x, "y": x[:, 0]} for x in (now[source] + jumps[:, None], after)]
+        options = {"source": int(source), "first": first, "priorities": rng.random(B) if seed % 2 else None}
+        seen.append(replay.add(observations[0], after[:, 0], rng.random(B), observations[1], *ends, **options))
+        now[source] = after + 100 * np.any(ends, axis=0)[:, None]
+    return [*seen, replay._memory.block]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_step_appender_writes_the_bytes_that_the_general_path_does(seed, monkeypatch):
+    expected = plain_history(seed, fast=False)
+    for module in (kernels, twins):
+        monkeypatch.setattr(rb.native, "step_appender", module.step_appender)
+        for ours, theirs in zip(plain_history(seed, fast=True), expected, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 @pytest.mark.parametrize("module", [kernels, twins], ids=["c", "twin"])
 @pytest.mark.parametrize("width", [0, 2, 3, 7, 500])
 def test_records_of_every_size_return_from_every_tiling(module, width):
@@ -177,6 +205,14 @@ class Fuzzer:
             links, trees = a("i4", 9, 4, most=5 if n % 2 else 32), [(), (tree(), tree()), (None, keys())][n % 5 % 3]
             return kernels.step_chain(links, *map(number, (2, 1, 3, 2, n % 3)), *trees)
 
+        def appender():
+            flag_spans = np.array([[0, 1], [1, 1], [2, 1]])
+            steps = kernels.record_mover(a("u1", 140, 3), a("u1", 3), flag_spans, a("i8", 1, most=4))
+            return kernels.step_appender(chain() if n else tree(), mover(), steps, abs(a("i8", 14, 6, most=9)))
+
+        def columns():
+            return [a("f4", n), a("i4", n, 5)]
+
         flags = [a("?", 2, n) for _ in range(3)]
         return [
             lambda: kernels.integers(keys(), 1, number(2), number(9), n % 2),
@@ -203,6 +239,10 @@ class Fuzzer:
             lambda: chain().frames(*span(), keys(n, 2), keys(), n % 2),
             lambda: chain().single_steps(*span(), keys(), a("f4", n), keys(), 0.5),
             lambda: chain().returns(keys(), a("f4", n), a("f4", n, 2), keys(3, n), a("f4", 3, n, 2), 0.5),
+            lambda: appender().continues(*span(), keys(), abs(keys()), number(-1), a("?", n), columns()),
+            lambda: appender().store(
+                *span(), abs(keys()), abs(keys()), number(2), columns(), [a("?", n) for _ in range(3)]
+            ),
             lambda: kernels.gather([a("f4", n, 2)], [a("f4", 14, 2)], abs(keys())),
             lambda: kernels.row_copier([a("f4", 6, 2)], [a("f4", 9, 2)])(number(1), number(2), number(3)),
             lambda: kernels.array_writer(a("f4", 3, 4), np.asarray, a("i4", 3), (number(0),), bytes(4))(

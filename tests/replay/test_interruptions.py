@@ -81,3 +81,31 @@ def test_a_replay(packed_bytes):
         assert (drawn.probabilities == (drawn.data.action + 1) / (now + 1).sum()).all()
         assert len(replay) == len(now) and {6, 7, 106, 107, 206, 207} <= set(now)
     assert line > 100
+
+
+@pytest.mark.parametrize("capacity", [14, 100])
+def test_a_replay_whose_episodes_all_go_on(capacity):
+    """Fixed arrays take a shorter path. Column b's observations count up from 100 b."""
+    schema = {"observation": rb.Array((), "int64"), "action": rb.Array((), "int64")}
+    original = rb.Replay(schema, capacity, view=rb.Transitions(2, 0.5), selector=rb.Prioritized(1, 1, 0), seed=0)
+
+    def step(replay, t):
+        now = np.array([t, 100 + t])
+        replay.add(now, now, now, now + 1, [False] * 2, [False] * 2, priorities=now + 1)
+
+    for t in range(6):
+        step(original, t)
+    for line in itertools.count():
+        replay = copy.deepcopy(original)
+        if not interrupted(lambda replay=replay: step(replay, 6), line):
+            break
+        step(replay, 6)
+        step(replay, 7)
+        replay.cut()
+        data, drawn = replay.get(replay.keys()), replay.sample(30)
+        now, span = data.action, np.where(data.discount == 0.5, 1, 2)
+        assert (data.observation == now).all() and (data.next_observation == now + span).all()
+        assert (data.reward == now + (span == 2) * 0.5 * (now + 1)).all() and data.truncated[span == 1].all()
+        assert (drawn.probabilities == (drawn.data.action + 1) / (now + 1).sum()).all()
+        assert len(replay) == len(now) and {6, 7, 106, 107} <= set(now)
+    assert line > 40

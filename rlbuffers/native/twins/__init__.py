@@ -1,5 +1,6 @@
 """The kernels in NumPy: their specification, the tests' oracle, and the fallback without a compiler."""
 
+from rlbuffers.native.twins.append import StepAppender as step_appender
 from rlbuffers.native.twins.chain import StepChain as step_chain
 from rlbuffers.native.twins.episodes import episode_turnover
 from rlbuffers.native.twins.random import GAMMA, MIX, integers, random_stream, uniform
@@ -42,6 +43,7 @@ __all__ = [
     "record_mover",
     "record_writer",
     "row_copier",
+    "step_appender",
     "step_chain",
     "step_tally",
     "to_masses",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.core.tree import leaves
 from rlbuffers.native.twins import chain as link
 from rlbuffers.native.twins.chain import StepChain
@@ -37,6 +38,10 @@ class Appender:
         self._header, self._store, self._pool, self._chain = header, store, pool, chain
         self._steps, self._stacks, self._first_mass = steps, stacks, first_mass
         self._truncated = store.mover(STEP, [len(leaves(store.layouts[STEP])) + TRUNCATED])
+        # None where stacks or packing need more than a copy for each field.
+        movers = store.joint_mover(OBSERVATION), store.joint_mover(STEP)
+        plain = not stacks.axes and all(movers)
+        self._kernel = native.step_appender(chain, *movers, self.streams.entries) if plain else None
 
     def append(self, batch: StepBatch, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
         """Store steps, and return their keys [T * B].
@@ -46,9 +51,14 @@ class Appender:
             source: whose streams the steps continue. With None they are a whole episode, which continues nothing.
             index: the rollout's index. A gap since the source's last rollout cuts the source's episodes.
         """
-        header, B, count = self._header, batch.B, len(batch.starts)
-        start, end, starts = header[START], header[END], batch.starts.copy()
+        B = batch.B
         stream_rows, complete = (np.full(B, -1, np.int64), False) if source is None else self.streams.look_up(source, B)
+        if complete and batch.T == 1:
+            continued = self._continue_episodes(batch, masses, stream_rows, -1 if index is None else index)
+            if continued is not None:
+                return continued
+        header, count = self._header, len(batch.starts)
+        start, end, starts = header[START], header[END], batch.starts.copy()
         indices, positions, last_keys = cursors = self.streams.read(stream_rows)
         if index is not None:
             starts[:B] |= indices != index
@@ -90,6 +100,29 @@ class Appender:
                     batch.next_observations, gone - B
                 )
         header[INSERTED] += count
+        header[DIRTY] = 0
+        return keys
+
+    def _continue_episodes(
+        self, batch: StepBatch, masses: np.ndarray | None, stream_rows: np.ndarray, index: int
+    ) -> np.ndarray | None:
+        """`append` for one step in which no episode starts, as most are. For any other, None, and nothing changes."""
+        kernel, header, B = self._kernel, self._header, batch.B
+        if kernel is None:
+            return None
+        end, keys = header[END], np.empty(B, np.int64)
+        new_start, _ = self._store.plan((), B)
+        if not kernel.continues(new_start, end, keys, stream_rows, index, batch.starts, batch.observations):
+            return None
+        header[DIRTY] = 1
+        self.evict(new_start)
+        if self._first_mass is not None:
+            self._pool.add_masses(keys, masses, self._first_mass, new_start, end + B)
+        header[STEPS] += kernel.store(
+            new_start, end + B, keys, stream_rows, index, batch.next_observations, batch.steps
+        )
+        header[END] = end + B
+        header[INSERTED] += B
         header[DIRTY] = 0
         return keys
 

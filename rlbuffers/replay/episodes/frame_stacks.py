@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -86,9 +87,7 @@ def _arrays(field: Field, path: str) -> Iterator[tuple[str, Array]]:
             yield from _arrays(member, join(path, name))
 
 
-def _stacked_arrays(
-    arrays: dict[str, Array], size: int, axis: int, names: str | Sequence[str] | None
-) -> dict[str, Array]:
+def _stacked_arrays(arrays: dict[str, Array], size: int, axis: int, names: Any) -> dict[str, Array]:
     fitting = {path: a for path, a in arrays.items() if -len(a.shape) <= axis < len(a.shape) and a.shape[axis] == size}
     shapes = {path or "observation": array.shape for path, array in arrays.items()}
     if names is not None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlbuffers import native
 from rlbuffers.buffers.rollout import Rollout
+from rlbuffers.buffers.storage import Storage, samples_schema
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
@@ -37,6 +39,14 @@ class StepBatch:
     next_observations: Columns
     steps: Columns  # every other field, ending with reward, terminated, truncated and first
     starts: np.ndarray  # bool: the steps that are known to start an episode
+
+
+class _RolloutColumns(NamedTuple):
+    """A rollout's columns [T * B, ...], where the row after each observation is its next observation."""
+
+    observations: Columns
+    next_observations: Columns
+    steps: Columns
 
 
 def stored_schema(schema: Schema) -> dict[str, Schema]:
@@ -69,16 +79,27 @@ class StepValidator:
         self._optional = {
             name for name, validator in self._validators.items() if getattr(validator.field, "optional", False)
         }
+        # A sampler reuses its memory, so views of that memory are made once.
+        self._views: weakref.WeakKeyDictionary[Storage, _RolloutColumns | None] = weakref.WeakKeyDictionary()
 
     def vector_step(self, observation: ArrayTree, successor: ArrayTree, fields: dict[str, ArrayTree]) -> StepBatch:
         count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
         observations = self._observation.columns(observation, count)
-        batch = self._batch(1, count, observations, self._next_observation.columns(successor, count), fields)
+        successors = self._next_observation.columns(successor, count)
+        batch = self._batch(1, count, observations, successors, self._step_columns(1, count, fields))
         if self._watch.active:
             self._watch.check(observations, batch.next_observations, batch.steps[TERMINATED] | batch.steps[TRUNCATED])
         return batch
 
     def rollout(self, rollout: Rollout, extra: dict[str, ArrayTree]) -> StepBatch:
+        storage = rollout._storage_without_ends() if type(rollout) is Rollout and not extra else None
+        if storage is not None:
+            try:
+                views = self._views[storage]
+            except KeyError:
+                views = self._views[storage] = self._views_of(storage)
+            if views is not None and (not self.checks_rewards or native.all_finite(views.steps[REWARD])):
+                return self._batch(storage.T, storage.B, views.observations, views.next_observations, list(views.steps))
         samples = rollout.samples
         T, B = samples.reward.shape
         if self.checks_rewards and isinstance(rollout, Rollout) and rollout._has_bad_reward():
@@ -94,7 +115,18 @@ class StepValidator:
             fields[name] = merge_axes(value)
         observations = self._observation.columns(merge_axes(samples.observation), T * B)
         successors = self._next_observation.columns(merge_axes(rollout.next_observation()), T * B)
-        return self._batch(T, B, observations, successors, fields)
+        return self._batch(T, B, observations, successors, self._step_columns(T, B, fields))
+
+    def _views_of(self, storage: Storage) -> _RolloutColumns | None:
+        """The columns as views of a sampler's memory, or None if any field has to be converted or checked."""
+        sampled = samples_schema(storage.schema)
+        validators = {"observation": self._observation, **self._validators}
+        names = [name for name in validators if name not in self._empty]
+        if not all(_same_fixed_arrays(validators[name].field, as_field(sampled.get(name))) for name in names):
+            return None
+        observations, *steps = (merge_axes(storage.samples[name]) for name in names)
+        next_observations = merge_axes(storage.rows.observation[1:])
+        return _RolloutColumns(leaves(observations), leaves(next_observations), leaves(steps))
 
     def rows(self, rows: ArrayTree, extra: dict[str, ArrayTree]) -> StepBatch:
         """Consecutive steps of one stream."""
@@ -108,7 +140,7 @@ class StepValidator:
         jumps = np.zeros(count, bool)
         for observation, successor in zip(observations, successors, strict=True):
             native.mark_unequal(jumps[1:], observation[1:], successor[:-1])
-        return self._batch(count, 1, observations, successors, fields, jumps)
+        return self._batch(count, 1, observations, successors, self._step_columns(count, 1, fields), jumps)
 
     def episode(
         self, observations: ArrayTree, terminated: bool, truncated: bool | None, fields: dict[str, ArrayTree]
@@ -122,7 +154,8 @@ class StepValidator:
         truncations[-1] = flag.fit(False if truncated is None else truncated, Site("truncated")) or not terminals[-1]
         columns = self._observation.columns(observations, count + 1)
         fields = {**fields, "terminated": terminals, "truncated": truncations}
-        return self._batch(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], fields)
+        steps = self._step_columns(count, 1, fields)
+        return self._batch(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], steps)
 
     def _count(self, reward: ArrayTree, fix: str) -> int:
         try:
@@ -130,15 +163,8 @@ class StepValidator:
         except SchemaError as error:
             raise SchemaError(error.problem, fix, error.path) from None
 
-    def _batch(
-        self,
-        T: int,
-        B: int,
-        observations: Columns,
-        successors: Columns,
-        fields: dict[str, ArrayTree],
-        jumps: np.ndarray | None = None,
-    ) -> StepBatch:
+    def _step_columns(self, T: int, B: int, fields: dict[str, ArrayTree]) -> Columns:
+        """The columns [T * B, ...] of every field but the observation, in the schema's order."""
         count, steps = T * B, []
         if not fields.keys() <= self._validators.keys():
             unknown = next(name for name in fields if name not in self._validators)
@@ -152,12 +178,24 @@ class StepValidator:
                 raise SchemaError("is missing", f"Give it as {name}=, or leave it out of the schema.", name)
         if self.checks_rewards and not native.all_finite(steps[REWARD]):
             self._warn_of_bad_reward(steps[REWARD], B)
+        return steps
+
+    def _batch(
+        self,
+        T: int,
+        B: int,
+        observations: Columns,
+        successors: Columns,
+        steps: Columns,
+        jumps: np.ndarray | None = None,
+    ) -> StepBatch:
+        """Mark where episodes start. `jumps` [T * B] are steps whose observation does not follow from the last step."""
         if self._stacks.axes:
             self._stacks.check_shift(observations, successors)
-        starts = steps[FIRST].copy() if jumps is None else steps[FIRST] | jumps
-        steps[FIRST] = np.empty(count, bool)  # filled in once the streams are known
+        starts = steps[FIRST] if jumps is None else steps[FIRST] | jumps
+        steps[FIRST] = np.empty(T * B, bool)  # filled in once the streams are known
         if T > 1:
-            steps[TRUNCATED] = steps[TRUNCATED].copy()
+            starts, steps[TRUNCATED] = starts.copy(), steps[TRUNCATED].copy()
             steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
             starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
         return StepBatch(T, B, observations, successors, steps, starts)
@@ -177,6 +215,13 @@ def _declared_info(node: ArrayTree, field: Field) -> ArrayTree:
         return node
     members = zip(field.keys, field.names, field.fields, strict=True)
     return {key: _declared_info(node[name], member) for key, name, member in members if name in node}
+
+
+def _same_fixed_arrays(stored: Field, sampled: Field) -> bool:
+    """Whether two fields are the same plain arrays in the same order, so that every value of one fits the other."""
+    if isinstance(stored, Record) and isinstance(sampled, Record):
+        return stored.keys == sampled.keys and all(map(_same_fixed_arrays, stored.fields, sampled.fields))
+    return type(stored) is Array and stored == sampled
 
 
 def _as_columns(rows: ArrayTree) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import TypeAlias
@@ -23,7 +24,7 @@ _NEWEST = np.iinfo(np.int64).max
 
 SourceName: TypeAlias = "str | int | tuple[SourceName, ...] | None"
 
-# The columns of an entry.
+# The columns of an entry. `native.step_appender` relies on their order, and so does the file format.
 SOURCE = 0  # the hash of the source's name
 COLUMN = 1  # which of the source's environments
 LAST_KEY = 2  # the key of the open episode's last step, or 0 if no episode is open
@@ -125,7 +126,15 @@ def _smallest(values: np.ndarray, count: int) -> np.ndarray:
 
 def source_id(source: SourceName) -> int:
     """A name as a positive 63-bit number that is the same in every process."""
+    if type(source) is str:
+        return _string_id(source)
     return 1 if source is None else _hash(_canonical(source).encode())
+
+
+@functools.lru_cache(1024)
+def _string_id(source: str) -> int:
+    """Cached, since each of a sampler's rollouts brings the same name."""
+    return _hash(_canonical(source).encode())
 
 
 def digests(columns: Columns, rows: np.ndarray) -> list[int]:
