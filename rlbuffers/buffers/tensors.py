@@ -2,39 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor, tree_map
+from rlbuffers.core.tree import ArrayTree, as_numpy, is_tensor, tree_map
+
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "torch.device | str | int | None"
 
 
-def to_torch(tree: Any, device: Any = None) -> Any:
-    """Any nest of arrays as tensors. On the CPU they share the arrays' memory; on another `device` they are
-    copies. An array that torch cannot view (reversed, big-endian or read-only) is copied too."""
+def to_torch(tree: ArrayTree, device: Device = None) -> ArrayTree:
+    """Any nest of arrays as tensors. On the CPU they share the arrays' memory.
+
+    An array that torch cannot view (reversed, big-endian or read-only) is copied.
+
+    Args:
+        tree: a buffer, a draw, or any dict, list or tuple of arrays or tensors.
+        device: where the tensors go, as copies. By default each stays where it is.
+
+    >>> to_torch({"reward": np.array([1, 2])})
+    {'reward': tensor([1, 2])}
+    """
     import torch
 
     share_tensors_through_multiprocessing()
 
-    def convert(leaf: Any) -> Any:
-        if not is_tensor(leaf):
-            array = np.asarray(leaf)
-            if array.dtype.kind not in "biufc":
-                raise SchemaError(f"got {describe(leaf)}", "Give arrays of numbers; a Text field holds strings.")
-            odd_steps = any(step < 0 or step % array.itemsize for step in array.strides)
-            if odd_steps or not (array.flags.writeable and array.dtype.isnative):
-                array = array.astype(array.dtype.newbyteorder("="), order="C")
-            leaf = torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)  # it knows only "L"
-        return leaf if device is None else leaf.to(device)
+    from_numpy = torch.from_numpy
 
-    return tree_map(convert, tree)
+    def convert(leaf: Any) -> torch.Tensor:
+        if type(leaf) is np.ndarray and leaf.flags.writeable:
+            try:
+                return from_numpy(leaf)
+            except (TypeError, ValueError):  # asking torch is several times as quick as checking first
+                pass
+        return leaf if is_tensor(leaf) else from_numpy(_viewable_by_torch(leaf))
+
+    return tree_map(convert if device is None else lambda leaf: convert(leaf).to(device), tree)
 
 
-def to_numpy(tree: Any) -> Any:
-    """Any nest of tensors as NumPy arrays, without gradients. Tensors on the CPU share their memory."""
+def _viewable_by_torch(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise SchemaError(f"got {describe(value)}", "Give arrays of numbers; a Text field holds strings.")
+    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if odd_strides or not (array.flags.writeable and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return array.view(np.uint64) if array.dtype.char == "Q" else array  # torch knows only "L"
+
+
+def to_numpy(tree: ArrayTree) -> ArrayTree:
+    """Any nest of tensors as NumPy arrays, without gradients. Tensors on the CPU share their memory.
+
+    >>> import torch
+    >>> to_numpy({"reward": torch.tensor([1, 2])})
+    {'reward': array([1, 2])}
+    """
     return tree_map(as_numpy, tree)
 
 

@@ -70,7 +70,7 @@ static int enter(Chain *c, int64_t start, int64_t end) {
     return check_span(start, end, c->ring.capacity);
 }
 
-static void tell_trees(Chain *c, Changes *changes) {
+static void update_trees(Chain *c, Changes *changes) {
     const double rank = changes->drawable;
     if (changes->count && c->ranks) set_masses(c->ranks, changes->keys, changes->count, &rank, 1);
     if (changes->count && c->masses) set_masses(c->masses, changes->keys, changes->count, NULL, rank ? 1 : -1);
@@ -79,7 +79,7 @@ static void tell_trees(Chain *c, Changes *changes) {
 
 static void note(Chain *c, Changes *changes, int64_t key) {
     changes->keys[changes->count++] = key;
-    if (changes->count == TREE_BLOCK) tell_trees(c, changes);
+    if (changes->count == TREE_BLOCK) update_trees(c, changes);
 }
 
 static PyObject *place_steps(Chain *c, PyObject *args) {
@@ -91,13 +91,13 @@ static PyObject *place_steps(Chain *c, PyObject *args) {
     Py_ssize_t n = elements(&held, 0), added = 0, interrupted = 0;
     int32_t *heads = take(&held, o[1], 1, 'i', 4, n);
     const char *starts = take(&held, o[2], 0, 'b', 1, n);
-    const int64_t *tips = take(&held, o[3], 0, 'i', 8, ANY_COUNT);
+    const int64_t *last_keys = take(&held, o[3], 0, 'i', 8, ANY_COUNT);
     Py_ssize_t width = elements(&held, 3);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0; !held.failed && i < n; i++) {
-        int64_t tip = i < width ? tips[i] : 0;
-        int head = starts[i] || (i < width && !(tip > 0 && inside(c, tip) && is_whole(c, tip)));
-        interrupted += head && tip > 0;
+        int64_t last_key = i < width ? last_keys[i] : 0;
+        int head = starts[i] || (i < width && !(last_key > 0 && inside(c, last_key) && is_whole(c, last_key)));
+        interrupted += head && last_key > 0;
         added += heads[i] = head;
         keys[i] = end + i + added;
     }
@@ -107,6 +107,22 @@ static PyObject *place_steps(Chain *c, PyObject *args) {
 
 static inline void put(Chain *c, int64_t key, int64_t back, int32_t position, int32_t flags) {
     if (inside(c, key)) *at(c, key) = (Link){(int32_t)(back < INT32_MAX ? back : INT32_MAX), 0, position, flags};
+}
+
+/* Write the links of one step and its heads, and advance its stream. Returns 0 with an error set if it cannot. */
+static inline int link_step(Chain *c, int64_t key, int32_t heads, int terminated, int truncated, int64_t *last_key,
+                            int64_t *next_position) {
+    int64_t count = heads < 0 ? -(int64_t)heads : heads, before = *last_key, position = *next_position;
+    if (key < count || key >= KEY_LIMIT || count > c->frames || before < 0 || position < 0 || position > INT32_MAX) {
+        PyErr_SetString(PyExc_ValueError, "a key, a last key, a position or a count of heads is out of range");
+        return 0;
+    }
+    for (int64_t j = count; j > 0; j--) put(c, key - j, j < count ? 1 : heads < 0 ? -1 : 0, -1, 0);
+    int flags = terminated ? ENDED | TERMINATED : truncated ? ENDED : 0;
+    put(c, key, count ? 1 : key - before, (int32_t)position, flags);
+    *last_key = flags ? 0 : key;
+    *next_position = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
+    return 1;
 }
 
 static PyObject *link_steps(Chain *c, PyObject *args) {
@@ -119,24 +135,14 @@ static PyObject *link_steps(Chain *c, PyObject *args) {
     const int32_t *heads = take(&held, o[1], 0, 'i', 4, n);
     const char *terminated = take(&held, o[2], 0, 'b', 1, n), *truncated = take(&held, o[3], 0, 'b', 1, n);
     char *first = take(&held, o[4], 1, 'b', 1, n);
-    int64_t *tips = take(&held, o[5], 1, 'i', 8, ANY_COUNT);
+    int64_t *last_keys = take(&held, o[5], 1, 'i', 8, ANY_COUNT);
     Py_ssize_t width = elements(&held, 5);
     int64_t *positions = take(&held, o[6], 1, 'i', 8, width);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, b = 0; !held.failed && width && i < n; i++, b = b + 1 < width ? b + 1 : 0) {
-        int64_t key = keys[i], count = heads[i] < 0 ? -(int64_t)heads[i] : heads[i], tip = tips[b];
-        int64_t position = count && i >= width ? 0 : positions[b];
-        if (key < count || key >= KEY_LIMIT || count > c->frames || tip < 0 || position < 0 || position > INT32_MAX) {
-            PyErr_SetString(PyExc_ValueError, "a key, a tip, a position or a count of heads is out of range");
-            held.failed = 1;
-            break;
-        }
-        for (int64_t j = count; j > 0; j--) put(c, key - j, j < count ? 1 : heads[i] < 0 ? -1 : 0, -1, 0);
-        int flags = terminated[i] ? ENDED | TERMINATED : truncated[i] ? ENDED : 0;
-        put(c, key, count ? 1 : key - tip, (int32_t)position, flags);
-        first[i] = position == 0;
-        tips[b] = flags ? 0 : key;
-        positions[b] = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
+        if (heads[i] && i >= width) positions[b] = 0;
+        first[i] = positions[b] == 0;
+        held.failed = !link_step(c, keys[i], heads[i], terminated[i], truncated[i], &last_keys[b], &positions[b]);
     }
     drop_all(&held);
     return held.failed ? NULL : Py_NewRef(Py_None);
@@ -181,28 +187,40 @@ static PyObject *settle(Chain *c, PyObject *args) {
         int64_t key = keys[i];
         if (inside(c, key)) settle_slot(c, key, &changes);
     }
-    tell_trees(c, &changes);
+    update_trees(c, &changes);
     drop_all(&held);
     return held.failed ? NULL : PyLong_FromSsize_t(changes.steps);
 }
 
+int is_chain(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)chain_type); }
+
+int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
+                     int64_t *last_key, int64_t *position) {
+    Chain *c = (Chain *)chain;
+    if (!enter(c, start, end) || !link_step(c, key, 0, terminated, truncated, last_key, position)) return -1;
+    CHANGES(changes, 1);
+    if (inside(c, key)) settle_slot(c, key, &changes);
+    update_trees(c, &changes);
+    return (int)changes.steps;
+}
+
 static PyObject *evict(Chain *c, PyObject *args) {
-    long long start, end, floor;
-    if (!PyArg_ParseTuple(args, "LLL", &start, &end, &floor) || !enter(c, start, end)) return NULL;
+    long long start, end, new_start;
+    if (!PyArg_ParseTuple(args, "LLL", &start, &end, &new_start) || !enter(c, start, end)) return NULL;
     CHANGES(changes, 0);
-    int tips = 0;
-    for (int64_t oldest = start; oldest < floor && oldest < end; oldest++) {
+    int last_keys = 0;
+    for (int64_t oldest = start; oldest < new_start && oldest < end; oldest++) {
         int64_t key = oldest;
         for (int64_t i = 0; key >= 0 && i <= (int64_t)c->frames + c->behind; i++, key = following(c, key)) {
             Link *link = at(c, key);
             if (link->flags & DRAWABLE) note(c, &changes, key);
             changes.steps += i <= c->frames && link->flags & IS_HELD;
-            tips |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
+            last_keys |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
             link->flags &= ~(i <= c->frames ? DRAWABLE | IS_HELD : DRAWABLE);
         }
     }
-    tell_trees(c, &changes);
-    return Py_BuildValue("ni", changes.steps, tips);
+    update_trees(c, &changes);
+    return Py_BuildValue("ni", changes.steps, last_keys);
 }
 
 static PyObject *sift(Chain *c, PyObject *args) {

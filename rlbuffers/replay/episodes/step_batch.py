@@ -1,0 +1,235 @@
+"""Checking rollouts, vector steps and episodes, and bringing them to one form: a `StepBatch`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers import native
+from rlbuffers.buffers.rollout import Rollout
+from rlbuffers.buffers.storage import Storage, samples_schema
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.errors import SchemaError, warn
+from rlbuffers.core.text import describe
+from rlbuffers.core.tree import ArrayTree, Columns, leaves, merge_axes
+from rlbuffers.replay.episodes.autoreset import AutoresetWatch
+from rlbuffers.replay.episodes.frame_stacks import FrameStacks
+from rlbuffers.replay.episodes.steps import FIRST, REWARD, TERMINATED, TRUNCATED
+from rlbuffers.replay.storage.validate import Validator
+from rlbuffers.schema.arrays import Array
+from rlbuffers.schema.field import Field, Schema, Site
+from rlbuffers.schema.record import Record, as_field
+
+FLAGS = ("terminated", "truncated", "first")
+_INFOS = ("env_info", "policy_info")
+_RESERVED = ("next_observation", "source", "priorities", "timeout")
+
+
+@dataclass(slots=True)
+class StepBatch:
+    """Steps [T, B], as columns [T * B, ...]."""
+
+    T: int
+    B: int
+    observations: Columns
+    next_observations: Columns
+    steps: Columns  # every other field, ending with reward, terminated, truncated and first
+    starts: np.ndarray  # bool: the steps that are known to start an episode
+
+
+class _RolloutColumns(NamedTuple):
+    """A rollout's columns [T * B, ...], where the row after each observation is its next observation."""
+
+    observations: Columns
+    next_observations: Columns
+    steps: Columns
+
+
+def stored_schema(schema: Schema) -> dict[str, Schema]:
+    """What a `Replay` keeps of a step: the observation first, and the reward and the flags last."""
+    if not isinstance(schema, Mapping) or any(schema.get(name) is None for name in ("observation", "action")):
+        came = f"the keys {list(schema)}" if isinstance(schema, Mapping) else describe(schema)
+        raise SchemaError(f"got {came}", "Give a dict with observation and action, such as sampler.schema.", "schema")
+    if clash := [name for name in schema if name in _RESERVED or not isinstance(name, str)]:
+        raise SchemaError("is a name that a Replay uses itself", "Leave it out, or rename the field.", str(clash[0]))
+    reward, flag = schema.get("reward") or Array((), "float32"), Array((), "bool")
+    if type(reward) is not Array or reward.dtype not in (np.float32, np.float64):
+        raise SchemaError(f"got {reward!r}", "Give an Array of float32 or float64, or leave it out.", "reward")
+    if wrong := [name for name in FLAGS if schema.get(name, flag) != flag]:
+        raise SchemaError(f"got {schema[wrong[0]]!r}", "Leave it out: it is always one bool a step.", wrong[0])
+    rest = {name: part for name, part in schema.items() if name not in ("reward", *FLAGS)}
+    return {"observation": None, "action": None, **rest, "reward": reward, **dict.fromkeys(FLAGS, flag)}
+
+
+class StepValidator:
+    """Makes a `StepBatch` from each kind of input. It refuses what does not fit, and copies only what it must."""
+
+    def __init__(self, schema: dict[str, Schema], stacks: FrameStacks, site: Site) -> None:
+        self._stacks, self._watch = stacks, AutoresetWatch()
+        self.checks_rewards = True  # until a reward that is not finite has been warned of
+        self._validators = {name: Validator(as_field(part, name), site.child(name)) for name, part in schema.items()}
+        self._observation = self._validators.pop("observation")
+        self._next_observation = Validator(self._observation.field, site.child("next_observation"))
+        layouts = {name: validator.field.layout(Site()) for name, validator in self._validators.items()}
+        self._empty = {name for name, layout in layouts.items() if not leaves(layout)}
+        self._optional = {
+            name for name, validator in self._validators.items() if getattr(validator.field, "optional", False)
+        }
+        # A sampler reuses its memory, so views of that memory are made once.
+        self._views: weakref.WeakKeyDictionary[Storage, _RolloutColumns | None] = weakref.WeakKeyDictionary()
+
+    def vector_step(self, observation: ArrayTree, successor: ArrayTree, fields: dict[str, ArrayTree]) -> StepBatch:
+        count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
+        observations = self._observation.columns(observation, count)
+        successors = self._next_observation.columns(successor, count)
+        batch = self._batch(1, count, observations, successors, self._step_columns(1, count, fields))
+        if self._watch.active:
+            self._watch.check(observations, batch.next_observations, batch.steps[TERMINATED] | batch.steps[TRUNCATED])
+        return batch
+
+    def rollout(self, rollout: Rollout, extra: dict[str, ArrayTree]) -> StepBatch:
+        storage = rollout._storage_without_ends() if type(rollout) is Rollout and not extra else None
+        if storage is not None:
+            try:
+                views = self._views[storage]
+            except KeyError:
+                views = self._views[storage] = self._views_of(storage)
+            if views is not None and (not self.checks_rewards or native.all_finite(views.steps[REWARD])):
+                return self._batch(storage.T, storage.B, views.observations, views.next_observations, list(views.steps))
+        samples = rollout.samples
+        T, B = samples.reward.shape
+        if self.checks_rewards and isinstance(rollout, Rollout) and rollout._has_bad_reward():
+            self.checks_rewards = False  # its sampler has warned
+        fields = {
+            name: merge_axes(_declared_info(samples[name], validator.field) if name in _INFOS else samples[name])
+            for name, validator in self._validators.items()
+            if name in samples and name not in self._empty
+        }
+        for name, value in extra.items():
+            if any(tuple(getattr(leaf, "shape", ())[:2]) != (T, B) for leaf in leaves(value)):
+                raise SchemaError(f"got {describe(value)}", f"Give arrays that begin with {(T, B)}.", name)
+            fields[name] = merge_axes(value)
+        observations = self._observation.columns(merge_axes(samples.observation), T * B)
+        successors = self._next_observation.columns(merge_axes(rollout.next_observation()), T * B)
+        return self._batch(T, B, observations, successors, self._step_columns(T, B, fields))
+
+    def _views_of(self, storage: Storage) -> _RolloutColumns | None:
+        """The columns as views of a sampler's memory, or None if any field has to be converted or checked."""
+        sampled = samples_schema(storage.schema)
+        validators = {"observation": self._observation, **self._validators}
+        names = [name for name in validators if name not in self._empty]
+        if not all(_same_fixed_arrays(validators[name].field, as_field(sampled.get(name))) for name in names):
+            return None
+        observations, *steps = (merge_axes(storage.samples[name]) for name in names)
+        next_observations = merge_axes(storage.rows.observation[1:])
+        return _RolloutColumns(leaves(observations), leaves(next_observations), leaves(steps))
+
+    def rows(self, rows: ArrayTree, extra: dict[str, ArrayTree]) -> StepBatch:
+        """Consecutive steps of one stream."""
+        fields = {**_as_columns(rows), **extra}
+        for name in ("observation", "next_observation", "reward"):
+            if name not in fields:
+                raise SchemaError(f"is missing; the keys that came are {list(fields)}", "Supply it.", name)
+        count = self._count(fields["reward"], "Give a rollout, or one stream's steps with one leading axis.")
+        observations = self._observation.columns(fields.pop("observation"), count)
+        successors = self._next_observation.columns(fields.pop("next_observation"), count)
+        jumps = np.zeros(count, bool)
+        for observation, successor in zip(observations, successors, strict=True):
+            native.mark_unequal(jumps[1:], observation[1:], successor[:-1])
+        return self._batch(count, 1, observations, successors, self._step_columns(count, 1, fields), jumps)
+
+    def episode(
+        self, observations: ArrayTree, terminated: bool, truncated: bool | None, fields: dict[str, ArrayTree]
+    ) -> StepBatch:
+        count = self._count(fields["reward"], "Give a reward for each step.")
+        if not count or (given := self._observation.count(observations)) != count + 1:
+            problem = f"got {given} for {count} steps" if count else "got an episode of no steps"
+            raise SchemaError(problem, "Give one for each step, and then the final one.", "observations")
+        flag, (terminals, truncations) = Array((), bool), np.zeros((2, count), bool)
+        terminals[-1] = flag.fit(terminated, Site("terminated"))
+        truncations[-1] = flag.fit(False if truncated is None else truncated, Site("truncated")) or not terminals[-1]
+        columns = self._observation.columns(observations, count + 1)
+        fields = {**fields, "terminated": terminals, "truncated": truncations}
+        steps = self._step_columns(count, 1, fields)
+        return self._batch(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], steps)
+
+    def _count(self, reward: ArrayTree, fix: str) -> int:
+        try:
+            return self._validators["reward"].count(reward)
+        except SchemaError as error:
+            raise SchemaError(error.problem, fix, error.path) from None
+
+    def _step_columns(self, T: int, B: int, fields: dict[str, ArrayTree]) -> Columns:
+        """The columns [T * B, ...] of every field but the observation, in the schema's order."""
+        count, steps = T * B, []
+        if not fields.keys() <= self._validators.keys():
+            unknown = next(name for name in fields if name not in self._validators)
+            raise SchemaError(f"is not in the schema, which has {list(self._validators)}", "Declare it.", str(unknown))
+        for name, validator in self._validators.items():
+            if (value := fields.get(name)) is not None or (name in self._optional and name not in self._empty):
+                steps += validator.columns(value, count)
+            elif name == "first":
+                steps.append(np.zeros(count, bool))
+            elif name not in self._empty:
+                raise SchemaError("is missing", f"Give it as {name}=, or leave it out of the schema.", name)
+        if self.checks_rewards and not native.all_finite(steps[REWARD]):
+            self._warn_of_bad_reward(steps[REWARD], B)
+        return steps
+
+    def _batch(
+        self,
+        T: int,
+        B: int,
+        observations: Columns,
+        successors: Columns,
+        steps: Columns,
+        jumps: np.ndarray | None = None,
+    ) -> StepBatch:
+        """Mark where episodes start. `jumps` [T * B] are steps whose observation does not follow from the last step."""
+        if self._stacks.axes:
+            self._stacks.check_shift(observations, successors)
+        starts = steps[FIRST] if jumps is None else steps[FIRST] | jumps
+        steps[FIRST] = np.empty(T * B, bool)  # filled in once the streams are known
+        if T > 1:
+            starts, steps[TRUNCATED] = starts.copy(), steps[TRUNCATED].copy()
+            steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
+            starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
+        return StepBatch(T, B, observations, successors, steps, starts)
+
+    def _warn_of_bad_reward(self, rewards: np.ndarray, B: int) -> None:
+        self.checks_rewards, place = False, tuple(np.argwhere(~np.isfinite(rewards))[0])
+        step, env = divmod(int(place[0]), B)
+        warn(
+            f"The reward of env {env} at step {step} of this write is {rewards[place]}. It is stored, and spoils "
+            "every return that includes it. Correct it in the environment, or replace it first, as np.nan_to_num does."
+        )
+
+
+def _declared_info(node: ArrayTree, field: Field) -> ArrayTree:
+    """A rollout's info, less the keys that `field` lacks. Missing keys are reported by the validator."""
+    if not (isinstance(field, Record) and isinstance(node, NamedArrayTuple)) or field.positional:
+        return node
+    members = zip(field.keys, field.names, field.fields, strict=True)
+    return {key: _declared_info(node[name], member) for key, name, member in members if name in node}
+
+
+def _same_fixed_arrays(stored: Field, sampled: Field) -> bool:
+    """Whether two fields are the same plain arrays in the same order, so that every value of one fits the other."""
+    if isinstance(stored, Record) and isinstance(sampled, Record):
+        return stored.keys == sampled.keys and all(map(_same_fixed_arrays, stored.fields, sampled.fields))
+    return type(stored) is Array and stored == sampled
+
+
+def _as_columns(rows: ArrayTree) -> Mapping[str, Any]:
+    if isinstance(rows, NamedArrayTuple):
+        return rows._asdict()
+    if isinstance(rows, Mapping):
+        return rows
+    if not isinstance(rows, list | tuple) or not all(isinstance(row, Mapping) for row in rows):
+        raise SchemaError(f"got {describe(rows)}", "Give a rollout, a dict of columns, or a list of dicts.", "rows")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name, False if name == "first" else None) for row in rows] for name in names}
