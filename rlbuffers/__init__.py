@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from rlbuffers import native
-from rlbuffers.buffers.allocate import allocate, crops
+from rlbuffers.buffers.allocate import allocate, collate, crops
 from rlbuffers.buffers.packing import Packed, pack, unpack
 from rlbuffers.buffers.pyg import to_pyg
 from rlbuffers.buffers.rollout import Episode, Restart, Rollout
@@ -27,7 +27,7 @@ from rlbuffers.core.errors import (
     WaitTimeout,
     WorkerError,
 )
-from rlbuffers.core.padded import Padded
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
@@ -91,6 +91,7 @@ __all__ = [
     "FormatError",
     "GpuSampler",
     "Graph",
+    "Jagged",
     "Maybe",
     "MemoryLimitError",
     "MissingExtraError",
@@ -133,6 +134,7 @@ __all__ = [
     "WorkerError",
     "allocate",
     "attach",
+    "collate",
     "connect",
     "crops",
     "from_tensordict",

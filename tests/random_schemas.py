@@ -42,6 +42,38 @@ def random_schema(rng, depth=3):
     return rb.OneOf(*(inner() for _ in range(size(3))))
 
 
+def without_maxima(schema, rng, chance=0.7):
+    """A schema that holds the same values, in which each maximum that can go is gone with that chance."""
+
+    def inner(part):
+        return without_maxima(part, rng, chance)
+
+    def kept(maximum):
+        return None if rng.random() < chance else maximum
+
+    match schema:
+        case dict():
+            return {key: inner(member) for key, member in schema.items()}
+        case tuple():
+            return tuple(map(inner, schema))
+        case rb.Ragged() if schema.axes == (0,):
+            return rb.Ragged((kept(schema.max_shape[0]), *schema.max_shape[1:]), schema.dtype, pad=schema.pad)
+        case rb.Text():
+            return rb.Text(kept(schema.max_bytes))
+        case rb.AnyShape():
+            return rb.AnyShape(kept(schema.max_size), schema.max_rank, schema.dtype)
+        case rb.Sequence():
+            return rb.Sequence(inner(schema.item), kept(schema.max_length), stack=schema.stack)
+        case rb.Graph():
+            maxima = {"max_nodes": kept(schema.max_nodes), "max_edges": kept(schema.max_edges)}
+            return rb.Graph(inner(schema.nodes), inner(schema.edges), **maxima)
+        case rb.Maybe():
+            return rb.Maybe(inner(schema.item))
+        case rb.OneOf():
+            return rb.OneOf(*map(inner, schema.items))
+    return schema
+
+
 def random_value(schema, rng):
     """A value that fits `schema`, in the form that `rb.unpad` gives."""
 

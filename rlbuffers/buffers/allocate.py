@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rlbuffers.buffers.arena import Arena
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing, share_through_multiprocessing
+from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.checks import switched_on, whole_number
-from rlbuffers.core.errors import MemoryLimitError
+from rlbuffers.core.errors import MemoryLimitError, SchemaError
 from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
-from rlbuffers.core.text import format_bytes
+from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import ArrayTree, leaves, named_leaves, tree_map, with_leaves
+from rlbuffers.core.varying import Jagged
 from rlbuffers.schema.binding import binding_of
-from rlbuffers.schema.field import Layout, Schema, Site, Slot
+from rlbuffers.schema.field import Schema, Site
+from rlbuffers.schema.heap import blank, gathered, spans_in
 from rlbuffers.schema.record import as_field
+from rlbuffers.schema.slots import Layout, Slot
 
 ALIGNMENT = 64  # a cache line
 
@@ -40,10 +44,33 @@ def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = 
     """
     sizes: Any = shape if np.iterable(shape) else [shape]
     slots = repeat(as_field(schema).layout(Site()), *(whole_number("A leading axis", n, 0) for n in sizes))
+    if without_maximum := spans_in(slots):
+        fix = "Give it one, or use rb.collate for a batch, or an rb.Table for rows that come one by one."
+        raise SchemaError("has no maximum, so its memory cannot be laid out ahead", fix, without_maximum[0].entry.path)
     check_memory(slots)
     buffer = carve(slots, new_memory(nbytes(slots), switched_on("shared", shared)))
     fill(buffer, slots)
     return buffer
+
+
+def collate(schema: Schema, rows: Iterable[Any]) -> ArrayTree:
+    """A batch [n] of plain values, checked and in the form that a policy gets: NumPy arrays, `Padded` and `Jagged`.
+
+    Args:
+        schema: of one row.
+        rows: n values, such as an environment's observations.
+
+    >>> import rlbuffers as rb
+    >>> batch = rb.collate({"tokens": rb.Ragged((None,), "int64")}, [{"tokens": [7, 8]}, {"tokens": [9]}])
+    >>> batch.tokens.values, batch.tokens.length.tolist()
+    (array([7, 8, 9]), [2, 1])
+    """
+    if isinstance(rows, str | Mapping | NamedArrayTuple | Jagged) or not np.iterable(rows):
+        raise SchemaError(f"got {describe(rows)}", "Give a list with one value for each row.", "rows")
+    field, site, rows = as_field(schema), Site(), list(rows)
+    check_memory(repeat(layout := field.layout(site), len(rows)))
+    field.assign(node := blank(layout, len(rows)), len(rows), rows, site)
+    return gathered(node)
 
 
 def crops(buffer: ArrayTree) -> dict[str, int]:

@@ -10,7 +10,6 @@ import numpy as np
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import (
     ArrayTree,
@@ -23,6 +22,7 @@ from rlbuffers.core.tree import (
     tree_map,
     with_leaves,
 )
+from rlbuffers.core.varying import Padded
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Site

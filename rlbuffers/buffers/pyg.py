@@ -8,9 +8,9 @@ from rlbuffers.buffers.packing import pack
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.checks import require
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, named_leaves
+from rlbuffers.core.varying import Padded
 
 
 def to_pyg(graphs: ArrayTree) -> Any:

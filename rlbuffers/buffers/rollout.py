@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.tree import as_numpy, is_module, is_tensor, tree_map
 from rlbuffers.schema.field import row_of
+from rlbuffers.schema.heap import Heap, exposed, gathered, moved_to
 
 FinalObservations = namedarraytuple("FinalObservations", ["t", "b", "observation"])
 
@@ -59,6 +60,8 @@ NO_TIME = Times(0.0, 0.0, 0.0)
 
 @dataclass
 class _Contents:
+    """A field with no maximum is here as it is in a storage, with its entries in `heap`."""
+
     samples: Any
     # Copies, so that writing to `samples` does not change what the policy is said to have seen.
     action: Any
@@ -69,6 +72,15 @@ class _Contents:
     finals: Any
     unsorted_ends: Iterable[End]
     storage: Storage | None = None  # the sampler's memory, unless this is a copy
+    heap: Heap | None = None
+
+    @cached_property
+    def exposed_samples(self) -> Any:
+        return exposed(self.samples)
+
+    def own(self, tree: Any) -> Any:
+        """Rows in the form that users get, with any entries in memory of their own."""
+        return tree if self.heap is None else gathered(tree)
 
     @cached_property
     def ends(self) -> list[End]:
@@ -135,6 +147,7 @@ class Rollout:
             storage.finals,
             ends,
             storage,
+            storage.heap,
         )
         _in_samplers[id(storage)] = self
 
@@ -161,22 +174,25 @@ class Rollout:
         """
         contents = self._contents
         has_ends = contents.unsorted_ends and contents.ends  # an empty list needs no sorting
-        return None if has_ends or "bootstrap" in contents.__dict__ else contents.storage
+        return None if has_ends or contents.heap or "bootstrap" in contents.__dict__ else contents.storage
 
     def _expire(self) -> None:
         """For the sampler, just before it reuses the memory."""
+        if self._held is not None and self._held.heap is not None:
+            self._held.heap.generation += 1
         self._held = None
 
     @property
     def samples(self) -> Any:
         """[T, B] of `observation`, `action`, `reward`, `terminated`, `truncated`, `first`, `state` (before the
         step), `policy_info` and `env_info`. Every row is a real transition."""
-        return self._contents.samples
+        contents = self._contents
+        return contents.samples if contents.heap is None else contents.exposed_samples
 
     @property
     def bootstrap_observation(self) -> Any:
         """[B]: where the next rollout starts."""
-        return self._contents.bootstrap.observation
+        return self._contents.own(self._contents.bootstrap.observation)
 
     @property
     def episodes(self) -> list[Episode]:
@@ -191,18 +207,20 @@ class Rollout:
     def final_observations(self) -> Any:
         """`t`, `b` and the true last `observation` of each episode that ended, in order of time."""
         t, b, rows = self._contents.places
-        return FinalObservations(t.copy(), b.copy(), self._contents.finals["observation"][rows])
+        return FinalObservations(t.copy(), b.copy(), self._contents.own(self._contents.finals["observation"][rows]))
 
     def next_observation(self) -> Any:
         """[T, B], newly built: what each action really led to, never the reset that followed."""
-        finals = self.final_observations()
+        contents = self._contents
+        t, b, rows = contents.places
 
         def successors(now: np.ndarray, last: np.ndarray, final: np.ndarray) -> np.ndarray:
             result = np.concatenate([now[1:], last[None]])
-            result[finals.t, finals.b] = final
+            result[t, b] = final[rows]
             return result
 
-        return tree_map(successors, self.samples.observation, self.bootstrap_observation, finals.observation)
+        parts = contents.samples.observation, contents.bootstrap.observation, contents.finals["observation"]
+        return contents.own(tree_map(successors, *parts))
 
     def inputs(self) -> Step:
         """[T, B]: the step that the policy saw. Its `observation`, `first` and `state` are `samples`' own."""
@@ -216,7 +234,7 @@ class Rollout:
 
         return Step(
             samples.observation,
-            tree_map(previous, contents.action, contents.opening.prev_action, contents.no_action),
+            contents.own(tree_map(previous, contents.action, contents.opening.prev_action, contents.no_action)),
             previous(contents.reward, contents.opening.prev_reward, 0),
             samples.first,
             samples.state,
@@ -246,7 +264,7 @@ class Rollout:
         return to_torch(result, value.device) if is_tensor(value) else result
 
     def _evaluate(self, value_fn: Callable[[Step], Any], step: Step, trailing: tuple[int, ...]) -> np.ndarray:
-        owner, device = getattr(value_fn, "__self__", value_fn), self._policy_device
+        owner, device, step = getattr(value_fn, "__self__", value_fn), self._policy_device, self._contents.own(step)
         if is_module(owner):
             device = device_of(owner) or device or "cpu"
         if device is None:
@@ -269,14 +287,19 @@ class Rollout:
         """A rollout that the caller owns, which later collection leaves alone."""
         contents, other = self._contents, object.__new__(Rollout)
         other.__dict__.update(self.__dict__)
+        heap = contents.heap and Heap()
+        copy = partial(moved_to, heap) if heap else _copy
+        finals = tree_map(lambda leaf: leaf[contents.places[2]], contents.finals)
         other._held = replace(
             contents,
-            samples=_copy(contents.samples),
-            opening=_copy(contents.opening),
-            following=_copy(contents.bootstrap),
-            finals=tree_map(lambda leaf: leaf[contents.places[2]], contents.finals),
+            samples=copy(contents.samples),
+            action=copy(contents.action) if heap else contents.action,
+            opening=copy(contents.opening),
+            following=copy(contents.bootstrap),
+            finals=copy(finals) if heap else finals,
             unsorted_ends=[(*end[:2], row, *end[3:]) for row, end in enumerate(contents.ends)],
             storage=None,
+            heap=heap,
         )
         return other
 

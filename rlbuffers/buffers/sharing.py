@@ -14,8 +14,8 @@ import numpy as np
 from rlbuffers.buffers.arena import Arena, Locator, arena_at
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import FormatError, RLBuffersError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import ArrayTree, as_numpy, leaves, with_leaves
+from rlbuffers.core.varying import Padded
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory, repeat
+from rlbuffers.buffers.shared_heap import SharedHeap
 from rlbuffers.buffers.step import Step
 from rlbuffers.core.tree import tree_map
 from rlbuffers.schema import Array, Schema, as_field
-from rlbuffers.schema.field import Layout, Site, blank, row_of
+from rlbuffers.schema.field import Site, row_of
+from rlbuffers.schema.heap import Heap, blank, has_spans, in_heap
+from rlbuffers.schema.slots import Layout
 
 # These have a row T as well, which is where the next rollout starts.
-_BOOTSTRAPPED = ("observation", "first", "state")
+BOOTSTRAPPED = ("observation", "first", "state")
 
 
 def samples_schema(schema: Mapping[str, Schema]) -> dict[str, Schema]:
@@ -33,10 +36,10 @@ def samples_schema(schema: Mapping[str, Schema]) -> dict[str, Schema]:
     }
 
 
-def storage_slots(schema: Mapping[str, Schema], T: int, B: int) -> tuple[Layout, Layout]:
+def storage_slots(schema: Mapping[str, Schema], T: int, B: int, workers: int = 1) -> tuple[Layout, Layout]:
     """The layouts of a `Storage`'s arena and of its final observations."""
     row = as_field(samples_schema(schema)).layout(Site())
-    rows = row._like(repeat(member, T + (name in _BOOTSTRAPPED), B) for name, member in row._items())
+    rows = row._like(repeat(member, T + (name in BOOTSTRAPPED), B) for name, member in row._items())
     carry = {"prev_action": schema["action"], "prev_reward": Array((), "float32"), "key": Array((), "int64")}
     carried = repeat(as_field(carry).layout(Site()), B)
     slots = {
@@ -45,6 +48,8 @@ def storage_slots(schema: Mapping[str, Schema], T: int, B: int) -> tuple[Layout,
         "opening": carried,
         "env_id": repeat(Array((), "int64").layout(Site()), B),
     }
+    if has_spans(row):
+        slots["heap_sizes"] = repeat(Array((), "int64").layout(Site()), workers + 1)
     return slots, repeat({"observation": row.observation, "state": row.state}, T * B)
 
 
@@ -59,24 +64,42 @@ class Storage:
     `rows` is [T, B], with a row T for what the next step starts from. `carry` [B] is the rest of the policy's
     input at the current step, and `opening` what it was at step 0. `finals` has room for an episode to end at
     every step, but is filled from the front of each group's part, so only what is used takes memory.
+
+    If some field has no maximum, its entries lie in `heap`, to which that many `workers` and the caller can append.
     """
 
-    def __init__(self, schema: Mapping[str, Schema], T: int, B: int, shared: bool, memory: Any = None) -> None:
-        self.schema, self.T, self.B = dict(schema), T, B
-        slots, final_slots = storage_slots(schema, T, B)
+    def __init__(
+        self,
+        schema: Mapping[str, Schema],
+        T: int,
+        B: int,
+        shared: bool,
+        memory: Any = None,
+        workers: int = 1,
+        heap_paths: Sequence[str] = (),
+    ) -> None:
+        self.schema, self.T, self.B, self._workers = dict(schema), T, B, workers
+        slots, final_slots = storage_slots(schema, T, B, workers)
         if memory is None:
             check_storage(slots)
             memory = new_memory(nbytes(slots), shared), new_memory(nbytes(final_slots), shared)
         self.arena, self._finals_arena = memory
-        self.rows, self.carry, self.opening, self.env_id = carve(slots, self.arena).values()
-        self.finals = carve(final_slots, self._finals_arena)
+        parts, self.finals = carve(slots, self.arena), carve(final_slots, self._finals_arena)
+        self.heap: Heap | None = None
+        if (sizes := parts.pop("heap_sizes", None)) is not None:
+            self.heap = (
+                Heap() if not shared else SharedHeap(heap_paths, sizes) if heap_paths else SharedHeap.create(sizes)
+            )
+            parts, self.finals = in_heap((parts, self.finals), self.heap)
+        self.rows, self.carry, self.opening, self.env_id = parts.values()
         # One empty row of each, which is what the policy sees of them at an episode's start.
         self.blanks = {name: blank(as_field(schema[name]).layout(Site()), 1) for name in ("action", "state")}
         self.env_id[:] = np.arange(B)
         self.samples, self.following = self.rows[:T], step_at(self.inputs(), T)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (self.schema, self.T, self.B, True, (self.arena, self._finals_arena))
+        arenas, heap_paths = (self.arena, self._finals_arena), getattr(self.heap, "paths", ())
+        return Storage, (self.schema, self.T, self.B, True, arenas, self._workers, heap_paths)
 
     def inputs(self, columns: slice = slice(None), view: Any = np.asarray) -> Step:
         """The policy's inputs for some columns, through `view`. `step_at` picks a step's from them."""
@@ -88,4 +111,4 @@ class Storage:
 
 def step_at(inputs: Step, t: int) -> Step:
     """The step that the policy sees when the storage's `carry` belongs to row `t`."""
-    return inputs._like(row_of(part, t) if name in _BOOTSTRAPPED else part for name, part in inputs._items())
+    return inputs._like(row_of(part, t) if name in BOOTSTRAPPED else part for name, part in inputs._items())

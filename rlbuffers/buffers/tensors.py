@@ -9,7 +9,7 @@ import numpy as np
 from rlbuffers.buffers.sharing import share_tensors_through_multiprocessing
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import ArrayTree, as_numpy, is_tensor, tree_map
+from rlbuffers.core.tree import ArrayTree, CompositeLeaf, as_numpy, is_tensor, tree_map
 
 if TYPE_CHECKING:
     import torch
@@ -35,15 +35,20 @@ def to_torch(tree: ArrayTree, device: Device = None) -> ArrayTree:
 
     from_numpy = torch.from_numpy
 
-    def convert(leaf: Any) -> torch.Tensor:
+    def convert(leaf: Any) -> Any:
         if type(leaf) is np.ndarray and leaf.flags.writeable:
             try:
                 return from_numpy(leaf)
             except (TypeError, ValueError):  # asking torch is several times as quick as checking first
                 pass
+        if isinstance(leaf, CompositeLeaf):
+            return leaf._map(convert)
         return leaf if is_tensor(leaf) else from_numpy(_viewable_by_torch(leaf))
 
-    return tree_map(convert if device is None else lambda leaf: convert(leaf).to(device), tree)
+    def move(leaf: Any) -> Any:
+        return leaf._map(move) if isinstance(leaf, CompositeLeaf) else convert(leaf).to(device)
+
+    return tree_map(convert if device is None else move, tree)
 
 
 def _viewable_by_torch(value: Any) -> np.ndarray:

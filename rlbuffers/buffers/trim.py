@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import ArrayTree, is_tensor, join, named_leaves, namespace, tree_map
+from rlbuffers.core.varying import Padded
 
 
 def padded_nodes(

@@ -17,9 +17,9 @@ from rlbuffers.cli.display import echo, kernel_status
 from rlbuffers.cli.learners import policy_info
 from rlbuffers.cli.task import Task, load_task
 from rlbuffers.core.machine import available_memory
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import format_bytes, format_table
 from rlbuffers.core.tree import join, named_leaves
+from rlbuffers.core.varying import Padded
 from rlbuffers.sampling.samplers import SerialSampler
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.schema import as_field

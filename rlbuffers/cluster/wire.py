@@ -10,7 +10,7 @@ import numpy as np
 
 from rlbuffers.core.tree import leaves
 from rlbuffers.replay.storage.packing import PaddedColumn, padded_columns
-from rlbuffers.schema.field import Layout, Slot
+from rlbuffers.schema.slots import Layout, Slot
 
 Arrays = list[np.ndarray]  # one for each leaf of a layout
 

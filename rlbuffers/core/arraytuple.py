@@ -133,7 +133,7 @@ class NamedArrayTuple(tuple[Any, ...]):
 
     def _arrays(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in self._items():
-            if isinstance(value, NamedArrayTuple):
+            if hasattr(value, "_arrays"):
                 yield from value._arrays(f"{prefix}{name}.")
             elif value is not None:
                 yield prefix + name, value

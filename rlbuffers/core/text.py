@@ -29,6 +29,8 @@ def describe(value: Any) -> str:
         return "None"
     if hasattr(value, "_fields"):
         return f"a {type(value).__name__} of {list(value._fields)}"
+    if hasattr(value, "offsets") and hasattr(value, "shape"):
+        return f"a {type(value).__name__} with rows of shape {tuple(value.shape)}"
     if getattr(value, "ndim", 0) and hasattr(value, "dtype"):
         return f"an array of shape {tuple(value.shape)} and dtype {value.dtype}"
     return f"the {type(value).__name__} {reprlib.repr(value)}"

@@ -19,6 +19,14 @@ ArrayTree: TypeAlias = Any  # an `ArrayOrTensor`, None, or a dict, list, tuple o
 Columns = list[np.ndarray]  # a tree's leaves, in order: contiguous arrays with the same leading axes
 
 
+class CompositeLeaf:
+    """A leaf that is made of several arrays, as a `Jagged` is. It has a `shape`, and is indexed and reshaped as an
+    array of its rows would be. `_map` applies a conversion, such as to tensors, to each array in it."""
+
+    def _map(self, function: Callable[[ArrayOrTensor], ArrayOrTensor]) -> CompositeLeaf:
+        raise NotImplementedError
+
+
 def tree_map(function: Callable[..., Any], tree: ArrayTree, *others: ArrayTree, stop: Any = ()) -> ArrayTree:
     """`function` of each leaf and its counterparts in `others`, in the form of `tree`. None stays None.
 
@@ -136,7 +144,7 @@ def is_module(value: Any) -> bool:
 def as_numpy(value: Any) -> np.ndarray:
     """An array over the same memory where that is possible."""
     if not is_tensor(value):
-        return np.asarray(value)
+        return value._map(as_numpy) if isinstance(value, CompositeLeaf) else np.asarray(value)  # type: ignore[return-value]
     if value.dtype is sys.modules["torch"].bfloat16:
         value = value.float()
     return value.numpy(force=True)

@@ -27,7 +27,8 @@ from rlbuffers.replay.files.mapped import is_table_file, table_file
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.storage.header import LOADING
 from rlbuffers.schema import Schema, as_field
-from rlbuffers.schema.field import Site, blank
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import blank
 
 _PARTS = ("observation", "action", "reward", "env_info")
 _ENDS_UNUSED = 'ends="{}" changes nothing, since the dataset says how each of its episodes ended. Leave it out.'

@@ -10,7 +10,8 @@ from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves
 from rlbuffers.schema import Schema, as_field, schema_from_examples
-from rlbuffers.schema.field import Site, blank
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import blank
 from rlbuffers.schema.spaces import MAXIMA, check_paths, convert_space
 
 PARTS = ("observation", "action", "env_info", "policy_info", "state")

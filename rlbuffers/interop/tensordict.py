@@ -18,15 +18,16 @@ from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.checks import require, whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import is_tensor, join, leaves, named_leaves, with_leaves
+from rlbuffers.core.varying import Padded
 from rlbuffers.interop.arguments import flag
 from rlbuffers.schema import Array, Field, Ragged, Schema, Sequence, as_field
 from rlbuffers.schema.binding import bind, binding_of
-from rlbuffers.schema.field import Site, Slot
+from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import Nothing, Record
 from rlbuffers.schema.serialize import schema_from_data, to_data
+from rlbuffers.schema.slots import Slot
 
 TAG = "_rlbuffers"
 

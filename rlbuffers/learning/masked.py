@@ -12,9 +12,9 @@ import numpy as np
 
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError, SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayOrTensor, is_tensor, namespace
+from rlbuffers.core.varying import Padded
 
 Dim = int | tuple[int, ...] | None
 

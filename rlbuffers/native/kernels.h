@@ -45,6 +45,11 @@ static inline Py_ssize_t elements(const Held *held, int which) {
     return held->failed ? 0 : held->views[which].len / held->views[which].itemsize;
 }
 
+/* An address in a heap is a segment's number, and in its low bits an offset. Each run is appended at a multiple of 8. */
+#define OFFSET_BITS 48
+#define OFFSET_MASK (((int64_t)1 << OFFSET_BITS) - 1)
+#define HEAP_ALIGNMENT 8
+
 /* Keys are below this, so that adding a distance to one cannot overflow. */
 #define KEY_LIMIT ((int64_t)1 << 62)
 
@@ -119,6 +124,7 @@ int add_runs(PyObject *module);
 int add_tree(PyObject *module);
 int add_chain(PyObject *module);
 int add_objects(PyObject *module);
+int add_heap(PyObject *module);
 int add_append(PyObject *module);
 
 #endif

@@ -75,7 +75,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", "See the twi
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     int (*parts[])(PyObject *) = {add_writers, add_rows, add_tally, add_episodes, add_flags, add_random,
-                                  add_records, add_runs, add_tree, add_chain, add_append, add_objects};
+                                  add_records, add_runs, add_tree, add_chain, add_append, add_objects, add_heap};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
         if (parts[i](module) < 0) Py_CLEAR(module);

@@ -19,14 +19,14 @@
 #define UNCACHED_BUFFER (16 << 20)
 #define UNCACHED_RUN 4096
 
-typedef enum { ARRAY, RECORD, LINKS } Kind;
+typedef enum { ARRAY, HEAP, RECORD, LINKS } Kind;
 typedef enum { SAME, SAME_UNCACHED, NARROW_FLOAT, NARROW_INT } Cast;
 
 typedef struct {
     PyObject_HEAD
     Kind kind;
     PyObject *callback;
-    /* ARRAY and LINKS */
+    /* ARRAY, HEAP and LINKS. For HEAP, `values` has no rows, and only shows their form. */
     Py_buffer values, length;
     Py_ssize_t bytes;
     /* ARRAY */
@@ -35,8 +35,12 @@ typedef struct {
     char element, pad[16];
     int zero_pad, varying_count;
     uint64_t varying; /* a bit for each axis of a row */
+    /* HEAP, and LINKS in a heap */
+    PyObject *own, *make_room, *unequal;
+    Py_buffer start, cursor;
+    Py_ssize_t column;
     /* LINKS */
-    Py_buffer node_count, edge_count;
+    Py_buffer node_count, target_count, edge_count;
     /* RECORD */
     PyObject *keys, *children, *ordered_types;
     int lenient;
@@ -118,8 +122,8 @@ static int copy_run(char *out, const char *in, Py_ssize_t count, Py_ssize_t stri
 
 /* Copy the source's axes from `axis` on into a block of `bytes`, and pad the rest of the block.
  * From the axis `flat` on, the source is one run of elements that has no padding between them. */
-static int copy_block(const Writer *w, char *out, Py_ssize_t bytes, const Py_buffer *source, const char *in,
-                      int axis, int flat, Cast cast) {
+static int copy_block(const Writer *w, char *out, Py_ssize_t bytes, const Py_ssize_t *limit, const Py_buffer *source,
+                      const char *in, int axis, int flat, Cast cast) {
     Py_ssize_t size = w->values.itemsize, used;
     int kept = 1;
     if (axis >= flat) {
@@ -129,18 +133,19 @@ static int copy_block(const Writer *w, char *out, Py_ssize_t bytes, const Py_buf
         kept = copy_run(out, in, count, stride, size, cast);
         used = count * size;
     } else {
-        Py_ssize_t inner = bytes / w->values.shape[axis + 1];
+        Py_ssize_t inner = bytes / limit[axis];
         for (Py_ssize_t i = 0; i < source->shape[axis]; i++)
-            kept &= copy_block(w, out + i * inner, inner, source, in + i * source->strides[axis], axis + 1, flat, cast);
+            kept &= copy_block(w, out + i * inner, inner, limit, source, in + i * source->strides[axis], axis + 1,
+                               flat, cast);
         used = source->shape[axis] * inner;
     }
     if (used < bytes) fill(w, out + used, bytes - used);
     return kept;
 }
 
-static int copy_view(const Writer *w, Py_ssize_t row, const Py_buffer *source) {
-    const Py_ssize_t *limit = w->values.shape + 1;
-    int rank = w->values.ndim - 1;
+/* Copy an array into `bytes` at `out`, which has room for the shape `limit`. 0 if it does not plainly fit. */
+static ALWAYS_INLINE int copy_array(const Writer *w, char *out, Py_ssize_t bytes, const Py_ssize_t *limit, int rank,
+                                    const Py_buffer *source) {
     if (source->ndim != rank || (rank && !source->strides)) return 0;
     Cast cast = w->values.len >= UNCACHED_BUFFER ? SAME_UNCACHED : SAME;
     if (source->itemsize != w->values.itemsize) {
@@ -156,8 +161,55 @@ static int copy_view(const Writer *w, Py_ssize_t row, const Py_buffer *source) {
         run *= source->shape[flat];
         if (source->strides[flat - 1] != run) break;
     }
-    char *out = (char *)w->values.buf + row * w->bytes;
-    if (w->bytes && !copy_block(w, out, w->bytes, source, source->buf, 0, flat, cast)) return 0;
+    return !bytes || copy_block(w, out, bytes, limit, source, source->buf, 0, flat, cast);
+}
+
+/* The segment that this process appends to. */
+static int hold_segment(const Writer *w, Py_buffer *segment) {
+    PyObject *array = PyList_GetItem(w->own, 0);
+    return array ? PyObject_GetBuffer(array, segment, PyBUF_WRITABLE) : -1;
+}
+
+/* Take a callback's result, and give `status` if there is one. */
+static int after_callback(PyObject *result, int status) {
+    Py_XDECREF(result);
+    return result ? status : -1;
+}
+
+static int append_view(const Writer *w, Py_ssize_t row, const Py_buffer *source) {
+    Py_ssize_t limit[MAX_RANK], rank = w->values.ndim;
+    if (source->ndim != rank || source->shape[0] > INT32_MAX) return 0;
+    for (int a = 1; a < rank; a++)
+        if ((limit[a] = source->shape[a]) != w->values.shape[a]) return 0;
+    Py_ssize_t count = limit[0] = source->shape[0];
+    if (w->bytes && count > PY_SSIZE_T_MAX / 4 / w->bytes) return 0;
+    Py_ssize_t bytes = count * w->bytes, size = (bytes + HEAP_ALIGNMENT - 1) / HEAP_ALIGNMENT * HEAP_ALIGNMENT;
+    int32_t *length = (int32_t *)w->length.buf + row;
+    if (w->column && *length != count) return after_callback(PyObject_CallFunction(w->unequal, "in", *length, count), 0);
+
+    int64_t *used = w->cursor.buf, tag = used[1];
+    Py_buffer segment;
+    for (int tries = 0;; tries++) {
+        if (hold_segment(w, &segment) < 0) return -1;
+        if (*used >= 0 && *used <= segment.len - size) break;
+        PyBuffer_Release(&segment);
+        if (tries) return 0;
+        if (after_callback(PyObject_CallFunction(w->make_room, "n", size), 0) < 0) return -1;
+    }
+    int written = copy_array(w, (char *)segment.buf + *used, bytes, limit, (int)rank, source);
+    PyBuffer_Release(&segment);
+    if (written) {
+        ((int64_t *)w->start.buf)[row * w->start.shape[1] + w->column] = (int64_t)((uint64_t)tag + (uint64_t)*used);
+        *length = (int32_t)count;
+        *used += size;
+    }
+    return written;
+}
+
+static int copy_view(const Writer *w, Py_ssize_t row, const Py_buffer *source) {
+    if (w->kind == HEAP) return append_view(w, row, source);
+    int rank = w->values.ndim - 1;
+    if (!copy_array(w, (char *)w->values.buf + row * w->bytes, w->bytes, w->values.shape + 1, rank, source)) return 0;
     if (w->varying_count) {
         int32_t *length = (int32_t *)w->length.buf + row * w->varying_count;
         for (int a = 0; a < rank; a++)
@@ -189,10 +241,10 @@ static int copy_number(const Writer *w, Py_ssize_t row, PyObject *value) {
     return w->element == 'f' && copy_run(out, (char *)&real, 1, 8, size, size == 4 ? NARROW_FLOAT : SAME);
 }
 
-/* 1 if the value was written, 0 if it does not plainly fit. */
+/* 1 if the value was written, 0 if it does not plainly fit, and -1 on an error. */
 static int try_array(Writer *w, Py_ssize_t row, PyObject *value) {
     if ((PyObject *)Py_TYPE(value) != ndarray_type) {
-        if (w->values.ndim != 1) return 0;
+        if (w->values.ndim != 1 || w->kind == HEAP) return 0;
         if (PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value))
             return copy_number(w, row, value);
         if (!PyType_IsSubtype(Py_TYPE(value), (PyTypeObject *)scalar_type)) return 0;
@@ -224,29 +276,37 @@ static int try_array(Writer *w, Py_ssize_t row, PyObject *value) {
 }
 
 static int write_array(Writer *w, Py_ssize_t row, PyObject *value) {
-    if (try_array(w, row, value)) return 0;
+    int written = try_array(w, row, value);
+    if (written) return written < 0 ? -1 : 0;
     PyObject *fitted = PyObject_CallFunctionObjArgs(w->callback, value, NULL);
     if (!fitted) return -1;
-    int written = try_array(w, row, fitted);
+    written = try_array(w, row, fitted);
     Py_DECREF(fitted);
-    if (written) return 0;
+    if (written) return written < 0 ? -1 : 0;
     PyErr_SetString(PyExc_ValueError, "a writer's callback returned an array that does not fit");
     return -1;
 }
 
 static int check_links(Writer *w, Py_ssize_t row) {
-    uint32_t nodes = ((uint32_t *)w->node_count.buf)[row], count = ((uint32_t *)w->length.buf)[row], bad = 0;
-    if ((Py_ssize_t)count > w->values.shape[1] || count != ((uint32_t *)w->edge_count.buf)[row]) {
-        bad = 1;
-    } else {
-        /* Read as unsigned, a negative link is a large one. */
-        const uint32_t *ends = (uint32_t *)((char *)w->values.buf + row * w->bytes);
-        for (Py_ssize_t i = 0; i < 2 * (Py_ssize_t)count; i++) bad |= ends[i] >= nodes;
+    uint32_t sources = ((uint32_t *)w->node_count.buf)[row], targets = ((uint32_t *)w->target_count.buf)[row];
+    uint32_t count = ((uint32_t *)w->length.buf)[row], bad = count != ((uint32_t *)w->edge_count.buf)[row];
+    const char *links = (char *)w->values.buf + row * w->bytes;
+    Py_ssize_t room = w->bytes;
+    Py_buffer segment = {0};
+    if (w->own) {
+        if (hold_segment(w, &segment) < 0) return -1;
+        int64_t offset = *(const int64_t *)links & OFFSET_MASK;
+        room = offset <= segment.len ? segment.len - offset : 0;
+        links = (char *)segment.buf + (room ? offset : 0);
     }
-    if (!bad) return 0;
-    PyObject *result = PyObject_CallFunction(w->callback, "n", row);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    if (!(bad |= 8 * (int64_t)count > room))
+        for (Py_ssize_t i = 0; i < (Py_ssize_t)count; i++) {
+            uint32_t ends[2]; /* read as unsigned, a negative link is a large one */
+            memcpy(ends, links + 8 * i, 8);
+            bad |= (ends[0] >= sources) | (ends[1] >= targets);
+        }
+    drop_array(&segment);
+    return bad ? after_callback(PyObject_CallFunction(w->callback, "n", row), 0) : 0;
 }
 
 /* The members of `value` as a new tuple in the order of the keys, or NULL with or without an error set. */
@@ -308,11 +368,12 @@ static int write_record(Writer *w, Py_ssize_t row, PyObject *value) {
 
 static int write_value(Writer *w, Py_ssize_t row, PyObject *value) {
     if (w->kind == RECORD) return write_record(w, row, value);
-    if (row < 0 || row >= w->values.shape[0]) {
-        PyErr_Format(PyExc_IndexError, "row %zd is outside a buffer of %zd rows", row, w->values.shape[0]);
+    Py_ssize_t rows = w->kind == HEAP ? w->start.shape[0] : w->values.shape[0];
+    if (row < 0 || row >= rows) {
+        PyErr_Format(PyExc_IndexError, "row %zd is outside a buffer of %zd rows", row, rows);
         return -1;
     }
-    return w->kind == ARRAY ? write_array(w, row, value) : check_links(w, row);
+    return w->kind == LINKS ? check_links(w, row) : write_array(w, row, value);
 }
 
 static PyObject *call_write(PyObject *self, PyObject *const *args, Py_ssize_t count) {
@@ -370,16 +431,43 @@ static PyObject *array_writer(PyObject *module, PyObject *args) {
     return finish(w, hold_counts(length, &w->length, w->values.shape[0] * w->varying_count));
 }
 
+static PyObject *heap_writer(PyObject *module, PyObject *args) {
+    PyObject *template, *length, *start, *own, *cursor, *fit, *make_room, *unequal;
+    Py_ssize_t column;
+    if (!PyArg_ParseTuple(args, "OOOnO!O(OOO)", &template, &length, &start, &column, &PyList_Type, &own, &cursor, &fit,
+                          &make_room, &unequal))
+        return NULL;
+    Writer *w = new_writer(HEAP, fit);
+    if (!w) return NULL;
+    w->own = Py_NewRef(own);
+    w->make_room = Py_NewRef(make_room);
+    w->unequal = Py_NewRef(unequal);
+    w->column = column;
+    w->zero_pad = 1;
+    if (hold_array(template, &w->values, 0, 0, 0) < 0 || w->values.ndim > MAX_RANK || w->values.shape[0] ||
+        hold_array(start, &w->start, 1, 'i', 8) < 0 || w->start.ndim != 2 || column < 0 || column >= w->start.shape[1] ||
+        hold_array(cursor, &w->cursor, 1, 'i', 8) < 0 || w->cursor.len != 16)
+        return finish(w, 0);
+    w->element = element_kind(&w->values);
+    w->bytes = w->values.itemsize;
+    for (int a = 1; a < w->values.ndim; a++) w->bytes *= w->values.shape[a];
+    return finish(w, hold_counts(length, &w->length, w->start.shape[0]));
+}
+
 static PyObject *link_checker(PyObject *module, PyObject *args) {
-    PyObject *links, *length, *nodes, *edges, *complain;
-    if (!PyArg_ParseTuple(args, "OOOOO", &links, &length, &nodes, &edges, &complain)) return NULL;
+    PyObject *links, *length, *nodes, *edges, *complain, *targets = NULL, *own = NULL;
+    if (!PyArg_ParseTuple(args, "OOOOO|OO!", &links, &length, &nodes, &edges, &complain, &targets, &PyList_Type, &own))
+        return NULL;
     Writer *w = new_writer(LINKS, complain);
     if (!w) return NULL;
-    if (hold_array(links, &w->values, 0, 'i', 4) < 0 || w->values.ndim != 3 || w->values.shape[2] != 2)
+    w->own = Py_XNewRef(own);
+    if (hold_array(links, &w->values, 0, 'i', own ? 8 : 4) < 0 || w->values.ndim != (own ? 2 : 3) ||
+        w->values.shape[w->values.ndim - 1] != (own ? 1 : 2))
         return finish(w, 0);
     Py_ssize_t rows = w->values.shape[0];
     w->bytes = row_bytes(&w->values);
     return finish(w, hold_counts(length, &w->length, rows) && hold_counts(nodes, &w->node_count, rows) &&
+                         hold_counts(targets ? targets : nodes, &w->target_count, rows) &&
                          hold_counts(edges, &w->edge_count, rows));
 }
 
@@ -400,6 +488,9 @@ static PyObject *record_writer(PyObject *module, PyObject *args) {
 
 static int traverse(Writer *w, visitproc visit, void *arg) {
     Py_VISIT(w->callback);
+    Py_VISIT(w->own);
+    Py_VISIT(w->make_room);
+    Py_VISIT(w->unequal);
     Py_VISIT(w->children);
     Py_VISIT(w->ordered_types);
     Py_VISIT(Py_TYPE((PyObject *)w));
@@ -411,7 +502,13 @@ static void dealloc(Writer *w) {
     drop_array(&w->values);
     drop_array(&w->length);
     drop_array(&w->node_count);
+    drop_array(&w->target_count);
     drop_array(&w->edge_count);
+    drop_array(&w->start);
+    drop_array(&w->cursor);
+    Py_XDECREF(w->own);
+    Py_XDECREF(w->make_room);
+    Py_XDECREF(w->unequal);
     Py_XDECREF(w->callback);
     Py_XDECREF(w->known_dtype);
     Py_XDECREF(w->keys);
@@ -425,6 +522,7 @@ static PyType_Spec spec = {"rlbuffers.native.Writer", sizeof(Writer), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
 static PyMethodDef functions[] = {
     {"array_writer", array_writer, METH_VARARGS, NULL},
+    {"heap_writer", heap_writer, METH_VARARGS, NULL},
     {"link_checker", link_checker, METH_VARARGS, NULL},
     {"record_writer", record_writer, METH_VARARGS, NULL},
     {NULL},

@@ -13,13 +13,14 @@ from gymnasium import spaces
 
 from rlbuffers.buffers.allocate import nbytes
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import leaves, named_leaves
+from rlbuffers.core.varying import Padded
 from rlbuffers.recipes.inputs import space_parts
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.table import Table
 from rlbuffers.schema import Array, Schema, as_field
-from rlbuffers.schema.field import Site, blank
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import blank
 
 _CHUNK_BYTES = 16 << 20
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlbuffers.buffers.step import Step
-from rlbuffers.core.padded import Padded
+from rlbuffers.core.varying import Padded
 from rlbuffers.learning.masked import masked_log_softmax, masked_sum
 
 

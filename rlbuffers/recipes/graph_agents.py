@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Step
-from rlbuffers.core.padded import Padded
+from rlbuffers.core.varying import Padded
 from rlbuffers.recipes.agent import Agent, Observations, output_layer
 from rlbuffers.recipes.distributions import Categorical, Distribution, LegalActionChoice, RaggedCategorical
 from rlbuffers.recipes.graph_network import GraphNetwork, adjacency, features

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlbuffers.core.padded import Padded
+from rlbuffers.core.varying import Padded
 from rlbuffers.learning.masked import masked_mean, masked_sum
 from rlbuffers.schema import Graph
 

@@ -8,14 +8,15 @@ import numpy as np
 from gymnasium import spaces
 
 from rlbuffers.core.errors import ConfigError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import leaves, named_leaves
+from rlbuffers.core.varying import Padded
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.graph_agents import MovingAgent, PickingAgent
 from rlbuffers.recipes.inputs import Inputs
 from rlbuffers.recipes.mlp import MlpAgent, QAgent
 from rlbuffers.schema import Array, Graph, Schema, as_field
-from rlbuffers.schema.field import Site, Slot
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.slots import Slot
 
 
 def make_agent(

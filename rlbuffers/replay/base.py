@@ -47,7 +47,8 @@ from rlbuffers.replay.storage.pool import Pool
 from rlbuffers.replay.storage.rate_limit import ExceedsCapacity, RateLimiter, WriteBlocked, checked_timeout
 from rlbuffers.replay.storage.records import RecordStore
 from rlbuffers.replay.storage.validate import as_keys, as_priorities
-from rlbuffers.schema.field import Field, Layout, Schema, Site, Slot
+from rlbuffers.schema.field import Field, Schema, Site
+from rlbuffers.schema.slots import Layout, Slot
 
 Result = TypeVar("Result")
 

@@ -11,8 +11,9 @@ from rlbuffers import schema as fields
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.tree import join, leaves
-from rlbuffers.schema.field import Field, Layout, Schema, Site
+from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.record import Nothing, Record, as_field
+from rlbuffers.schema.slots import Layout
 
 
 def array_paths(node: Layout, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

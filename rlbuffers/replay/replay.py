@@ -25,8 +25,9 @@ from rlbuffers.replay.settings import Options
 from rlbuffers.replay.storage.batch_arrays import BatchShape
 from rlbuffers.replay.storage.header import END, START, STEPS
 from rlbuffers.replay.views import Episodes, Transitions, View, Windows
-from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site, Slot
+from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site
 from rlbuffers.schema.record import as_field
+from rlbuffers.schema.slots import Slot
 
 _TAILS = {"none": link.NO_TAILS, "all": link.ALL_TAILS, "whole": link.WHOLE_TAILS}
 

@@ -19,9 +19,9 @@ from rlbuffers.core.checks import SeedLike, generator, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, SchemaError
 from rlbuffers.core.forks import watch_forks
 from rlbuffers.core.machine import UNCHECKED_BYTES
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, leaves, named_leaves, tree_map
+from rlbuffers.core.varying import Padded
 from rlbuffers.replay import growing
 from rlbuffers.replay.sequence_values import (
     Form,
@@ -35,7 +35,8 @@ from rlbuffers.replay.sequence_values import (
     unwrapped,
 )
 from rlbuffers.schema.cast import cast
-from rlbuffers.schema.field import Site, Slot
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.slots import Slot
 
 
 class SequenceReplayBuffer:

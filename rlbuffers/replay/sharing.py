@@ -16,7 +16,7 @@ from rlbuffers.replay import settings
 from rlbuffers.replay.files.mapped import FileMemory, is_table_file
 from rlbuffers.replay.storage.header import CLOSED, Header
 from rlbuffers.replay.storage.memory import Memory, SharedMemory
-from rlbuffers.schema.field import Slot
+from rlbuffers.schema.slots import Slot
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]  # for pickle: a function that makes the table, and its arguments
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.buffers.trim import padded_nodes
-from rlbuffers.core.padded import Padded
+from rlbuffers.core.varying import Padded
 from rlbuffers.runs.names import CROPS, FILL, TIME
 
 

@@ -14,10 +14,11 @@ from rlbuffers.buffers.rollout import End, Times
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.core.errors import warn
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import leaves, tree_map, with_leaves
 from rlbuffers.sampling.state import Filled
 from rlbuffers.schema import Schema
-from rlbuffers.schema.field import Slot
+from rlbuffers.schema.heap import Heap, in_heap, moved_to, spans_in, store
+from rlbuffers.schema.slots import Slot
 
 _INPUTS = ("observation", "first", "state")  # which a storage has for the row after its last, too
 _OUTCOMES = ("action", "reward", "terminated", "truncated", "policy_info", "env_info")
@@ -53,11 +54,15 @@ class Backlog:
         self._carry: list[np.ndarray] = []
         self._key_advance = np.full(B, T) * KEY_STRIDE
         self._latest, self._warned = 0, False
+        self._heap = self._targets[0].heap and Heap()  # for the ring and the carry, if some field has no maximum
 
     def clear(self, origin: Storage) -> None:
         """Forget what is waiting, after a reset into `origin`."""
         self._places[:] = self._ready[:] = self._end = 0
-        self._carry = [leaf.copy() for leaf in leaves(origin.carry)]
+        self._heap = self._heap and Heap()
+        self._carry = [
+            leaf.copy() for leaf in leaves(moved_to(self._heap, origin.carry) if self._heap else origin.carry)
+        ]
         self._resize(2 * self._T + 2, keep=False)
 
     def filler(
@@ -88,7 +93,12 @@ class Backlog:
             self._resize(needed + needed // 2, keep=True)
         places = (self._end + np.arange(count + 1)) % self._size
         views, first = self._views_of(raw.storage), int(places[0])
-        for rings, arrays in ((self._ring[self._inputs], views.inputs), (self._ring[self._outcomes], views.outcomes)):
+        inputs, outcomes = views.inputs, views.outcomes
+        if self._heap:  # the raw storage's is about to be reused
+            inputs, outcomes = (
+                leaves(moved_to(self._heap, _parts(raw.storage, names))) for names in (_INPUTS, _OUTCOMES)
+            )
+        for rings, arrays in ((self._ring[self._inputs], inputs), (self._ring[self._outcomes], outcomes)):
             where = slice(first, first + len(arrays[0])) if first + count < self._size else places[: len(arrays[0])]
             for ring, array in zip(rings, arrays, strict=True):
                 ring[where] = array
@@ -118,6 +128,8 @@ class Backlog:
         self._carry_on(target)
         self._places[:] = real[-1]
         self._ready -= T
+        if self._heap:
+            self._move_entries(target, len(t), self._heap)
         if (lead := int(self._ready.max())) > T + T // 8 + 1 and not self._warned:
             self._warned = True
             warn(
@@ -125,6 +137,20 @@ class Backlog:
                 f"policy: see rollout.stale. {_FIX}"
             )
         return ends, (real[:-1] < began).sum(axis=0)
+
+    def _move_entries(self, target: Storage, final_count: int, old: Heap) -> None:
+        """Give `target` the entries of its rows, and start a new heap with only those that are still waiting."""
+        assert target.heap is not None
+        target.heap.rewind()
+        finals = tree_map(lambda leaf: leaf[:final_count], target.finals)
+        for spans in spans_in([target.rows, finals, target.opening, target.carry]):
+            store(spans, in_heap(spans, old))
+        self._heap, first = Heap(), int(self._places.min())
+        self._carry = leaves(moved_to(self._heap, in_heap(with_leaves(target.carry, self._carry), old)))
+        for names, ring, stop in ((_INPUTS, self._inputs, self._end + 1), (_OUTCOMES, self._outcomes, self._end)):
+            waiting = np.arange(first, stop) % self._size
+            for spans in spans_in(with_leaves(_parts(target, names), self._ring[ring])):
+                spans.start[waiting] = moved_to(self._heap, in_heap(spans[waiting], old)).start
 
     def _carry_on(self, target: Storage) -> None:
         """Give a rollout the rest of the policy's input at its first step, and at the next rollout's."""
@@ -158,13 +184,17 @@ class _Views:
 
     def __init__(self, storage: Storage) -> None:
         rows, carry = storage.rows, storage.carry
-        self.inputs, self.outcomes = (leaves([rows[name] for name in names]) for names in (_INPUTS, _OUTCOMES))
+        self.inputs, self.outcomes = (leaves(_parts(storage, names)) for names in (_INPUTS, _OUTCOMES))
         self.flat_inputs, self.flat_outcomes = _flat(self.inputs), _flat(self.outcomes)
         self.finals, self.opening, self.carry = leaves(storage.finals), leaves(storage.opening), leaves(carry)
         # Each leaf of the previous action and reward, with its last row and what a new episode has instead.
         lasts = [leaf[-1] for leaf in leaves([rows.action, rows.reward])]
         blanks: list[Any] = [*leaves(storage.blanks["action"]), 0]
         self.previous = list(zip(leaves([carry.prev_action, carry.prev_reward]), lasts, blanks, strict=True))
+
+
+def _parts(storage: Storage, names: tuple[str, ...]) -> list[Any]:
+    return [storage.rows[name] for name in names]
 
 
 def _flat(arrays: list[np.ndarray]) -> list[np.ndarray]:

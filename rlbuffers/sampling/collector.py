@@ -15,7 +15,7 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.machine import usable_cores
-from rlbuffers.core.tree import is_module, leaves
+from rlbuffers.core.tree import is_module
 from rlbuffers.envs import attributes
 from rlbuffers.envs.factories import miscounted
 from rlbuffers.envs.opening import mixed_kinds
@@ -34,6 +34,7 @@ from rlbuffers.sampling.state import Ahead, Filled, SavedEnv
 from rlbuffers.sampling.worker import ORIGIN, Acting, Collected, EnvPlan, RolloutWorker, Served
 from rlbuffers.sampling.worker_groups import InCaller, InPool, Meanwhile
 from rlbuffers.schema import Schema
+from rlbuffers.schema.heap import gathered
 from rlbuffers.workers.messages import Call, in_order
 
 FIRST, SECOND = 1, 2  # the keys of the storages for rollouts. With a backlog, the second has only a few steps
@@ -170,8 +171,8 @@ class Collector:
         """Call a module that has lazy layers, or each copy would draw weights of its own. Whether it had any."""
         if not is_module(policy) or not any(map(sys.modules["torch"].nn.parameter.is_lazy, policy.parameters())):
             return False
-        step = to_torch(self._storages[ORIGIN].following, device_of(policy))
-        call_module(policy, step, leaves(step))
+        step = to_torch(gathered(self._storages[ORIGIN].following), device_of(policy))
+        call_module(policy, step)
         return True
 
     def try_policy(self, snapshot: Snapshot) -> None:
@@ -187,7 +188,7 @@ class Collector:
             self._add_storage(self._spec.T)
 
     def _add_storage(self, T: int) -> None:
-        storage = Storage(self.schema, T, self._spec.B, self.workers.shared)
+        storage = Storage(self.schema, T, self._spec.B, self.workers.shared, workers=len(self.workers.indices))
         self._ask(RolloutWorker.attach, len(self._storages), storage)
         self._storages.append(storage)
 

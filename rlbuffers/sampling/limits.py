@@ -10,7 +10,9 @@ from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.envs.schemas import PARTS
 from rlbuffers.sampling.spec import BatchSpec
-from rlbuffers.schema import Schema
+from rlbuffers.schema import Schema, as_field
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import spans_in
 
 MAX_SIDE = 1 << 20  # for T and for B, each of which costs Python objects as well as rows
 _WORKER_BYTES = 16 << 20  # the least that a worker takes for itself
@@ -31,6 +33,15 @@ def check_rollout(spec: BatchSpec, schema: Mapping[str, Schema]) -> None:
     """The rest, once the first environment has shown its spaces."""
     _check_memory(spec, schema)
     _check_side("T", spec.T, "Collect several shorter rollouts.")
+
+
+def check_fixed_shapes(schema: Mapping[str, Schema]) -> None:
+    """For `cuda_graph=True`. The policy never sees `env_info`."""
+    if unbounded := spans_in(as_field({**schema, "env_info": None}).layout(Site())):
+        raise ConfigError(
+            f"A CUDA graph needs fixed shapes, but {unbounded[0].entry.path} has no maximum. Give it one, in maxima or "
+            "in the schema, or set cuda_graph=False."
+        )
 
 
 def _check_memory(spec: BatchSpec, schema: Mapping[str, Schema]) -> None:

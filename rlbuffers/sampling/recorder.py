@@ -23,6 +23,7 @@ from rlbuffers.sampling import actions
 from rlbuffers.sampling.policy.actor import batch_writer
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import Spans, blank, gathered, spans_in, store
 
 _FLAG, _FLOAT32 = Array((), "bool"), np.dtype(np.float32)
 
@@ -110,7 +111,19 @@ class StorageRecorder:
 
     @cached_property
     def _write_final(self) -> native.Writer:
-        return self._row_writer("observation", self._storage.finals["observation"])
+        finals = self._storage.finals["observation"]
+        write = self._row_writer("observation", finals)
+
+        def write_final(row: int, observation: Any) -> None:
+            try:
+                write(row, observation)
+            except SchemaError:
+                if observation is not None:  # which a last step may give, for an empty one
+                    raise
+                empty = blank(as_field(self.schema["observation"]).layout(Site()), 1)
+                native.row_copier(leaves(finals), leaves(empty))(row, 0, 1)
+
+        return write_final
 
     @cached_property
     def _write_flags(self) -> list[native.Writer]:
@@ -250,6 +263,25 @@ class StorageRecorder:
             truncated.fill(False)
 
         return start_rollout
+
+
+def compile_heap_start(previous: Storage, storage: Storage, slices: Sequence[range]) -> Callable[[], None]:
+    """The rest of a rollout's start: free this process's part of the heap, but for the policy's next inputs."""
+    heap, sources, targets, infos = storage.heap, list[Spans](), list[Spans](), list[Spans]()
+    assert heap is not None
+    for columns in (slice(each.start, each.stop) for each in slices):
+        sources += spans_in([previous.following[columns], previous.carry[columns]])
+        targets += spans_in([step_at(storage.inputs(columns), 0), storage.opening[columns]])
+        infos += spans_in(storage.rows[:, columns].env_info)
+
+    def start_heap() -> None:
+        kept = gathered(sources)  # first, since the two storages may be one
+        heap.rewind()
+        store(targets, kept)
+        for spans in infos:  # where columns lag, a step that is only a reset writes none
+            spans.length[...] = 0
+
+    return start_heap
 
 
 def _explain_outcome(error: SchemaError, value: Any, count: int) -> None:

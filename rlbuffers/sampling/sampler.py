@@ -155,6 +155,8 @@ class Sampler:
             self._tracker = self._track(policy, self._sync, 0)
         if policy is not None and try_policy:
             self._collector.try_policy(self._tracker.snapshot(trial=True))
+        if self._serving and self._serving.cuda_graph:
+            limits.check_fixed_shapes(self.schema)
         self._collector.reserve(1)
         self._groups.training.note_descendants()
 

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlbuffers.buffers.rollout import NO_TIME, End, Restart, Times
-from rlbuffers.buffers.storage import Storage
+from rlbuffers.buffers.storage import BOOTSTRAPPED, Storage, samples_schema
 from rlbuffers.core.checks import as_int
-from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError
+from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import leaves, named_leaves
-from rlbuffers.schema import Schema, as_field
-from rlbuffers.schema.field import Site
+from rlbuffers.core.tree import ArrayTree, tree_map
+from rlbuffers.sampling.saved_arrays import flattened, in_words, jagged_paths, restored
+from rlbuffers.schema import Array, Schema, as_field
+from rlbuffers.schema.field import Site, row_of
+from rlbuffers.schema.heap import gathered, store
+from rlbuffers.schema.slots import Layout
 
 VERSION = 1
+JAGGED_VERSION = 2  # for a schema with fields that have no maximum: it adds the key "jagged"
 PICKLED = "pickled"
+_SHAPE = re.compile(r"\[[^\[\]]*\]")
 NOT_SAVED = "the state holds no copy of it"
 
 
@@ -37,7 +43,7 @@ class SavedEnv(NamedTuple):
 
     data: bytes | None  # the pickled environment
     problem: str  # why there is none
-    inputs: list[np.ndarray]  # the leaves of the policy's next step
+    inputs: list[ArrayTree]  # the members of the policy's next step, each [1]
     length: int  # of the running episode
     total_reward: float
     stagger: int
@@ -58,15 +64,16 @@ class Filled(NamedTuple):
 class Ahead(NamedTuple):
     """The rollout that a stream has collected and not yet yielded."""
 
-    arrays: list[np.ndarray]  # in the order of `_rollout_arrays`
+    parts: list[ArrayTree]  # in the order of `_rollout_parts`
     ends: list[End]
     crops: dict[str, int]
     restarts: list[Restart]
     policy_version: int
 
     def into(self, storage: Storage) -> Filled:
-        for target, array in zip(_rollout_arrays(storage, slice(len(self.ends))), self.arrays, strict=True):
-            target[...] = array
+        if storage.heap:
+            storage.heap.rewind()
+        store([part.node for part in _rollout_parts(storage, slice(len(self.ends)))], self.parts)
         return Filled(storage, self.ends, self.crops, self.restarts)
 
 
@@ -82,17 +89,28 @@ class State(NamedTuple):
     settings: bytes | None  # what `set_attr` gave, for environments that replace these
 
 
+class _Part(NamedTuple):
+    """Some rows of one part of the schema, in a storage."""
+
+    name: str
+    schema: Schema
+    leading: tuple[int, ...]
+    node: ArrayTree
+
+
 def ahead_of(filled: Filled, policy_version: int) -> Ahead:
     ends = sorted(filled.ends)
-    arrays = [np.array(a) for a in _rollout_arrays(filled.storage, np.array([end[2] for end in ends], np.int64))]
+    parts = _rollout_parts(filled.storage, np.array([end[2] for end in ends], np.int64))
+    copies = gathered(tree_map(np.array, [part.node for part in parts]))
     ends = [(t, b, row, length, total, counts) for row, (t, b, _, length, total, counts) in enumerate(ends)]
-    return Ahead(arrays, ends, filled.crops, filled.restarts, policy_version)
+    return Ahead(copies, ends, filled.crops, filled.restarts, policy_version)
 
 
 def to_dict(state: State, schema: Mapping[str, Schema], T: int) -> dict[str, Any]:
     envs, ahead = state.envs, state.ahead
+    jagged = {name: paths for name, part in schema.items() if (paths := list(jagged_paths(_layout(part))))}
     return {
-        "version": VERSION,
+        **({"version": JAGGED_VERSION, "jagged": jagged} if jagged else {"version": VERSION}),
         "source": state.source,
         "seed": state.seed,
         "index": state.next_index,
@@ -101,14 +119,14 @@ def to_dict(state: State, schema: Mapping[str, Schema], T: int) -> dict[str, Any
         "T": T,
         "B": len(envs),
         "layout": _layouts(schema),
-        "inputs": [np.stack(arrays) for arrays in zip(*(env.inputs for env in envs), strict=True)],
+        "inputs": [np.concatenate(arrays) for arrays in zip(*(flattened(env.inputs) for env in envs), strict=True)],
         "lengths": np.array([env.length for env in envs], np.int64),
         "total_rewards": np.array([env.total_reward for env in envs], np.float64),
         "staggers": np.array([env.stagger for env in envs], np.int64),
         "not_copied": [env.problem for env in envs],
         "ahead": ahead
         and {
-            "arrays": ahead.arrays,
+            "arrays": flattened(ahead.parts),
             "ends": np.array([(*end[:4], end[5]) for end in ahead.ends], np.int64).reshape(-1, 5),
             "total_rewards": np.array([end[4] for end in ahead.ends], np.float64),
             "crops": dict(ahead.crops),
@@ -123,22 +141,22 @@ def from_dict(data: Any, storage: Storage) -> State:
     """The state, checked against a storage of the sampler that is to load it. Nothing is unpickled here."""
     if not isinstance(data, Mapping) or "version" not in data:
         raise FormatError(f"This is not a sampler's state: got {describe(data)}. Give what state_dict() returned.")
-    if as_int(data["version"]) != VERSION:
+    if as_int(data["version"]) != (JAGGED_VERSION if "jagged" in data else VERSION):
         raise FormatError(
-            f"This sampler state has the version {data['version']!r}, but this rlbuffers reads {VERSION}. "
+            f"This sampler state has the version {data['version']!r}, in a form that this rlbuffers does not read. "
             "Load it with the release that wrote it."
         )
     with _damage():
         _check_fit(data, storage)
         B, pickled = storage.B, data.get(PICKLED) or {"envs": [None] * storage.B, "generators": []}
-        inputs = _like(data["inputs"], leaves(storage.following))
+        inputs = _restored(data, data["inputs"], _step_parts(storage))
         lengths, staggers = _like([data["lengths"], data["staggers"]], [np.zeros(B, np.int64)] * 2)
         (totals,) = _like([data["total_rewards"]], [np.zeros(B)])
         envs = [
             SavedEnv(
                 _of_type(copy, bytes | None),
                 "" if copy else _of_type(problem, str) or NOT_SAVED,
-                [array[b] for array in inputs],
+                [row_of(part, slice(b, b + 1)) for part in inputs],
                 _count(lengths[b]),
                 float(totals[b]),
                 _count(staggers[b]),
@@ -149,13 +167,19 @@ def from_dict(data: Any, storage: Storage) -> State:
         if data["ahead"] is not None:
             # The environments are past that rollout, so without it every episode would have a hole.
             problem = next((f"env {b}: {env.problem}" for b, env in enumerate(envs) if env.problem), "")
-            if data["T"] != storage.T or data["layout"] != _layouts(storage.schema):
+            layouts = _layouts(storage.schema)
+            if data["T"] != storage.T or not all(
+                _has_same_arrays(data["layout"][name], layouts[name]) for name in layouts
+            ):
                 problem = "T or the schema has changed"
+            if not problem:
+                try:
+                    ahead = _ahead(data, storage)
+                except ConfigError:
+                    problem = "it does not fit the schema"
             if problem:
                 reason = f"the rollout that a stream had collected ahead is dropped ({problem})"
                 envs = [env._replace(data=None, problem=env.problem or reason) for env in envs]
-            else:
-                ahead = _ahead(data["ahead"], storage)
         seed, index, version = (_count(data[name]) for name in ("seed", "index", "policy_version"))
         generators = [_of_type(each, bytes) for each in pickled["generators"]]
         source, used = _of_type(data["source"], str), _of_type(data["policy_used"], bool)
@@ -170,20 +194,46 @@ def _check_fit(data: Mapping[str, Any], storage: Storage) -> None:
         )
     layouts = _layouts(storage.schema)
     for name in ("observation", "action", "state"):
-        if (saved := data["layout"][name]) != layouts[name]:
-            raise ConfigError(
-                f"The state's {name} is {saved or None}, but this sampler's is {layouts[name] or None}. "
-                "Make the sampler with the same environments and schema."
-            )
+        if not _has_same_arrays(data["layout"][name], layouts[name]):
+            raise _misfit(name, data["layout"][name], layouts[name])
 
 
-def _ahead(data: Mapping[str, Any], storage: Storage) -> Ahead:
+def _has_same_arrays(saved: str, own: str) -> bool:
+    """Whether two layouts differ in their shapes at most."""
+    return _SHAPE.sub("", saved) == _SHAPE.sub("", own)
+
+
+def _misfit(name: str, saved: str, own: str) -> ConfigError:
+    return ConfigError(
+        f"The state's {name} is {saved or None}, but this sampler's is {own or None}. "
+        "Make the sampler with the same environments and schema. A maximum may be larger, or gone."
+    )
+
+
+def _restored(state: Mapping[str, Any], arrays: Iterable[np.ndarray], parts: list[_Part]) -> list[ArrayTree]:
+    remaining, rows = iter(arrays), []
+    for name, schema, leading, _ in parts:
+        own = _layouts({name: schema})[name]
+        saved, jagged = state["layout"].get(name, own), state.get("jagged", {}).get(name, ())
+        try:
+            rows.append(restored(schema, remaining, jagged, leading, refit=saved != own))
+        except SchemaError as error:
+            raise (ValueError(str(error)) if saved == own else _misfit(name, saved, own)) from error
+        except StopIteration:
+            raise ValueError("some arrays are missing") from None
+    if next(remaining, None) is not None:
+        raise ValueError("it has too many arrays")
+    return rows
+
+
+def _ahead(state: Mapping[str, Any], storage: Storage) -> Ahead:
+    data = state["ahead"]
     count = len(data["ends"])
     table, totals = _like([data["ends"], data["total_rewards"]], [np.zeros((count, 5), np.int64), np.zeros(count)])
     if ((table[:, :3] < 0) | (table[:, :3] >= [storage.T, storage.B, count])).any():
         raise ValueError("an episode ends outside its rollout")
     return Ahead(
-        _like(data["arrays"], _rollout_arrays(storage, slice(count))),
+        _restored(state, data["arrays"], _rollout_parts(storage, slice(count))),
         [
             (t, b, row, n, total, bool(c))
             for (t, b, row, n, c), total in zip(table.tolist(), totals.tolist(), strict=True)
@@ -194,19 +244,32 @@ def _ahead(data: Mapping[str, Any], storage: Storage) -> Ahead:
     )
 
 
-def _rollout_arrays(storage: Storage, finals: Any) -> list[np.ndarray]:
-    return [*leaves([storage.rows, storage.carry, storage.opening]), *(leaf[finals] for leaf in leaves(storage.finals))]
+def _step_parts(storage: Storage) -> list[_Part]:
+    names = "observation", "action", "reward", "first", "state", "key", "key"
+    return [_part(storage, name, (storage.B,), node) for name, node in zip(names, storage.following, strict=True)]
+
+
+def _rollout_parts(storage: Storage, finals: slice | np.ndarray) -> list[_Part]:
+    T, B, count = storage.T, storage.B, finals.stop if isinstance(finals, slice) else len(finals)
+    parts = [_part(storage, name, (T + (name in BOOTSTRAPPED), B), node) for name, node in storage.rows._items()]
+    for carried in (storage.carry, storage.opening):
+        parts += [
+            _part(storage, name, (B,), node) for name, node in zip(("action", "reward", "key"), carried, strict=True)
+        ]
+    return parts + [_part(storage, name, (count,), row_of(node, finals)) for name, node in storage.finals.items()]
+
+
+def _part(storage: Storage, name: str, leading: tuple[int, ...], node: ArrayTree) -> _Part:
+    return _Part(name, {**samples_schema(storage.schema), "key": Array((), "int64")}[name], leading, node)
+
+
+def _layout(schema: Schema) -> Layout:
+    return as_field(schema).layout(Site())
 
 
 def _layouts(schema: Mapping[str, Schema]) -> dict[str, str]:
     """Each part's arrays in words. Unlike a schema's JSON, every custom field has them."""
-    return {
-        name: ", ".join(
-            f"{path} {slot.dtype}{list(slot.shape)}".strip()
-            for path, slot in named_leaves(as_field(part).layout(Site()))
-        )
-        for name, part in schema.items()
-    }
+    return {name: ", ".join(in_words(_layout(part))) for name, part in schema.items()}
 
 
 def _like(arrays: Any, patterns: list[np.ndarray]) -> list[np.ndarray]:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.buffers.rollout import End
+from rlbuffers.buffers.shared_heap import SharedHeap
 from rlbuffers.buffers.storage import Storage
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import tree_map
 from rlbuffers.envs.agents.schema import has_agents
 from rlbuffers.envs.copies import layers_of_env
 from rlbuffers.envs.factories import Factory
@@ -28,10 +29,11 @@ from rlbuffers.sampling.policy.module_globals import Changes, GlobalsFollower
 from rlbuffers.sampling.policy.random_actions import explaining_sizes, random_policy
 from rlbuffers.sampling.policy.replica import Policy, PolicyCopy, WorkerReplica
 from rlbuffers.sampling.policy.tracker import LocalPolicy
-from rlbuffers.sampling.recorder import Episodes, StorageRecorder
+from rlbuffers.sampling.recorder import Episodes, StorageRecorder, compile_heap_start
 from rlbuffers.sampling.spec import EnvSlice
 from rlbuffers.sampling.state import SavedEnv
 from rlbuffers.schema import Schema, as_field
+from rlbuffers.schema.heap import gathered, store
 from rlbuffers.workers.lifetime import check_caller
 from rlbuffers.workers.status import Activity
 from rlbuffers.workers.worker import WorkerContext
@@ -151,6 +153,8 @@ class RolloutWorker:
 
     def attach(self, key: int, storage: Storage) -> None:
         self._storages[key] = storage
+        if isinstance(storage.heap, SharedHeap):
+            storage.heap.claim(self._slices[0].worker)
         if key == ORIGIN:
             for source in self._episodes:
                 source.use_schema(storage.schema, self._plan.clip_actions)
@@ -163,6 +167,8 @@ class RolloutWorker:
     def reset(self, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None) -> None:
         """Start new episodes in the storage of no steps, from which the next rollout takes over."""
         origin, latest, self._latest = self._storages[ORIGIN], self._storages[self._latest], ORIGIN
+        if origin.heap and only is None:
+            origin.heap.rewind()
         for source in self._episodes:
             origin.carry.key[source.columns] = latest.carry.key[source.columns]
             if not (columns := [column for column in source.columns if only is None or column in only]):
@@ -230,6 +236,12 @@ class RolloutWorker:
         recorders = {source: self._recorder(source, key) for source in self._episodes}
         starts = [recorder.compile_start(self._storages[previous]) for recorder in recorders.values()]
         steps = [_in_turn([source.compile_step(recorders[source]) for source in own]) for own in self._sources_by_slice]
+        if self._storages[key].heap:
+            starts.append(
+                compile_heap_start(
+                    self._storages[previous], self._storages[key], [each.columns for each in self._slices]
+                )
+            )
         return _EnvHalf(starts, steps)
 
     def _compile_acts(self, key: int, policy: Policy | Served | None) -> list[loop.Phase]:
@@ -285,11 +297,11 @@ class RolloutWorker:
 
     def save(self, with_copies: bool) -> tuple[dict[int, SavedEnv], bytes | None]:
         """Each column, and the process-wide generators."""
-        saved, generators, inputs = {}, dict[range, list[Any]](), leaves(self._storages[self._latest].following)
+        saved, generators, inputs = {}, dict[range, list[Any]](), self._storages[self._latest].following
         for source, episodes in self._episodes.items():
             copies = source.save(generators) if with_copies else [SavedCopy(None)] * len(source.columns)
             for i, (column, copy) in enumerate(zip(source.columns, copies, strict=True)):
-                own, length = [np.array(leaf[column]) for leaf in inputs], -int(episodes.starts[i])
+                own, length = list(gathered(tree_map(np.array, inputs[column : column + 1]))), -int(episodes.starts[i])
                 saved[column] = SavedEnv(*copy, own, length, float(episodes.totals[i]), source.staggers[i])
         for column in _sharing_generators(generators):
             saved[column] = saved[column]._replace(data=None, problem="it shares a random generator with another")
@@ -298,13 +310,14 @@ class RolloutWorker:
     def load(self, saved: Mapping[int, SavedEnv], generators: bytes | None, seed: int) -> dict[int, str]:
         """Take the saved columns up. The result says why some could not be; those need a `reset`."""
         self._forget_compiled()
-        self._latest, inputs, problems = ORIGIN, leaves(self._storages[ORIGIN].following), dict[int, str]()
+        self._latest, origin, problems = ORIGIN, self._storages[ORIGIN], dict[int, str]()
+        if origin.heap:
+            origin.heap.rewind()
         for source, episodes in self._episodes.items():
             problems |= source.load([SavedCopy(saved[b].data, saved[b].problem) for b in source.columns])
             loaded = {column: saved[column] for column in source.columns if column not in problems}
             for column, env in loaded.items():
-                for leaf, value in zip(inputs, env.inputs, strict=True):
-                    leaf[column] = value
+                store(origin.following[column : column + 1], env.inputs)
                 episodes.resume(column - source.columns.start, env.length, env.total_reward)
             if loaded:
                 source.set_staggers({column: env.stagger for column, env in loaded.items()})

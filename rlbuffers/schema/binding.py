@@ -13,10 +13,12 @@ import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import ArrayTree, as_numpy, is_tensor, leaves, namespace, put, tree_map
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.schema.cast import cast, to_numbers
-from rlbuffers.schema.field import Field, Layout, Site, Slot, blank
+from rlbuffers.schema.field import Field, Site
+from rlbuffers.schema.heap import blank
+from rlbuffers.schema.slots import Layout, Slot
 
 Node = TypeVar("Node")
 
@@ -49,6 +51,10 @@ class Binding:
         arrays, leading = leaves(node), self.leading_shape(node)
         if not arrays:
             return
+        if any(isinstance(array, Jagged) for array in arrays):
+            raise self.site.error(
+                "has a field with no maximum, whose rows are fixed", "Write to its other fields by name."
+            )
         for array, slot in zip(arrays, self.slots, strict=True):
             if array.shape != (*leading, *slot.shape):
                 raise self.site.error(
@@ -137,7 +143,7 @@ def bind(node: Node, field: Field, site: Site) -> Node:
 
 
 def binding_of(node: ArrayTree) -> Binding | None:
-    return getattr(node, "_binding", None) if isinstance(node, NamedArrayTuple) else None
+    return getattr(node, "_binding", None) if isinstance(node, NamedArrayTuple | Jagged) else None
 
 
 def unpad(node: ArrayTree) -> Any:
@@ -149,6 +155,8 @@ def unpad(node: ArrayTree) -> Any:
     >>> unpad(Padded(np.array([[1, 2, 0], [3, 0, 0]]), np.array([2, 1])))
     [array([1, 2]), array([3])]
     """
+    if isinstance(node, Jagged):
+        return _unpad_jagged(node._map(as_numpy))
     if not isinstance(node, tuple | list | Mapping):
         return None if node is None else as_numpy(node).copy()[()]
     binding = binding_of(node)
@@ -169,6 +177,12 @@ def unpad(node: ArrayTree) -> Any:
     return unpad(tree_map(lambda values: values[real_part(arrays)], arrays.values))
 
 
+def _unpad_jagged(rows: Jagged) -> Any:
+    if rows.shape:
+        return [_unpad_jagged(rows[i]) for i in range(rows.shape[0])]
+    return rows._binding.field.read(rows) if rows._binding else unpad(rows.values)
+
+
 def real_part(row: Padded) -> tuple[slice, ...]:
     """The index of what is not padding, in a `Padded` without leading axes."""
     sizes = dict(zip(row.axes, np.atleast_1d(row.length).tolist(), strict=True))
@@ -177,10 +191,10 @@ def real_part(row: Padded) -> tuple[slice, ...]:
 
 def plain(value: Any, site: Site) -> Any:
     """`value` itself, or its plain form if it is a row of some buffer."""
-    if not isinstance(value, NamedArrayTuple):
+    if not isinstance(value, NamedArrayTuple | Jagged):
         return value
     try:
-        return unpad(value) if isinstance(value, Padded) or value._binding else value
+        return unpad(value) if isinstance(value, Padded | Jagged) or value._binding else value
     except SchemaError as error:
         raise site.error(error.problem, error.fix, error.row) from None
 
@@ -213,9 +227,9 @@ def _has_rows(value: Any) -> bool:
     """Whether `value` is plainly a batch, so that a wrong number of rows must not pass for one long value."""
     if binding := binding_of(value):
         return bool(binding.leading_shape(value))
-    if isinstance(value, Padded):
+    if isinstance(value, Padded | Jagged):
         return bool(value.leading_shape)
-    return isinstance(value, Mapping) and any(isinstance(v, Padded) and _has_rows(v) for v in value.values())
+    return isinstance(value, Mapping) and any(isinstance(v, Padded | Jagged) and _has_rows(v) for v in value.values())
 
 
 def _merge(value: Any, leading: tuple[int, ...], site: Site) -> Any:

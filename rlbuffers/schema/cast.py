@@ -8,13 +8,13 @@ import numpy as np
 
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import as_numpy, is_tensor
+from rlbuffers.core.tree import CompositeLeaf, as_numpy, is_tensor
 from rlbuffers.schema.field import Site
 
 
 def to_numbers(value: Any, site: Site) -> np.ndarray:
     """`value` as an array of numbers, in whatever dtype holds them."""
-    if isinstance(value, NamedArrayTuple):
+    if isinstance(value, NamedArrayTuple | CompositeLeaf):
         raise site.error(f"got {describe(value)}, but the field holds one array", "Correct the value or the schema.")
     listed = isinstance(value, list | tuple)
     try:

@@ -13,9 +13,10 @@ from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
-from rlbuffers.schema.field import COUNT, Field, Schema, Site, Slot, columns_of, fills
+from rlbuffers.schema.field import Field, Schema, Site, columns_of, fills
 from rlbuffers.schema.record import Record, as_field, extent_of
 from rlbuffers.schema.sequence import assign_at, check_batch_size, take_rows
+from rlbuffers.schema.slots import COUNT, Slot
 
 
 class Maybe(Field):

@@ -13,16 +13,27 @@ from numpy.typing import DTypeLike
 from rlbuffers import native
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import ArrayTree, leaves, named_as_dict
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.schema.arrays import Ragged, dtype_argument
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Field, Layout, Schema, Site, columns_of, overflow_argument, plain_rows, size_argument
+from rlbuffers.schema.field import (
+    Field,
+    Schema,
+    Site,
+    columns_of,
+    limit_of,
+    maximum_argument,
+    overflow_argument,
+    plain_rows,
+    size_argument,
+)
 from rlbuffers.schema.limits import MAX_RANK
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.sequence import row_by_row
+from rlbuffers.schema.slots import Layout
 
 
 class CustomField(Field):
@@ -111,7 +122,7 @@ class Text(CustomField):
     """A string. In a buffer it is a `Padded` of its UTF-8 bytes, uint8 [..., max_bytes].
 
     Args:
-        max_bytes: the longest string, in bytes.
+        max_bytes: the longest string, in bytes. With None there is no maximum, and in a buffer the field is a `Jagged`.
         overflow: what happens to a longer string: "error", or "crop", which never splits a character.
 
     >>> import rlbuffers as rb
@@ -121,8 +132,8 @@ class Text(CustomField):
     ([2, 5], ['go', 'north'])
     """
 
-    def __init__(self, max_bytes: int, *, overflow: str = "error") -> None:
-        self.max_bytes, self.overflow = size_argument("max_bytes", max_bytes), overflow_argument(overflow)
+    def __init__(self, max_bytes: int | None = None, *, overflow: str = "error") -> None:
+        self.max_bytes, self.overflow = maximum_argument("max_bytes", max_bytes), overflow_argument(overflow)
         self.storage = Ragged((self.max_bytes,), "uint8")
 
     def _encode_at(self, value: Any, site: Site) -> np.ndarray:
@@ -134,7 +145,7 @@ class Text(CustomField):
             data = value.encode()
         except UnicodeEncodeError:
             raise site.error(f"got {describe(value)}, which is not valid Unicode", "Remove its surrogates.") from None
-        if len(data) > self.max_bytes:
+        if len(data) > limit_of(self.max_bytes):
             site.limited_by("max_bytes").overflow(f"{len(data)} bytes", self.max_bytes, self.overflow == "crop")
             data = data[: self.max_bytes].decode(errors="ignore").encode()  # never half a character
         return np.frombuffer(data, np.uint8)
@@ -149,18 +160,17 @@ class Text(CustomField):
             raise site.error("got bytes that are not UTF-8", "Give a str, or declare a Ragged.") from None
 
     def assign_columns(self, node: ArrayTree, count: int, batch: Any, site: Site) -> None:
-        columns = columns_of(batch, "values", "length")
-        if columns is None:
-            raise site.error(f"got {describe(batch)} as a batch", "Give a list of strings, or a Padded of bytes.")
-        unlimited = Ragged(to_numbers(columns[0], site).shape[-1:] or 0, "uint8")
-        self.assign(node, count, plain_rows(unlimited, count, batch, site), site)
+        if not isinstance(batch, Jagged) and columns_of(batch, "values", "length") is None:
+            fix = "Give a list of strings, or a Padded or a Jagged of bytes."
+            raise site.error(f"got {describe(batch)} as a batch", fix)
+        self.assign(node, count, plain_rows(Ragged(None, "uint8"), count, batch, site), site)
 
 
 class AnyShape(CustomField):
     """An array whose number of axes varies. A buffer has two `Padded`s: the flat `values`, and the `shape`.
 
     Args:
-        max_size: the most elements.
+        max_size: the most elements. With None there is no maximum, and `values` is a `Jagged`.
         max_rank: the most axes.
         dtype: as for `Array`.
         overflow: what happens to an array with more elements: "error", or "crop", which shortens the first axis.
@@ -172,8 +182,10 @@ class AnyShape(CustomField):
     [(2, 3), (4,)]
     """
 
-    def __init__(self, max_size: int, max_rank: int, dtype: DTypeLike = "float32", *, overflow: str = "error") -> None:
-        self.max_size = size_argument("max_size", max_size, least=1)
+    def __init__(
+        self, max_size: int | None, max_rank: int, dtype: DTypeLike = "float32", *, overflow: str = "error"
+    ) -> None:
+        self.max_size = maximum_argument("max_size", max_size, least=1)
         self.max_rank = size_argument("max_rank", max_rank)
         self.dtype, self.overflow = dtype_argument(dtype), overflow_argument(overflow)
         self.storage = {"values": Ragged(self.max_size, self.dtype), "shape": Ragged(self.max_rank, "int32")}
@@ -186,10 +198,10 @@ class AnyShape(CustomField):
         array = to_numbers(value, site)
         if array.ndim > self.max_rank:
             raise site.error(f"got the shape {array.shape}, but max_rank is {self.max_rank}", "Raise max_rank.")
-        if array.size > self.max_size:
+        if array.size > limit_of(self.max_size):
             came = f"the shape {array.shape} with {array.size} elements"
             site.limited_by("max_size").overflow(came, self.max_size, self.overflow == "crop")
-            array = array[: self.max_size // array[0].size]
+            array = array[: limit_of(self.max_size) // array[0].size]
         return {"values": array.reshape(-1), "shape": np.array(array.shape, np.int64)}
 
     def decode(self, stored: dict[str, np.ndarray]) -> np.ndarray:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, as_numpy, is_named, is_tensor, join, named_as_dict, tree_map
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.schema.arrays import Array, Ragged
 from rlbuffers.schema.binding import binding_of, unpad
 from rlbuffers.schema.cast import to_numbers
@@ -51,10 +51,15 @@ def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overfl
 
 
 def schema_from_batch(batch: Any, path: str) -> Schema:
-    """The schema of one row of a batch, such as a policy returns. A `Padded` gives its width as the maximum."""
+    """The schema of one row of a batch, such as a policy returns. A `Padded` gives its width as the maximum, and
+    a `Jagged` gives none."""
     check_nesting(batch, MAX_DEPTH + MAX_RANK, path=path)
     if binding := binding_of(batch):
         return binding.field.members if isinstance(binding.field, Record) else binding.field
+    if isinstance(batch, Jagged):
+        if hasattr(batch.values, "dtype"):
+            return Ragged((None, *batch.values.shape[1:]), as_numpy(batch.values[:0]).dtype)
+        return Sequence(schema_from_batch(batch.values, path))
     if isinstance(batch, Padded):
         if hasattr(batch.values, "dtype"):
             values = as_numpy(batch.values)
@@ -69,6 +74,8 @@ def schema_from_batch(batch: Any, path: str) -> Schema:
         return None
     if not isinstance(batch, list) and not getattr(batch, "ndim", 0):
         raise SchemaError(f"got {describe(batch)}", "Give one value for each row, along the first axis.", path)
+    if not isinstance(batch, list) and not len(batch):  # the entries of a `Jagged` whose rows are all empty
+        return Array(batch.shape[1:], as_numpy(batch).dtype)
     return _Inference(1.0, "error").schema(list(batch), path)
 
 
@@ -82,7 +89,7 @@ class _Inference:
         return math.ceil(max(sizes) * self.headroom)
 
     def schema(self, values: list[Any], path: str) -> Schema:
-        values = [unpad(v) if isinstance(v, Padded) and not binding_of(v) else v for v in values]
+        values = [unpad(v) if isinstance(v, Padded | Jagged) and not binding_of(v) else v for v in values]
         present = [value for value in values if value is not None]
         if not present:
             return None

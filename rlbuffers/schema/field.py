@@ -1,4 +1,4 @@
-"""What every field can do, and how a field describes its memory."""
+"""What every field can do."""
 
 from __future__ import annotations
 
@@ -14,34 +14,15 @@ from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.checks import as_count
 from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import ArrayTree, join, leaves, tree_map
+from rlbuffers.core.tree import ArrayTree, join, leaves
 from rlbuffers.native import Writer
-from rlbuffers.schema.limits import Extent, check_array
+from rlbuffers.schema.heap import blank
+from rlbuffers.schema.limits import Extent
+from rlbuffers.schema.slots import Layout
 
 Schema: TypeAlias = Any  # a Field, None, or a dict or tuple of schemas
-Layout: TypeAlias = Any  # a tree in the form of a buffer, with a `Slot` in place of each array
 
 MAX_LENGTH = 2**31 - 1  # lengths are int32
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One array of a layout: the shape of a row, and what an empty row holds."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    fill: Any = 0
-
-    def repeated(self, *counts: int) -> Slot:
-        check_array(shape := (*counts, *self.shape), self.dtype)
-        return replace(self, shape=shape)
-
-    @property
-    def fills_with_zero(self) -> bool:
-        return not any(np.array(self.fill, self.dtype).tobytes())
-
-
-COUNT = Slot((), np.dtype("int32"))
 
 
 @dataclass(frozen=True)
@@ -177,11 +158,6 @@ def _equal(a: Any, b: Any) -> bool:
     return bool(a == b or (a != a and b != b))  # NaN is a common pad
 
 
-def blank(layout: Layout, count: int) -> ArrayTree:
-    """A private node of `count` empty rows."""
-    return tree_map(lambda slot: np.full((count, *slot.shape), slot.fill, slot.dtype), layout)
-
-
 def plain_rows(field: Field, count: int, batch: Any, site: Site) -> list[Any]:
     """A batch in any form as a list of plain values."""
     node = blank(field.layout(site), count)
@@ -210,6 +186,15 @@ def size_argument(name: str, value: Any, least: int = 0) -> int:
     if number is None or not least <= number <= MAX_LENGTH:
         raise SchemaError(f"got {describe(value)}", f"Give a whole number from {least} to {MAX_LENGTH}.", name)
     return number
+
+
+def maximum_argument(name: str, value: Any, least: int = 0) -> int | None:
+    """None stands for no maximum."""
+    return None if value is None else size_argument(name, value, least)
+
+
+def limit_of(maximum: int | None) -> int:
+    return MAX_LENGTH if maximum is None else maximum
 
 
 def overflow_argument(value: Any) -> str:

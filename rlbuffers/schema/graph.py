@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import named_as_dict
+from rlbuffers.core.varying import Padded
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
 from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Field, Schema, Site, columns_of, overflow_argument, size_argument
+from rlbuffers.schema.field import Field, Schema, Site, columns_of, limit_of, maximum_argument, overflow_argument
+from rlbuffers.schema.heap import Spans
 from rlbuffers.schema.record import Nothing, Record, extent_of
 from rlbuffers.schema.sequence import Sequence, batch_size, has_length, row_by_row, take_rows
 
@@ -33,7 +35,7 @@ class Graph(Field):
     Args:
         nodes: the schema of one node's features.
         edges: the schema of one edge's features, or None if edges have none.
-        max_nodes, max_edges: the largest graph.
+        max_nodes, max_edges: the largest graph. With None there is no maximum, and those parts are each a `Jagged`.
         overflow: what happens to a larger graph: "error", or "crop", which drops the last nodes, the edges that touch
             them, and then the last edges.
 
@@ -45,11 +47,17 @@ class Graph(Field):
     """
 
     def __init__(
-        self, nodes: Schema, edges: Schema = None, *, max_nodes: int, max_edges: int, overflow: str = "error"
+        self,
+        nodes: Schema,
+        edges: Schema = None,
+        *,
+        max_nodes: int | None = None,
+        max_edges: int | None = None,
+        overflow: str = "error",
     ) -> None:
         self.nodes, self.edges = nodes, edges
-        self.max_nodes = size_argument("max_nodes", max_nodes)
-        self.max_edges = size_argument("max_edges", max_edges)
+        self.max_nodes = maximum_argument("max_nodes", max_nodes)
+        self.max_edges = maximum_argument("max_edges", max_edges)
         self.overflow = overflow_argument(overflow)
         self.node_list = Sequence(nodes, self.max_nodes, stack=True)
         self.edge_list = None if edges is None else Sequence(edges, self.max_edges, stack=True)
@@ -97,9 +105,9 @@ class Graph(Field):
             place = row if batched else None
             if edges[row] != links.length[row]:
                 raise _unequal_edges(edges[row], links.length[row], site, place)
-            _check_links(links.values[row, : edges[row]], nodes[row], site, place)
+            _check_links(links[row].values[: edges[row]], nodes[row], site, place)
 
-        return native.link_checker(links.values, links.length, nodes, edges, raise_error)
+        return link_checker(links, nodes, nodes, edges, raise_error)
 
     def _split(self, value: Any, site: Site) -> tuple[Any, Any, Any]:
         """The nodes, edges and links of any accepted form, with empty lists where there are no edges."""
@@ -162,14 +170,15 @@ class Graph(Field):
         count = batch_size(self.node_list.field, nodes, node_site)
         ends = to_numbers(plain(links, link_site), link_site)
         ends = ends if ends.size else ends.reshape(0, 2)
-        if ends.shape[1:] == (2,) and (count > self.max_nodes or len(ends) > self.max_edges):
+        max_nodes, max_edges = limit_of(self.max_nodes), limit_of(self.max_edges)
+        if ends.shape[1:] == (2,) and (count > max_nodes or len(ends) > max_edges):
             _check_links(ends, count, site)
-            kept = np.flatnonzero((ends < self.max_nodes).all(axis=-1))[: self.max_edges]
+            kept = np.flatnonzero((ends < max_nodes).all(axis=-1))[:max_edges]
             if self.edge_list is not None:
                 if (given := batch_size(self.edge_list.field, edges, edge_site)) != len(ends):
                     raise _unequal_edges(given, len(ends), site)
                 edges = take_rows(self.edge_list.field, edges, kept, edge_site)
-            nodes = take_rows(self.node_list.field, nodes, np.arange(min(count, self.max_nodes)), node_site)
+            nodes = take_rows(self.node_list.field, nodes, np.arange(min(count, max_nodes)), node_site)
             links = ends[kept]
             site.crops[site.path] += 1
         return {"nodes": nodes, "edges": edges, "links": links}
@@ -198,6 +207,19 @@ class Graph(Field):
         check = self._checker(node, site, batched=True)
         for row in range(count):
             check(row, None)
+
+
+def link_checker(
+    links: Padded | Spans,
+    sources: np.ndarray,
+    targets: np.ndarray,
+    edges: np.ndarray,
+    raise_error: Callable[[int], None],
+) -> native.Writer:
+    """A check of a row that was just written: its links number `edges`, and lie below the counts of their two ends."""
+    if isinstance(links, Spans):
+        return native.link_checker(links.start, links.length, sources, edges, raise_error, targets, links.heap.own)
+    return native.link_checker(links.values, links.length, sources, edges, raise_error, targets)
 
 
 def _unequal_edges(edges: int, links: int, site: Site, row: int | None = None) -> SchemaError:

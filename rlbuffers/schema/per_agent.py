@@ -11,9 +11,10 @@ from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, as_numpy, merge_axes, tree_map
 from rlbuffers.schema.binding import plain
-from rlbuffers.schema.field import Field, Layout, Schema, Site, fills, row_of, size_argument
+from rlbuffers.schema.field import Field, Schema, Site, fills, row_of, size_argument
 from rlbuffers.schema.record import as_field, extent_of
 from rlbuffers.schema.sequence import has_length
+from rlbuffers.schema.slots import Layout
 
 
 class PerAgent(Field):

@@ -8,12 +8,13 @@ from typing import Any
 from rlbuffers import native
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import is_named, join, leaves, named_as_dict
+from rlbuffers.core.varying import Padded
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import bind, plain
-from rlbuffers.schema.field import Field, Schema, Site, blank, row_of
+from rlbuffers.schema.field import Field, Schema, Site, row_of
+from rlbuffers.schema.heap import blank
 from rlbuffers.schema.limits import MAX_DEPTH, MAX_FIELDS, Extent, too_deep, too_many
 
 

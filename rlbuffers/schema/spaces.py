@@ -37,9 +37,9 @@ def schema_from_space(
 
     Args:
         space: any nest of Gymnasium's spaces.
-        max_length: needed for a `Sequence` space.
-        max_nodes, max_edges: needed for a `Graph` space.
-        max_bytes: needed for a custom space of strings.
+        max_length: for a `Sequence` space. By default it has no maximum, and the same holds for the next two.
+        max_nodes, max_edges: for a `Graph` space.
+        max_bytes: for a custom space of strings. A `Text` space has its own.
         fields: schemas to use at some paths, in place of the converted ones.
         overflow: for every field that has a maximum: "error", or "crop".
 
@@ -106,16 +106,6 @@ def convert_space(
         value = maxima.get(name)
         return value.get(path) if isinstance(value, Mapping) else value
 
-    def needed(name: str, space: Any, path: str) -> int:
-        value = given(name, path)
-        if value is None:
-            raise SchemaError(
-                f"a {type(space).__name__} space declares no maximum size, so it needs {name}",
-                f"Give it to schema_from_space({name}=...) or to a sampler as maxima={{'{name}': ...}}.",
-                path,
-            )
-        return value
-
     def members(parts: Any, path: str) -> tuple[Schema, ...]:
         return tuple(convert(part, join(path, f"item{i}")) for i, part in enumerate(parts))
 
@@ -130,14 +120,14 @@ def convert_space(
         if isinstance(space, spaces.OneOf):
             return OneOf(*members(space.spaces, path))
         if isinstance(space, spaces.Sequence):
-            length, item = needed("max_length", space, path), convert(space.feature_space, join(path, "item"))
+            length, item = given("max_length", path), convert(space.feature_space, join(path, "item"))
             return Sequence(item, length, stack=space.stack, overflow=overflow)
         if isinstance(space, spaces.Graph):
             return Graph(
                 convert(space.node_space, join(path, "nodes")),
                 None if space.edge_space is None else convert(space.edge_space, join(path, "edges")),
-                max_nodes=needed("max_nodes", space, path),
-                max_edges=needed("max_edges", space, path),
+                max_nodes=given("max_nodes", path),
+                max_edges=given("max_edges", path),
                 overflow=overflow,
             )
         if isinstance(space, spaces.Text):
@@ -145,7 +135,7 @@ def convert_space(
             return Text(given("max_bytes", path) or space.max_length * widest, overflow=overflow)
         if isinstance(space, spaces.Space) and space.dtype is not None:
             if space.dtype.kind == "U":
-                return Text(needed("max_bytes", space, path), overflow=overflow)
+                return Text(given("max_bytes", path), overflow=overflow)
             if space.shape is not None and space.dtype.kind in "biufc":
                 return Array(space.shape, space.dtype)
         raise SchemaError(

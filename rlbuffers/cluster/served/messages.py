@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.schema.field import Layout
+from rlbuffers.schema.slots import Layout
 
 ClientOptions = Mapping[
     str, Mapping[str, Any]

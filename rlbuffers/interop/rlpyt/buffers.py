@@ -17,7 +17,7 @@ from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, leaves, named_leaves
 from rlbuffers.interop.arguments import flag
-from rlbuffers.schema.field import Slot
+from rlbuffers.schema.slots import Slot
 
 Buffer: TypeAlias = Any  # an array, a tensor or None, or a namedtuple of buffers
 

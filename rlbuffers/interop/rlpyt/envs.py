@@ -15,7 +15,8 @@ from rlbuffers.interop.rlpyt.plan import SamplingPlan
 from rlbuffers.interop.rlpyt.records import TrajInfo
 from rlbuffers.interop.rlpyt.samples import call_if_present, checked_env_step
 from rlbuffers.schema import Schema, as_field
-from rlbuffers.schema.field import Site, blank
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import blank
 
 
 class Trajectory(NamedTuple):

@@ -18,7 +18,8 @@ from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join, tree_map
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.cast import to_numbers
-from rlbuffers.schema.field import Field, Site, blank
+from rlbuffers.schema.field import Field, Site
+from rlbuffers.schema.heap import blank
 from rlbuffers.schema.space_forms import space_form
 from rlbuffers.schema.spaces import convert_space
 

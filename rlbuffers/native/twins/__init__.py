@@ -3,6 +3,7 @@
 from rlbuffers.native.twins.append import StepAppender as step_appender
 from rlbuffers.native.twins.chain import StepChain as step_chain
 from rlbuffers.native.twins.episodes import episode_turnover
+from rlbuffers.native.twins.heap import heap_writer, move_spans
 from rlbuffers.native.twins.objects import member_addresses
 from rlbuffers.native.twins.random import GAMMA, MIX, integers, random_stream, uniform
 from rlbuffers.native.twins.records import Mover as record_mover
@@ -34,12 +35,14 @@ __all__ = [
     "array_writer",
     "episode_turnover",
     "gather",
+    "heap_writer",
     "integers",
     "link_checker",
     "mark_unequal",
     "mass_tree",
     "member_addresses",
     "move_runs",
+    "move_spans",
     "post",
     "random_stream",
     "record_mover",

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from rlbuffers.native.twins.heap import OFFSET_BITS
+
 Writer = Callable[[int, Any], None]
 Copier = Callable[[int, int, int], None]
 
@@ -86,14 +88,22 @@ def link_checker(
     nodes: np.ndarray,
     edges: np.ndarray,
     complain: Callable[[int], None],
+    targets: np.ndarray | None = None,
+    own: list[np.ndarray] | None = None,
     /,
 ) -> Writer:
     """A writer that stores nothing: it calls `complain(row)` unless that row of `links` [N, E, 2] has as many
-    links as `edges` [N] counts, and all of them lie below its count of `nodes` [N]."""
+    links as `edges` [N] counts, and all of them lie below its count of `nodes` [N].
+
+    With `targets` [N], a link's second end lies below that instead. With a heap's `own` segment, `links` [N, 1] has
+    each row's address in that.
+    """
+    counts = nodes, nodes if targets is None else targets
 
     def check(row: int, _: Any) -> None:
-        real = links[row, : length[row]].view(np.uint32)
-        if length[row] != edges[row] or (real.size and real.max() >= nodes[row]):
+        ends = links[row] if own is None else own[0][links[row, 0] % (1 << OFFSET_BITS) :][: 8 * int(length[row])]
+        real = ends.view(np.uint32).reshape(-1, 2)[: length[row]]
+        if length[row] != edges[row] or (real >= [count[row] for count in counts]).any():
             complain(row)
 
     return check

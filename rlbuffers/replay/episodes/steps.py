@@ -11,7 +11,7 @@ from rlbuffers.replay.storage.batch_arrays import BatchAllocator
 from rlbuffers.replay.storage.header import END, START, Header
 from rlbuffers.replay.storage.records import RecordStore
 from rlbuffers.replay.storage.validate import unequal_rows
-from rlbuffers.schema.field import Layout
+from rlbuffers.schema.slots import Layout
 
 OBSERVATION, STEP = range(2)  # the parts of a slot
 REWARD, TERMINATED, TRUNCATED, FIRST = range(-4, 0)  # the last columns of the step part

@@ -15,7 +15,7 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import Columns
 from rlbuffers.replay.storage.header import STREAM_CHANGES, STREAM_COUNT, Header
-from rlbuffers.schema.field import Slot
+from rlbuffers.schema.slots import Slot
 
 MAX_STREAMS = 1 << 16
 FEW_STREAMS = 256  # a list of this many is searched in no time

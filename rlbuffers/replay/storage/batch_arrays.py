@@ -12,7 +12,7 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, Columns, assembler, leaves, named_leaves
 from rlbuffers.replay.drawn import Drawn
-from rlbuffers.schema.field import Layout
+from rlbuffers.schema.slots import Layout
 
 BatchShape = tuple[int | None, ...]  # a batch's leading axes, with None for a size that is not known yet
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rlbuffers.schema.field import Slot
+from rlbuffers.schema.slots import Slot
 
 Header: TypeAlias = Any  # a memoryview of int64, which reads and writes faster than an array does
 

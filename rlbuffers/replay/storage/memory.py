@@ -15,7 +15,7 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import check_memory, nbytes, new_memory
 from rlbuffers.buffers.arena import Arena
-from rlbuffers.schema.field import Slot
+from rlbuffers.schema.slots import Slot
 
 
 class Memory:

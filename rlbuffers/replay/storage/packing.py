@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.core.padded import Padded
 from rlbuffers.core.tree import Columns
-from rlbuffers.schema.field import Layout, Slot
+from rlbuffers.core.varying import Padded
+from rlbuffers.schema.slots import Layout, Slot
 
 
 class VaryingAxis(NamedTuple):

@@ -10,7 +10,7 @@ from rlbuffers import native
 from rlbuffers.native.twins.chain import StepChain
 from rlbuffers.native.twins.tree import MassTree, tree_size
 from rlbuffers.replay.storage.header import DIRTY, END, MAX_MASS, RANDOM_COUNTER, SELECTOR_STATE, START, Header
-from rlbuffers.schema.field import Slot
+from rlbuffers.schema.slots import Slot
 
 ACTIVE, UNCHANGED, INACTIVE = 1, 0, -1
 ONE, ZERO = np.ones(1), np.zeros(1)

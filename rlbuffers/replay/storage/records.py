@@ -16,7 +16,7 @@ from rlbuffers.native.twins.records import TILE, Mover
 from rlbuffers.replay.storage.header import END, HEAP_END, START, TILE_WIDTH, Header
 from rlbuffers.replay.storage.memory import Memory
 from rlbuffers.replay.storage.packing import padded_columns
-from rlbuffers.schema.field import Layout, Slot
+from rlbuffers.schema.slots import Layout, Slot
 
 Reader = Callable[[np.ndarray, Columns], None]  # fills a row of each column for each key; -1 gives an empty row
 Write = tuple[int, np.ndarray, Columns]  # the number of a part, keys [n], and that part's columns [n, ...]

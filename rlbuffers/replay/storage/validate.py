@@ -17,9 +17,11 @@ from rlbuffers.core.text import describe
 from rlbuffers.core.tree import Columns, as_numpy, is_tensor, leaves
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import Binding
-from rlbuffers.schema.field import Field, Site, Slot, blank
+from rlbuffers.schema.field import Field, Site
+from rlbuffers.schema.heap import blank
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.sequence import batch_size
+from rlbuffers.schema.slots import Slot
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 _array_signature = operator.attrgetter("__class__", "dtype", "shape", "strides")

@@ -20,6 +20,7 @@ from rlbuffers.sampling.loop import Phase
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.examples import schema_from_batch
 from rlbuffers.schema.field import Site, fills, row_of
+from rlbuffers.schema.heap import exposed, gathered
 from rlbuffers.schema.record import Record
 
 PolicyCall = Callable[[int], Any]  # from a step's number to the policy's answer
@@ -37,6 +38,7 @@ class Actor:
         self.storage, self.columns, self._state_optional = storage, columns, state_optional
         self._slice = slice(columns.start, columns.stop)
         self._array_steps = _Steps(storage.inputs(self._slice, _read_only))
+        self._writable_steps = _Steps(storage.inputs(self._slice))
         self._tensor_steps: _Steps | None = None
         self._writers, self._fills = {}, {}
         for name in ("action", "policy_info", "state"):
@@ -51,16 +53,31 @@ class Actor:
             import torch
 
             with torch.inference_mode(False):  # such tensors would not count the writes to them
-                self._tensor_steps = _Steps(to_torch(self.storage.inputs(self._slice)))
+                self._tensor_steps = _Steps(to_torch(self._writable_steps.inputs))
         return self._tensor_steps
 
     def caller(self, policy: Any) -> PolicyCall:
         """How to call a policy on the CPU: a module with tensors, and anything else with NumPy arrays."""
+        if self.storage.heap is not None:
+            return self._caller_with_heap(policy)
         if is_module(policy):
             tensors, watched = self.tensor_steps, leaves(self.tensor_steps.inputs)
             return lambda t: call_module(policy, tensors[t], watched)
         steps = self._array_steps
         return lambda t: policy(steps[t]._rewound())
+
+    def _caller_with_heap(self, policy: Any) -> PolicyCall:
+        """Each step is made anew. NumPy entries are gathered only if the policy reads them."""
+        if is_module(policy):
+            return lambda t: call_module(policy, self.gathered_step(t))
+        return lambda t: policy(exposed(self._array_steps[t])._rewound())
+
+    def gathered_step(self, t: int, device: str | None = None) -> Step:
+        """The tensors of a step that has fields with no maximum."""
+        import torch
+
+        with torch.inference_mode(False):
+            return to_torch(gathered(self._writable_steps[t]), device)
 
     def phase(self, call: PolicyCall, only_acts: bool = False) -> Phase:
         """`only_acts` is for the random policy, whose info and state are empty whatever the schema declares."""
@@ -105,13 +122,15 @@ def info_schema(answer: Any) -> Any:
     return {} if info is None else schema_from_batch(info, "policy_info")
 
 
-def call_module(module: Any, step: Step, watched: list[Any]) -> Any:
+def call_module(module: Any, step: Step, watched: list[Any] | None = None) -> Any:
     """Call a module without gradients. Tensors cannot be read-only, but they count the writes to them."""
+    watched = list(filter(is_tensor, leaves(step))) if watched is None else watched
     torch, before = sys.modules["torch"], list(map(_writes_to, watched))
     with torch.no_grad():
         answer = module(step._rewound())
     if before != (after := list(map(_writes_to, watched))):
-        paths = [path for (path, _), a, b in zip(named_leaves(step), before, after, strict=True) if a != b]
+        paths = [path for path, leaf in named_leaves(step) if is_tensor(leaf)]
+        paths = [path for path, a, b in zip(paths, before, after, strict=True) if a != b]
         raise RLBuffersError(
             f"The policy changed step.{paths[0]} in place, but a step is read-only: it is the rollout's own "
             "memory. Write x = x / 255 instead of x /= 255, or clone it first."

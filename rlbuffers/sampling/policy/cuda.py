@@ -11,7 +11,9 @@ from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import is_tensor, leaves, named_leaves, tree_map
+from rlbuffers.core.varying import Jagged
 from rlbuffers.sampling.policy.actor import Actor, PolicyCall, call_module
+from rlbuffers.schema.heap import gathered, has_spans
 
 _WARM_UP_CALLS = 3  # libraries choose kernels and allocate on their first calls, which a capture forbids
 
@@ -29,11 +31,13 @@ class CudaCalls:
         self._sources: dict[tuple[Actor, int], list[torch.Tensor]] = {}
 
     def call_once(self, module: Any, storage: Storage, columns: range) -> Any:
-        step = to_torch(storage.following[columns.start : columns.stop], self._device)
-        return call_module(module, step, leaves(step))
+        step = to_torch(gathered(storage.following[columns.start : columns.stop]), self._device)
+        return call_module(module, step)
 
     def caller(self, module: Any, identity: Any, actor: Actor, source: Storage | None) -> PolicyCall:
         """`source` gives the inputs for a capture. Without one, the module is called in the ordinary way."""
+        if has_spans(actor.storage.following):
+            return self._caller_without_maximum(module, actor)
         stream, done, columns, steps = self._stream, self._done, actor.columns, actor.tensor_steps
         if actor.storage not in self._locks:
             self._locks[actor.storage] = PageLock(actor.storage.arena, self._device)
@@ -64,6 +68,18 @@ class CudaCalls:
                 done.record()
             # Only now may the answer be read, and the workers overwrite what was being uploaded.
             done.synchronize()
+            return answer
+
+        return call
+
+    def _caller_without_maximum(self, module: Any, actor: Actor) -> PolicyCall:
+        """The sizes differ at every step, so there are no fixed tensors to upload into."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+        def call(t: int) -> Any:
+            with torch.cuda.stream(self._stream):
+                answer = tree_map(_download, call_module(module, actor.gathered_step(t, str(self._device))))
+            self._stream.synchronize()
             return answer
 
         return call
@@ -99,4 +115,6 @@ class CudaCalls:
 
 
 def _download(leaf: Any) -> Any:
+    if isinstance(leaf, Jagged):
+        return leaf._map(_download)
     return leaf.to("cpu", non_blocking=True) if is_tensor(leaf) else leaf

@@ -13,8 +13,11 @@ from rlbuffers.buffers.step import Step
 from rlbuffers.core.errors import ConfigError, RLBuffersError
 from rlbuffers.schema import AnyShape, Array, Field, Graph, Maybe, OneOf, Ragged, Text
 from rlbuffers.schema import Sequence as SequenceField
+from rlbuffers.schema.field import limit_of
 from rlbuffers.schema.per_agent import PerAgent
 from rlbuffers.schema.record import Nothing, Record
+
+_MOST_WITHOUT_MAXIMUM = 16  # entries in a random action
 
 
 def random_policy(field: Field, envs: Sequence[Any]) -> Callable[[Step], Any]:
@@ -117,7 +120,8 @@ def _matched(bound: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
-    def count(most: int, least: int = 0) -> int:
+    def count(maximum: int | None, least: int = 0) -> int:
+        most = _MOST_WITHOUT_MAXIMUM if maximum is None else maximum
         return int(rng.integers(min(least, most), most + 1))
 
     def array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -137,7 +141,9 @@ def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
         case Ragged() | SequenceField() | Graph() if _has_own_sample(space):  # it may know which sizes are legal
             return sample()
         case Ragged():
-            return array([count(n) if a in field.axes else n for a, n in enumerate(field.max_shape)], field.dtype)
+            return array(
+                [count(n) if a in field.axes else limit_of(n) for a, n in enumerate(field.max_shape)], field.dtype
+            )
         case Record():
             parts = getattr(space, "spaces", {})
             parts = dict(zip(field.keys, parts, strict=False)) if isinstance(parts, tuple) else parts

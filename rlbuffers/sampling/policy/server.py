@@ -15,6 +15,7 @@ from rlbuffers.sampling.policy.tracker import LocalPolicy
 from rlbuffers.sampling.spec import EnvSlice
 from rlbuffers.sampling.worker_groups import InPool, Meanwhile
 from rlbuffers.schema import Schema
+from rlbuffers.schema.heap import moved_to
 
 if TYPE_CHECKING:
     from rlbuffers.sampling.policy.cuda import CudaCalls
@@ -98,6 +99,10 @@ class Server:
             phases.append((loop.WAITING, signals.poster(signals.served(group))))
 
         def serve() -> None:
+            if storage.heap and only is None:  # the workers take their last actions out of it as they start
+                for group in range(len(self._groups)):
+                    signals.waiter(signals.ready(group), look_around)(0)
+                storage.heap.rewind()
             self._seconds += loop.run(range(storage.T), phases, signals)[loop.POLICY]
 
         return serve
@@ -126,7 +131,8 @@ class Server:
         slice's rows, which may be torn, are filled with a real step until they are collected again.
         """
         columns = slice(failed.columns.start, failed.columns.stop)
-        for stale, real in zip(leaves(storage.inputs(columns)), leaves(origin.inputs(columns)), strict=True):
+        step = moved_to(storage.heap, origin.inputs(columns)) if storage.heap else origin.inputs(columns)
+        for stale, real in zip(leaves(storage.inputs(columns)), leaves(step), strict=True):
             stale[...] = real
         self._signals.poster(self._signals.ready(failed.group, failed.worker))(storage.T)
 
