@@ -69,7 +69,7 @@ class StandIns:
     def halted(self) -> set[int]:
         """The numbers of the signals that tell workers to abandon their rollout."""
         known = self._known.items()
-        return {stand_in.number for shared, stand_in in known if isinstance(shared, Signals) and shared.stop_word[0]}
+        return {stand_in.number for shared, stand_in in known if isinstance(shared, Signals) and shared.stop[0, 0]}
 
     def pickled(self, call: Call) -> tuple[PickledCall, PolicyCopy | None]:
         """The call, and the policy that is among its arguments, which the actor must be sent too."""
