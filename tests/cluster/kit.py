@@ -4,11 +4,13 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import numpy as np
 
 import rlbuffers as rb
 
+SEGMENT_BYTES = 1448  # of data in a TCP segment, on a link whose MTU is 1500
 GRAPH = rb.Graph(rb.Array((4,), "float32"), rb.Array((), "int64"), max_nodes=24, max_edges=64)
 GRAPHS = {
     "observation": {"graph": GRAPH, "label": rb.Text(8)},
@@ -83,6 +85,16 @@ def actor_of(worker):
     import psutil
 
     return psutil.Process(worker).parent().ppid()
+
+
+def bytes_sent_to(node):
+    """The bytes that have crossed the link to a node, less those that TCP sent a second time.
+
+    A veth pair queues packets for each core, so on a busy machine they overtake one another. TCP takes that for loss,
+    and sends up to a tenth of a transfer again.
+    """
+    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines() if line[:4] == "Tcp:")
+    return node.traffic()[1] - SEGMENT_BYTES * int(counts[names.index("RetransSegs")])
 
 
 def nothing_reserved():

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import rlbuffers as rb
-from tests.cluster.kit import GRAPHS, Growing, PerNode, actor_of, job, nothing_reserved, until
+from tests.cluster.kit import GRAPHS, Growing, PerNode, actor_of, bytes_sent_to, job, nothing_reserved, until
 from tests.sampling.kit import NUMBER, SCHEMA, Constant, Counting, Faulty, Walk, remembering, uniform, whole
 
 WALKS = {"schema": {**SCHEMA, "state": NUMBER}, "seed": 3}
@@ -28,9 +28,9 @@ def test_two_nodes_match_a_serial_sampler_and_the_loss_of_one_is_outlived(cluste
         assert sampler.schema == serial.schema
         sent = []
         for weight in (2, 2, 3, 3):
-            policy.weights[-1], before = weight, node.traffic()[1]
+            policy.weights[-1], before = weight, bytes_sent_to(node)
             assert whole(sampler.collect()) == whole(serial.collect())
-            sent.append(round((node.traffic()[1] - before) / policy.weights.nbytes, 1))
+            sent.append(round((bytes_sent_to(node) - before) / policy.weights.nbytes, 1))
         assert sent == [1, 0, 1, 0]  # once for the node's two actors, and only when changed
 
         seeds, stream, expected = sampler.get_attr("seed"), sampler.stream(), serial.stream()
