@@ -9,4 +9,5 @@ Each worker builds one object, its *handler*, and the caller calls that object's
     pickling, namespaces        how the user's script and closures reach a worker
     status, watchdog            what each worker is doing, and the thread that enforces `timeout`
     lifetime, descendants       ending a worker with its caller, and its child processes with it
+    balance                     spreading workers over the cores, where none is spare for the caller
 """

@@ -2,7 +2,7 @@
 
 Where the workers meet the caller at every step, all of them wait by yielding, so all look busy to the scheduler. With
 no core to spare, it is then as content with two workers on one core and the caller alone on another as with a worker on
-each. A step takes twice as long that way, and nothing ends it.
+each. On two cores that is so for about a third of the time, in which a step of 64 CartPoles takes 1.5 times as long.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _CORE_FIELD = 36  # of a /proc stat file, counted from the first after the progr
 
 
 class Balancer:
-    """Call it when about to wait for the workers. It pins nothing, and does nothing where a core is spare."""
+    """Call this when about to wait for the workers. It pins nothing, and does nothing where a core is spare."""
 
     def __init__(self, pids: Callable[[], Collection[int]], workers: int) -> None:
         needed = hasattr(os, "sched_setaffinity") and 1 < len(allowed_cpus()) <= workers

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,26 +65,33 @@ class InfoPacker:
     def take_blocks(self) -> list[InfoBlock]:
         """The infos that were added since the last call."""
         if self._copies:
-            alike: dict[tuple[Any, ...], list[int]] = {}
-            for column, info in self._copies.items():
-                alike.setdefault((*info, *map(type, info.values())), []).append(column)
-            for keys_and_types, columns in alike.items():
-                self._pack(_record_for(keys_and_types), columns)
-            self._copies = {}
+            copies, self._copies = self._copies, {}
+            if not self._pack_if_alike(copies):
+                groups: dict[tuple[Any, ...], dict[int, Info]] = {}
+                for column, info in copies.items():
+                    groups.setdefault((*info, *map(type, info.values())), {})[column] = info
+                for group in groups.values():
+                    if not self._pack_if_alike(group):
+                        for column, info in group.items():
+                            self._pickle(column, info)
         blocks, self._blocks = self._blocks, []
         return blocks
 
-    def _pack(self, record: _Record | None, columns: list[int]) -> None:
-        copies = self._copies
-        if record is not None:
-            values = [value for column in columns for value in copies[column].values()]
-            try:
-                data = struct.pack("=" + record.format * len(columns), *values)
-                return self._blocks.append((record.layout, columns, data))
-            except struct.error:  # an int of more than 64 bits
-                pass
-        for column in columns:
-            self._pickle(column, copies[column])
+    def _pack_if_alike(self, infos: dict[int, Info]) -> bool:
+        """Make one block of infos that have the same keys, and numbers of the same types."""
+        values = [*chain.from_iterable(map(dict.values, infos.values()))]
+        keys, types = [*chain.from_iterable(infos.values())], [*map(type, values)]
+        size = len(values) // len(infos)
+        if types != types[:size] * len(infos) or keys != keys[:size] * len(infos):
+            return False
+        if (record := _record_for(tuple(keys[:size]), tuple(types[:size]))) is None:
+            return False
+        try:
+            data = struct.pack("=" + record.format * len(infos), *values)
+        except struct.error:  # an int of more than 64 bits
+            return False
+        self._blocks.append((record.layout, [*infos], data))
+        return True
 
     def _pickle(self, column: int, info: Info) -> None:
         self._only_numbers = False
@@ -179,10 +187,8 @@ def _record(layout: Layout) -> _Record:
 
 
 @functools.lru_cache(_MAX_LAYOUTS)
-def _record_for(keys_and_types: tuple[Any, ...]) -> _Record | None:
+def _record_for(keys: tuple[Any, ...], types: tuple[type, ...]) -> _Record | None:
     """None if such an info must be pickled. Gymnasium treats "final_obs" apart, and "_key" may meet a mask."""
-    size = len(keys_and_types) // 2
-    keys, types = keys_and_types[:size], keys_and_types[size:]
     if _NUMBERS.issuperset(types) and all(type(key) is str and key != "final_obs" and key[:1] != "_" for key in keys):
         return _record((keys, "".join(_LETTERS[kind] for kind in types)))
     return None

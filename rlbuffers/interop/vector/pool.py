@@ -27,10 +27,12 @@ from rlbuffers.interop.vector.pickling import pickle_argument, unpickle
 from rlbuffers.interop.vector.recorder import StepBuffers, StepReply
 from rlbuffers.interop.vector.worker import EnvDescription, StepWorker
 from rlbuffers.sampling.spec import split
+from rlbuffers.workers.balance import Balancer
 from rlbuffers.workers.messages import Call
 from rlbuffers.workers.pool import ProcessPool, Startup
 
 CLOSING_SECONDS = 30.0  # for idle environments to close: one may have a video to write
+_AT_ONCE = 200e-6  # seconds after starting a step within which a caller that waits has had no work of its own
 
 # A worker that is sent the very same call again repeats it, so that nothing is pickled.
 _STEP = Call(StepWorker.step, plain=True)
@@ -70,13 +72,13 @@ class StepPool:
         self.all_workers = range(len(self.groups))
         self.crops: Counter[str] = Counter()
         self.closed_by = ""
-        self._stepping: dict[int, Call] = {}  # the workers whose steps have not been received, the oldest first
+        self._stepping: list[int] = []  # the workers whose steps have not been received, the oldest first
         self._early_replies: dict[int, StepReply | None] = {}  # of steps that had to make way for a call
-        self._step_all = dict.fromkeys(self.all_workers, _STEP)
         self._pending: _Pending | None = None
         self._was_reset, self._owner = False, os.getpid()
 
         self._pool = pool = ProcessPool(plan.workers, plan.timeout, at_every_step=True)
+        self._balance, self._step_started = Balancer(lambda: pool.pids, pool.size), 0.0
         # This runs when the StepPool is dropped, and at exit before multiprocessing waits for its children.
         self._end_workers = Finalize(self, pool.close, exitpriority=10)
         seeds, registry = Seeds(int(np.random.default_rng().integers(2**63))), CallersRegistry()
@@ -109,17 +111,21 @@ class StepPool:
     def start_step(self, actions: np.ndarray | list[Any], workers: Sequence[int]) -> None:
         """Start a step of some workers' environments, given an action for each in ascending order."""
         self._check_can_step(workers)
-        shared = self._buffers.actions
+        shared, calls = self._buffers.actions, None
         # Environments get actions in the dtype that they came in, as from Gymnasium.
         if shared is None or not _has_rows_like(actions, shared):
             calls = self._steps_with(actions, workers)
         elif len(workers) == len(self.groups):
-            shared[...], calls = actions, self._step_all
+            shared[...] = actions
         else:
             shared[self._columns_of(workers)], calls = actions, dict.fromkeys(workers, _STEP)
         try:
-            self._pool.send(calls)
-            self._stepping.update(calls)
+            self._stepping += workers
+            if calls is None:
+                self._pool.send_to_all(_STEP)
+            else:
+                self._pool.send(calls)
+            self._step_started = time.monotonic()
         except BaseException as error:
             self._fail(error)
 
@@ -155,11 +161,13 @@ class StepPool:
             raise NotStepping(f"The results of {groups} were asked for, but {counts}. Send actions first.", "step")
         deadline = _deadline(timeout)
         try:
-            if (workers := pool.wait_for(list(stepping), groups, deadline)) is not None:
+            if groups == len(self.groups) and time.monotonic() < self._step_started + _AT_ONCE:
+                self._balance()
+            if (workers := pool.wait_for(stepping, groups, deadline)) is not None:
                 workers.sort()
                 replies = []
                 for worker in workers:
-                    del stepping[worker]
+                    stepping.remove(worker)
                     replies.append(early.pop(worker) if worker in early else pool.result(worker))
                 return self._results(workers, replies)
         except BaseException as error:
@@ -205,7 +213,7 @@ class StepPool:
             seed = arguments[group.start]["seed"] if of_all else None
             calls[worker] = Call(StepWorker.reset, (own, seed), plain=True)
         self._start("reset", calls, list(arguments))
-        self._stepping, self._early_replies = {}, {}
+        self._stepping, self._early_replies = [], {}
 
     def finish_reset(self, timeout: float | None = None) -> StepResults:
         _, replies = self._finish("reset", timeout)
