@@ -20,8 +20,8 @@ from rlbuffers.core.files import write_file
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.recipes.learner import Learner
-from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.loading import load
+from rlbuffers.replay.replay import Replay
 
 VERSION = 1
 _INDEX, _LEARNER, _SAMPLER, _REPLAY = "checkpoint.json", "learner.pt", "sampler.pickle", "replay"

@@ -38,10 +38,10 @@ class Appender:
         self._header, self._store, self._pool, self._chain = header, store, pool, chain
         self._steps, self._stacks, self._first_mass = steps, stacks, first_mass
         self._truncated = store.mover(STEP, [len(leaves(store.layouts[STEP])) + TRUNCATED])
-        # None where stacks or packing need more than a copy for each field.
-        movers = store.joint_mover(OBSERVATION), store.joint_mover(STEP)
-        plain = not stacks.axes and all(movers)
-        self._kernel = native.step_appender(chain, *movers, self.streams.entries) if plain else None
+        observation_mover, step_mover = store.joint_mover(OBSERVATION), store.joint_mover(STEP)
+        self._kernel = None  # stacks and packing need more than a copy of each field
+        if observation_mover and step_mover and not stacks.axes:
+            self._kernel = native.step_appender(chain, observation_mover, step_mover, self.streams.entries)
 
     def append(self, batch: StepBatch, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
         """Store steps, and return their keys [T * B].
