@@ -13,7 +13,7 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.buffers.agents import Agents
 from rlbuffers.buffers.step import KEY_STRIDE, Step
-from rlbuffers.buffers.storage import Storage
+from rlbuffers.buffers.storage import Storage, live_storages
 from rlbuffers.buffers.tensors import device_of, to_torch
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import RLBuffersError, SchemaError
@@ -84,15 +84,13 @@ class _Contents:
         return _copy(self.following)  # the next rollout reads the original
 
 
-_in_samplers: weakref.WeakValueDictionary[int, Rollout] = weakref.WeakValueDictionary()  # the latest of each storage
-
-
 def rollouts_holding(arrays: Sequence[np.ndarray]) -> list[Rollout]:
     """The rollouts that have not expired, and in whose samplers' memory some of the `arrays` lie."""
     found = []
-    for rollout in filter(None, (reference() for reference in _in_samplers.valuerefs())):
-        if (contents := rollout._held) is not None and contents.storage is not None:
-            memory = np.frombuffer(contents.storage.arena, np.uint8)
+    for storage in live_storages():
+        rollout = storage.latest_rollout()
+        if rollout is not None and rollout._held is not None:
+            memory = np.frombuffer(storage.arena, np.uint8)
             if any(np.may_share_memory(array, memory) for array in arrays):
                 found.append(rollout)
     return found
@@ -120,7 +118,9 @@ class Rollout:
         times: Times = NO_TIME,
         stale: np.ndarray | None = None,
     ) -> None:
-        self.stale = np.zeros(storage.B, np.int64) if stale is None else stale
+        self._width = storage.B
+        if stale is not None:
+            self.stale = stale
         self.restarts, self.times = list(restarts), times
         self.source, self.index, self.policy_version, self.crops = source, index, policy_version, crops
         self._policy_device = policy_device  # None for a policy that takes NumPy arrays
@@ -136,7 +136,11 @@ class Rollout:
             ends,
             storage,
         )
-        _in_samplers[id(storage)] = self
+        storage.latest_rollout = weakref.ref(self)
+
+    @cached_property
+    def stale(self) -> np.ndarray:
+        return np.zeros(self._width, np.int64)
 
     @property
     def _contents(self) -> _Contents:

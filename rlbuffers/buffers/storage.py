@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from rlbuffers.schema.field import Layout, Site, blank, row_of
 
 # These have a row T as well, which is where the next rollout starts.
 _BOOTSTRAPPED = ("observation", "first", "state")
+
+_storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 
 
 def samples_schema(schema: Mapping[str, Schema]) -> dict[str, Schema]:
@@ -74,6 +77,8 @@ class Storage:
         self.blanks = {name: blank(as_field(schema[name]).layout(Site()), 1) for name in ("action", "state")}
         self.env_id[:] = np.arange(B)
         self.samples, self.following = self.rows[:T], step_at(self.inputs(), T)
+        self.latest_rollout: Callable[[], Any] = lambda: None  # a weak reference, which a `Rollout` sets
+        _storages[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.schema, self.T, self.B, True, (self.arena, self._finals_arena))
@@ -84,6 +89,10 @@ class Storage:
         env_id = self.env_id[columns]
         step = Step(rows.observation, carry.prev_action, carry.prev_reward, rows.first, rows.state, env_id, carry.key)
         return tree_map(view, step)
+
+
+def live_storages() -> list[Storage]:
+    return [storage for reference in _storages.valuerefs() if (storage := reference()) is not None]
 
 
 def step_at(inputs: Step, t: int) -> Step:
