@@ -81,7 +81,6 @@ class Replay(BaseTable):
         }
         self._checked_width = 1  # the most columns that a write has had
         self._warns_of_missed_ends = isinstance(self._view, Windows) and self._view._may_miss_ends()
-        self._view_fills_everything = type(self._view) in (Transitions, Windows, Episodes)
         super().__init__(schema, capacity, **options)
 
     @property
@@ -293,10 +292,14 @@ class Replay(BaseTable):
         return (*self._view.time_axes(self._steps, keys), n)
 
     def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
-        if not self._view_fills_everything:
+        view = self._view
+        if type(view) is Transitions:  # `fill`, without taking `data` apart again
+            self._steps.read_transitions(keys, view.n_step, view._gamma, columns)
+            return
+        if type(view) not in (Windows, Episodes):  # a user's view may leave parts of a batch unwritten
             for column, slot in zip(columns, leaves(self._allocator.layout), strict=True):
                 column[...] = slot.fill
-        self._view.fill(self._steps, keys, data)
+        view.fill(self._steps, keys, data)
 
     def _rebuild(self) -> None:
         self._appender.rebuild()

@@ -116,7 +116,7 @@ class Transitions(View):
         return {"next_observation": schema["observation"], "discount": Array((), "float32")}
 
     def fill(self, steps: Steps, keys: np.ndarray, data: ArrayTree) -> None:
-        steps.read_transitions(keys, self.reach.ahead, self._gamma, data)
+        steps.read_transitions(keys, self.reach.ahead, self._gamma, steps.columns_up_to(data, "discount"))
 
 
 class Windows(View):

@@ -62,10 +62,9 @@ class Steps:
         """Fill the stored fields of a batch."""
         self._read_stored(_contiguous(keys), leaves(data))
 
-    def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, data: ArrayTree) -> None:
-        """Fill a batch's stored fields, `next_observation` and `discount`, for `keys` [n]."""
-        columns = self._columns(data, "discount")
-        discount = columns.pop()
+    def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, batch: Columns) -> None:
+        """Fill the columns of the stored fields, `next_observation` and `discount`, for `keys` [n]."""
+        *columns, discount = batch
         if n_step > 1:
             self._read_returns(keys, n_step, gamma, columns, discount)
             return
@@ -90,7 +89,7 @@ class Steps:
 
     def read_sequences(self, keys: np.ndarray, behind: int, data: ArrayTree) -> None:
         """Fill the stored fields, `next_observation` and `mask` of a batch [L, n], with `keys` [n] in row `behind`."""
-        columns = self._columns(data, "mask")
+        columns = self.columns_up_to(data, "mask")
         if not (mask := columns.pop()).size:
             return
         steps = np.empty(mask.shape, np.int64)
@@ -114,7 +113,7 @@ class Steps:
         for column, successor in zip(observations, successors, strict=True):
             column[1:] = successor[:-1]
 
-    def _columns(self, data: ArrayTree, last: str) -> Columns:
+    def columns_up_to(self, data: ArrayTree, last: str) -> Columns:
         """The arrays of the stored fields, `next_observation` and `last`, without those that a subclass has added."""
         columns = leaves(data)
         if len(columns) == self._step_end + self._observation_end + 1 and data._fields[-1] == last:
