@@ -57,6 +57,8 @@ class Appender:
             continued = self._continue_episodes(batch, masses, stream_rows, -1 if index is None else index)
             if continued is not None:
                 return continued
+
+        # Decide where each step goes. Nothing changes yet, so a refusal leaves the table as it was.
         header, count = self._header, len(batch.starts)
         start, end, starts = header[START], header[END], batch.starts.copy()
         indices, positions, last_keys = cursors = self.streams.read(stream_rows)
@@ -65,9 +67,9 @@ class Appender:
         self._steps.mark_changed(starts if count == B else starts[:B], last_keys, batch.observations)
         keys, heads = np.empty(count, np.int64), np.empty(count, np.int32)
         head_count, interrupted = self._chain.place(start, end, keys, heads, starts, last_keys)
-        broken = (
-            self._interrupted_streams(batch, stream_rows, last_keys, starts[:B], heads[:B]) if interrupted else None
-        )
+        broken = None
+        if interrupted:
+            broken = self._interrupted_streams(batch, stream_rows, last_keys, starts[:B], heads[:B])
         writes = self._head_writes(batch, keys, heads, end) if head_count else []
         writes += (OBSERVATION, keys, self._stacks.frames(batch.next_observations, -1)), (STEP, keys, batch.steps)
         new_end = keys.item(-1) + 1
@@ -75,6 +77,7 @@ class Appender:
             self._store.expect_streams(B)
         new_start, placement = self._store.plan(writes, new_end - end)
 
+        # Cut, evict, store, and publish.
         header[DIRTY] = 1
         if broken is not None:
             self._cut(last_keys[broken])
@@ -95,10 +98,10 @@ class Appender:
             indices.fill(0 if index is None else index + 1)
             self.streams.write(stream_rows, cursors)
             if evicts_last_observations:
-                gone = np.flatnonzero((self._steps.successors(last_keys)[1] < 0) & (last_keys > 0))
-                self.streams.entries[stream_rows[gone], streams.DIGEST] = streams.digests(
-                    batch.next_observations, gone - B
-                )
+                _, newest_frames = self._steps.successors(last_keys)
+                gone = np.flatnonzero((newest_frames < 0) & (last_keys > 0))
+                digests = streams.digests(batch.next_observations, gone - B)  # the batch's last B rows
+                self.streams.entries[stream_rows[gone], streams.DIGEST] = digests
         header[INSERTED] += count
         header[DIRTY] = 0
         return keys
@@ -207,7 +210,7 @@ class Appender:
         evicted = np.flatnonzero((last_keys >= max(self._header[START], 1)) & ((last_keys < new_start) | (frames > 1)))
         slots = self._steps.frames(last_keys[evicted], True).reshape(len(evicted), frames)
         evicted = evicted[((slots >= 0) & (slots < new_start)).any(axis=1)]
-        last = self._steps.successors(used[evicted, streams.LAST_KEY])[0]
+        last, _ = self._steps.successors(used[evicted, streams.LAST_KEY])
         used[evicted, streams.DIGEST] = streams.digests(last, np.arange(len(evicted)))
 
     def rebuild(self) -> None:
