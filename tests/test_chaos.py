@@ -45,7 +45,7 @@ def test_faults_do_no_harm(scenario):
             "die = process.WorkerProcess.death; process.WorkerProcess.death = lambda *a: os.dup(2) and die(*a)",
             "Leak: left behind: {'descriptors'",
         ),
-        ("workers", "rounds._ROUND_SECONDS = 2; process.WorkerProcess.kill_as_stuck = lambda *_: None", "Hang: the round"),
+        ("workers", "rounds._ROUND_SECONDS = 2; process.WorkerProcess.kill_as_stuck = lambda *_: 0", "Hang: the round"),
         ("tables", "rb.Table._rebuild = rb.Replay._rebuild = lambda self: None", "Wrong: "),
         (
             "savers",

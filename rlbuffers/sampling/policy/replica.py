@@ -77,23 +77,25 @@ class Writes:
         for obj, before in zip(reach.watched, self._members, strict=True):
             if isinstance(before, dict):
                 keys = [key for key in {**before, **obj} if not _same(before.get(key, ...), obj.get(key, ...))]
-                if keys and not self._is_torchs_own(obj):
+                if keys and not self._is_librarys_cache(obj):
                     yield from (reach.path_in(obj, key) for key in keys[:3])
             else:
                 now = gc.get_referents(obj)
-                if not (len(now) == len(before) and all(map(_same, before, now))) and not self._is_torchs_own(obj):
+                if not (len(now) == len(before) and all(map(_same, before, now))) and not self._is_librarys_cache(obj):
                     yield reach.path_of(obj)
         for binding in reach.bindings.values():
             variables = binding.owner if isinstance(binding.owner, dict) else class_variables(binding.owner)
             if not _same(binding.value, variables.get(binding.name, ...)):
                 yield ".".join(filter(None, binding.key[1:]))
 
-    def _is_torchs_own(self, container: Any) -> bool:
-        """Some of torch's layers keep what they work out from their weights, such as an LSTM's list of them."""
+    def _is_librarys_cache(self, container: Any) -> bool:
+        """Some of torch's layers keep what they work out, such as an LSTM's list of weights, and so do our fields."""
         holder = container
         while isinstance(holder, dict | list):
             holder = self.reach.parents[id(holder)]
-        return is_module(holder) and type(holder).__module__.startswith("torch.") and container is not holder._buffers
+        if is_module(holder):
+            return type(holder).__module__.startswith("torch.") and container is not holder._buffers
+        return type(holder).__module__.startswith(("rlbuffers.schema.", "rlbuffers.core."))
 
 
 def _same(before: Any, now: Any) -> bool:
