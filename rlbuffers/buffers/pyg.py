@@ -1,16 +1,19 @@
-"""Padded graphs as a PyTorch Geometric batch."""
+"""A buffer's graphs as a PyTorch Geometric batch."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from rlbuffers.buffers.packing import pack
+import numpy as np
+
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.checks import require
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import ArrayTree, named_leaves
-from rlbuffers.core.varying import Padded
+from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, named_leaves, namespace
+from rlbuffers.core.varying import Jagged, Padded
+
+_RESERVED = ("edge_index", "batch", "ptr", "num_nodes")
 
 
 def to_pyg(graphs: ArrayTree) -> Any:
@@ -20,37 +23,70 @@ def to_pyg(graphs: ArrayTree) -> Any:
     names. Give PyG's pooling `size=batch.num_graphs`, since it drops trailing graphs that have no nodes.
 
     Args:
-        graphs: a buffer's `Graph` field, as arrays or tensors. Its leading axes are flattened.
+        graphs: a buffer's `Graph` field, as arrays or tensors, with maxima or without. Its leading axes are flattened.
 
     >>> import rlbuffers as rb
-    >>> graphs = rb.allocate(rb.Graph(rb.Array((1,)), max_nodes=4, max_edges=4), 2)
-    >>> graphs[:] = [{"nodes": [[1], [2]], "links": [[0, 1]]}] * 2
+    >>> graphs = rb.collate(rb.Graph(rb.Array((1,))), [{"nodes": [[1], [2]], "links": [[0, 1]]}] * 2)
     >>> rb.to_pyg(graphs).edge_index.tolist()
     [[0, 2], [1, 3]]
     """
     data = require("torch_geometric.data", "pyg")
-    import torch
-
-    if not all(isinstance(getattr(graphs, part, None), Padded) for part in ("nodes", "links")):
+    if not all(isinstance(getattr(graphs, part, None), Padded | Jagged) for part in ("nodes", "links")):
         raise SchemaError(f"got {describe(graphs)}", "Give a buffer's Graph field.", "to_pyg")
-    graphs = to_torch(graphs)
-    nodes, links = pack(graphs.nodes), pack(graphs.links)
-    shifts = nodes.offsets[:-1]
-    edge_shifts = shifts.repeat_interleave(links.offsets.diff(), output_size=len(links.values))
-    attributes = {"edge_index": (links.values + edge_shifts[:, None]).T.contiguous()}
-    slices = {"edge_index": links.offsets}
-    for packed, default in ((nodes, "x"), (graphs.edges and pack(graphs.edges), "edge_attr")):
-        for path, values in named_leaves(packed and packed.values):
-            if (name := path or default) in (*attributes, "batch", "ptr", "num_nodes"):
-                raise SchemaError(f"the attribute name {name!r} is taken", "Rename it in the schema.", "to_pyg")
-            attributes[name], slices[name] = values, packed.offsets
-
-    owner = torch.repeat_interleave(nodes.offsets.diff(), output_size=int(nodes.offsets[-1]))
-    batch = data.Batch(**attributes, batch=owner, ptr=nodes.offsets)
-    # What Batch.from_data_list would have recorded; to_data_list and indexing read these.
-    batch._num_graphs = len(shifts)
-    batch._slice_dict = slices
-    batch._inc_dict = {name: shifts if name == "edge_index" else torch.zeros_like(shifts) for name in slices}
-    if "x" not in attributes:
-        batch.num_nodes, batch._num_nodes = len(owner), nodes.offsets.diff().tolist()
+    batch, nodes = data.Batch(), _as_jagged(graphs.nodes)
+    store = _Store(batch)
+    store.set_edges(_as_jagged(graphs.links), _as_jagged(graphs.edges), nodes, nodes)
+    store.set_nodes(nodes)
+    batch._num_graphs, batch._slice_dict, batch._inc_dict = nodes.length.numel(), store.slices, store.increments
     return batch
+
+
+class _Store:
+    """Fills one of a batch's stores, and notes what `Batch.from_data_list` would: `to_data_list` and indexing need it.
+
+    `slices` has where each graph's part of an attribute starts, and `increments` what was added to that part.
+    """
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self.slices: dict[str, ArrayOrTensor] = {}
+        self.increments: dict[str, ArrayOrTensor] = {}
+
+    def set_nodes(self, nodes: Jagged) -> None:
+        self._set_features(nodes, "x")
+        self._store.batch, self._store.ptr = nodes.row, nodes.offsets
+        if "x" not in self.slices:
+            self._store.num_nodes, self._store._num_nodes = len(self._store.batch), nodes.length.reshape(-1).tolist()
+
+    def set_edges(self, links: Jagged, edges: Jagged | None, sources: Jagged, targets: Jagged) -> None:
+        shifts = namespace(links.length).stack([sources.offsets[:-1], targets.offsets[:-1]])
+        self._store.edge_index, self.slices["edge_index"] = _edge_index(links, shifts), links.offsets
+        self.increments["edge_index"] = shifts[0] if sources is targets else shifts.T[..., None]
+        if edges is not None:
+            self._set_features(edges, "edge_attr")
+
+    def _set_features(self, rows: Jagged, default: str) -> None:
+        for path, values in named_leaves(rows.values):
+            if (name := path or default) in (*self.slices, *_RESERVED):
+                raise SchemaError(f"the attribute name {name!r} is taken", "Rename it in the schema.", "to_pyg")
+            if isinstance(values, Jagged):
+                fix = "A PyG attribute is one tensor: give that field a maximum."
+                raise SchemaError(f"the attribute {name!r} varies in size within one node or edge", fix, "to_pyg")
+            self._store[name], self.slices[name] = values, rows.offsets
+            self.increments[name] = rows.offsets.new_zeros(len(rows.offsets) - 1)
+
+
+def _as_jagged(part: Padded | Jagged | None) -> Any:
+    """A part of a graph as a `Jagged` of tensors. None stays None."""
+    part = to_torch(part)
+    return part.jagged() if isinstance(part, Padded) else part
+
+
+def _edge_index(links: Jagged, shifts: ArrayOrTensor) -> ArrayOrTensor:
+    """Int64 [2, E]: the links [E, 2], each moved by its graph's `shifts` [2, graphs]."""
+    length = links.length.reshape(-1)
+    if not length.is_cpu:
+        return shifts.repeat_interleave(length.long(), 1, output_size=len(links.values)) + links.values.T
+    index = np.repeat(shifts.numpy(), length.numpy(), 1)  # several times as quick as torch's
+    index += links.values.numpy().T
+    return namespace(length).from_numpy(index)

@@ -51,6 +51,28 @@ def test_data_in_and_a_batch_out(form):
     assert rb.schema_from_examples(data[:3]) == field
 
 
+@pytest.mark.parametrize("maxima", [{}, {"max_nodes": 5}, {"max_edges": 8}])
+@pytest.mark.parametrize("form", FORMS)
+def test_parts_with_no_maximum_give_the_same_batch(form, maxima):
+    field, *names = FORMS[form]
+    data = graphs(*names)
+    rows = rb.collate(rb.Graph(field.nodes, field.edges, **maxima), data)
+    for picked in ([0, 1, 2, 3], [[3, 2], [2, 0]], [3]):
+        chosen = [data[i] for i in np.ravel(picked)]
+        for batch in (rb.to_pyg(rows[np.array(picked)]), rb.to_pyg(rb.to_torch(rows)[torch.tensor(picked)])):
+            assert_same_data(batch, Batch.from_data_list(chosen))
+            for got, expected in zip(batch.to_data_list(), chosen, strict=True):
+                assert_same_data(got, expected)
+    assert_same_data(rb.to_pyg(rows[2]), data[2])
+    assert rb.to_pyg(rows[:0]).edge_index.shape == (2, 0)
+
+
+def test_an_attribute_with_no_maximum_of_its_own_is_refused():
+    rows = rb.collate(rb.Graph({"label": rb.Text()}), [{"nodes": {"label": ["a"]}, "links": None}])
+    with pytest.raises(rb.SchemaError, match="'label' varies in size"):
+        rb.to_pyg(rows)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
