@@ -19,7 +19,7 @@ from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.settings import Seed
 from rlbuffers.replay.storage.header import END
 from rlbuffers.replay.table import Table
-from rlbuffers.sampling.pickling import dumps
+from rlbuffers.workers.pickling import dumps
 
 _MAX_CONCURRENT_CALLS = 100_000  # with fewer, blocked writers would keep the readers out
 

@@ -38,8 +38,8 @@ from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import ArrayTree, leaves
 from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.storage.header import CLOSED
-from rlbuffers.sampling.pickling import dumps
-from rlbuffers.sampling.workers.restarts import log
+from rlbuffers.sampling.worker_groups import log
+from rlbuffers.workers.pickling import dumps
 
 _POLL_SECONDS = 0.25  # other processes can change a table in a file, and wake nobody here
 _MAX_CALLERS = 16_384  # callers whose last response is kept

@@ -45,7 +45,7 @@ class StepBuffers(NamedTuple):
     @staticmethod
     def create(observations: ObservationBatch, action_space: Space, count: int, same_step: bool) -> StepBuffers:
         is_array = isinstance(action_space, _ARRAY_SPACES)
-        action = Array(action_space.shape or (), action_space.dtype) if is_array else None
+        action = Array(action_space.shape or (), np.dtype(action_space.dtype)) if is_array else None
         flag, final = Array((), "bool"), observations.array_field if same_step else None
         return StepBuffers(observations, *allocate((action, REWARD, flag, flag, final), count, shared=True))
 
