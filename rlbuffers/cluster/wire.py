@@ -8,45 +8,103 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import ArrayTree, assembler, leaves, named_leaves, tree_map
+from rlbuffers.core.varying import Jagged
 from rlbuffers.replay.storage.packing import PaddedColumn, padded_columns
+from rlbuffers.schema.heap import Heap, Spans, in_heap, store
 from rlbuffers.schema.slots import Layout, Slot
 
-Arrays = list[np.ndarray]  # one for each leaf of a layout
+Arrays = list[Any]  # one for each leaf of a nest: an array, or a `Jagged`
+Packed = list[Any]  # an array for each leaf, and then the `Packed` entries of each field with no maximum
 
 
 class Wire:
     """Packs the rows of one layout. The arrays are contiguous, or are some columns of a [T, B] rollout, which are
-    read and written where they lie."""
+    read and written where they lie.
+
+    Rows with fields that have no maximum come in two forms, and either unpacks what the other has packed:
+
+    | `heap` | the arrays |
+    |---|---|
+    | None | the leaves of a batch as users get it, where such a field is one `Jagged`. `assemble` nests them |
+    | given | the columns of a buffer, where it is a `length` and a `start` in that heap. Unpacking appends there |
+    """
 
     def __init__(self, layout: Layout) -> None:
-        self._slots, self._padded = leaves(layout), padded_columns(layout)
+        lengths_only = tree_map(lambda part: part.length if isinstance(part, Spans) else part, layout, stop=Spans)
+        self._slots, self._padded = leaves(lengths_only), padded_columns(lengths_only)
         self._varying = {padded.column for padded in self._padded}
+        self._spans = {i: part for i, part in enumerate(_parts(layout)) if isinstance(part, Spans)}
+        self._entry_wires = [Wire(spans.entry.layout) for spans in self._spans.values()]
+        self._column_slots, self._assemble_columns = leaves(layout), assembler(layout)
+        self.assemble = assembler(lengths_only)
 
-    def pack(self, arrays: Sequence[np.ndarray]) -> Arrays:
+    def pack(self, arrays: Sequence[Any], heap: Heap | None = None) -> Packed:
         """Each array that has padding becomes its real bytes, end to end. Other arrays may be returned as is."""
+        if not self._spans:
+            return self._pack_fixed(arrays)
+        parts = arrays if heap is None else self._parts_in(heap, arrays)
+        entries = [wire.pack(leaves(parts[i].values)) for i, wire in zip(self._spans, self._entry_wires, strict=True)]
+        return self._pack_fixed(self._lengths_only(parts)) + entries
+
+    def unpack_into(self, arrays: Sequence[np.ndarray], packed: Packed, heap: Heap | None = None) -> None:
+        """Fill the columns of a buffer. If some field has no maximum, they need a `heap`."""
+        if not self._spans:
+            self._unpack_fixed(arrays, packed)
+            return
+        assert heap is not None, "a Jagged cannot be filled in place"
+        parts = self._parts_in(heap, arrays)
+        self._unpack_fixed(lengths := self._lengths_only(parts), packed)
+        for i, rows in self._jagged(lengths, packed).items():
+            store(parts[i], rows)
+
+    def unpack(self, packed: Packed, *batch_shape: int, heap: Heap | None = None) -> Arrays:
+        """New arrays, which unlike those from Ray's object store can be written to."""
+        slots = self._slots if heap is None else self._column_slots
+        arrays: Arrays = [np.empty((*batch_shape, *slot.shape), slot.dtype) for slot in slots]
+        if heap is not None:
+            self.unpack_into(arrays, packed, heap)
+            return arrays
+        self._unpack_fixed(arrays, packed)
+        for i, rows in self._jagged(arrays, packed).items():
+            arrays[i] = rows
+        return arrays
+
+    # Fields with no maximum.
+
+    def _parts_in(self, heap: Heap, columns: Sequence[np.ndarray]) -> list[np.ndarray | Spans]:
+        return _parts(in_heap(self._assemble_columns(list(columns)), heap))
+
+    def _lengths_only(self, parts: Sequence[Any]) -> list[np.ndarray]:
+        return [part.length if i in self._spans else part for i, part in enumerate(parts)]
+
+    def _jagged(self, lengths: Sequence[np.ndarray], packed: Packed) -> dict[int, Jagged]:
+        """The rows of each field with no maximum, by its place among the leaves."""
+        rows, all_entries = {}, packed[len(self._slots) :]
+        for (i, spans), wire, entries in zip(self._spans.items(), self._entry_wires, all_entries, strict=True):
+            values = wire.assemble(wire.unpack(entries, int(lengths[i].sum())))
+            rows[i] = Jagged._unchecked(values, lengths[i], spans._binding)
+        return rows
+
+    # Arrays of fixed size, with padding or without.
+
+    def _pack_fixed(self, arrays: Sequence[np.ndarray]) -> Packed:
         packed = [array if i in self._varying else np.ascontiguousarray(array) for i, array in enumerate(arrays)]
         for padded in self._padded:
             size, pieces = self._pieces(padded, arrays)
-            heap = np.zeros(size + 1, np.uint8)  # the kernel's heap is a ring, which cannot be empty
+            real = np.zeros(size + 1, np.uint8)  # the kernel writes to a ring, which cannot be empty
             for cursors, columns, counts in pieces:
-                padded.pack(heap, cursors, columns, counts)
-            packed[padded.column] = heap
+                padded.pack(real, cursors, columns, counts)
+            packed[padded.column] = real
         return packed
 
-    def unpack_into(self, arrays: Sequence[np.ndarray], packed: Sequence[np.ndarray]) -> None:
-        for i, (array, part) in enumerate(zip(arrays, packed, strict=True)):
+    def _unpack_fixed(self, arrays: Sequence[np.ndarray], packed: Packed) -> None:
+        for i, (array, part) in enumerate(zip(arrays, packed[: len(self._slots)], strict=True)):
             if i not in self._varying:
                 array[...] = part
         for padded in self._padded:
             for cursors, columns, counts in self._pieces(padded, arrays)[1]:
                 padded.unpack(packed[padded.column], cursors, columns, counts)
-
-    def unpack(self, packed: Sequence[np.ndarray], *batch_shape: int) -> Arrays:
-        """New arrays, which unlike those from Ray's object store can be written to."""
-        arrays = [np.empty((*batch_shape, *slot.shape), slot.dtype) for slot in self._slots]
-        self.unpack_into(arrays, packed)
-        return arrays
 
     def _pieces(self, padded: PaddedColumn, arrays: Sequence[np.ndarray]) -> tuple[int, list[Any]]:
         """The real bytes of one array in all, and the kernel's arguments for each of its contiguous parts."""
@@ -70,6 +128,11 @@ class _Flattened:
 
     def __getitem__(self, column: int) -> np.ndarray:
         return self._arrays[column].reshape(self._count, *self._slots[column].shape)
+
+
+def _parts(tree: ArrayTree | Layout) -> list[Any]:
+    """The leaves, among which a field with no maximum counts as one."""
+    return [part for _, part in named_leaves(tree, stop=Spans)]
 
 
 def array_bytes(packed: Any) -> int:

@@ -9,11 +9,12 @@ from rlbuffers.cluster.placement import default_sizes
 from rlbuffers.cluster.served.keys import KeyMap
 from rlbuffers.cluster.wire import Wire, array_bytes
 from rlbuffers.cluster.workers.transfer import Transfer
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import leaves, tree_map, with_leaves
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import Heap, gathered, in_heap
 from tests.cluster.kit import GRAPHS, Growing, PerNode, output_of
-from tests.random_schemas import random_schema, random_value
+from tests.random_schemas import assert_same, random_schema, random_value, without_maxima
 from tests.sampling.kit import as_bytes, whole
 
 
@@ -30,6 +31,26 @@ def test_any_schema_comes_back_byte_for_byte_and_other_columns_are_left_alone(se
     assert as_bytes(target) == as_bytes(expected)
     for part, lead in ((source, (3, 5)), (source[1], (5,)), (source[:0], (0, 5))):
         assert as_bytes(wire.unpack(wire.pack(leaves(part)), *lead)) == as_bytes(leaves(part))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_fields_with_no_maximum_cross_as_jagged_rows_or_from_heap_to_heap(seed):
+    rng = np.random.default_rng(seed)
+    bounded = {"value": random_schema(rng), "text": rb.Text(4)}
+    schema = {"value": without_maxima(bounded["value"], rng), "text": rb.Text()}
+    layout, rows = as_field(schema).layout(Site()), [random_value(bounded, rng) for _ in range(6)]
+    wire, batch = Wire(layout), rb.collate(schema, rows)
+    grid = tree_map(lambda leaf: leaf.reshape(2, 3, *leaf.shape[1:]), batch)
+    for part, lead, expected in (
+        (batch, (6,), rows),
+        (grid[:, 1:], (2, 2), [rows[1:3], rows[4:]]),
+        (batch[:0], (0,), []),
+    ):
+        packed, heap = wire.pack(leaves(part)), Heap()
+        assert_same(rb.unpad(wire.assemble(wire.unpack(packed, *lead))), expected)
+        columns = wire.unpack(packed, *lead, heap=heap)
+        assert_same(rb.unpad(gathered(in_heap(with_leaves(layout, columns), heap))), expected)
+        assert as_bytes(wire.pack(columns, heap)) == as_bytes(packed)
 
 
 def test_a_rollouts_columns_travel_without_their_padding():
