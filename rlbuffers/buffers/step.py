@@ -42,8 +42,11 @@ class Step(_StepFields):
         They depend only on the seed, the environment, its step count and the call's number. They are float64
         in a NumPy step, and the same numbers rounded to float32 in a step of tensors.
         """
-        k = whole_number("k", k, 0)
-        call, keys = next(self.__dict__.setdefault("_calls", itertools.count())), self.random_key
+        return self._random_from(self.random_key, whole_number("k", k, 0))
+
+    def _random_from(self, keys: ArrayOrTensor, k: int) -> ArrayOrTensor:
+        """[..., k]: one call of `random`, for keys [...] that were derived from `random_key`."""
+        call = next(self.__dict__.setdefault("_calls", itertools.count()))
         if is_tensor(keys) and keys.is_cuda:
             return _below_one(_uniform_on_device(keys, k, call))
         out = np.empty((math.prod(keys.shape), k))

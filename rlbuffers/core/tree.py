@@ -136,6 +136,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_on_host(array: ArrayOrTensor) -> bool:
+    """Whether Python can read `array` at once: it is on no other device, and `torch.compile` is not tracing it."""
+    return not is_tensor(array) or (array.is_cpu and not sys.modules["torch"].compiler.is_compiling())
+
+
 def is_module(value: Any) -> bool:
     """Whether `value` is a `torch.nn.Module`, found without importing torch."""
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
