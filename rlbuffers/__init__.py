@@ -29,8 +29,10 @@ from rlbuffers.core.errors import (
 )
 from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.learning.advantages import gae
+from rlbuffers.learning.categorical import Categorical
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
+from rlbuffers.learning.take import take
 from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.loading import load
 from rlbuffers.replay.mixture import Mixed, Mixture
@@ -77,6 +79,7 @@ __all__ = [
     "AnyShape",
     "Array",
     "BatchSpec",
+    "Categorical",
     "ClusterError",
     "ConfigError",
     "CpuSampler",
@@ -156,6 +159,7 @@ __all__ = [
     "schema_from_space",
     "schema_to_json",
     "serve",
+    "take",
     "to_numpy",
     "to_pyg",
     "to_tensordict",

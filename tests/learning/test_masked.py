@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import rlbuffers as rb
+from tests.learning.helpers import assert_same_with_gradients, jagged_of, random_rows
 
 LENGTHS = [3, 0, 1, 4]
 PLAIN = {
@@ -70,3 +71,41 @@ def test_log_probabilities_can_be_filled_so_that_nothing_illegal_is_chosen(dtype
 def test_an_additive_mask_is_refused():
     with pytest.raises(rb.SchemaError, match=r"additive mask.*mask == 0"):
         rb.masked_log_softmax(np.array([1.0, 2, 3]), np.array([0, -np.inf, 0]))
+
+
+@pytest.mark.parametrize("dim", [None, 2, -1, (2, 3), (0, 2), (0, 1, 2, 3)])
+@pytest.mark.parametrize("masked", PLAIN)
+def test_a_jagged_gives_what_its_padded_rows_give(masked, dim):
+    rows = random_rows([3, 0, 1, 4, 2, 0], 2)
+    jagged = jagged_of([1000 + row for row in rows]).reshape(2, 3)
+    padded = jagged.padded()
+    expected = masked(padded, dim=dim)
+    expected = expected[padded.mask] if expected.shape[:3] == padded.mask.shape else expected
+    for got in (masked(jagged, dim=dim), masked(jagged.values, rb.to_numpy(jagged), dim)):
+        assert_same_with_gradients(got, expected, rows)
+    np.testing.assert_allclose(masked(rb.to_numpy(jagged), dim=dim), expected.detach().numpy())
+
+
+@pytest.mark.parametrize("convert", [rb.to_numpy, rb.to_torch])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32"])
+@pytest.mark.parametrize("lengths", [[300, 0], [0, 0], []])
+def test_a_jagged_keeps_the_dtypes_of_a_padded(convert, dtype, lengths):
+    jagged = convert(rb.Jagged(np.full(sum(lengths), 100).astype(dtype), np.array(lengths, "int32")))
+    for masked in (rb.masked_sum, rb.masked_mean):
+        got, expected = masked(jagged), masked(jagged.padded())
+        assert got.dtype == expected.dtype and got.tolist() == expected.tolist()
+    assert rb.masked_softmax(jagged).shape == jagged.values.shape
+
+
+def test_a_long_row_keeps_its_digits():
+    assert rb.masked_mean(rb.Jagged(torch.full((10**6,), 0.1), [10**6])).item() == pytest.approx(0.1, rel=1e-6)
+
+
+def test_bad_arguments_with_a_jagged():
+    jagged = rb.Jagged(np.zeros(3), [1, 2])
+    with pytest.raises(rb.ConfigError, match="do not line up"):
+        rb.masked_sum(jagged, dim=0)
+    with pytest.raises(rb.SchemaError, match="add up to 3"):
+        rb.masked_sum(np.zeros(4), jagged)
+    with pytest.raises(rb.SchemaError, match="needs one array"):
+        rb.masked_sum(rb.Jagged(jagged, [2]))
