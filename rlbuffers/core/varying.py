@@ -214,7 +214,7 @@ class Jagged(CompositeLeaf):
             return Jagged._over(scattered[index], self._binding)
         length, starts = self.length[index], self.offsets[:-1].reshape(self.shape)[index]
         places = _places(starts, length) if length.ndim else slice(int(starts), int(starts) + int(length))
-        return self._like(tree_map(lambda leaf: _take(leaf, places), self.values), length)
+        return self._like(tree_map(lambda leaf: select(leaf, places), self.values), length)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise SchemaError("a Jagged's rows cannot be replaced", "Make a new one, with rb.collate or rb.Jagged.")
@@ -280,6 +280,17 @@ def spread(entries: ArrayOrTensor | Jagged, mask: ArrayOrTensor, pad: Any = 0) -
     return result
 
 
+def select(entries: ArrayOrTensor | Jagged, places: ArrayOrTensor | slice) -> ArrayOrTensor | Jagged:
+    """`entries[places]`, by calls that are several times as quick as indexing, in the backward pass too."""
+    if isinstance(entries, Jagged) or isinstance(places, slice):
+        return entries[places]
+    if not is_tensor(entries):
+        return entries.take(places, 0)
+    if not entries.is_floating_point():  # index_select lacks the wide unsigned integers
+        return entries[places]
+    return entries.index_select(0, places.reshape(-1)).reshape((*places.shape, *entries.shape[1:]))
+
+
 def _below(length: ArrayOrTensor, width: int) -> ArrayOrTensor:
     """[..., width]: whether each place is below its row's length."""
     places = namespace(length).arange(width, device=length.device) if is_tensor(length) else np.arange(width)
@@ -294,10 +305,6 @@ def _places(starts: ArrayOrTensor, length: ArrayOrTensor) -> ArrayOrTensor:
         numbers = namespace(length).arange(total, device=length.device)
         return shifts.repeat_interleave(length.long(), output_size=total) + numbers
     return shifts.repeat(length) + np.arange(total)
-
-
-def _take(leaf: ArrayOrTensor | Jagged, places: ArrayOrTensor | slice) -> ArrayOrTensor | Jagged:
-    return leaf.take(places, 0) if type(leaf) is type(places) is np.ndarray else leaf[places]
 
 
 def _map_arrays(function: Callable[[ArrayOrTensor], ArrayOrTensor], tree: ArrayTree) -> ArrayTree:

@@ -136,7 +136,7 @@ def _innermost(rows: Values) -> Any:
     return _innermost(rows.values) if isinstance(rows, (Padded, Jagged)) else rows
 
 
-def _as_tensors(rows: Values, device: Any) -> Any:
+def _as_tensors(rows: Any, device: Any) -> Any:
     """One array, or a `Padded` or a `Jagged` of one, as tensors on `device`."""
     if is_tensor(rows):
         return rows if rows.device == device else rows.to(device)

@@ -11,7 +11,7 @@ from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, is_tensor, leaves, namespace, tree_map
-from rlbuffers.core.varying import Jagged, Padded, spread
+from rlbuffers.core.varying import Jagged, Padded, select, spread
 from rlbuffers.learning.indices import as_indices, check_within
 
 
@@ -42,13 +42,13 @@ def take(entries: Padded | Jagged, indices: Padded | Jagged | ArrayOrTensor) -> 
     if isinstance(indices, Jagged):
         row = indices.row
         places = _places(indices.values, starts.reshape(-1)[row], entries.length.reshape(-1)[row])
-        return Jagged._unchecked(tree_map(lambda leaf: _select(leaf, places), values), indices.length)
+        return Jagged._unchecked(tree_map(lambda leaf: select(leaf, places), values), indices.length)
     if isinstance(indices, Padded):
         places = _places(indices.values, starts, entries.length, indices.mask)
         mask = namespace(places).broadcast_to(_with_axes(indices.mask, places.ndim), places.shape)
         return Padded(tree_map(lambda leaf: _select_real(leaf, places, mask), values), indices.length)
     places = _places(indices, starts, entries.length)
-    return tree_map(lambda leaf: _select(leaf, places), values)
+    return tree_map(lambda leaf: select(leaf, places), values)
 
 
 def _of_one_kind(entries: Padded | Jagged, indices: Any) -> tuple[Any, Any]:
@@ -91,17 +91,11 @@ def _places(
     return indices + _with_axes(starts, indices.ndim)
 
 
-def _select(leaf: ArrayOrTensor | Jagged, places: ArrayOrTensor) -> ArrayOrTensor | Jagged:
-    if is_tensor(leaf):  # whose backward pass is several times as quick as that of indexing
-        return leaf.index_select(0, places.reshape(-1)).reshape((*places.shape, *leaf.shape[1:]))
-    return leaf[places]
-
-
 def _select_real(leaf: ArrayOrTensor | Jagged, places: ArrayOrTensor, mask: ArrayOrTensor) -> ArrayOrTensor | Jagged:
-    """`_select`, with 0 outside `mask`. For an array, no shape depends on the mask, as CUDA graphs require."""
+    """`select`, with 0 outside `mask`. For an array, no shape depends on the mask, as CUDA graphs require."""
     if isinstance(leaf, Jagged) or not leaf.shape[0]:
         return spread(leaf[places[mask]], mask)
-    library, picked = namespace(leaf), _select(leaf, places * mask)
+    library, picked = namespace(leaf), select(leaf, places * mask)
     return library.where(_with_axes(mask, picked.ndim), picked, library.zeros_like(leaf[0]))
 
 

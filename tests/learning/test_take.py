@@ -72,3 +72,10 @@ def test_bad_indices(form):
             rb.take(entries, indices)
     with pytest.raises(rb.SchemaError, match="Give a Padded or a Jagged"):
         rb.take(entries.values, [0, 0])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "uint64", "float16"])
+def test_dtypes_are_kept(dtype):
+    entries = rb.to_torch(rb.Jagged(np.array([0, 1, 1]).astype(dtype), [2, 1]))
+    got = rb.take(entries, rb.Padded([[1, 0], [0, 0]], [2, 1])).values
+    assert got.dtype == entries.values.dtype and got.tolist() == [[1, 0], [1, 0]]
