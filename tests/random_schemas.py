@@ -42,6 +42,16 @@ def random_schema(rng, depth=3):
     return rb.OneOf(*(inner() for _ in range(size(3))))
 
 
+def random_hetero_graph(rng, depth=1):
+    """It is apart from `random_schema`, whose seeds keep their schemas."""
+    types = [str(name) for name in rng.choice(["job", "items", "_x", "type", "two words"], rng.integers(1, 4), False)]
+    ends = rng.choice(types, (rng.integers(4), 2)).tolist()
+    nodes = {name: random_schema(rng, depth) for name in types}
+    edges = {(a, f"r{i}", b): random_schema(rng, depth) if rng.integers(3) else None for i, (a, b) in enumerate(ends)}
+    maxima = [{key: int(rng.integers(1, 5)) for key in part} for part in (nodes, edges)]
+    return rb.HeteroGraph(nodes, edges, *maxima)
+
+
 def without_maxima(schema, rng, chance=0.7):
     """A schema that holds the same values, in which each maximum that can go is gone with that chance."""
 
@@ -67,6 +77,9 @@ def without_maxima(schema, rng, chance=0.7):
         case rb.Graph():
             maxima = {"max_nodes": kept(schema.max_nodes), "max_edges": kept(schema.max_edges)}
             return rb.Graph(inner(schema.nodes), inner(schema.edges), **maxima)
+        case rb.HeteroGraph():
+            maxima = [{key: kept(most) for key, most in part.items()} for part in (schema.max_nodes, schema.max_edges)]
+            return rb.HeteroGraph(inner(schema.nodes), inner(schema.edges), *maxima)
         case rb.Maybe():
             return rb.Maybe(inner(schema.item))
         case rb.OneOf():
@@ -82,6 +95,9 @@ def random_value(schema, rng):
 
     def array(shape):
         return (rng.random(shape) * (2 if schema.dtype == bool else 100) // 1 * np.ones(shape)).astype(schema.dtype)
+
+    def stack(item, count):
+        return stacked(item, [random_value(item, rng) for _ in range(count)])
 
     match schema:
         case None:
@@ -110,6 +126,16 @@ def random_value(schema, rng):
                 "nodes": stacked(schema.nodes, [random_value(schema.nodes, rng) for _ in range(nodes)]),
                 "edges": None if schema.edges is None else stacked(schema.edges, features),
                 "links": rng.integers(max(nodes, 1), size=(edges, 2), dtype=np.int32),
+            }
+        case rb.HeteroGraph():
+            sizes, links = {key: upto(most) for key, most in schema.max_nodes.items()}, {}
+            for key, most in schema.max_edges.items():
+                ends = sizes[key[0]], sizes[key[2]]
+                links[key] = rng.integers(np.maximum(ends, 1), size=(upto(most) * all(ends), 2), dtype=np.int32)
+            return {
+                "nodes": {key: stack(item, sizes[key]) for key, item in schema.nodes.items()},
+                "edges": {key: item and stack(item, len(links[key])) for key, item in schema.edges.items()},
+                "links": links,
             }
         case rb.Maybe():
             return random_value(schema.item, rng) if upto(1) else None

@@ -7,23 +7,26 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.checks import require
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, named_leaves, namespace
 from rlbuffers.core.varying import Jagged, Padded
+from rlbuffers.schema.graph_types import edge_type
 
 _RESERVED = ("edge_index", "batch", "ptr", "num_nodes")
 
 
 def to_pyg(graphs: ArrayTree) -> Any:
-    """The graphs of a `Graph` field as a `torch_geometric.data.Batch`, with no padding in it.
+    """The graphs of a `Graph` or `HeteroGraph` field as a `torch_geometric.data.Batch`, with no padding in it.
 
     The batch has `x`, `edge_attr` and `edge_index`. Where a node or an edge is a dict, its keys are the attributes'
-    names. Give PyG's pooling `size=batch.num_graphs`, since it drops trailing graphs that have no nodes.
+    names. A `HeteroGraph` gives a heterogeneous batch, which has those for every type, even an empty one. Give PyG's
+    pooling `size=batch.num_graphs`, since it drops trailing graphs that have no nodes.
 
     Args:
-        graphs: a buffer's `Graph` field, as arrays or tensors, with maxima or without. Its leading axes are flattened.
+        graphs: a buffer's field, as arrays or tensors, with maxima or without. Its leading axes are flattened.
 
     >>> import rlbuffers as rb
     >>> graphs = rb.collate(rb.Graph(rb.Array((1,))), [{"nodes": [[1], [2]], "links": [[0, 1]]}] * 2)
@@ -31,13 +34,39 @@ def to_pyg(graphs: ArrayTree) -> Any:
     [[0, 2], [1, 3]]
     """
     data = require("torch_geometric.data", "pyg")
-    if not all(isinstance(getattr(graphs, part, None), Padded | Jagged) for part in ("nodes", "links")):
-        raise SchemaError(f"got {describe(graphs)}", "Give a buffer's Graph field.", "to_pyg")
-    batch, nodes = data.Batch(), _as_jagged(graphs.nodes)
-    store = _Store(batch)
+    parts = [getattr(graphs, name, None) for name in ("nodes", "links")]
+    if all(map(_is_list, parts)):
+        return _plain_batch(data.Batch(), graphs)
+    if all(isinstance(part, NamedArrayTuple) and all(map(_is_list, part)) for part in parts):
+        return _typed_batch(data.Batch(_base_cls=data.HeteroData), graphs)
+    raise SchemaError(f"got {describe(graphs)}", "Give a buffer's Graph field, or its HeteroGraph field.", "to_pyg")
+
+
+def _is_list(part: Any) -> bool:
+    return isinstance(part, Padded | Jagged)
+
+
+def _plain_batch(batch: Any, graphs: NamedArrayTuple) -> Any:
+    store, nodes = _Store(batch), _as_jagged(graphs.nodes)
     store.set_edges(_as_jagged(graphs.links), _as_jagged(graphs.edges), nodes, nodes)
     store.set_nodes(nodes)
     batch._num_graphs, batch._slice_dict, batch._inc_dict = nodes.length.numel(), store.slices, store.increments
+    return batch
+
+
+def _typed_batch(batch: Any, graphs: NamedArrayTuple) -> Any:
+    nodes = {name: _as_jagged(part) for name, part in graphs.nodes._items()}
+    stores: dict[Any, _Store] = {}
+    for name, rows in nodes.items():
+        stores[name] = _Store(batch.get_node_store(name))
+        stores[name].set_nodes(rows)
+    for name, links in graphs.links._items():
+        source, _, target = key = edge_type(name, nodes)
+        stores[key] = _Store(batch.get_edge_store(*key))
+        stores[key].set_edges(_as_jagged(links), _as_jagged(graphs.edges[name]), nodes[source], nodes[target])
+    batch._num_graphs = next(iter(nodes.values())).length.numel()
+    batch._slice_dict = {key: store.slices for key, store in stores.items()}
+    batch._inc_dict = {key: store.increments for key, store in stores.items()}
     return batch
 
 

@@ -6,6 +6,7 @@ from rlbuffers.schema.encoded import AnyShape, CustomField, Text
 from rlbuffers.schema.examples import schema_from_examples
 from rlbuffers.schema.field import Field, Schema
 from rlbuffers.schema.graph import Graph
+from rlbuffers.schema.hetero_graph import HeteroGraph
 from rlbuffers.schema.per_agent import PerAgent
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.sequence import Sequence
@@ -18,6 +19,7 @@ __all__ = [
     "CustomField",
     "Field",
     "Graph",
+    "HeteroGraph",
     "Maybe",
     "OneOf",
     "PerAgent",

@@ -19,7 +19,10 @@ from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.choices import Maybe
 from rlbuffers.schema.encoded import AnyShape, Text
 from rlbuffers.schema.field import Schema, Site, overflow_argument
-from rlbuffers.schema.graph import PARTS, Graph
+from rlbuffers.schema.graph import Graph
+from rlbuffers.schema.graph_parts import PARTS
+from rlbuffers.schema.graph_types import edge_type
+from rlbuffers.schema.hetero_graph import HeteroGraph, is_hetero_data, stores_of
 from rlbuffers.schema.limits import MAX_DEPTH, MAX_RANK, check_nesting
 from rlbuffers.schema.record import Record, as_field
 from rlbuffers.schema.sequence import Sequence
@@ -29,7 +32,8 @@ def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overfl
     """The narrowest schema that holds every one of some example values.
 
     Arrays of one shape give an `Array`, of one rank a `Ragged`, and otherwise an `AnyShape`. Lists give a
-    `Sequence`, strings a `Text`, and what is sometimes None or absent a `Maybe`.
+    `Sequence`, strings a `Text`, and what is sometimes None or absent a `Maybe`. Graphs give a `Graph`, or if they have
+    types a `HeteroGraph` with every type that some example has.
 
     Args:
         values: a list of single values, without leading axes.
@@ -100,6 +104,8 @@ class _Inference:
             kinds = {"list"}
         if "array" in kinds and kinds <= {"array", "list", "tuple"} and all(map(_is_numbers, values)):
             kinds = {"array"}
+        if "hetero_graph" in kinds and all(map(_has_typed_nodes, values)):  # an example may lack links altogether
+            kinds = {"hetero_graph"}
         if len(kinds) > 1 or kinds == {"unknown"}:
             found = sorted({type(value).__name__ for value in values})
             raise SchemaError(f"no one field holds values of the types {found}", "Declare it by hand.", path)
@@ -147,12 +153,9 @@ class _Inference:
     def of_graph(self, values: list[Any], path: str) -> Schema:
         graphs = [_graph_parts(value, path) for value in values]
         nodes = [row for graph in graphs for row in _unstack(graph.nodes)]
-        edges = [row for graph in graphs for row in _unstack(graph.edges)]
+        edges = _entries([graph.edges for graph in graphs])
         if not nodes:
             raise SchemaError("no example has a node", "Add one that has.", path)
-        if not edges:  # empty arrays still show what an edge is
-            stacks = [g.edges for g in graphs if isinstance(g.edges, Mapping) or getattr(g.edges, "ndim", 0) > 1]
-            edges = tree_map(lambda x: np.zeros(x.shape[1:], as_numpy(x).dtype), stacks)
         return Graph(
             self.schema(nodes, join(path, "nodes")),
             self.schema(edges, join(path, "edges")),
@@ -161,10 +164,35 @@ class _Inference:
             overflow=self.overflow,
         )
 
+    def of_hetero_graph(self, values: list[Any], path: str) -> Schema:
+        graphs = [_typed_parts(value, path) for value in values]
+        node_stacks = _stacks_by_type(item for graph in graphs for item in graph.nodes.items())
+        edge_stacks, link_stacks = (
+            _stacks_by_type(
+                (edge_type(key, node_stacks) if isinstance(key, str) else key, stack)
+                for graph in graphs
+                for key, stack in getattr(graph, part).items()
+                if stack is not None
+            )
+            for part in ("edges", "links")
+        )
+        nodes = {key: self.schema(_entries(own), join(path, f"nodes.{key}")) for key, own in node_stacks.items()}
+        if unseen := [key for key, item in nodes.items() if item is None]:
+            raise SchemaError("no example has such a node", "Add one that has.", join(path, f"nodes.{unseen[0]}"))
+        edges = {
+            key: self.schema(_entries(edge_stacks.get(key, [])), join(path, f"edges.{'__'.join(map(str, key))}"))
+            for key in {**link_stacks, **edge_stacks}
+        }
+        max_nodes = {key: self.maximum(len(_unstack(stack)) for stack in own) for key, own in node_stacks.items()}
+        max_edges = {key: self.maximum([0, *map(len, link_stacks.get(key, []))]) for key in edges}
+        return HeteroGraph(nodes, edges, max_nodes, max_edges, overflow=self.overflow)
+
 
 def _kind(value: Any) -> str:
     if binding_of(value):
         return "buffer"
+    if _has_typed_nodes(value) and (is_hetero_data(value) or _has_typed_links(value)):
+        return "hetero_graph"
     if isinstance(value, Mapping) or is_named(value):
         keys = {"links" if key == "edge_links" else key for key in named_as_dict(value)}
         return "graph" if keys | {"edges"} == set(PARTS) else "dict"
@@ -205,9 +233,63 @@ def _graph_parts(value: Any, path: str) -> _GraphParts:
     links = None if value.edge_index is None else value.edge_index.T
     return _GraphParts(
         nodes["x"] if set(nodes) == {"x"} else nodes,
-        edges.get("edge_attr") if set(edges) <= {"edge_attr"} else edges,
+        _features(edges, "edge_attr"),
         links,
     )
+
+
+def _has_typed_nodes(value: Any) -> bool:
+    parts = named_as_dict(value)
+    is_graph = isinstance(parts, Mapping) and parts.keys() <= set(PARTS)
+    return is_hetero_data(value) or (is_graph and isinstance(parts.get("nodes"), Mapping))
+
+
+def _has_typed_links(value: Any) -> bool:
+    return isinstance(named_as_dict(value).get("links"), Mapping)
+
+
+def _typed_parts(value: Any, path: str) -> _GraphParts:
+    """A heterogeneous graph's parts, each a dict by type."""
+    if not is_hetero_data(value):
+        parts: list[Any] = [{} if (part := named_as_dict(value).get(name)) is None else part for name in PARTS]
+        if wrong := [name for name, part in zip(PARTS, parts, strict=True) if not isinstance(part, Mapping)]:
+            raise SchemaError("has types in some examples or parts only", "Give a dict by type.", join(path, wrong[0]))
+        return _GraphParts(*parts)
+    shared, nodes, edges = stores_of(value)
+    if shared:
+        fix = "Store it in a field beside the graph."
+        raise SchemaError("belongs to neither the nodes nor the edges", fix, join(path, next(iter(shared))))
+    for key, store in nodes.items():
+        if (count := store.pop("num_nodes", None)) and not store:  # nodes without features
+            store["x"] = np.zeros((count, 0), np.float32)
+        if other := [name for name in store if name != "x" and not value[key].is_node_attr(name)]:
+            fix = "Store it in a field beside the graph."
+            raise SchemaError("does not have a row for each node", fix, join(path, f"nodes.{key}.{other[0]}"))
+    links = {key: store.pop("edge_index").T for key, store in edges.items() if "edge_index" in store}
+    return _GraphParts(
+        {key: _features(store, "x") for key, store in nodes.items()},
+        {key: _features(store, "edge_attr") for key, store in edges.items()},
+        links,
+    )
+
+
+def _features(attributes: dict[str, Any], default: str) -> Any:
+    return attributes.get(default) if set(attributes) <= {default} else attributes
+
+
+def _stacks_by_type(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    stacks: dict[Any, list[Any]] = {}
+    for key, stack in pairs:
+        stacks.setdefault(key, []).append(stack)
+    return stacks
+
+
+def _entries(stacks: list[Any]) -> list[Any]:
+    """Every node or edge of some stacks. If there is none, empty arrays still show what one is."""
+    if rows := [row for stack in stacks for row in _unstack(stack)]:
+        return rows
+    shaped = [stack for stack in stacks if isinstance(stack, Mapping) or getattr(stack, "ndim", 0) > 1]
+    return tree_map(lambda x: np.zeros(x.shape[1:], as_numpy(x).dtype), shaped)
 
 
 def _unstack(stack: Any) -> list[Any]:

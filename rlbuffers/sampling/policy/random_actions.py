@@ -11,7 +11,7 @@ import numpy as np
 
 from rlbuffers.buffers.step import Step
 from rlbuffers.core.errors import ConfigError, RLBuffersError
-from rlbuffers.schema import AnyShape, Array, Field, Graph, Maybe, OneOf, Ragged, Text
+from rlbuffers.schema import AnyShape, Array, Field, Graph, HeteroGraph, Maybe, OneOf, Ragged, Text
 from rlbuffers.schema import Sequence as SequenceField
 from rlbuffers.schema.field import limit_of
 from rlbuffers.schema.per_agent import PerAgent
@@ -65,7 +65,7 @@ def _varies_in_size(field: Field) -> bool:
     return (
         _varies_in_size(field.field)
         if isinstance(field, PerAgent)
-        else isinstance(field, Ragged | SequenceField | Graph)
+        else isinstance(field, Ragged | SequenceField | Graph | HeteroGraph)
     )
 
 
@@ -138,7 +138,9 @@ def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
     match field:
         case Array() if _is_numeric(space):
             return array(field.shape, field.dtype)
-        case Ragged() | SequenceField() | Graph() if _has_own_sample(space):  # it may know which sizes are legal
+        case Ragged() | SequenceField() | Graph() | HeteroGraph() if _has_own_sample(
+            space
+        ):  # it may know which sizes are legal
             return sample()
         case Ragged():
             return array(
@@ -157,6 +159,17 @@ def _value(field: Field, space: Any, rng: np.random.Generator) -> Any:
                 "nodes": items(field.node_list, getattr(space, "node_space", None), nodes),
                 "edges": items(field.edge_list, getattr(space, "edge_space", None), edges),
                 "links": rng.integers(max(nodes, 1), size=(edges, 2)),
+            }
+        case HeteroGraph():
+            sizes = {key: count(own.max_length, 1) for key, own in field.node_lists.items()}
+            links = {}
+            for key, own in field.link_lists.items():
+                ends = sizes[key[0]], sizes[key[2]]
+                links[key] = rng.integers(np.maximum(ends, 1), size=(count(own.max_length) if all(ends) else 0, 2))
+            return {
+                "nodes": {key: items(own, None, sizes[key]) for key, own in field.node_lists.items()},
+                "edges": {key: items(own, None, len(links[key])) for key, own in field.edge_lists.items()},
+                "links": links,
             }
         case OneOf():
             which = count(len(field.items) - 1)
