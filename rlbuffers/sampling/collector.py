@@ -188,7 +188,9 @@ class Collector:
             self._add_storage(self._spec.T)
 
     def _add_storage(self, T: int) -> None:
-        storage = Storage(self.schema, T, self._spec.B, self.workers.shared, workers=len(self.workers.indices))
+        is_local = isinstance(self.workers, InCaller) or self.workers.pool.is_local
+        writers = len(self.workers.indices) if is_local else 0  # each costs a file, if some field has no maximum
+        storage = Storage(self.schema, T, self._spec.B, self.workers.shared, workers=writers)
         self._ask(RolloutWorker.attach, len(self._storages), storage)
         self._storages.append(storage)
 

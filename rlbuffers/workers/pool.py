@@ -51,6 +51,8 @@ class Pool:
     There are `size` workers that run at once. As many more, from the index `size` on, may take turns with them.
     """
 
+    is_local = True  # whether the workers can open the caller's shared memory
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.columns: dict[int, list[int]] = {}  # each worker's environments
