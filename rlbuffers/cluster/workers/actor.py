@@ -67,6 +67,7 @@ class SamplerActor:
         if os.environ.get("OMP_NUM_THREADS") == str(int(cores)):  # Ray's doing, and each worker would take as many
             del os.environ["OMP_NUM_THREADS"]
         self._callers_version, self._pool = settings.version, _ReportingPool(settings.config, settings.timeout)
+        self._workers = settings.workers
         self._counterparts: dict[int, Storage | Signals] = {}  # by the number of their stand-in
         self._transfers: dict[int, Transfer] = {}  # for the storages among those
         self._policies: dict[bool, Arena] = {}  # by `Work.evaluating`
@@ -130,7 +131,8 @@ class SamplerActor:
         counterparts: dict[int, Storage | Signals | Arena] = {}
         for stand_in in call.stand_ins:
             if (number := stand_in.number) not in self._counterparts:
-                self._counterparts[number] = made = stand_in.allocate(sum(map(len, work.columns.values())))
+                own_columns = sum(map(len, work.columns.values()))
+                self._counterparts[number] = made = stand_in.allocate(own_columns, self._workers)
                 if isinstance(made, Storage):
                     self._transfers[number] = Transfer(made)
             counterparts[number] = self._counterparts[number]
@@ -145,6 +147,8 @@ class SamplerActor:
 
     def _pack(self, work: Work, report: Report) -> list[PackedColumns]:
         """The columns of the workers that have answered, in one piece for each run of neighbouring workers."""
+        if work.evaluating:  # only the episodes count, and the rows after the last of them were never written
+            return []
         if work.fills is None or (transfer := self._transfers.get(work.fills)) is None:
             return []
         packed = []

@@ -17,6 +17,7 @@ class ActorSettings(NamedTuple):
     import_paths: list[str]
     config: WorkerConfig  # of the whole sampler, so that a worker has one index everywhere
     timeout: float | None
+    workers: int  # the most that any actor has for training, and so for an evaluation
 
 
 class PickledStartup(NamedTuple):

@@ -42,6 +42,8 @@ class RayPool(Pool):
     actor as the worker `i`, with which it takes turns, so an evaluation needs no further resources.
     """
 
+    is_local = False
+
     def __init__(
         self,
         config: WorkerConfig,
@@ -52,7 +54,7 @@ class RayPool(Pool):
     ) -> None:
         super().__init__(len(config.cpus))
         self._session, self._group = session, group
-        settings = ActorSettings(library_version(), import_paths(), config, timeout)
+        settings = ActorSettings(library_version(), import_paths(), config, timeout, max(map(len, shares)))
         self._actors = [ActorClient(index, session, group, settings) for index in range(len(shares))]
         self._actor_of = [actor for actor, share in zip(self._actors, shares, strict=True) for _ in share] * 2
         self._stand_ins, self._halted = StandIns(), set[int]()
@@ -103,6 +105,8 @@ class RayPool(Pool):
             self._expect(calls)
             self._startups, self._prefetch_after = {}, {}
             self._transfer = None if fills is None else self._transfer_for(fills)
+            if fills is not None and fills.heap and sum(len(self.columns[worker]) for worker in calls) == fills.B:
+                fills.heap.rewind()  # but not for a restarted worker, whose columns join those that have come
             for actor, work in shares.items():
                 if actor.prefetched is None:
                     actor.send(work, policy)

@@ -34,15 +34,16 @@ class StandIn(NamedTuple):
     number: int
     layout: bytes | None  # a storage's schema, T and B, pickled; None for signals
 
-    def allocate(self, own_columns: int) -> Storage | Signals:
+    def allocate(self, own_columns: int, workers: int) -> Storage | Signals:
         """In an actor. A storage is as wide as the whole batch, so that a column has one number everywhere. The pages
-        of other actors' columns are never written, and cost nothing."""
+        of other actors' columns are never written, and cost nothing. The actor has at most that many `workers` at once,
+        with consecutive indices."""
         if self.layout is None:  # only the stop flag is used, since the caller does not act for these workers
             return Signals([EnvSlice(0, 0, range(1))], shared=True, spare_core=False)
         schema, T, B = pickle.loads(self.layout)
         check_storage(storage_slots(schema, T, own_columns)[0])
-        arenas = [new_memory(nbytes(slots), shared=True) for slots in storage_slots(schema, T, B)]
-        return Storage(schema, T, B, True, arenas)
+        arenas = [new_memory(nbytes(slots), shared=True) for slots in storage_slots(schema, T, B, workers)]
+        return Storage(schema, T, B, True, arenas, workers)
 
 
 class PickledCall(NamedTuple):

@@ -1,0 +1,87 @@
+"""`RaySampler` over fields with no maximum, against a serial sampler and against what the environments gave."""
+
+import os
+import pickle
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+
+import rlbuffers as rb
+from rlbuffers.cluster.wire import array_bytes
+from rlbuffers.cluster.workers.transfer import Transfer
+from rlbuffers.native.twins.heap import USED
+from tests.cluster.kit import actor_of
+from tests.random_schemas import assert_same
+from tests.sampling.jagged_kit import Drawing, Growing, drawing_policy, everything, schemas
+
+
+def echo(step):
+    values, length = step.observation
+    return rb.Decision(rb.Jagged(values.astype(int) % 9, length), {"seen": step.observation})
+
+
+def many_schemas(seeds):
+    """With maxima and without. Each part has a member for each seed."""
+    return [
+        {name: {f"part{i}": each[name] for i, each in enumerate(form)} for name in form[0]}
+        for form in zip(*map(schemas, seeds), strict=True)
+    ]
+
+
+def test_every_part_of_a_rollout_may_have_no_maximum(cluster):
+    bounded, schema = many_schemas(range(3))
+    for each in (bounded, schema):
+        each["policy_info"] = {
+            "observation": each["observation"],
+            "prev_action": each["action"],
+            "state": each["state"],
+        }
+    arguments = partial(Drawing, bounded), partial(drawing_policy, bounded, schema), rb.BatchSpec(4, 5)
+    with (
+        rb.SerialSampler(*arguments, schema=bounded, seed=0) as serial,
+        rb.RaySampler(*arguments, schema=schema, seed=0, actors=2, workers=2, on_failure="restart") as sampler,
+    ):
+        stream, copies = sampler.stream(), []
+        for take in (sampler.collect, sampler.collect, *[stream.__next__] * 4):
+            copies.append((rollout := take()).copy())
+            assert_same(everything(rollout), everything(serial.collect()))
+        for b, transitions in enumerate(sampler.get_attr("transitions")):
+            columns = [
+                (c.samples.observation, c.samples.action, c.next_observation(), c.samples.env_info) for c in copies
+            ]
+            rows = [tuple(rb.unpad(part[t, b]) for part in parts) for parts in columns for t in range(4)]
+            assert_same(rows, transitions[: len(rows)])
+        assert sampler.evaluate(11) == serial.evaluate(11)
+
+        state = pickle.loads(pickle.dumps(sampler.state_dict()))  # which has the rollout ahead
+        expected = [everything(serial.collect()) for _ in range(3)]
+        assert_same([everything(next(stream)) for _ in range(3)], expected)
+        assert sampler.load_state_dict(state).exact
+        stream = sampler.stream()
+        assert_same([everything(next(stream)) for _ in range(3)], expected)
+
+
+@pytest.mark.slow
+def test_the_link_and_the_callers_heap_follow_the_data_through_restarts(cluster, monkeypatch):
+    received, unpack = [], Transfer.unpack
+    monkeypatch.setattr(Transfer, "unpack", lambda self, packed: received.append(packed) or unpack(self, packed))
+    with rb.RaySampler(Growing, echo, rb.BatchSpec(16, 4), actors=2, workers=2, on_failure="restart") as sampler:
+        counts = np.zeros(4, int)
+        for level, victim in [(0, None), (3, None), (3, int), (3, actor_of), (3, None)]:
+            sampler.set_attr("level", level)
+            if victim:
+                os.kill(victim(sampler.call("pid")[3]), signal.SIGKILL)
+            received.clear()
+            rollout = sampler.collect()
+            counts[[b for restart in rollout.restarts for b in restart.envs]] = 0
+            assert len(rollout.restarts) == {None: 0, int: 1, actor_of: 2}[victim]
+            for b, count in enumerate(counts):
+                numbers = (count + np.arange(16)).repeat(np.arange(16) % 4 * 10**level)
+                np.testing.assert_array_equal(rollout.samples.policy_info.seen[:, b].values, numbers)
+                np.testing.assert_array_equal(rollout.samples.action[:, b].values, numbers % 9)
+            counts += 16
+            if level:
+                data = array_bytes(rb.unpad([rollout.samples, rollout.final_observations()]))
+                assert 0.9 * data < sampler._collector.storage.heap.cursor[USED] < array_bytes(received) < 1.3 * data
