@@ -10,14 +10,16 @@ from rlbuffers.cli.config import Config
 from rlbuffers.cli.task import Task
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.datasets.load import load_dataset
+from rlbuffers.recipes import auctions
 from rlbuffers.recipes.agent import POLICY_INFO, Agent
+from rlbuffers.recipes.branching import Branching
 from rlbuffers.recipes.cloning import Cloning
 from rlbuffers.recipes.demonstrations import Demonstrations
 from rlbuffers.recipes.dqn import Dqn
 from rlbuffers.recipes.learner import Learner
 from rlbuffers.recipes.matching import make_agent, make_q_agent
 from rlbuffers.recipes.ppo import Ppo
-from rlbuffers.recipes.settings import CloningSettings, DqnSettings
+from rlbuffers.recipes.settings import BranchingSettings, CloningSettings, DqnSettings
 from rlbuffers.replay.views import Transitions
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.schema import Schema
@@ -36,6 +38,14 @@ def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple
         q_agent = make_q_agent(*network)
         replay = saved.replay() if saved else None
         return q_agent, lambda sampler: Dqn(sampler, q_agent, settings, replay)
+    if isinstance(settings, BranchingSettings):
+        if wrong := [part for part, wanted in auctions.SCHEMA.items() if task.schema[part] != wanted]:
+            raise ConfigError(
+                f"learner.algorithm is branching, which needs schema.{wrong[0]} to be {auctions.SCHEMA[wrong[0]]}. "
+                "Start from configs/branching.toml, or change the algorithm."
+            )
+        branching_agent = make_agent(*network)
+        return branching_agent, lambda sampler: Branching(sampler, branching_agent, settings)
     agent = make_agent(*network)
     if isinstance(settings, CloningSettings):
         demonstrations = _load_demonstrations(settings.dataset, config.env.id, task)

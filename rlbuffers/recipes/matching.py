@@ -10,7 +10,9 @@ from gymnasium import spaces
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import leaves, named_leaves
 from rlbuffers.core.varying import Padded
+from rlbuffers.recipes import auctions
 from rlbuffers.recipes.agent import Agent
+from rlbuffers.recipes.branching import BranchingAgent
 from rlbuffers.recipes.graph_agents import MovingAgent, PickingAgent
 from rlbuffers.recipes.inputs import Inputs
 from rlbuffers.recipes.mlp import MlpAgent, QAgent
@@ -33,6 +35,8 @@ def make_agent(
     observation, action = (as_field(schema[part]).layout(Site()) for part in ("observation", "action"))
     parts = schema["observation"] if isinstance(schema["observation"], Mapping) else {}
 
+    if all(schema[part] == auctions.SCHEMA[part] for part in ("observation", "action")):
+        return BranchingAgent(hidden, layers)
     graph = parts.get("graph")
     if isinstance(graph, Graph) and isinstance(graph.nodes, Array) and isinstance(graph.edges, Array | None):
         if set(parts) == {"graph", "positions"} and (shape := _ragged_integer_shape(observation.positions, rank=1)):

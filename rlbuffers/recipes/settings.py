@@ -99,4 +99,19 @@ class CloningSettings(LearnerSettings):
     dataset: str = ""
 
 
-SETTINGS: dict[str, type[LearnerSettings]] = {"ppo": PpoSettings, "dqn": DqnSettings, "cloning": CloningSettings}
+@dataclass(frozen=True, kw_only=True)
+class BranchingSettings(LearnerSettings):
+    """The keys of a config's `[learner]` table for `algorithm = "branching"`."""
+
+    algorithm: str = "branching"
+    epochs: int = bounded(4, 1)
+    edge_budget: int = bounded(20_000, 1)
+    expert_share: float = bounded(0.5, 0.001, 1)
+
+
+SETTINGS: dict[str, type[LearnerSettings]] = {
+    "ppo": PpoSettings,
+    "dqn": DqnSettings,
+    "cloning": CloningSettings,
+    "branching": BranchingSettings,
+}
