@@ -183,7 +183,7 @@ class Rollout:
     def _expire(self) -> None:
         """For the sampler, just before it reuses the memory."""
         if self._held is not None and self._held.heap is not None:
-            self._held.heap.generation += 1
+            self._held.heap.expire()
         self._held = None
 
     @property

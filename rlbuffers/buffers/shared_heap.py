@@ -18,29 +18,35 @@ from rlbuffers.core.errors import MemoryLimitError
 from rlbuffers.core.text import format_bytes
 from rlbuffers.native.twins.heap import OFFSET_BITS, TAG
 from rlbuffers.schema.heap import Heap
+from rlbuffers.schema.slots import Slot
 
 _EMPTY = np.empty(0, np.uint8)
+
+
+def counters_slot(workers: int) -> Slot:
+    """The `counters` of a heap for that many workers and their caller."""
+    return Slot((workers + 2,), np.dtype(np.int64))
 
 
 class SharedHeap(Heap):
     """Each segment is a file that only grows: a memfd, or a temporary file where there are none.
 
-    A process appends only to the segment that it has claimed, and reads from any. `sizes`, which is in shared memory,
-    has each file's size, so that a reader knows when to map one again.
+    A process appends only to the segment that it has claimed, and reads from any. `counters`, which is in shared
+    memory, has each file's size, so that a reader knows when to map one again, and then the count of `expire`.
     """
 
-    def __init__(self, paths: Sequence[str], sizes: np.ndarray) -> None:
+    def __init__(self, paths: Sequence[str], counters: np.ndarray) -> None:
         super().__init__()
-        self.paths, self._sizes = list(paths), sizes
+        self.paths, self._sizes, self._expiries = list(paths), counters[:-1], counters[-1:]
         self._segments, self._mapped = [_EMPTY] * len(paths), [0] * len(paths)
         self._number = len(paths) - 1
         self.cursor[TAG] = self._number << OFFSET_BITS
 
     @staticmethod
-    def create(sizes: np.ndarray) -> SharedHeap:
+    def create(counters: np.ndarray) -> SharedHeap:
         """Its files last as long as this object. The last segment is this process's."""
         with contextlib.ExitStack() as files:
-            heap = SharedHeap([_new_file(files) for _ in sizes], sizes)
+            heap = SharedHeap([_new_file(files) for _ in counters[:-1]], counters)
             weakref.finalize(heap, _remove, files.pop_all(), os.getpid())
         return heap
 

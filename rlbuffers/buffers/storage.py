@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.allocate import carve, check_memory, nbytes, new_memory, repeat
-from rlbuffers.buffers.shared_heap import SharedHeap
+from rlbuffers.buffers.shared_heap import SharedHeap, counters_slot
 from rlbuffers.buffers.step import Step
 from rlbuffers.core.tree import tree_map
 from rlbuffers.schema import Array, Schema, as_field
@@ -52,7 +52,7 @@ def storage_slots(schema: Mapping[str, Schema], T: int, B: int, workers: int = 1
         "env_id": repeat(Array((), "int64").layout(Site()), B),
     }
     if has_spans(row):
-        slots["heap_sizes"] = repeat(Array((), "int64").layout(Site()), workers + 1)
+        slots["heap_counters"] = counters_slot(workers)
     return slots, repeat({"observation": row.observation, "state": row.state}, T * B)
 
 
@@ -89,10 +89,11 @@ class Storage:
         self.arena, self._finals_arena = memory
         parts, self.finals = carve(slots, self.arena), carve(final_slots, self._finals_arena)
         self.heap: Heap | None = None
-        if (sizes := parts.pop("heap_sizes", None)) is not None:
-            self.heap = (
-                Heap() if not shared else SharedHeap(heap_paths, sizes) if heap_paths else SharedHeap.create(sizes)
-            )
+        if (counters := parts.pop("heap_counters", None)) is not None:
+            if heap_paths:
+                self.heap = SharedHeap(heap_paths, counters)
+            else:
+                self.heap = SharedHeap.create(counters) if shared else Heap()
             parts, self.finals = in_heap((parts, self.finals), self.heap)
         self.rows, self.carry, self.opening, self.env_id = parts.values()
         # One empty row of each, which is what the policy sees of them at an episode's start.

@@ -32,18 +32,27 @@ class Heap:
 
     A heap has one *segment* for each process that writes to it, and this class has just one. An address is a segment's
     tag plus an offset in that segment. `own` holds this process's segment, in a list since compiled writers must see it
-    being replaced. `generation` counts the times that readers were told to stop reading.
+    being replaced.
     """
 
     def __init__(self) -> None:
         self.own, self.cursor = [np.empty(0, np.uint8)], np.zeros(2, np.int64)
-        self.generation = 0
+        self._rewinds, self._expiries = 0, np.zeros(1, np.int64)
+
+    @property
+    def generation(self) -> int:
+        """How often readers have been told to stop reading."""
+        return self._rewinds + self._expiries.item()
+
+    def expire(self) -> None:
+        """Tell readers to stop, in every process that shares the heap."""
+        self._expiries += 1
 
     def segments(self) -> list[np.ndarray]:
         return self.own
 
     def rewind(self) -> None:
-        self.cursor[USED], self.generation = 0, self.generation + 1
+        self.cursor[USED], self._rewinds = 0, self._rewinds + 1
 
     def append(self, array: np.ndarray, path: str) -> int:
         """Copy an array in, and return its address."""
@@ -126,15 +135,24 @@ class Spans(NamedArrayTuple):
 
     @property
     def is_current(self) -> bool:
-        return self._generation in (None, self.heap.generation)
+        return self._generation is None or self._generation == self.heap.generation
 
     def gather(self) -> ArrayTree:
         """The entries of all rows, [total, ...], in new arrays. Any field with no maximum among them is a `Jagged`."""
+        self._check_current()
+        try:
+            return self._gather()
+        finally:
+            self._check_current()  # another thread or process may have begun a rollout meanwhile
+
+    def _check_current(self) -> None:
         if not self.is_current:
             raise RLBuffersError(
                 f"These rows of {self.entry.path or 'a Jagged'} are gone: a later rollout has reused their memory. "
                 "Keep them with .copy(), or keep the whole rollout with rollout.copy()."
             )
+
+    def _gather(self) -> ArrayTree:
         entry, segments = self.entry, self.heap.segments()
         length, start = np.ascontiguousarray(self.length).reshape(-1), np.ascontiguousarray(self.start)
         total = int(length.sum())
