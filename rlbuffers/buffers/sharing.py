@@ -14,8 +14,8 @@ import numpy as np
 from rlbuffers.buffers.arena import Arena, Locator, arena_at
 from rlbuffers.core.arraytuple import NamedArrayTuple, namedarraytuple
 from rlbuffers.core.errors import FormatError, RLBuffersError
-from rlbuffers.core.tree import ArrayTree, as_numpy, leaves, with_leaves
-from rlbuffers.core.varying import Padded
+from rlbuffers.core.tree import ArrayTree, as_numpy, named_leaves, with_leaves
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field
@@ -40,7 +40,12 @@ def handle(buffer: ArrayTree) -> str:
     if callable(getattr(buffer, "_handle", None)):
         return json.dumps(buffer._handle())
     arrays = []
-    for leaf in leaves(buffer):
+    for path, leaf in named_leaves(buffer):
+        if isinstance(leaf, Jagged):
+            raise RLBuffersError(
+                f"{path or 'This field'} has no maximum, so its entries have no fixed place for a handle to name. "
+                "Pickle it, which sends a copy; or put the rows in a shared table; or give the field a maximum."
+            )
         location = _locate(as_numpy(leaf))
         if location is None:
             raise RLBuffersError(
