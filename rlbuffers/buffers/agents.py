@@ -10,6 +10,7 @@ import numpy as np
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.tree import ArrayTree, tree_map
+from rlbuffers.core.varying import Jagged
 
 # The members of a multi-agent sampler's observation and env_info.
 OBSERVATION = ("values", "mask", "first", "present")
@@ -74,4 +75,5 @@ class Agents:
 
 
 def _at(tree: ArrayTree, index: tuple[np.ndarray | int, ...]) -> ArrayTree:
-    return tree_map(lambda leaf: leaf[index], tree)
+    """Copies, which outlive the rollout. Indexing alone leaves a `Jagged`'s entries in the rollout's memory."""
+    return tree_map(lambda leaf: leaf[index].copy() if isinstance(leaf, Jagged) else leaf[index], tree)
