@@ -72,7 +72,7 @@ class Wire:
 
     # Fields with no maximum.
 
-    def _parts_in(self, heap: Heap, columns: Sequence[np.ndarray]) -> list[np.ndarray | Spans]:
+    def _parts_in(self, heap: Heap, columns: Sequence[np.ndarray]) -> Arrays:
         return _parts(in_heap(self._assemble_columns(list(columns)), heap))
 
     def _lengths_only(self, parts: Sequence[Any]) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ import numpy as np
 from rlbuffers.core.checks import as_int, require, whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.envs import attributes
 from rlbuffers.envs.source import EnvFunction
 from rlbuffers.interop.vector import sb3_calls
@@ -52,7 +53,8 @@ class VecEnv(vec_env.VecEnv):
         self._pool = pool = StepPool(checked_plan(env_fns, options, start_method), "SAME_STEP")
         with pool.closing_on_failure():
             first = pool.descriptions[0]  # the others' spaces may differ, as long as their observations fit these
-            pool.attach(ObservationBatch(first.observation_space, None, {}, False, pool.count), copy=True)
+            observations = ObservationBatch(first.observation_space, None, {}, False, pool.count, len(pool.groups))
+            pool.attach(observations, copy=True)
             super().__init__(pool.count, first.observation_space, first.action_space)
         self.metadata, self.workers = first.metadata, len(pool.groups)
 
@@ -74,6 +76,8 @@ class VecEnv(vec_env.VecEnv):
         """Start a step of every environment. The `actions` [B, ...] are copied."""
         rows: Any = actions
         if type(actions) is not np.ndarray or not actions.ndim:
+            if isinstance(actions, Padded | Jagged):  # whose values and lengths would be taken for two actions
+                raise SchemaError(f"got a {type(actions).__name__}", "Give a list, as from rb.unpad.", "action")
             rows = list(actions) if np.iterable(actions) and not isinstance(actions, Mapping | Set) else []
         if len(rows) != self.num_envs:
             raise SchemaError(f"got {describe(actions)}", f"Give one for each of {self.num_envs} envs.", "action")

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rlbuffers.buffers.allocate import check_memory
 from rlbuffers.buffers.packing import Packed
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.arraytuple import namedarraytuple
@@ -20,11 +21,12 @@ from rlbuffers.core.checks import require, whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe, dtype_name
 from rlbuffers.core.tree import is_tensor, join, leaves, named_leaves, with_leaves
-from rlbuffers.core.varying import Padded
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.interop.arguments import flag
 from rlbuffers.schema import Array, Field, Ragged, Schema, Sequence, as_field
-from rlbuffers.schema.binding import bind, binding_of
+from rlbuffers.schema.binding import bind, binding_of, checked_lengths
 from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import Spans
 from rlbuffers.schema.record import Nothing, Record
 from rlbuffers.schema.serialize import schema_from_data, to_data
 from rlbuffers.schema.slots import Slot
@@ -41,7 +43,8 @@ def to_tensordict(tree: Node, *, batch_dims: int | None = None, tensors_only: bo
 
     Args:
         tree: its leading axes become the batch size. For a nest with no schema, these are the axes that all its
-            arrays share. An array that torch cannot view is copied, as by `to_torch`.
+            arrays share. An array that torch cannot view is copied, as by `to_torch`. So is a `Jagged`, which is
+            padded to its longest row.
         batch_dims: take only this many of the leading axes.
         tensors_only: leave out the tags and the fields that are None. `from_tensordict` then needs the schema.
 
@@ -50,7 +53,7 @@ def to_tensordict(tree: Node, *, batch_dims: int | None = None, tensors_only: bo
         assert tensordict.batch_size == (T, B)
     """
     require("tensordict", "tensordict")
-    if not isinstance(tree, tuple | list | Mapping):
+    if not isinstance(tree, tuple | list | Mapping | Jagged):
         fix = "Give its samples." if hasattr(tree, "samples") else "Give a buffer, or a dict of arrays."
         raise SchemaError(f"got {describe(tree)}", fix, "to_tensordict")
     tree = to_torch(tree)
@@ -65,8 +68,8 @@ def to_tensordict(tree: Node, *, batch_dims: int | None = None, tensors_only: bo
 def from_tensordict(tensordict: Any, schema: Schema = None) -> Node:
     """A `TensorDict` as a buffer of its own tensors, whose leading axes are its batch size.
 
-    The groups that `to_tensordict` made are again `Padded`, graphs and so on. `rb.to_numpy` of the result shares
-    memory too.
+    The groups that `to_tensordict` made are again `Padded`, `Jagged`, graphs and so on. `rb.to_numpy` of the result
+    shares memory too. Only the entries of a `Jagged` are copied.
 
     Args:
         schema: what the groups of a TensorDict from elsewhere are. Without a schema, each is a dict of arrays.
@@ -82,7 +85,7 @@ def from_tensordict(tensordict: Any, schema: Schema = None) -> Node:
 
 def _leading_axes(node: Node) -> Shape | None:
     """The leading axes of a node that knows them."""
-    if isinstance(node, Padded):
+    if isinstance(node, Padded | Jagged):
         return node.leading_shape
     binding = binding_of(node)
     return binding.leading_shape(node) if binding and binding.slots else None
@@ -119,7 +122,7 @@ def _to_group(node: Node, batch: Shape, path: str, tensors_only: bool) -> Entry:
     if isinstance(node, Packed):
         raise SchemaError("a Packed has no leading axes", "Convert the Padded instead.", path or "to_tensordict")
     entries: dict[str, Any] = {}
-    for key, child in _members(node):
+    for key, child in _members(_padded(node, path) if isinstance(node, Jagged) else node):
         name, place = str(key), join(path, key)
         if name == TAG or name in entries:
             raise SchemaError("this name is taken", "Rename the field.", place)
@@ -139,9 +142,22 @@ def _to_group(node: Node, batch: Shape, path: str, tensors_only: bool) -> Entry:
     return TensorDict(entries, batch_size=batch)
 
 
+def _padded(rows: Jagged, path: str) -> Padded:
+    """One long row among many short ones can take far more memory than the data."""
+    if rows.length.is_cpu and rows.length.numel():
+        shape = (*rows.shape, int(rows.length.max()))
+        entries = named_leaves(rows.values, join(path, "values"))
+        tensors = {name: leaf.length if isinstance(leaf, Jagged) else leaf for name, leaf in entries}
+        slots = {name: Slot((*shape, *tensor.shape[1:]), _dtype(tensor)) for name, tensor in tensors.items()}
+        check_memory(slots, "A TensorDict pads each Jagged to its longest row. Convert fewer rows at once.")
+    return rows.padded()
+
+
 def _tag(node: Node) -> dict[str, Any] | None:
     """What `_from_group` could not tell from a node's entries."""
     binding = binding_of(node)
+    if binding is None and isinstance(node, Jagged):
+        return {"jagged": True}
     if binding is None:
         return {"axes": node.axes} if isinstance(node, Padded) else None
     field = binding.field
@@ -191,7 +207,9 @@ def _parse_tag(texts: list[Any], site: Site) -> Any:
         raise site.error("its rows came from different schemas", "Join only batches of one schema.")
     try:
         tag = json.loads(texts[0])
-        return schema_from_data(tag["schema"], site.path) if "schema" in tag else list(tag["axes"])
+        if "schema" in tag:
+            return schema_from_data(tag["schema"], site.path)
+        return Jagged if "jagged" in tag else list(tag["axes"])
     except SchemaError:
         raise
     except (ValueError, TypeError, LookupError):
@@ -201,6 +219,9 @@ def _parse_tag(texts: list[Any], site: Site) -> Any:
 def _from_group(group: Entry, site: Site) -> Node:
     entries, tag = _entries(group, site)
     lead = tuple(group.batch_size)
+    if tag is Jagged:
+        _check_names(entries, Padded._fields, site)
+        return _jagged(_from_entry(entries["values"], site.child("values")), entries["length"], site)
     if isinstance(tag, list):
         return _from_padded(entries, tuple(tag), site)
     if isinstance(tag, Field):
@@ -248,7 +269,15 @@ def _from_padded(entries: Mapping[str, Any], axes: Shape, site: Site) -> Padded:
     if is_tensor(values):
         return bind(node, Ragged(tuple(values.shape[len(lead) :]), _dtype(values), axes), site)
     item = _item_of(values, (*lead, *node.widths)) if axes == (0,) else None
-    return node if item is None else with_leaves(Sequence(item, node.widths[0]).layout(site), leaves(node))
+    if item is None or any(isinstance(leaf, Jagged) for leaf in leaves(values)):
+        return node
+    return with_leaves(Sequence(item, node.widths[0]).layout(site), leaves(node))
+
+
+def _jagged(values: Node, length: Entry, site: Site) -> Jagged:
+    """The rows of a group that holds a `Jagged` in padded form."""
+    checked_lengths(padded := Padded(values, length), site)
+    return padded.jagged()
 
 
 def _item_of(values: Node, lead: Shape) -> Schema:
@@ -264,7 +293,8 @@ def _from_field(entry: Entry, field: Field, site: Site) -> Node:
     """The field's layout around the entry's tensors, which are matched by name and checked."""
     layout = field.layout(site)
     node = _matched(entry, layout, site, trimmed=False)
-    pairs = zip(named_leaves(node, site.path), leaves(layout), strict=True)
+    slots = [part.length if isinstance(part, Spans) else part for _, part in named_leaves(layout, stop=Spans)]
+    pairs = zip(named_leaves(node, site.path), slots, strict=True)
     leads = {tuple(tensor.shape[: tensor.ndim - len(slot.shape)]): path for (path, tensor), slot in pairs}
     if len(leads) > 1:
         found = ", ".join(f"{lead} at {path}" for lead, path in leads.items())
@@ -281,6 +311,11 @@ def _matched(entry: Entry, layout: Any, site: Site, trimmed: bool) -> Node:
     if isinstance(layout, Slot):
         _check_tensor(entry, layout, site, trimmed)
         return entry
+    if isinstance(layout, Spans):
+        _check_names(entries := _entries(entry, site)[0], Padded._fields, site)
+        values = _matched(entries["values"], layout.entry.layout, site.child("values"), trimmed)
+        rows = _jagged(values, _matched(entries["length"], layout.length, site.child("length"), trimmed), site)
+        return Jagged._unchecked(rows.values, rows.length, layout._binding)
     entries = {name: None for name, part in layout._items() if part is None} | _entries(entry, site)[0]
     _check_names(entries, layout._fields, site)
     padded = isinstance(layout, Padded)

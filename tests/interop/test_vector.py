@@ -190,14 +190,13 @@ def test_a_schema_overrules_the_space_and_is_enforced(padded, overflow):
         assert envs.crops == {"observation.rows": 2}
 
 
-def test_maxima_are_enforced_and_needed_only_for_padding():
-    with rb.VectorEnv([sampled(GRAPH)], maxima={"max_nodes": 9, "max_edges": 99}, **FORK) as envs:
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("edges", [99, None])
+def test_maxima_are_enforced(padded, edges):
+    with rb.VectorEnv([sampled(GRAPH)], maxima={"max_nodes": 9, "max_edges": edges}, padded=padded, **FORK) as envs:
         with pytest.raises(rb.SchemaError, match="got 10 rows, but max_nodes is 9"):
             envs.reset(seed=0)
         assert envs.closed
-    for options in ({"padded": True}, {"maxima": {"max_edges": 3}, "padded": True}, {"maxima": {"max_nodes": 3}}):
-        with pytest.raises(rb.SchemaError, match=r"needs max_(nodes|edges)"):
-            rb.VectorEnv([sampled(GRAPH)], **options, **FORK)
 
 
 def test_messages_may_outgrow_their_mailboxes_again_and_again():

@@ -16,6 +16,7 @@ from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_named, is_tensor, join, leaves, named_leaves
+from rlbuffers.core.varying import Jagged
 from rlbuffers.interop.arguments import flag
 from rlbuffers.schema.slots import Slot
 
@@ -87,6 +88,11 @@ def map_example(function: Callable[[np.ndarray], Any], example: Buffer, path: st
     """`function` of each of an example's values, in namedarraytuples. Anything but a namedtuple is one array."""
     if example is None:
         return None
+    if isinstance(example, Jagged):
+        raise WrongType(
+            f"{path or 'example'}: got a Jagged, but rlpyt's buffers have fixed shapes. Give its padded(width), or "
+            "use rb.CpuSampler, whose fields need no maximum."
+        )
     if is_named(example):
         members = zip(example._fields, example, strict=True)
         parts = [map_example(function, member, join(path, name)) for name, member in members]

@@ -17,6 +17,7 @@ from rlbuffers.core.checks import as_int, whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import as_numpy, is_tensor, named_leaves
+from rlbuffers.core.varying import Jagged
 from rlbuffers.envs import attributes
 from rlbuffers.envs.schemas import checked_schema
 from rlbuffers.interop.arguments import flag
@@ -60,9 +61,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         env_fns: a callable or a Gymnasium id for each environment, or a single one with `num_envs`.
         autoreset_mode, observation_mode: as in Gymnasium.
         copy: with False, observations are views of shared memory, which the next step or reset overwrites.
-        padded: if any part of an observation varies in size, return the whole batch as a padded buffer [B, ...].
-        schema, maxima: as for a sampler, with `observation` and `action` only. `padded` needs the maxima that the
-            spaces lack. Without `padded` they are optional, and enforced if given.
+        padded: if any part of an observation varies in size, return the whole batch as a buffer [B, ...], in which
+            such a part is a `Padded` if it has a maximum, and otherwise a `Jagged`.
+        schema, maxima: as for a sampler, with `observation` and `action` only. They are enforced if given.
         workers: by default the cores that this process may use, less one from four up. Never more than `num_envs`.
             A simulator with one instance for each process, such as PyBullet's default client, needs `num_envs`.
         start_method, pin, timeout: as for a `CpuSampler`.
@@ -120,7 +121,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         with pool.closing_on_failure():
             self._take_spaces(pool.descriptions)
             space, declared = self.single_observation_space, given.get("observation")
-            observations = ObservationBatch(space, declared, self._maxima, padded, self.num_envs)
+            observations = ObservationBatch(space, declared, self._maxima, padded, self.num_envs, self.workers)
             self.schema = {"observation": observations.schema, "action": given.get("action")}
             pool.attach(observations, copy)
 
@@ -335,7 +336,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             rows: Any = actions
         elif self._actions_are_rows and isinstance(actions, Mapping | Set):  # whose keys would be taken for the actions
             raise SchemaError(f"got {describe(actions)}", "Give an array or a list, in the envs' order.", "action")
-        elif isinstance(actions, tuple | Mapping) and _has_buffers(actions):
+        elif isinstance(actions, tuple | Mapping | Jagged) and _has_buffers(actions):
             schema = self.schema["action"] or convert_space(self.single_action_space, "action", self._maxima)
             form = space_form(self.single_action_space)
             rows = list(map(form, plain_rows(as_field(schema), count, actions, Site("action", self._pool.crops))))
@@ -368,7 +369,7 @@ def _checked_mode(mode: object) -> AutoresetMode:
 
 
 def _has_buffers(actions: Batch) -> bool:
-    return any(isinstance(leaf, NamedArrayTuple) for _, leaf in named_leaves(actions, stop=NamedArrayTuple))
+    return any(isinstance(leaf, NamedArrayTuple | Jagged) for _, leaf in named_leaves(actions, stop=NamedArrayTuple))
 
 
 def _select(infos: Info, rows: np.ndarray) -> Info:

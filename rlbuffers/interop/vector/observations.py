@@ -12,14 +12,15 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlbuffers import native
-from rlbuffers.buffers.allocate import allocate
+from rlbuffers.buffers.allocate import allocate, carve, check_memory, fill, nbytes, new_memory, repeat
+from rlbuffers.buffers.shared_heap import SharedHeap, counters_slot
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import join, tree_map
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.cast import to_numbers
 from rlbuffers.schema.field import Field, Site
-from rlbuffers.schema.heap import blank
+from rlbuffers.schema.heap import blank, gathered, has_spans, heap_of, in_heap
 from rlbuffers.schema.space_forms import space_form
 from rlbuffers.schema.spaces import convert_space
 
@@ -32,18 +33,25 @@ class ObservationBatch:
     """The observations of `count` environments. Each worker gets a copy of this object, over the same memory.
 
     What `schema` leaves out follows the space. With `padded`, an observation that varies in size is one shared buffer.
+    Its fields with no maximum are in `heap`, where each of that many `workers` keeps the latest of its own.
     """
 
-    def __init__(self, space: Space, schema: Schema, maxima: Mapping[str, Any], padded: bool, count: int) -> None:
+    def __init__(
+        self, space: Space, schema: Schema, maxima: Mapping[str, Any], padded: bool, count: int, workers: int
+    ) -> None:
         self._count, self._maxima = count, maxima
         self._shared: list[_SharedPart] = []
         self._unshared_count = 0
         self.schema = convert_space(space, "observation", maxima) if padded and schema is None else schema
         self._root: _Part
-        if padded and not _is_fixed(self.schema):
-            self._root = self._shared_part(as_field(self.schema, "observation"))
-        else:
+        self.heap: SharedHeap | None = None
+        if not padded or _is_fixed(self.schema):
             self._root = self._part(space, self.schema, "observation")
+        elif has_spans((field := as_field(self.schema, "observation")).layout(Site())):
+            self._root = _JaggedPart(field, count, workers)
+            self.heap = self._root.heap
+        else:
+            self._root = self._shared_part(field)
         buffers = allocate(tuple(part.field for part in self._shared), count, shared=True)
         for part, buffer in zip(self._shared, buffers, strict=True):
             part.buffer = buffer
@@ -113,6 +121,32 @@ class _SharedPart:
         return lambda unshared, rows: (copied() if copy else buffer) if rows is None else buffer[rows]
 
 
+class _JaggedPart:
+    """A whole observation that workers write in place, and in which some field has no maximum."""
+
+    def __init__(self, field: Field, count: int, workers: int) -> None:
+        slots = {"observation": repeat(field.layout(Site("observation")), count), "counters": counters_slot(workers)}
+        check_memory(slots)
+        arrays = carve(slots, new_memory(nbytes(slots), shared=True))
+        fill(arrays, slots)
+        self.heap = SharedHeap.create(arrays["counters"])
+        self._field, self._buffer = field, in_heap(arrays["observation"], self.heap)
+
+    def writer(self, site: Site, unshared: Unshared) -> native.Writer:
+        return self._field.writer(self._buffer, site)
+
+    def reader(self, copy: bool) -> Reader:
+        """The entries are always copied, since each worker's lie apart from the others'."""
+        buffer = self._buffer
+
+        def read(unshared: Unshared, rows: np.ndarray | None) -> Batch:
+            if rows is not None:
+                return gathered(buffer[rows])
+            return gathered(tree_map(np.copy, buffer) if copy else buffer)
+
+        return read
+
+
 class _UnsharedPart:
     """A part that Gymnasium batches as a tuple. It is pickled, since a field would change the types of its values.
 
@@ -128,8 +162,11 @@ class _UnsharedPart:
             return values.__setitem__
         scratch = blank(self._field.layout(site), 1)
         write, read, form = self._field.writer(scratch, site), self._field.reader(scratch), space_form(self._space)
+        heap = heap_of(scratch)
 
         def check_and_keep(column: int, value: Any) -> None:
+            if heap:
+                heap.rewind()
             crops_before = site.crops.total()
             write(0, value)
             values[column] = value if site.crops.total() == crops_before else form(read(0))
@@ -168,7 +205,7 @@ class _NestedPart:
         return lambda unshared, rows: {key: read(unshared, rows) for key, read in readers}
 
 
-_Part: TypeAlias = _SharedPart | _UnsharedPart | _NestedPart
+_Part: TypeAlias = _SharedPart | _JaggedPart | _UnsharedPart | _NestedPart
 
 
 def _batches_like(space: Space, kind: type[Space]) -> bool:
@@ -190,8 +227,12 @@ def _field_from_maxima(space: Space, path: str, maxima: Mapping[str, Any]) -> Fi
         except SchemaError as error:
             return str(error)
 
-    if field_or_problem({}) == field_or_problem(maxima):
+    field = field_or_problem(maxima)
+    if field == field_or_problem({}):
         return None
+    only_overflow = field == field_or_problem({"overflow": maxima.get("overflow", "error")})
+    if only_overflow and isinstance(field, Field) and has_spans(field.layout(Site())):
+        return None  # there is no maximum to overflow
     return as_field(convert_space(space, path, maxima))
 
 

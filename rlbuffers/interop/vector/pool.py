@@ -84,7 +84,9 @@ class StepPool:
         seeds, registry = Seeds(int(np.random.default_rng().integers(2**63))), CallersRegistry()
         with self.closing_on_failure():
             for worker, group in enumerate(self.groups):
-                make_worker = partial(StepWorker, plan.factories[group.start : group.stop], group, autoreset, registry)
+                make_worker = partial(
+                    StepWorker, worker, plan.factories[group.start : group.stop], group, autoreset, registry
+                )
                 pool.columns[worker] = list(group)
                 pool.start(worker, Startup(make_worker, seeds.process(worker)))
             by_worker = self._ask_all(Call(StepWorker.describe))

@@ -47,6 +47,7 @@ class StepWorker:
 
     def __init__(
         self,
+        index: int,
         factories: Sequence[Factory],
         columns: range,
         autoreset: str,
@@ -54,6 +55,7 @@ class StepWorker:
         context: WorkerContext,
     ) -> None:
         self._columns, self._same_step, self._generators = columns, autoreset == "SAME_STEP", context.generators
+        self._index = index  # among the pool's workers
         maker, envs = EnvMaker(factories, context.status), []
         with contextlib.ExitStack() as on_failure:
             for i, column in enumerate(columns):
@@ -76,6 +78,9 @@ class StepWorker:
         ]
 
     def attach(self, buffers: StepBuffers) -> None:
+        self._heap = buffers.observations.heap  # every step and reset writes all of this worker's observations anew
+        if self._heap:
+            self._heap.claim(self._index)
         own = slice(self._columns.start, self._columns.stop)
         self._shared_actions: Any = None if buffers.actions is None else buffers.actions[own]
         self._recorder = StepRecorder(buffers, self._columns, self._same_step)
@@ -85,6 +90,8 @@ class StepWorker:
         """Reset the columns that have keyword `arguments`. `seed` is for the process-wide generators."""
         if seed is not None and self._generators:
             self._generators.seed(Seeds(seed).process(self._columns.start))
+        if self._heap:
+            self._heap.rewind()
         for column, latest in zip(self._columns, self._source.observations, strict=True):
             if column in arguments:
                 self._source.reset(self._recorder, {column: unpickle(arguments[column])})
@@ -97,6 +104,8 @@ class StepWorker:
     def step(self, actions: Pickled | None = None) -> StepReply | None:
         """Without `actions`, they are in the shared memory. They are copied, since an environment may keep its own."""
         self._recorder.start_step(self._shared_actions.copy() if actions is None else unpickle(actions))
+        if self._heap:
+            self._heap.rewind()
         self._step(0)
         return self._recorder.take_reply()
 
