@@ -50,7 +50,7 @@ def page_data(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[st
                     name in run.columns and _base64(_downsampled(name, run.columns[name], points)) for name in columns
                 ],
                 "times": list(_times(run)),
-                "fills": list(_fills(run)),
+                "fills": [*_fills(run), *_sizes(run)],
             }
             for run, label in zip(runs, labels, strict=True)
         ],
@@ -178,7 +178,7 @@ def _times(run: Run) -> Iterator[tuple[str, float]]:
 
 
 def _fills(run: Run) -> Iterator[dict[str, Any]]:
-    """For each variable-length field, its mean share of real entries, its longest value and its crops."""
+    """For each field with a maximum, its mean share of real entries, its longest value and its crops."""
     missing = np.full(run.rows, np.nan)
     for name in run.columns:
         path = name.removeprefix(FILL).removesuffix("/Share")
@@ -193,3 +193,20 @@ def _fills(run: Run) -> Iterator[dict[str, Any]]:
             peak = (longest / limit).argmax()
             crops = min(sum(_finite(run, CROPS + path).tolist()), 2**53)
             yield {"field": path, "share": share.mean(), "longest": longest[peak], "limit": limit[peak], "crops": crops}
+
+
+def _sizes(run: Run) -> Iterator[dict[str, Any]]:
+    """For each field with no maximum, its mean length and its longest value."""
+    for name in run.columns:
+        path = name.removeprefix(FILL).removesuffix("/Mean")
+        if name != f"{FILL}{path}/Mean":
+            continue
+        mean, longest = run.columns[name], run.columns.get(f"{FILL}{path}/Longest", np.full(run.rows, np.nan))
+        if (valid := (mean >= 0) & (mean <= longest) & (longest < 2**53)).any():
+            yield {
+                "field": path,
+                "mean": mean[valid].mean(),
+                "longest": longest[valid].max(),
+                "limit": None,
+                "crops": 0,
+            }

@@ -1,4 +1,4 @@
-"""The steps, episodes, times and padding that a log has counted since its last row."""
+"""The steps, episodes, times and sizes that a log has counted since its last row."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import numpy as np
+
 from rlbuffers.buffers.rollout import Rollout
-from rlbuffers.buffers.trim import padded_nodes
-from rlbuffers.core.varying import Padded
+from rlbuffers.buffers.sizes import varying_fields
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.runs.names import CROPS, FILL, TIME
 
 
 @dataclass
 class _FillStats:
-    """How much of a variable-length field is data, and how near its longest value came to the maximum."""
+    """How much of a field with a maximum is data, and how near its longest value came to the maximum."""
 
     real_entries: float = 0
     all_entries: float = 0
@@ -33,6 +35,30 @@ class _FillStats:
             if not self.limit or longest * self.limit > self.longest * limit:
                 self.longest, self.limit = longest, limit
 
+    def columns(self) -> dict[str, float]:
+        share = self.real_entries / self.all_entries if self.all_entries else math.nan
+        return {"Share": round(share, 6), "Longest": self.longest, "Limit": self.limit}
+
+
+@dataclass
+class _SizeStats:
+    """The lengths of a field with no maximum."""
+
+    entries: int = 0
+    rows: int = 0
+    longest: int = 0
+
+    def add(self, lengths: np.ndarray) -> None:
+        self.entries += int(lengths.sum(dtype=np.int64))
+        self.rows += lengths.size
+        self.update_longest(lengths)
+
+    def update_longest(self, lengths: np.ndarray) -> None:
+        self.longest = max(self.longest, int(lengths.max(initial=0)))
+
+    def columns(self) -> dict[str, float]:
+        return {"Mean": round(self.entries / self.rows, 6) if self.rows else math.nan, "Longest": self.longest}
+
 
 class RolloutStats:
     """Sums over rollouts. `seconds` is by part of the work, and `RunLog.timed` adds its own parts there."""
@@ -43,6 +69,7 @@ class RolloutStats:
         self.lengths: list[int] = []
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._fills: defaultdict[str, _FillStats] = defaultdict(_FillStats)
+        self._sizes: defaultdict[str, _SizeStats] = defaultdict(_SizeStats)
         self._crops: Counter[str] = Counter()
 
     def add(self, rollout: Rollout) -> None:
@@ -54,12 +81,18 @@ class RolloutStats:
             self.lengths.append(episode.length)
         for part, seconds in rollout.times._asdict().items():
             self.seconds[part] += seconds
-        for path, padded, _ in padded_nodes(samples):
-            self._fills[path].add(padded)
-        if any(padded_nodes(samples.observation)):  # final and bootstrap observations must fit the maxima too
+        for path, node, real in varying_fields(samples):
+            if isinstance(node, Jagged):
+                self._sizes[path].add(node.length[real])
+            else:
+                self._fills[path].add(node)
+        if any(varying_fields(samples.observation)):  # final and bootstrap observations must fit any maxima too
             for observations in (rollout.final_observations().observation, rollout.bootstrap_observation):
-                for path, padded, _ in padded_nodes(observations, "observation"):
-                    self._fills[path].update_longest(padded)
+                for path, node, _ in varying_fields(observations, "observation"):
+                    if isinstance(node, Jagged):
+                        self._sizes[path].update_longest(node.length)
+                    else:
+                        self._fills[path].update_longest(node)
         self._crops.update(rollout.crops)
 
     def time_columns(self, elapsed: float) -> dict[str, float]:
@@ -72,8 +105,6 @@ class RolloutStats:
     def fill_columns(self) -> dict[str, float]:
         """The `Crops/` and `Fill/` columns."""
         columns: dict[str, float] = {CROPS + path: count for path, count in self._crops.items()}
-        for path, fill in self._fills.items():
-            share = fill.real_entries / fill.all_entries if fill.all_entries else math.nan
-            columns[f"{FILL}{path}/Share"] = round(share, 6)
-            columns[f"{FILL}{path}/Longest"], columns[f"{FILL}{path}/Limit"] = fill.longest, fill.limit
+        for path, stats in (self._fills | self._sizes).items():
+            columns |= {f"{FILL}{path}/{name}": value for name, value in stats.columns().items()}
         return columns

@@ -272,6 +272,29 @@ def test_rollouts_give_returns_times_and_fills(tmp_path):
     assert fill("nested.values") == [2 / 20, 2, 5] and row["Crops/observation.cut"] >= 4
 
 
+def test_fields_with_no_maximum_give_their_sizes(tmp_path):
+    observation = {
+        "list": rb.Ragged((None,), "float32"),
+        "grid": rb.Sequence(rb.Ragged((4,), "float32"), stack=True),
+        "nested": rb.Sequence(rb.Ragged((None,), "float32"), 4),
+        "cut": rb.Ragged((None,), "float32"),
+    }
+    with (
+        RunLog(tmp_path) as log,
+        rb.SerialSampler(Growing, None, rb.BatchSpec(3, 2), schema={"observation": observation}) as sampler,
+    ):
+        log.add(sampler.collect())
+        log.add(rollout := sampler.collect())
+        row = log.write()
+    assert rollout.samples.observation.list._in_place() is not None  # which was measured without being gathered
+    assert {name.removeprefix("Fill/observation."): value for name, value in row.items() if "Fill/" in name} == {
+        **{"list/Mean": 2, "list/Longest": 4, "cut/Mean": 1, "cut/Longest": 3, "grid/Mean": 1, "grid/Longest": 1},
+        **{"grid.values/Share": 1 / 4, "grid.values/Longest": 3, "grid.values/Limit": 4},
+        **{"nested/Share": 1 / 4, "nested/Longest": 3, "nested/Limit": 4},
+        **{"nested.values/Mean": 2, "nested.values/Longest": 2},
+    }
+
+
 @pytest.mark.parametrize("reader", ["event_accumulator", "plugin_event_accumulator"])
 def test_tensorboard_reads_the_events_and_forgets_the_steps_that_were_run_again(tmp_path, reader):
     module = pytest.importorskip(f"tensorboard.backend.event_processing.{reader}")

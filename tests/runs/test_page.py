@@ -172,6 +172,21 @@ def test_it_shows_times_and_fills_beside_an_old_rlpyt_log(show, tmp_path):
     assert page.locator("#fill .annotation").all_text_contents() == ["48 of 64, 4 cropped"]
 
 
+def test_it_shows_the_sizes_of_fields_with_no_maximum(show, tmp_path):
+    for seed in (0, 1):
+        fills = {
+            "jobs": {"Share": 0.5, "Longest": 6, "Limit": 8},
+            "nodes": {"Mean": 40 + 20 * seed, "Longest": 100 + 100 * seed},
+            "empty": {"Mean": 0, "Longest": 0},
+        }
+        write(tmp_path / "new", {"seed": seed}, [1, 2], [1, 2], Fill=fills)
+    page = show()
+    bars = {name: x for name, (x, _) in traces(page, None, "#fill .plot")[0].items()}
+    assert (bars["real values"], bars["mean length"]) == ([0.5, None, None], [None, 0.25, 0])
+    texts = ["6 of 8", "mean 50, longest 200", "mean 0, longest 0"]
+    assert page.locator("#fill .annotation").all_text_contents() == texts
+
+
 def test_runs_are_not_merged_by_mistake(show, tmp_path):
     for value in (1, 1.0, "1", True):
         write(tmp_path / "a", {"x": value, "seed_steps": 5, "log_dir": repr(value)}, [1], [1])

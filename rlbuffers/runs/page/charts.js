@@ -118,14 +118,16 @@ function drawTimes(plot, rows) {
   return parts.map((part, place) => [part, data[place].marker.color]);
 }
 
-/** `rows` are {label, share, longest, limit, crops}. Returns the key. */
+/** `rows` are {label, share, longest, limit, crops}, or with no maximum {label, mean, longest}. Returns the key. */
 function drawFills(plot, rows) {
   const y = [...rows.keys()];
-  const texts = rows.map(
-    (row) => `${number(row.longest)} of ${number(row.limit)}${row.crops ? `, ${number(row.crops)} cropped` : ""}`,
+  const texts = rows.map((row) =>
+    row.limit
+      ? `${number(row.longest)} of ${number(row.limit)}${row.crops ? `, ${number(row.crops)} cropped` : ""}`
+      : `mean ${number(row.mean, 3)}, longest ${number(row.longest)}`,
   );
   const data = [
-    { ...BAR, name: "padding", x: rows.map(() => 1), y, marker: { color: "#e9ecf3" }, hoverinfo: "skip", hovertemplate: null },
+    { ...BAR, name: "padding", x: rows.map((row) => (row.limit ? 1 : null)), y, marker: { color: "#e9ecf3" }, hoverinfo: "skip", hovertemplate: null },
     {
       ...BAR, name: "real values", x: rows.map((row) => row.share), y, marker: { color: "#4f86b8" },
       hovertext: rows.map((row) => `${number(100 * row.share, 3)}%`),
@@ -133,11 +135,19 @@ function drawFills(plot, rows) {
       insidetextfont: { color: "#fff" },
     },
     {
-      type: "scatter", mode: "markers", name: "longest", x: rows.map((row) => row.longest / row.limit), y,
+      ...BAR, name: "mean length", x: rows.map((row) => (row.limit ? null : row.mean / (row.longest || 1))), y,
+      marker: { color: "#6fb9a4" }, hovertext: texts,
+    },
+    {
+      type: "scatter", mode: "markers", name: "longest", x: rows.map((row) => (row.limit ? row.longest / row.limit : 1)), y,
       marker: { symbol: "diamond", size: 10, color: rows.map((row) => (row.crops ? "#d13d33" : "#27496d")) },
       hovertext: texts, hovertemplate: "%{hovertext}", cliponaxis: false,
     },
   ];
   draw(plot, data, barLayout(plot, rows.map((row) => row.label), texts, "overlay"), "How full the padding is");
-  return [["real values", "#4f86b8"], ["padding", "#e9ecf3"], ["longest", "#27496d", "diamond"]];
+  return [
+    ...(rows.some((row) => row.limit) ? [["real values", "#4f86b8"], ["padding", "#e9ecf3"]] : []),
+    ...(rows.some((row) => !row.limit) ? [["mean length", "#6fb9a4"]] : []),
+    ["longest", "#27496d", "diamond"],
+  ];
 }

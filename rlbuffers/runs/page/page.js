@@ -175,11 +175,13 @@ function addFills(runs) {
   const rows = [...byField.values()].map((fills) => ({
     label: fills[0].field,
     limit: fills[0].limit,
-    share: mean(fills.map((fill) => fill.share)),
+    share: fills[0].limit ? mean(fills.map((fill) => fill.share)) : null,
+    mean: fills[0].limit ? null : mean(fills.map((fill) => fill.mean)),
     longest: most(fills.map((fill) => fill.longest)),
     crops: sum(fills.map((fill) => fill.crops)),
   }));
-  const hint = "Each field's use of its memory, and its longest against its maximum.";
+  let hint = "Each field's use of its memory, and its longest against its maximum.";
+  if (rows.some((row) => !row.limit)) hint += " One with no maximum has no padding, and shows its mean against its longest.";
   return addBars($("#fill"), rows, drawFills, hint, "These runs logged no field of varying size.");
 }
 
