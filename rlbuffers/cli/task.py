@@ -17,22 +17,27 @@ from rlbuffers.cli.config import Config
 from rlbuffers.core.errors import ConfigError, MissingExtraError, SchemaError
 from rlbuffers.envs.agents.parallel import ParallelEnvAdapter
 from rlbuffers.envs.agents.schema import has_agents
+from rlbuffers.envs.factories import Factory
 from rlbuffers.envs.opening import adapted
 from rlbuffers.envs.schemas import complete_schema
 from rlbuffers.envs.seeds import Seeds
+from rlbuffers.envs.source import Env, Observe
 from rlbuffers.envs.vector.infos import info_row
 from rlbuffers.envs.vector.vendors import VectorAdapter, VectorTraits
+from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.spaces import MAXIMA
 
 
 @dataclass(frozen=True)
 class Task:
-    make_env: Callable[[], Any]
-    observe: Callable[[Any, Any], Any] | None
+    """What a sampler needs of a config's `[env]` and `[schema]`, and what choosing a network needs."""
+
+    make_env: Factory
+    observe: Observe | None
     schema: dict[str, Schema]
-    observation_space: Any  # None where `observe` stores something else
-    action_space: Any  # of one column; both spaces are None where there are agents
+    observation_space: gymnasium.Space | None  # None where `observe` stores something else
+    action_space: gymnasium.Space | None  # of one column; both spaces are None where there are agents
     vector: VectorTraits | None  # where `make_env` gives a vector environment
 
     @property
@@ -44,8 +49,8 @@ class Task:
     def has_agents(self) -> bool:
         return has_agents(self.schema)
 
-    def random_policy(self) -> Any:
-        """One that takes only legal actions on the graph tasks, and otherwise None: a sampler's own random one."""
+    def random_policy(self) -> Policy | None:
+        """On the graph tasks, a random policy that takes only legal actions. Otherwise None, for the sampler's own."""
         if type(self.schema["observation"]) is Array or self.has_agents:  # which spares importing torch
             return None
         from rlbuffers.recipes.matching import make_agent
@@ -72,16 +77,16 @@ def load_task(config: Config) -> Task:
         raise ConfigError(f"env.id: {name!r} returned a {type(env).__name__}, which has no reset and step.")
     with contextlib.ExitStack() as stack:
         stack.callback(getattr(env, "close", lambda: None))
-        env = _adapted(env, config)
+        env = _adapted_to_batch(env, config)
         try:
-            schema = _schema(env, config, observe)
+            schema = _complete_schema(env, config, observe)
         except SchemaError as error:
             if error.path == "max_agents":
                 raise ConfigError(f"env.id: {name!r} has no possible_agents. List every agent there.") from None
             if error.path in MAXIMA:
                 raise ConfigError(f"schema.{error}") from None
-            missing = [key for key in MAXIMA if key in error.problem] or [error.path.partition(".")[0]]
-            raise ConfigError(f"{error.path}: {error.problem}. Set schema.{missing[0]}.") from None
+            part = error.path.partition(".")[0]
+            raise ConfigError(f"{error.path}: {error.problem}. Set schema.{part}.") from None
         observation_space = None if observe else getattr(env, "observation_space", None)
         action_space = None if isinstance(env, ParallelEnvAdapter) else getattr(env, "action_space", None)
         vector = env.traits if isinstance(env, VectorAdapter) else None
@@ -96,8 +101,8 @@ def refuse_agents(config: Config, task: Task, command: str) -> None:
         )
 
 
-def _adapted(env: Any, config: Config) -> Any:
-    """The environment as a sampler holds it."""
+def _adapted_to_batch(env: Env, config: Config) -> Env:
+    """The environment in the adapter that a sampler would give it. A vector environment must fit `batch.B`."""
     name, B = config.env.id, config.batch.B
     try:
         source = adapted(env)
@@ -118,15 +123,16 @@ def _adapted(env: Any, config: Config) -> Any:
     return source
 
 
-def _schema(env: Any, config: Config, observe: Callable[[Any, Any], Any] | None) -> dict[str, Schema]:
+def _complete_schema(env: Env, config: Config, observe: Observe | None) -> dict[str, Schema]:
+    """What `[schema]` declares, and the rest from the spaces or from an example of what `observe` returns."""
     given, maxima, seed = config.schema.declared(), config.schema.maxima(), config.sampler.seed
     if isinstance(env, ParallelEnvAdapter):
         return env.complete_schema(given, maxima, observe, seed)
-    first = None if observe is None else lambda: observe(*_first(env, seed))
-    return complete_schema(given, maxima, env, first)
+    make_example = None if observe is None else lambda: observe(*_reset_first_column(env, seed))
+    return complete_schema(given, maxima, env, make_example)
 
 
-def _first(env: Any, seed: int) -> Any:
+def _reset_first_column(env: Env, seed: int) -> tuple[object, object]:
     """One column's observation and info after a reset."""
     if not isinstance(env, VectorAdapter):
         return env.reset(seed=seed)
@@ -134,7 +140,7 @@ def _first(env: Any, seed: int) -> Any:
     return env.pick(observations, 0), info_row(infos, 0)
 
 
-def import_callable(key: str, name: str) -> Any:
+def import_callable(key: str, name: str) -> Callable[..., Any] | None:
     """What `module:callable` names, or None. Gymnasium's own `package:Name-v0` has the same form."""
     module, colon, attribute = name.partition(":")
     if not colon or not attribute.isidentifier():
