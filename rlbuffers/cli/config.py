@@ -20,6 +20,7 @@ from rlbuffers.schema.serialize import schema_from_data
 from rlbuffers.schema.spaces import MAXIMA
 
 _SIZE_RANGE = {"range": (1, MAX_LENGTH)}
+_NO_MAXIMUM = "none"  # since TOML has no null
 _MAX_SECONDS = 365 * 86400
 _CHANGEABLE_ON_RESUME = (
     *(f"sampler.{key}" for key in ("kind", "workers", "start_method", "pin", "device", "groups", "cuda_graph")),
@@ -61,7 +62,11 @@ class SchemaSection:
         """The section as a sampler's argument `schema`."""
         parts = {name: getattr(self, name) for name in ("observation", "action", "env_info")}
         try:
-            return {name: schema_from_data(data, f"schema.{name}") for name, data in parts.items() if data is not None}
+            return {
+                name: schema_from_data(_with_nulls(data), f"schema.{name}")
+                for name, data in parts.items()
+                if data is not None
+            }
         except SchemaError as error:
             raise ConfigError(str(error)) from None
 
@@ -168,6 +173,11 @@ def _parse_section(name: str, kind: Any, table: Mapping[str, Any], all_keys: Seq
     for key, value in table.items():
         if key not in known:
             raise _unknown_key_error(f"{name}.{key}", [f"{name}.{other}" for other in known], all_keys)
+        if kind is SchemaSection and key in MAXIMA and isinstance(value, str):
+            if value == _NO_MAXIMUM:
+                continue
+            allowed = f'a whole number or a table, or "{_NO_MAXIMUM}" for no maximum'
+            raise ConfigError(f"{name}.{key} must be {allowed}, got {_describe_value(value)}.")
         values[key] = _checked_value(f"{name}.{key}", value, hints[key], *known[key].metadata.get("range", ()))
     return kind(**values)
 
@@ -193,15 +203,30 @@ def _checked_choice(key: str, value: Any, choices: Sequence[str]) -> str:
     return value
 
 
-def _flat_maxima(table: Mapping[str, Any], key: str, path: str = "") -> dict[str, int]:
+def _flat_maxima(table: Mapping[str, Any], key: str, path: str = "") -> dict[str, int | None]:
     """A table of maxima by dotted path. TOML nests a dotted key unless it is quoted, so both forms arrive."""
-    flat = {}
+    flat: dict[str, int | None] = {}
     for name, value in table.items():
         if isinstance(value, dict):
             flat.update(_flat_maxima(value, key, f"{path}{name}."))
+        elif value == _NO_MAXIMUM:
+            flat[path + name] = None
         else:
             flat[path + name] = _checked_value(f"{key}.{path}{name}", value, int, 1, MAX_LENGTH)
     return flat
+
+
+def _with_nulls(data: Any, is_maximum: bool = False) -> Any:
+    """A schema's data as JSON would have it: "none" is null in a field's arguments that start with `max_`."""
+    if isinstance(data, list):
+        return [_with_nulls(member, is_maximum) for member in data]
+    if isinstance(data, dict):
+        is_field = isinstance(data.get("type"), str)
+        return {
+            key: _with_nulls(member, is_maximum or (is_field and key.startswith("max_")))
+            for key, member in data.items()
+        }
+    return None if is_maximum and data == _NO_MAXIMUM else data
 
 
 def _unknown_key_error(key: str, sibling_keys: Sequence[str], all_keys: Iterable[str]) -> ConfigError:

@@ -1,5 +1,6 @@
 import codecs
 import dataclasses
+import json
 import random
 import re
 
@@ -71,6 +72,23 @@ def test_maxima_by_path_may_be_quoted_or_nested():
     assert config.schema.maxima()["max_length"] == {"observation.a": 3, "observation.b": 4, "action": 5}
 
 
+def test_none_stands_for_no_maximum():
+    maxima = ["schema.max_nodes=none", 'schema.max_length={observation.a = "none", action = 5}']
+    fields = [
+        'schema.observation.graph={type = "Graph", nodes = {type = "Array"}, max_nodes = 9, max_edges = "none"}',
+        'schema.observation.legal={type = "Ragged", max_shape = ["none", 3]}',
+        'schema.observation.max_words={type = "Sequence", item = {type = "Text"}}',
+        'schema.action={type = "AnyShape", max_size = "none", max_rank = 2}',
+    ]
+    config = load_config(None, maxima + fields)
+    for each in (config, config_from(json.loads(json.dumps(config.to_data())))):  # as a checkpoint keeps it
+        lengths = {"observation.a": None, "action": 5}
+        assert each.schema.maxima() == {"max_edges": 94, "max_length": lengths, "overflow": "error"}
+        graph, legal, words = rb.Graph(rb.Array(), max_nodes=9), rb.Ragged((None, 3)), rb.Sequence(rb.Text())
+        observation = {"graph": graph, "legal": legal, "max_words": words}
+        assert each.schema.declared() == {"observation": observation, "action": rb.AnyShape(None, 2)}
+
+
 def assert_one_line(result, pattern):
     status, out, err = result
     assert (status, out, err.count("\n")) == (2, "", 1), err
@@ -135,7 +153,7 @@ def test_a_bad_file_gets_one_line(tmp_path, command, text, pattern):
         (sets("env.observe=look"), "env.observe must name"),
         (sets("env.kwargs.town=3"), "env.kwargs.*unexpected keyword argument 'town'"),
         (sets("env.kwargs.towns=[9, 3]"), "most of towns must be .* at least 9"),
-        (sets("schema={max_length = 4}"), "observation.graph: .*Set schema.max_nodes"),
+        (sets("schema.max_nodes=None"), 'schema.max_nodes must be a whole number or a table, or "none" for no maximum'),
         (sets("sampler.kind=gpu", "sampler.device=tpu"), "device must be"),
     ],
 )

@@ -96,6 +96,8 @@ def test_a_plan_has_the_agents_axis_and_counts_the_lengths_of_those_that_act(com
     status, out, _ = command("plan", *named("Pair", "schema.max_length=6"))
     assert status == 0 and row(out, "action")[:3] == ["[8,", "6,", "2]"]
     assert row(out, "observation.values") == ["6", "3", "3.0", "75%"] and "Agents act in 50%" in out
+    status, out, _ = command("plan", *named("Pair", "schema.max_length=none"))
+    assert status == 0 and row(out, "observation.values") == ["none", "3", "3.0", "0%"]
 
 
 @pytest.mark.parametrize("steps", [2, 200])
