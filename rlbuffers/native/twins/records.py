@@ -62,13 +62,17 @@ class Mover:
             cells[missing] = self._blank[span]
 
     def _places(self, keys: np.ndarray) -> np.ndarray:
-        capacity, width = len(self._records), int(self._width[0])
-        slots = keys % capacity
-        if not 1 < width <= capacity:
-            return slots
-        time, column = np.divmod(slots, width)
-        transposed = (time - time % TILE) * width + column * TILE + time % TILE
-        return np.where(slots < capacity - capacity % (width * TILE), transposed, slots)
+        return record_places(keys, len(self._records), int(self._width[0]))
+
+
+def record_places(keys: np.ndarray, capacity: int, width: int) -> np.ndarray:
+    """Where each key's record lies, in tiles of this `width`."""
+    slots = keys % capacity
+    if not 1 < width <= capacity:
+        return slots
+    time, column = np.divmod(slots, width)
+    transposed = (time - time % TILE) * width + column * TILE + time % TILE
+    return np.where(slots < capacity - capacity % (width * TILE), transposed, slots)
 
 
 def mark_unequal(marks: np.ndarray, a: np.ndarray, b: np.ndarray, /) -> None:
