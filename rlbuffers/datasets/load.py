@@ -28,7 +28,7 @@ from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.storage.header import LOADING
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site
-from rlbuffers.schema.heap import blank
+from rlbuffers.schema.heap import blank, gathered
 
 _PARTS = ("observation", "action", "reward", "env_info")
 _ENDS_UNUSED = 'ends="{}" changes nothing, since the dataset says how each of its episodes ended. Leave it out.'
@@ -273,7 +273,7 @@ def _with_shifted_stacks(replay: Replay, successors: ArrayTree, unknown: np.ndar
         stacks = leaves(node)[place]
         frames = stacks.shape[axis + 1]
         stacks[unknown] = stacks[unknown].take(np.minimum(np.arange(frames) + 1, frames - 1), axis + 1)
-    return node
+    return gathered(node)
 
 
 def _extra_frames(options: Mapping[str, Any]) -> int:

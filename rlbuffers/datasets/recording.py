@@ -17,14 +17,20 @@ from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.core.errors import MemoryLimitError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import ArrayOrTensor, tree_map
+from rlbuffers.core.varying import Jagged
 from rlbuffers.datasets.reader import block_rows
+from rlbuffers.native.twins.heap import USED
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import Heap, gathered, in_heap, store
 
 
 class Recording:
-    """Room for `steps` steps of `width` environments. What memory cannot hold goes to a nameless file in `scratch`."""
+    """Room for `steps` steps of `width` environments. What memory cannot hold goes to a nameless file in `scratch`.
+
+    The entries of fields with no maximum are always in memory.
+    """
 
     def __init__(self, schema: Mapping[str, Schema], steps: int, width: int, scratch: Path) -> None:
         self.schema = {name: part for name, part in schema.items() if part is not None and part != {}}
@@ -32,9 +38,19 @@ class Recording:
         flag = Array((), "bool")
         more = {"reward": Array(), "terminated": flag, "truncated": flag, "next_observation": schema["observation"]}
         slots = repeat(as_field(self.schema | more).layout(Site()), width, self.lengths[0])
-        self.nbytes, self._time = nbytes(slots), 0
+        self._fixed_bytes, self._heap, self._time = nbytes(slots), Heap(), 0
         self.in_memory = 3 * self.nbytes < available_memory()  # a Replay of the same steps comes next
-        self._steps = carve(slots, new_memory(self.nbytes, False) if self.in_memory else self._mapped(scratch))
+        memory = new_memory(self.nbytes, False) if self.in_memory else self._mapped(scratch)
+        self._steps = in_heap(carve(slots, memory), self._heap)
+
+    @property
+    def entry_bytes(self) -> int:
+        """What the fields with no maximum hold so far."""
+        return int(self._heap.cursor[USED])
+
+    @property
+    def nbytes(self) -> int:
+        return self._fixed_bytes + self.entry_bytes
 
     def _mapped(self, scratch: Path) -> mmap.mmap:
         if 2 * self.nbytes > (free := shutil.disk_usage(scratch).free):
@@ -58,8 +74,7 @@ class Recording:
         self._time = stop = min(start + len(samples.reward), self.lengths[0])
         for name in steps._fields:
             part = rollout.next_observation() if name == "next_observation" else samples[name]
-            for target, values in zip(leaves(steps[name]), leaves(part), strict=True):
-                target[:, start:stop] = values[: stop - start].swapaxes(0, 1)
+            store(steps[name][:, start:stop], tree_map(lambda leaf: _by_environment(leaf[: stop - start]), part))
         if self.done == self.steps:
             last = np.arange(len(self.lengths)), np.array(self.lengths) - 1
             steps.truncated[last] |= ~steps.terminated[last]
@@ -68,17 +83,25 @@ class Recording:
         return sum(len(self._stops(b)) for b in range(len(self.lengths)))
 
     def episodes(self) -> Iterator[Any]:
-        """A view of each episode's [L] steps."""
+        """Each episode's [L] steps."""
         for b in range(len(self.lengths)):
             stops, column = self._stops(b).tolist(), self._steps[b]
-            yield from (column[start:stop] for start, stop in zip([0, *stops], stops, strict=False))
+            yield from (gathered(column[start:stop]) for start, stop in zip([0, *stops], stops, strict=False))
 
     def blocks(self) -> Iterator[dict[str, Any]]:
         """The same steps as `Replay.extend` takes them."""
         size = block_rows(self.nbytes // self.steps)
         for b, length in enumerate(self.lengths):
-            yield from (self._steps[b, t : min(t + size, length)]._asdict() for t in range(0, length, size))
+            for t in range(0, length, size):
+                yield gathered(self._steps[b, t : min(t + size, length)])._asdict()
 
     def _stops(self, b: int) -> np.ndarray:
         length = self.lengths[b]
         return np.flatnonzero(self._steps.terminated[b, :length] | self._steps.truncated[b, :length]) + 1
+
+
+def _by_environment(rows: ArrayOrTensor | Jagged) -> ArrayOrTensor | Jagged:
+    """[T, B, ...] as [B, T, ...]."""
+    if not isinstance(rows, Jagged):
+        return rows.swapaxes(0, 1)
+    return rows[np.arange(rows.shape[0]), np.arange(rows.shape[1])[:, None]]

@@ -33,7 +33,7 @@ from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import ArrayTree, Columns, tree_map
 from rlbuffers.replay import settings, sharing
 from rlbuffers.replay.drawn import Drawn
-from rlbuffers.replay.files.manifest import MANIFEST, FolderWriter, as_folder
+from rlbuffers.replay.files.manifest import FIRST_VERSION, JAGGED_VERSION, MANIFEST, FolderWriter, as_folder
 from rlbuffers.replay.files.mapped import FileMemory, check_header
 from rlbuffers.replay.files.saved_rows import TableContents, write_rows
 from rlbuffers.replay.prefetch import BatchSource
@@ -46,8 +46,10 @@ from rlbuffers.replay.storage.memory import Memory, SharedMemory, anonymous_memo
 from rlbuffers.replay.storage.pool import Pool
 from rlbuffers.replay.storage.rate_limit import ExceedsCapacity, RateLimiter, WriteBlocked, checked_timeout
 from rlbuffers.replay.storage.records import RecordStore
+from rlbuffers.replay.storage.trimming import TrimmedReader
 from rlbuffers.replay.storage.validate import as_keys, as_priorities
 from rlbuffers.schema.field import Field, Schema, Site
+from rlbuffers.schema.heap import gathered, in_heap, spans_in
 from rlbuffers.schema.slots import Layout, Slot
 
 Result = TypeVar("Result")
@@ -87,6 +89,7 @@ class BaseTable(BatchSource[Drawn]):
     # `_attach` sets these two before the constructor runs.
     _memory: Memory
     _attaching = False
+    _trimmed: TrimmedReader | None  # `_bind` sets it, unless nothing is padded or the view is a user's
 
     def __init_subclass__(cls) -> None:
         ForkingPickler.register(cls, sharing.reduce_by_reference)
@@ -128,6 +131,12 @@ class BaseTable(BatchSource[Drawn]):
             RecordStore(parts, self.capacity, self._options["packed_bytes"]),
             BatchAllocator(drawn_row),
         )
+        if self._store.grows and (switched_on("shared", shared) or path is not None):
+            raise ConfigError(
+                f"{spans_in(drawn_row)[0].entry.path or 'The schema'} has no maximum, and the memory of a table with "
+                "shared=True or path= cannot grow. Give packed_bytes, the bytes to set aside for all that varies in "
+                "size: about capacity times a row's mean."
+            )
         trees = Pool.slots(self.capacity, "links" in own_slots, self._selector.has_masses)
         slots = {"header": header.SLOT, **own_slots, **trees, **self._store.slots}
         if not hasattr(self, "_memory"):
@@ -165,12 +174,16 @@ class BaseTable(BatchSource[Drawn]):
             return anonymous_memory(slots, shared)
         arguments = self._arguments()
         check = partial(settings.check_compatible, self.kind, arguments, path=path)
-        memory = FileMemory(path, nbytes(slots), settings.to_data(self.kind, arguments), check)
+        memory = FileMemory(path, nbytes(slots), settings.to_data(self.kind, arguments), check, self._version())
         if memory.is_new and (memory.path.parent / MANIFEST).is_file() and Path(path).expanduser().is_dir():
             warn(f"{path} holds a save, beside which this table starts empty. To go on from the save, use rb.load.")
         if not has_seed:
             self._options["seed"] = memory.description["seed"]
         return memory
+
+    def _version(self) -> int:
+        """The oldest version of the file formats that can hold this table."""
+        return JAGGED_VERSION if self._store.has_jagged else FIRST_VERSION
 
     def _reopen(self, path: Path) -> None:
         check_header(self._header, self.capacity, path)
@@ -207,6 +220,10 @@ class BaseTable(BatchSource[Drawn]):
 
     def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
         """Fill a batch with the rows of `keys`. `columns` are the leaves of `data`."""
+        raise NotImplementedError
+
+    def _read_trimmed(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
+        """`_read` through `_trimmed`."""
         raise NotImplementedError
 
     def _evict(self, new_start: int, end: int) -> None:
@@ -261,7 +278,7 @@ class BaseTable(BatchSource[Drawn]):
         """Draw `n` rows at random, as the selector chooses.
 
         Args:
-            out: an earlier draw of the same size, which is overwritten and returned.
+            out: an earlier draw of the same size, which is overwritten and returned. Every field needs a maximum.
             trim: pad only to the longest row drawn. Fields with equal maxima get one width.
             timeout: seconds to wait for rows, or for the rate limit.
 
@@ -290,15 +307,15 @@ class BaseTable(BatchSource[Drawn]):
                 raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
             shape = self._batch_shape(n, None)
             out_arrays = self._allocator.accept(out, (*shape[:-1], None) if self._selector.may_fall_short else shape)
-        drawn = self._retry_until_ready(timeout, self._draw, n, out_arrays)
+        drawn = self._retry_until_ready(timeout, self._draw, n, out_arrays, trim)
         if drawn.data is not None:
-            return drawn._replace(data=trim_padding(drawn.data)) if trim else drawn
+            return drawn
         if type(out) is not Drawn:
             return drawn._replace(data=out)
         out.keys[:], out.weights[:], out.probabilities[:] = drawn.keys, drawn.weights, drawn.probabilities
         return out
 
-    def _draw(self, n: int, out_arrays: OutArrays | None) -> Drawn:
+    def _draw(self, n: int, out_arrays: OutArrays | None, trim: bool) -> Drawn:
         """One draw, with the lock held. The result's `data` is None if the rows went into `out_arrays`."""
         pool, selector, header = self._pool, self._selector, self._header
         if self._rate_limiter:
@@ -312,7 +329,7 @@ class BaseTable(BatchSource[Drawn]):
             probabilities.fill(1 / count)
         else:
             keys, weights, probabilities = chosen
-        data = self._read_batch(keys, out_arrays)
+        data = self._read_batch(keys, out_arrays, trim)
         header[SAMPLED] += len(keys)
         if selector.consumes:
             header[DIRTY] = 1
@@ -331,14 +348,23 @@ class BaseTable(BatchSource[Drawn]):
             )
         return chosen
 
-    def _read_batch(self, keys: np.ndarray, out_arrays: OutArrays | None) -> ArrayTree:
+    def _read_batch(self, keys: np.ndarray, out_arrays: OutArrays | None, trim: bool) -> ArrayTree:
         """The rows of `keys` [n] in new arrays, or None if they fitted into `out_arrays`."""
         shape = self._batch_shape(len(keys), keys)
-        reused = out_arrays.columns if out_arrays is not None and out_arrays.batch_shape == shape else None
-        columns = reused or self._allocator.allocate(shape)
-        data = self._allocator.assemble(columns)
-        self._read(keys, columns, data)
-        return None if reused else data
+        if trim and self._trimmed:
+            columns = self._trimmed.allocator.allocate(shape)
+            self._read_trimmed(keys, columns, self._allocator.assemble(columns))
+            data = self._allocator.assemble(self._trimmed.finished(columns))
+        else:
+            reused = out_arrays.columns if out_arrays is not None and out_arrays.batch_shape == shape else None
+            columns = reused or self._allocator.allocate(shape)
+            data = self._allocator.assemble(columns)
+            self._read(keys, columns, data)
+            if reused:
+                return None
+            if trim:
+                data = trim_padding(data)
+        return gathered(in_heap(data, self._store.heap)) if self._allocator.has_jagged else data
 
     def _not_enough_data(self, count: int, n: int) -> NotEnoughData:
         needed, rows = self._selector.needs(n), self._row_count()
@@ -372,35 +398,37 @@ class BaseTable(BatchSource[Drawn]):
             trim: as for `sample`.
         """
         keys = as_keys(keys)
-        data = self._locked_read(self._get, keys.reshape(-1))
+        data = self._locked_read(self._get, keys.reshape(-1), switched_on("trim", trim))
         if keys.ndim != 1:
             axis = len(self._batch_shape(0, None)) - 1
             data = tree_map(lambda rows: rows.reshape(rows.shape[:axis] + keys.shape + rows.shape[axis + 1 :]), data)
-        return trim_padding(data) if switched_on("trim", trim) else data
+        return data
 
-    def _get(self, keys: np.ndarray) -> ArrayTree:
+    def _get(self, keys: np.ndarray, trim: bool) -> ArrayTree:
         if not (found := self._contains(keys, True)).all():
             raise MissingKey(
                 f"The key {keys[~found][0]} is not among the table's keys(): its row was evicted or never stored, "
                 "or the view cannot draw it."
             )
-        return self._read_batch(keys, None)
+        return self._read_batch(keys, None, trim)
 
     def stats(self) -> dict[str, Any]:
-        """`rows`, `episodes`, `unreachable` (rows that no draw can return), `nbytes` (when full), and `crops` (by
-        field, of this process's writes)."""
+        """`rows`, `episodes`, `unreachable` (rows that no draw can return), `nbytes` (when full, or so far if the table
+        grows), and `crops` (by field, of this process's writes)."""
         return self._locked_read(self._stats)
 
     def _stats(self) -> dict[str, Any]:
         # A save may interrupt a write, and the links cannot be counted then.
         counts = {"episodes": 0, "unreachable": 0} if self._header[DIRTY] else self._counts()
-        size = self._memory.block.nbytes
-        return {"rows": self._row_count(), **counts, "nbytes": size, "crops": dict(self._site.crops)}
+        return {"rows": self._row_count(), **counts, "nbytes": self._nbytes(), "crops": dict(self._site.crops)}
+
+    def _nbytes(self) -> int:
+        return self._memory.block.nbytes + (self._store.ring.nbytes if self._store.grows else 0)
 
     def __repr__(self) -> str:
         if self._closed:
             return f"{type(self).__name__}, closed"
-        rows, size = self._row_count(), format_bytes(self._memory.block.nbytes)
+        rows, size = self._row_count(), format_bytes(self._nbytes())
         return f"{type(self).__name__} of {rows:,} rows, capacity {self.capacity:,}, {self._selector!r}, {size}"
 
     # Writing.
@@ -453,14 +481,18 @@ class BaseTable(BatchSource[Drawn]):
         """Write the arrays, and return the rest of the manifest."""
         state = write_rows(self._contents(), writer)
         saved = {**settings.to_data(self.kind, self._arguments()), "shared": isinstance(self._memory, SharedMemory)}
-        return {"settings": saved, "state": state, "stats": self._stats()}
+        return {"version": self._version(), "settings": saved, "state": state, "stats": self._stats()}
 
     def _contents(self) -> TableContents:
         fields = self._part_fields(self._arguments())
         return TableContents(self.capacity, fields, self._header, self._store, self._pool, self._selector)
 
-    def _copy_memory(self) -> np.ndarray:
-        return self._locked_read(self._memory.block.copy, mid_write=True)
+    def _copy_memory(self) -> sharing.CopiedMemory:
+        def copy() -> sharing.CopiedMemory:
+            block = self._memory.block.copy()
+            return (block, self._store.ring.copy()) if self._store.grows else block
+
+        return self._locked_read(copy, mid_write=True)
 
     def close(self) -> None:
         """End this handle, and every wait on the table in any process. Other handles can still read what is left."""
@@ -476,7 +508,8 @@ class BaseTable(BatchSource[Drawn]):
 
     def _release(self) -> None:
         self._header = list(self._header)
-        self.__dict__.update(dict.fromkeys(("_memory", "_store", "_pool", *self._bound_attributes), _Released()))
+        names = ("_memory", "_store", "_pool", "_trimmed", *self._bound_attributes)
+        self.__dict__.update(dict.fromkeys(names, _Released()))
 
     def __enter__(self) -> Self:
         return self

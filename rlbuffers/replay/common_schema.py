@@ -16,11 +16,11 @@ from rlbuffers.schema.record import Nothing, Record, as_field
 from rlbuffers.schema.slots import Layout
 
 
-def array_paths(node: Layout, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _array_paths(node: Layout, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     """The names that lead to each array of a layout. They are not joined, since a name may have a dot."""
     if isinstance(node, NamedArrayTuple):
         for name, child in node._items():
-            yield from array_paths(child, (*path, name))
+            yield from _array_paths(child, (*path, name))
     elif node is not None:
         yield path
 
@@ -42,7 +42,7 @@ def common_schema(drawn: list[Field], ignore: set[str]) -> Schema:
     if unknown := [path for path in ignore if path not in known]:
         raise ConfigError(f"ignore has {unknown[0]!r}, but the buffers' fields are {sorted(known)}.")
     schema = _common(drawn, "", ignore)
-    kept = {path[:1] for path in array_paths(as_field(schema).layout(Site()))}
+    kept = {path[:1] for path in _array_paths(as_field(schema).layout(Site()))}
     if not kept:
         raise SchemaError("The buffers have no field in common", "Give the fields that you need the same names.")
     for name in {"observation", "action"} - ignore:
@@ -76,24 +76,29 @@ def _common(given: Sequence[Schema], path: str, ignore: set[str]) -> Schema:
     if kind is fields.Array:
         return fields.Array(first.shape, _common_dtype(each("dtype"), path))
     if kind is fields.Ragged:
-        widest = np.max(each("max_shape"), axis=0).tolist()
+        widest = [_widest(sizes) for sizes in zip(*each("max_shape"), strict=True)]
         return fields.Ragged(widest, _common_dtype(each("dtype"), path), first.axes, first.pad)
     if kind is fields.Text:
-        return fields.Text(max(each("max_bytes")))
+        return fields.Text(_widest(each("max_bytes")))
     if kind is fields.AnyShape:
-        return fields.AnyShape(max(each("max_size")), max(each("max_rank")), _common_dtype(each("dtype"), path))
+        return fields.AnyShape(_widest(each("max_size")), max(each("max_rank")), _common_dtype(each("dtype"), path))
     if kind is fields.Maybe:
         return fields.Maybe(inner(each("item")))
     if kind is fields.OneOf:
         return fields.OneOf(*inner(each("items")))
     if kind is fields.Sequence:
         item = _require_arrays(inner(each("item")), path)
-        return fields.Sequence(item, max(each("max_length")), stack=first.stack)
+        return fields.Sequence(item, _widest(each("max_length")), stack=first.stack)
     if kind is fields.Graph:
         node, edge = _require_arrays(inner(each("nodes"), "nodes"), join(path, "nodes")), inner(each("edges"), "edges")
         edge = edge if leaves(edge) else None
-        return fields.Graph(node, edge, max_nodes=max(each("max_nodes")), max_edges=max(each("max_edges")))
+        return fields.Graph(node, edge, max_nodes=_widest(each("max_nodes")), max_edges=_widest(each("max_edges")))
     return first
+
+
+def _widest(maxima: Sequence[Any]) -> Any:
+    """None stands for no maximum."""
+    return None if None in maxima else max(maxima)
 
 
 def _fixed_properties(node: Any) -> tuple[Any, ...]:

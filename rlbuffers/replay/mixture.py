@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.core.checks import SeedLike, generator, real_number, switched_on, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed
-from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, leaves
+from rlbuffers.core.tree import ArrayOrTensor, ArrayTree
 from rlbuffers.replay.base import BaseTable
-from rlbuffers.replay.common_schema import array_paths, common_schema
+from rlbuffers.replay.common_schema import common_schema
+from rlbuffers.replay.concatenation import concatenated
 from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.prefetch import BatchSource
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator
@@ -80,11 +80,7 @@ class Mixture(BatchSource[Mixed]):
         self._time_axes = _common_time_axes(self.buffers)
         drawn = [_drawn_field(buffer) for buffer in self.buffers]
         self.schema = common_schema(drawn, {ignore} if isinstance(ignore, str) else set(ignore))
-        layout = as_field(self.schema).layout(Site())
-        self._allocator, self._slots = BatchAllocator(layout), leaves(layout)
-        # For each buffer, the index of its array that fills each of the mixture's arrays.
-        indexes_by_path = [{path: i for i, path in enumerate(array_paths(field.layout(Site())))} for field in drawn]
-        self._origins = [[places[path] for path in array_paths(layout)] for places in indexes_by_path]
+        self._allocator = BatchAllocator(as_field(self.schema).layout(Site()))
         # A queue cannot take back what it gave, so it is asked once the others have answered.
         self._order = sorted(range(len(drawn)), key=lambda source: self.buffers[source].selector.consumes)
 
@@ -119,23 +115,22 @@ class Mixture(BatchSource[Mixed]):
         borders = (np.round(shares.cumsum() * n, 9) + self._rng.random()).astype(np.int64).clip(max=n)
         borders[np.flatnonzero(shares)[-1] :] = n
         counts = np.diff(borders, prepend=0)
-        parts = self._draw(counts.tolist(), timeout)
+        parts = self._draw(counts.tolist(), trim, timeout)
         source = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
         keys = np.concatenate([drawn.keys for _, drawn in parts])
         weights = np.concatenate([drawn.weights for _, drawn in parts])
         probabilities = np.concatenate([drawn.probabilities for _, drawn in parts])
-        data = self._concatenated(parts, n)
-        data = trim_padding(data) if trim else data
+        data = concatenated(self._allocator, [drawn.data for _, drawn in parts], len(self._time_axes), trim)
         return Mixed(data, keys * len(counts) + source, weights, probabilities * shares[source], source)
 
-    def _draw(self, counts: list[int], timeout: float | None) -> list[_Share]:
+    def _draw(self, counts: list[int], trim: bool, timeout: float | None) -> list[_Share]:
         parts: list[_Share] = []
         began, time_left = time.monotonic(), timeout
         try:
             for source in self._order:
                 left = counts[source]
                 while left:
-                    drawn = self.buffers[source].sample(left, timeout=time_left)
+                    drawn = self.buffers[source].sample(left, trim=trim, timeout=time_left)
                     parts.append(_Share(source, drawn))
                     left -= len(drawn.keys)
                     time_left = None if timeout is None else max(0.0, round(timeout - (time.monotonic() - began), 3))
@@ -147,21 +142,6 @@ class Mixture(BatchSource[Mixed]):
                 raise type(error)(f"Buffer {source} of the mixture cannot give its share. {error}") from None
             raise
         return sorted(parts, key=lambda part: part.source)
-
-    def _concatenated(self, parts: list[_Share], n: int) -> ArrayTree:
-        axis, arrays = len(self._time_axes), [leaves(drawn.data) for _, drawn in parts]
-        times = [max(columns[0].shape[i] for columns in arrays) for i in range(axis)]
-        targets, end = self._allocator.allocate((*times, n)), 0
-        for (source, drawn), columns in zip(parts, arrays, strict=True):
-            start, end = end, end + len(drawn.keys)
-            rows = (*[slice(None)] * axis, slice(start, end))
-            for target, slot, origin in zip(targets, self._slots, self._origins[source], strict=True):
-                region, values = target[rows], columns[origin]
-                if region.shape != values.shape:
-                    region[...] = slot.fill
-                    region = region[tuple(map(slice, values.shape))]
-                region[...] = values
-        return self._allocator.assemble(targets)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> int:
         """Pass each priority to its row's buffer, and return how many rows were still there. `keys` are this

@@ -15,7 +15,7 @@ import numpy as np
 from rlbuffers.buffers.tensors import Device, to_torch
 from rlbuffers.core.checks import switched_on, whole_number
 from rlbuffers.core.errors import ConfigError, NotEnoughData, TableClosed, WaitTimeout
-from rlbuffers.core.tree import leaves, tree_map
+from rlbuffers.core.varying import _map_arrays
 from rlbuffers.replay.storage.lock import holds_any_lock
 
 Batch = TypeVar("Batch")
@@ -135,13 +135,13 @@ def _uploader(device: Device) -> tuple[Callable[[Any], Any], Callable[[Any], Non
 
     def upload(tree: Any) -> Any:
         with torch.cuda.stream(stream):
-            tree = tree_map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), to_torch(tree))
+            tree = _map_arrays(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), to_torch(tree))
         stream.synchronize()
         return tree
 
     def mark_in_use(batch: Any) -> None:
         # Otherwise a later upload could reuse the memory while the learner's kernels still read it.
-        for tensor in leaves((batch.data, batch.weights, batch.probabilities)):
-            tensor.record_stream(torch.cuda.current_stream(device))
+        current, tensors = torch.cuda.current_stream(device), (batch.data, batch.weights, batch.probabilities)
+        _map_arrays(lambda tensor: tensor.record_stream(current), tensors)
 
     return upload, mark_in_use

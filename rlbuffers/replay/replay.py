@@ -16,19 +16,22 @@ from rlbuffers.core.tree import ArrayTree, Columns, leaves
 from rlbuffers.native.twins import chain as link
 from rlbuffers.replay.base import BaseTable, TableLayouts
 from rlbuffers.replay.episodes.appender import Appender
+from rlbuffers.replay.episodes.copied_rows import taking_stored_rows
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.episodes.step_batch import StepBatch, StepValidator, stored_schema
-from rlbuffers.replay.episodes.steps import TERMINATED, TRUNCATED, Steps
+from rlbuffers.replay.episodes.steps import OBSERVATION, STEP, TERMINATED, TRUNCATED, Steps
 from rlbuffers.replay.episodes.streams import SourceName, Streams, source_id
 from rlbuffers.replay.files.saved_rows import TableContents
 from rlbuffers.replay.settings import Options
 from rlbuffers.replay.storage.batch_arrays import BatchShape
 from rlbuffers.replay.storage.header import END, START, STEPS
+from rlbuffers.replay.storage.trimming import trimmed_reader
 from rlbuffers.replay.views import Episodes, Transitions, View, Windows
 from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.slots import Slot
 
+_BUILT_IN_VIEWS = (Transitions, Windows, Episodes)
 _TAILS = {"none": link.NO_TAILS, "all": link.ALL_TAILS, "whole": link.WHOLE_TAILS}
 
 
@@ -54,7 +57,7 @@ class Replay(BaseTable):
     ([3.0, 4.0], [0.25, 0.5], [12, 12])
     """
 
-    kind, _bound_attributes = "Replay", ("_links", "_chain", "_steps", "_appender")
+    kind, _bound_attributes = "Replay", ("_links", "_chain", "_steps", "_trimmed_steps", "_appender")
 
     def __init__(
         self,
@@ -140,7 +143,8 @@ class Replay(BaseTable):
 
         Args:
             observation, action, reward, terminated, truncated: [B, ...] each.
-            next_observation: [B, ...]. Where an episode ended, the true final observation, not the reset.
+            next_observation: [B, ...]. Where an episode ended, the true final observation, not the reset. Or
+                None there, in a list, for an empty one.
             fields: [B, ...] for each of the schema's other fields, and optionally `first`.
             source, priorities, timeout: as for `extend`.
 
@@ -169,7 +173,7 @@ class Replay(BaseTable):
         """Store a whole episode of L steps, and return the keys, [L].
 
         Args:
-            observations: [L + 1, ...], ending with the final observation.
+            observations: [L + 1, ...], ending with the final observation. In a list that may be None, for an empty one.
             actions, rewards, fields: [L, ...] each.
             terminated, truncated: how the last step ended. Unless it `terminated`, it was truncated.
             priorities, timeout: as for `extend`.
@@ -275,6 +279,10 @@ class Replay(BaseTable):
         self._chain = chain = self._pool.make_chain(self._links, rule)
         layout = as_field(self._stored_schema).layout(Site())
         self._steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity)
+        self._trimmed = None
+        if type(self._view) in _BUILT_IN_VIEWS:
+            self._trimmed = trimmed_reader(self._store, self._allocator.layout, [OBSERVATION, STEP, OBSERVATION])
+        self._trimmed_steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity, self._trimmed)
         first_mass = self._first_mass if self._selector.has_masses else None
         self._appender = Appender(arrays, self._header, self._store, self._pool, chain, self._steps, stacks, first_mass)
 
@@ -297,10 +305,15 @@ class Replay(BaseTable):
         if type(view) is Transitions:  # `fill`, without taking `data` apart again
             self._steps.read_transitions(keys, view.n_step, view._gamma, columns)
             return
-        if type(view) not in (Windows, Episodes):  # a user's view may leave parts of a batch unwritten
+        if type(view) not in _BUILT_IN_VIEWS:  # a user's view may leave parts of a batch unwritten
             for column, slot in zip(columns, leaves(self._allocator.layout), strict=True):
                 column[...] = slot.fill
+            if self._allocator.has_jagged:
+                data = taking_stored_rows(data, self._store.heap)
         view.fill(self._steps, keys, data)
+
+    def _read_trimmed(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
+        self._view.fill(self._trimmed_steps, keys, data)
 
     def _rebuild(self) -> None:
         self._appender.rebuild()

@@ -16,9 +16,11 @@ from rlbuffers.replay import settings
 from rlbuffers.replay.files.mapped import FileMemory, is_table_file
 from rlbuffers.replay.storage.header import CLOSED, Header
 from rlbuffers.replay.storage.memory import Memory, SharedMemory
+from rlbuffers.replay.storage.records import RecordStore
 from rlbuffers.schema.slots import Slot
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]  # for pickle: a function that makes the table, and its arguments
+CopiedMemory = np.ndarray | tuple[np.ndarray, np.ndarray]  # a table's block, and its ring of bytes if that lies apart
 
 
 class Sendable(Protocol):
@@ -27,6 +29,7 @@ class Sendable(Protocol):
     kind: ClassVar[str]
     _memory: Memory
     _header: Header
+    _store: RecordStore
     _seeded: bool
 
     @classmethod
@@ -34,7 +37,9 @@ class Sendable(Protocol):
 
     def _arguments(self) -> dict[str, Any]: ...
 
-    def _copy_memory(self) -> np.ndarray: ...
+    def _nbytes(self) -> int: ...
+
+    def _copy_memory(self) -> CopiedMemory: ...
 
     def _after_fork(self) -> None: ...
 
@@ -53,7 +58,7 @@ def reduce_by_copy(table: Sendable) -> Reduced:
     """How `pickle` and `deepcopy` copy a table. A table in a file may be too large to copy, so only its path goes."""
     if isinstance(table._memory, FileMemory):
         return attach_file, (type(table), _arguments(table), table._memory.path)
-    check_memory(Slot(table._memory.block.shape, np.dtype(np.uint8)), "Use save, or share the table.")
+    check_memory(Slot((table._nbytes(),), np.dtype(np.uint8)), "Use save, or share the table.")
     return _from_bytes, (type(table), _arguments(table), table._copy_memory())
 
 
@@ -77,10 +82,13 @@ def attach_file(kind: type[AnyTable], arguments: dict[str, Any], path: PathLike)
     return kind._attach({**arguments, "path": path}, None)
 
 
-def _from_bytes(kind: type[AnyTable], arguments: dict[str, Any], block: np.ndarray) -> AnyTable:
+def _from_bytes(kind: type[AnyTable], arguments: dict[str, Any], copied: CopiedMemory) -> AnyTable:
+    block, ring = copied if isinstance(copied, tuple) else (copied, None)
     memory = Memory(len(block))
     memory.block[:] = block
     table = kind._attach(arguments, memory)
+    if ring is not None:
+        table._store.ring = np.array(ring)
     table._header[CLOSED] = 0
     return table
 

@@ -14,6 +14,7 @@ from rlbuffers.replay.base import BaseTable, TableLayouts
 from rlbuffers.replay.storage.batch_arrays import BatchShape
 from rlbuffers.replay.storage.header import DIRTY, END, INSERTED, START
 from rlbuffers.replay.storage.rate_limit import WriteBlocked
+from rlbuffers.replay.storage.trimming import trimmed_reader
 from rlbuffers.replay.storage.validate import Validator, row_priority
 from rlbuffers.schema.field import Field, Site
 from rlbuffers.schema.record import as_field
@@ -27,7 +28,8 @@ class Table(BaseTable):
         selector: which rows a draw returns; `Uniform()` by default.
         shared: other processes can use the table too, once it is passed to them or attached.
         path: keep the table in this file, which may exceed memory. It is shared, and reopens if the file exists.
-        packed_bytes: store fields that vary without their padding, in this many bytes.
+        packed_bytes: store fields that vary without their padding, in this many bytes. A shared or mapped table
+            needs it if a field has no maximum; a private one otherwise grows.
         min_size: readers wait until there are this many rows.
         samples_per_insert: readers wait rather than draw more rows than this for each row inserted, and writers
             wait while they are `max_lead` rows ahead of that rate (by default, `capacity`).
@@ -42,7 +44,7 @@ class Table(BaseTable):
     [[2, 2, 0], [3, 3, 3]]
     """
 
-    kind, _bound_attributes = "Table", ("_gather",)
+    kind, _bound_attributes = "Table", ("_gather", "_gather_trimmed")
 
     def add(
         self,
@@ -103,6 +105,8 @@ class Table(BaseTable):
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
         self._gather = self._store.reader(0)
+        self._trimmed = trimmed_reader(self._store, self._allocator.layout, [0])
+        self._gather_trimmed = (self._trimmed or self._store).reader(0)
 
     def _row_count(self) -> int:
         return max(self._header[END] - self._header[START], 0)
@@ -115,6 +119,9 @@ class Table(BaseTable):
 
     def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
         self._gather(keys, columns)
+
+    def _read_trimmed(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
+        self._gather_trimmed(keys, columns)
 
     def _evict(self, new_start: int, end: int) -> None:
         header = self._header

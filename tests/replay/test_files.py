@@ -186,7 +186,7 @@ def test_a_malformed_manifest_gets_only_the_librarys_errors(seed, tmp_path):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda data: data.update(version=2), rb.FormatError, r"manifest.json has format version 2.*Upgrade"),
+        (lambda data: data.update(version=3), rb.FormatError, r"manifest.json has format version 3.*Upgrade"),
         (lambda data: data.update(data=".."), rb.FormatError, "manifest.json"),
         (lambda data: data["settings"].update(packed_bytes=10**14), rb.MemoryLimitError, "path="),
         (lambda data: data.update(filler=" " * manifest.MAX_MANIFEST), rb.FormatError, "limit of 16 MiB"),

@@ -38,6 +38,7 @@ from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import ArrayTree, leaves
 from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.storage.header import CLOSED
+from rlbuffers.replay.storage.packing import trimmed_layout, trimmed_widths
 from rlbuffers.sampling.worker_groups import log
 from rlbuffers.workers.pickling import dumps
 
@@ -201,23 +202,23 @@ class TableActor:
 
     # Reading.
 
-    async def _do_sample(self, n: int, options: ClientOptions, wait_seconds: float | None) -> Drawn | Retry:
+    async def _do_sample(self, n: int, options: ClientOptions, wait_seconds: float | None, trim: bool) -> Drawn | Retry:
         """No draw follows a wait, since the reader may have gone by then. `wait_seconds` is None for no wait."""
         try:
             with self._client_options(options):
-                drawn = self._table.sample(n, timeout=None if wait_seconds is None else 0)
+                drawn = self._table.sample(n, trim=trim, timeout=None if wait_seconds is None else 0)
         except RowsTimeout as error:
             await self._wait_for_change(time.monotonic() + (wait_seconds or 0))
             return Retry(_reason(error))
         self._unsaved = True
         self._wake()
-        return drawn._replace(data=self._packed(drawn.data), keys=self._key_map.to_client(drawn.keys))
+        return drawn._replace(data=self._packed(drawn.data, trim), keys=self._key_map.to_client(drawn.keys))
 
-    async def _do_get(self, keys: np.ndarray, options: ClientOptions) -> PackedBatch:
+    async def _do_get(self, keys: np.ndarray, options: ClientOptions, trim: bool) -> PackedBatch:
         own = self._key_map.to_table(keys)
         try:
             with self._client_options(options):
-                return self._packed(self._table.get(own))
+                return self._packed(self._table.get(own, trim=trim), trim)
         except MissingKey:
             raise MissingKey(
                 f"The key {keys[~np.isin(own, self._table.keys())][0]} is not among the table's keys(): its row was "
@@ -233,9 +234,10 @@ class TableActor:
         finally:
             apply_options(self._table, before)
 
-    def _packed(self, data: ArrayTree) -> PackedBatch:
-        arrays = leaves(data)
-        return PackedBatch(self._wire.pack(arrays), arrays[0].shape[: arrays[0].ndim - self._row_rank])
+    def _packed(self, data: ArrayTree, trimmed: bool) -> PackedBatch:
+        arrays, widths = leaves(data), trimmed_widths(self._layout, [data]) if trimmed else None
+        wire = Wire(trimmed_layout(self._layout, widths)) if widths else self._wire
+        return PackedBatch(wire.pack(arrays), arrays[0].shape[: arrays[0].ndim - self._row_rank], widths)
 
     async def _do_may_draw_ahead(self) -> bool:
         return self._table._may_draw_ahead()

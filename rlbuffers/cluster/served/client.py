@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlbuffers.buffers.trim import trim_padding
 from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.served.connection import Connection
 from rlbuffers.cluster.served.messages import ClientOptions, PackedBatch, Retry, TableDescription, apply_options
@@ -29,6 +28,7 @@ from rlbuffers.replay.prefetch import BatchSource
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.selectors import Selector
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator
+from rlbuffers.replay.storage.packing import trimmed_layout
 from rlbuffers.replay.storage.rate_limit import checked_timeout
 from rlbuffers.replay.storage.validate import Validator, as_keys, as_priorities, row_priority
 from rlbuffers.schema.field import Site
@@ -97,26 +97,27 @@ class Client(BatchSource[Drawn]):
             if trim:
                 raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
             out_arrays = self._allocator.accept(out, (*self._time_axes, None if self.selector.may_fall_short else n))
-        packed, *beside_data = self._draw(n, timeout)
+        packed, *beside_data = self._draw(n, trim, timeout)
         if out_arrays is None or out_arrays.batch_shape != packed.batch_shape:
-            return Drawn(self._unpacked(packed, trim), *map(np.array, beside_data))
+            return Drawn(self._unpacked(packed), *map(np.array, beside_data))
         self._wire.unpack_into(out_arrays.columns, packed.arrays)
         if type(out) is not Drawn:
             return Drawn(out, *map(np.array, beside_data))
         out.keys[:], out.weights[:], out.probabilities[:] = beside_data
         return out
 
-    def _unpacked(self, packed: PackedBatch, trim: bool) -> ArrayTree:
-        data = self._allocator.assemble(self._wire.unpack(packed.arrays, *packed.batch_shape))
-        return trim_padding(data) if trim else data
+    def _unpacked(self, packed: PackedBatch) -> ArrayTree:
+        wire = Wire(trimmed_layout(self._allocator.layout, packed.widths)) if packed.widths else self._wire
+        return wire.assemble(wire.unpack(packed.arrays, *packed.batch_shape))
 
-    def _draw(self, n: int, timeout: float | None) -> Drawn:
+    def _draw(self, n: int, trim: bool, timeout: float | None) -> Drawn:
         """A draw whose `data` is still a `PackedBatch`."""
         waits, began = timeout is not None or self.min_size or self.samples_per_insert, time.monotonic()
         once = self.selector.consumes or self.selector.may_fall_short  # a second draw would skip rows
         while True:
             left = float("inf") if timeout is None else max(began + timeout - time.monotonic(), 0)
-            drawn = self._call("sample", n, self._client_options(), left if waits else None, once=once, timeout=timeout)
+            arguments = n, self._client_options(), left if waits else None, trim
+            drawn = self._call("sample", *arguments, once=once, timeout=timeout)
             if not isinstance(drawn, Retry):
                 return drawn
             if not left:
@@ -142,7 +143,7 @@ class Client(BatchSource[Drawn]):
 
     def get(self, keys: ArrayLike, *, trim: bool = False) -> ArrayTree:
         """The rows with these keys, as `drawn.data` would have them, without drawing."""
-        return self._unpacked(self._call("get", as_keys(keys), self._client_options()), switched_on("trim", trim))
+        return self._unpacked(self._call("get", as_keys(keys), self._client_options(), switched_on("trim", trim)))
 
     def stats(self) -> dict[str, Any]:
         """`Table.stats`, with this client's `crops`, and `pending_bytes`, `peak_pending_bytes`, `waiting_writers`,

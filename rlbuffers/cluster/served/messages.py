@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from rlbuffers.cluster.wire import Packed
+from rlbuffers.replay.storage.packing import Widths
 from rlbuffers.schema.slots import Layout
 
 ClientOptions = Mapping[
@@ -45,8 +45,9 @@ class RequestId(NamedTuple):
 class PackedBatch(NamedTuple):
     """Drawn rows without their padding."""
 
-    arrays: list[np.ndarray]
+    arrays: Packed
     batch_shape: tuple[int, ...]
+    widths: Widths | None = None  # if the rows are trimmed
 
 
 class Response(NamedTuple):

@@ -122,6 +122,11 @@ def _space(schema: Schema, space: Any, path: str) -> dict[str, Any]:
         return {"type": "Tuple", "subspaces": items}
     space = space if _describes(space, schema) else None
     if type(schema) is Text:
+        if schema.max_bytes is None:
+            raise ConfigError(
+                f"{path} is text with no maximum, but Minari's Text space needs one. Give it max_bytes, or leave out"
+                " --format minari."
+            )
         text = space if isinstance(space, spaces.Text) else None
         text = text or spaces.Text(schema.max_bytes, min_length=0, charset=string.printable)
         return {

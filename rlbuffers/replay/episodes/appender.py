@@ -39,8 +39,8 @@ class Appender:
         self._steps, self._stacks, self._first_mass = steps, stacks, first_mass
         self._truncated = store.mover(STEP, [len(leaves(store.layouts[STEP])) + TRUNCATED])
         observation_mover, step_mover = store.joint_mover(OBSERVATION), store.joint_mover(STEP)
-        self._kernel = None  # stacks and packing need more than a copy of each field
-        if observation_mover and step_mover and not stacks.axes:
+        self._kernel = None  # stacks and a heap need more than a copy of each field
+        if observation_mover and step_mover and not stacks.axes and not store.has_jagged:
             self._kernel = native.step_appender(chain, observation_mover, step_mover, self.streams.entries)
 
     def append(self, batch: StepBatch, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
@@ -146,7 +146,7 @@ class Appender:
         and `keys` are changed to fit.
         """
         with_head = heads.nonzero()[0]
-        firsts = [column.take(with_head, 0) for column in batch.observations]
+        firsts = [_take(column, with_head) for column in batch.observations]
         if self._stacks.axes:
             heads[with_head] = self._stacks.heads(firsts, len(with_head))
             keys[:] = (abs(heads) + 1).cumsum(dtype=np.int64) + (end - 1)
@@ -238,3 +238,7 @@ class Appender:
         used[~valid, streams.LAST_KEY : streams.POSITION + 1] = 0
         header[STREAM_CHANGES] += 1
         self._cut(np.setdiff1d(open_keys, last_keys))
+
+
+def _take(column: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return column.take(rows, 0) if type(column) is np.ndarray else column[rows]

@@ -19,6 +19,7 @@ from rlbuffers.core.tree import ArrayTree, Columns, leaves, merge_axes
 from rlbuffers.replay.episodes.autoreset import AutoresetWatch
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.episodes.steps import FIRST, REWARD, TERMINATED, TRUNCATED
+from rlbuffers.replay.storage.jagged import mark_unequal
 from rlbuffers.replay.storage.validate import Validator
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.field import Field, Schema, Site
@@ -85,8 +86,11 @@ class StepValidator:
     def vector_step(self, observation: ArrayTree, successor: ArrayTree, fields: dict[str, ArrayTree]) -> StepBatch:
         count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
         observations = self._observation.columns(observation, count)
-        successors = self._next_observation.columns(successor, count)
-        batch = self._batch(1, count, observations, successors, self._step_columns(1, count, fields))
+        successors, absent = self._with_absent(self._next_observation, successor, count)
+        steps = self._step_columns(1, count, fields)
+        if absent:
+            _check_ended(absent, steps)
+        batch = self._batch(1, count, observations, successors, steps)
         if self._watch.active:
             self._watch.check(observations, batch.next_observations, batch.steps[TERMINATED] | batch.steps[TRUNCATED])
         return batch
@@ -136,11 +140,13 @@ class StepValidator:
                 raise SchemaError(f"is missing; the keys that came are {list(fields)}", "Supply it.", name)
         count = self._count(fields["reward"], "Give a rollout, or one stream's steps with one leading axis.")
         observations = self._observation.columns(fields.pop("observation"), count)
-        successors = self._next_observation.columns(fields.pop("next_observation"), count)
-        jumps = np.zeros(count, bool)
+        successors, absent = self._with_absent(self._next_observation, fields.pop("next_observation"), count)
+        steps, jumps = self._step_columns(count, 1, fields), np.zeros(count, bool)
+        if absent:
+            _check_ended(absent, steps)
         for observation, successor in zip(observations, successors, strict=True):
-            native.mark_unequal(jumps[1:], observation[1:], successor[:-1])
-        return self._batch(count, 1, observations, successors, self._step_columns(count, 1, fields), jumps)
+            mark_unequal(jumps[1:], observation[1:], successor[:-1])
+        return self._batch(count, 1, observations, successors, steps, jumps)
 
     def episode(
         self, observations: ArrayTree, terminated: bool, truncated: bool | None, fields: dict[str, ArrayTree]
@@ -152,10 +158,25 @@ class StepValidator:
         flag, (terminals, truncations) = Array((), bool), np.zeros((2, count), bool)
         terminals[-1] = flag.fit(terminated, Site("terminated"))
         truncations[-1] = flag.fit(False if truncated is None else truncated, Site("truncated")) or not terminals[-1]
-        columns = self._observation.columns(observations, count + 1)
+        columns, absent = self._with_absent(self._observation, observations, count + 1)
+        if absent and absent[0] < count:
+            raise SchemaError("got None", "Only the final observation may be None.", "observations", absent[0])
         fields = {**fields, "terminated": terminals, "truncated": truncations}
         steps = self._step_columns(count, 1, fields)
         return self._batch(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], steps)
+
+    def _with_absent(self, validator: Validator, batch: ArrayTree, count: int) -> tuple[Columns, list[int]]:
+        """The columns of observations among which a final one may be None, and the rows of those, which are empty."""
+        if type(batch) is np.ndarray and batch.dtype != object:
+            return validator.columns(batch, count), []
+        rows = [None] * count if batch is None else batch
+        may_lack = validator.field.is_rows(rows) and len(rows) == count and not hasattr(validator.field, "optional")
+        if not (absent := [row for row, value in enumerate(rows) if value is None] if may_lack else []):
+            return validator.columns(batch, count), []
+        if self._stacks.axes:
+            fix = "With frame_stack, give the true final observation."
+            raise SchemaError("got None", fix, "next_observation", absent[0])
+        return validator.rows_or_empty(list(rows)), absent
 
     def _count(self, reward: ArrayTree, fix: str) -> int:
         try:
@@ -207,6 +228,14 @@ class StepValidator:
             f"The reward of env {env} at step {step} of this write is {rewards[place]}. It is stored, and spoils "
             "every return that includes it. Correct it in the environment, or replace it first, as np.nan_to_num does."
         )
+
+
+def _check_ended(absent: list[int], steps: Columns) -> None:
+    """Refuse a next observation of None, unless its step ended an episode."""
+    for row in absent:
+        if not (steps[TERMINATED][row] or steps[TRUNCATED][row]):
+            fix = "Give the observation. It may be None only where the step is terminated or truncated."
+            raise SchemaError("got None", fix, "next_observation", row)
 
 
 def _declared_info(node: ArrayTree, field: Field) -> ArrayTree:

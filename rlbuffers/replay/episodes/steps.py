@@ -10,7 +10,9 @@ from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator
 from rlbuffers.replay.storage.header import END, START, Header
 from rlbuffers.replay.storage.records import RecordStore
+from rlbuffers.replay.storage.trimming import TrimmedReader
 from rlbuffers.replay.storage.validate import unequal_rows
+from rlbuffers.schema.heap import exposed, in_heap
 from rlbuffers.schema.slots import Layout
 
 OBSERVATION, STEP = range(2)  # the parts of a slot
@@ -21,19 +23,28 @@ class Steps:
     """A `Replay`'s steps, as a view reads them. Keys are int64 arrays of any shape, and -1 gives an empty row."""
 
     def __init__(
-        self, store: RecordStore, chain: StepChain, header: Header, stacks: FrameStacks, layout: Layout, capacity: int
+        self,
+        store: RecordStore,
+        chain: StepChain,
+        header: Header,
+        stacks: FrameStacks,
+        layout: Layout,
+        capacity: int,
+        trimmed: TrimmedReader | None = None,
     ) -> None:
+        """With `trimmed`, batches are read through that, and have its columns."""
+        self._store, source = store, trimmed or store
         self._chain, self._header, self._stacks, self.capacity = chain, header, stacks, capacity
         self._stored, self._observations = BatchAllocator(layout), BatchAllocator(layout.observation)
         # A batch's columns are the observation's, then the step's other fields, then what the view adds.
         self._observation_end, self._step_end = len(leaves(store.layouts[OBSERVATION])), len(leaves(layout))
         width = self._step_end - self._observation_end
-        self._read_unstacked, self._read_step = store.reader(OBSERVATION, list(stacks.axes)), store.reader(STEP)
+        self._read_unstacked, self._read_step = source.reader(OBSERVATION, list(stacks.axes)), source.reader(STEP)
         self._frame_slots = leaves(store.layouts[OBSERVATION])
         self._frame_readers = {i: store.mover(OBSERVATION, [i]).gather for i in stacks.axes}
         # Each is None where stacks or packing keep one kernel from doing all the work.
         self._observation_mover, self._step_mover, self._transition_mover = (
-            None if stacks.axes else store.joint_mover(*parts)
+            None if stacks.axes else source.joint_mover(*parts)
             for parts in ([OBSERVATION], [OBSERVATION, STEP], [OBSERVATION, STEP, OBSERVATION])
         )
         self._read_rewards = store.mover(STEP, [width + REWARD]).gather
@@ -56,7 +67,7 @@ class Steps:
         """The stored fields of some steps, in new arrays."""
         data = self._stored.assemble(self._stored.allocate(keys.shape))
         self.read(keys, data)
-        return data
+        return exposed(in_heap(data, self._store.heap)) if self._store.has_jagged else data
 
     def read(self, keys: np.ndarray, data: ArrayTree) -> None:
         """Fill the stored fields of a batch."""
@@ -142,7 +153,8 @@ class Steps:
     def successors(self, keys: np.ndarray) -> tuple[Columns, np.ndarray]:
         """Each step's next observation, and the slot of its newest frame, which is -1 if any frame has been evicted."""
         columns = self._observations.allocate(keys.shape)
-        return columns, self._read_observations(keys, columns, True)
+        newest = self._read_observations(keys, columns, True)
+        return self._store.with_entries(OBSERVATION, columns), newest
 
     def mark_changed(self, marks: np.ndarray, last_keys: np.ndarray, observations: Columns) -> None:
         """Set `marks` [B] where the first B `observations` are not what the steps `last_keys` [B] led to. The key 0
@@ -150,7 +162,7 @@ class Steps:
         """
         if observations and len(observations[0]) > len(last_keys):
             observations = [column[: len(last_keys)] for column in observations]
-        if self._observation_mover:
+        if self._observation_mover and not self._store.jagged[OBSERVATION]:  # addresses are not contents
             self._observation_mover.compare(marks, last_keys, observations, self._header[START] or 1)
             return
         last, newest = self.successors(last_keys)

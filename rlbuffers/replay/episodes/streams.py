@@ -15,6 +15,7 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import Columns
 from rlbuffers.replay.storage.header import STREAM_CHANGES, STREAM_COUNT, Header
+from rlbuffers.replay.storage.jagged import row_bytes
 from rlbuffers.schema.slots import Slot
 
 MAX_STREAMS = 1 << 16
@@ -139,7 +140,7 @@ def _string_id(source: str) -> int:
 
 def digests(columns: Columns, rows: np.ndarray) -> list[int]:
     """A hash of each of these rows of an observation's columns."""
-    return [_hash(b"".join(column[row].tobytes() for column in columns)) for row in rows.tolist()]
+    return [_hash(b"".join(row_bytes(column, row) for column in columns)) for row in rows.tolist()]
 
 
 def _hash(data: bytes) -> int:

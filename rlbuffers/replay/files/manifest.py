@@ -25,7 +25,9 @@ from rlbuffers.core.errors import ConfigError, FormatError, StorageError
 from rlbuffers.core.files import PathLike, sync, sync_folder, try_lock
 from rlbuffers.replay.storage.lock import Lock
 
-FORMAT, VERSION = "rlbuffers", 1
+FORMAT = "rlbuffers"
+FIRST_VERSION, JAGGED_VERSION = 1, 2  # of both formats. Only a field with no maximum needs the second
+VERSION = JAGGED_VERSION  # the newest
 MANIFEST = "manifest.json"
 MAX_MANIFEST = 16 << 20  # bytes
 CHUNK = 1 << 24  # bytes moved at a time
@@ -75,7 +77,7 @@ class FolderWriter:
         return self._arrays[name]
 
     def run(self, write: Callable[[FolderWriter], dict[str, Any]]) -> None:
-        """`write(self)` adds the arrays, and returns the rest of the manifest."""
+        """`write(self)` adds the arrays, and returns the rest of the manifest, with its `version`."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             _check_replaceable(self._folder)
@@ -94,7 +96,7 @@ class FolderWriter:
         try:
             self._clear()
             self._data.mkdir()
-            manifest = {"format": FORMAT, "version": VERSION, **write(self), "data": self._data.name}
+            manifest = {"format": FORMAT, **write(self), "data": self._data.name}
             manifest["arrays"] = {name: array.finish() for name, array in self._arrays.items()}
             with open(self._data / MANIFEST, "x", encoding="utf-8") as file:
                 json.dump({**manifest, "crc32": _checksum(manifest)}, file, indent=1, allow_nan=False)
@@ -218,7 +220,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if type(version := manifest.get("version")) is int and version > VERSION:
         raise FormatError(f"{path} has format version {version}, newer than {VERSION}. Upgrade rlbuffers.")
     stated = manifest.pop("crc32", None)
-    if version != VERSION or stated != _checksum(manifest) or not _DATA_FOLDER.fullmatch(str(manifest.get("data"))):
+    is_known = version in range(FIRST_VERSION, VERSION + 1)
+    if not is_known or stated != _checksum(manifest) or not _DATA_FOLDER.fullmatch(str(manifest.get("data"))):
         raise FormatError(f"{path} is corrupt or was edited: it does not match its checksum.")
     return manifest
 

@@ -21,11 +21,11 @@ from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, St
 from rlbuffers.core.files import PathLike
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
+from rlbuffers.replay.files.manifest import VERSION
 from rlbuffers.replay.storage.header import DIRTY, END, LOADING, START, Header
 from rlbuffers.replay.storage.lock import Lock
 from rlbuffers.replay.storage.memory import Memory, advise
 
-FILE_VERSION = 1
 MAX_DESCRIPTION = 16 << 20  # bytes of JSON
 _MAGIC = b"\x89rlbuffers table"
 _PREFIX = struct.Struct("<16sIII")  # the magic, the version, and the length and CRC-32 of the description
@@ -43,7 +43,9 @@ class FileMemory(Memory):
     disk has no room for is a bus error.
     """
 
-    def __init__(self, path: PathLike, size: int, description: dict[str, Any], check: Callable[[Any], None]) -> None:
+    def __init__(
+        self, path: PathLike, size: int, description: dict[str, Any], check: Callable[[Any], None], version: int
+    ) -> None:
         """`check` is given the description of a file that exists already, before anything is mapped."""
         if size > _ADDRESS_SPACE:
             raise MemoryLimitError(
@@ -61,7 +63,7 @@ class FileMemory(Memory):
         self.open_lock = lambda: os.open(again, os.O_RDWR)
         self._reserved: dict[int, int] = {}
         lock = Lock(self.open_lock)
-        lock.hold(None, self._prepare, size, description, check)
+        lock.hold(None, self._prepare, size, description, check, version)
         lock.close()
         try:
             self._mapping = mmap.mmap(descriptor, size, offset=self._offset)
@@ -71,13 +73,13 @@ class FileMemory(Memory):
             advise(self._mapping, "MADV_RANDOM")
         self.block = np.frombuffer(self._mapping, np.uint8)
 
-    def _prepare(self, size: int, description: dict[str, Any], check: Callable[[Any], None]) -> None:
+    def _prepare(self, size: int, description: dict[str, Any], check: Callable[[Any], None], version: int) -> None:
         self.is_new = os.fstat(self._descriptor).st_size == 0
         try:
             if self.is_new:
                 text = json.dumps(description, allow_nan=False).encode()
                 with open(self._descriptor, "wb", closefd=False) as file:
-                    file.write(_PREFIX.pack(_MAGIC, FILE_VERSION, len(text), zlib.crc32(text)) + text)
+                    file.write(_PREFIX.pack(_MAGIC, version, len(text), zlib.crc32(text)) + text)
             self.description, described = read_description(self.path)
             check(self.description)
             self._offset, found = _whole_pages(described), os.fstat(self._descriptor).st_size
@@ -160,8 +162,8 @@ def read_description(path: Path) -> tuple[dict[str, Any], int]:
         if not prefix.startswith(_MAGIC):
             raise FormatError(f"{path} exists and is not a table's file, so it was left alone. Give another path.")
         _, version, length, checksum = _PREFIX.unpack(prefix.ljust(_PREFIX.size, b"\0"))
-        if version > FILE_VERSION:
-            raise FormatError(f"{path} has format version {version}, newer than {FILE_VERSION}. Upgrade rlbuffers.")
+        if version > VERSION:
+            raise FormatError(f"{path} has format version {version}, newer than {VERSION}. Upgrade rlbuffers.")
         text = file.read(min(length, MAX_DESCRIPTION))
     if version < 1 or not text or len(text) != length or zlib.crc32(text) != checksum:
         raise FormatError(f"{path} is corrupt or truncated: its description does not match its checksum.")

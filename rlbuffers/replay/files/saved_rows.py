@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlbuffers.buffers.allocate import nbytes
-from rlbuffers.core.errors import ConfigError, FormatError
-from rlbuffers.core.tree import Columns, leaves, named_leaves, with_leaves
+from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.tree import Columns
 from rlbuffers.native.twins import chain as link
 from rlbuffers.replay.configurable import is_compatible
 from rlbuffers.replay.episodes.streams import COLUMN, MAX_STREAMS, Streams
 from rlbuffers.replay.files.manifest import CHUNK, ArrayReader, FolderWriter
+from rlbuffers.replay.files.saved_part import SavedPart
 from rlbuffers.replay.selectors import Selector
 from rlbuffers.replay.storage import header
 from rlbuffers.replay.storage.header import Header
-from rlbuffers.replay.storage.packing import padded_columns
 from rlbuffers.replay.storage.pool import Pool
 from rlbuffers.replay.storage.records import RecordStore
 from rlbuffers.replay.storage.validate import Validator
@@ -46,12 +46,13 @@ def write_rows(table: TableContents, folder: FolderWriter) -> dict[str, Any]:
     """Add a table's arrays to a save, and return the manifest's `state`. The table's lock must be held."""
     counters = table.header
     start, end = counters[header.START], max(counters[header.START], counters[header.END])
-    parts = [_SavedPart(name, field) for name, field in table.fields.items()]
+    parts = [SavedPart(name, field.layout(Site())) for name, field in table.fields.items()]
     part_files = [[folder.array(*array) for array in part.arrays] for part in parts]
     readers = [table.store.reader(number) for number in range(len(parts))]
     link_file = None if table.links is None else folder.array("links", np.dtype(np.int32), (len(SAVED_LINK),))
     mass_file = folder.array("masses", np.dtype(np.float64), ()) if table.selector.has_masses else None
-    for keys in _chunks(start, end, parts):
+    entry_bytes = len(table.store.held_addresses()) if table.store.has_jagged else 0
+    for keys in _chunks(start, end, nbytes(table.store.layouts), entry_bytes):
         links = None
         if table.links is not None and link_file is not None:
             links = table.links[keys % table.capacity][:, SAVED_LINK]
@@ -60,10 +61,10 @@ def write_rows(table: TableContents, folder: FolderWriter) -> dict[str, Any]:
         filled = _filled_slots(links, len(keys))
         if mass_file is not None:
             mass_file.append(table.pool.masses(keys) * filled[-1])
-        for part, read, files, has_part in zip(parts, readers, part_files, filled, strict=True):
+        for number, (part, files, has_part) in enumerate(zip(parts, part_files, filled, strict=True)):
             columns = part.empty(int(has_part.sum()))
-            read(keys[has_part], columns)
-            for file, column in zip(files, part.packed(columns), strict=True):
+            readers[number](keys[has_part], columns)
+            for file, column in zip(files, part.packed(table.store.with_entries(number, columns)), strict=True):
                 file.append(column)
         counters[header.HEARTBEAT] += 1
     if table.streams is not None:
@@ -78,19 +79,22 @@ def read_rows(
     """Fill an empty table from a save. This leaves DIRTY set, so that the table rebuilds its links and trees."""
     counters, state = table.header, manifest["state"]
     start, end = state["start"], state["end"]
-    parts = [_SavedPart(name, field) for name, field in saved_fields.items()]
+    parts = [SavedPart(name, field.layout(Site())) for name, field in saved_fields.items()]
     same_selector = is_compatible(table.selector, manifest["settings"]["selector"])
     counters[header.DIRTY], counters[header.START], counters[header.END] = 1, start, start
     if table.streams is not None:
         entries = arrays["streams"].read(min(arrays["streams"].shape[0], MAX_STREAMS))
         table.store.expect_streams(int(entries[:, COLUMN].max(initial=0)) + 1)
         table.streams.restore(entries)
-    for keys in _chunks(start, end, parts):
+    row_bytes = max(nbytes([part.layout for part in parts]), nbytes(table.store.layouts))
+    saved_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
+    for keys in _chunks(start, end, row_bytes, saved_bytes):
         links = None if table.links is None else arrays["links"].read(len(keys))
         writes = []
         for number, (part, has_part) in enumerate(zip(parts, _filled_slots(links, len(keys)), strict=True)):
             columns = part.read(arrays, count := int(has_part.sum()))
-            writes.append((number, keys[has_part], part.converted(columns, count, table.fields[part.name])))
+            columns = _converted(part, columns, count, saved_fields[part.name], table.fields[part.name])
+            writes.append((number, keys[has_part], columns))
         new_start, placement = table.store.plan(writes, len(keys))
         if new_start > start:
             raise ConfigError("The saved rows do not fit in packed_bytes. Raise it.")
@@ -107,62 +111,12 @@ def read_rows(
         table.pool.max_mass, table.pool.selector_state = float(state["highest_mass"]), state["mark"]
 
 
-class _SavedPart:
-    """The arrays of one part of a row. An array with padding is saved as its real elements, end to end."""
-
-    def __init__(self, name: str, field: Field) -> None:
-        self.name, self._field, self.layout = name, field, field.layout(Site())
-        self._slots, self._padded = leaves(self.layout), padded_columns(self.layout)
-        self._flat = {padded.column for padded in self._padded}
-        paths = [f"{name}.{path}".rstrip(".") for path, _ in named_leaves(self.layout)]
-        # Keys with dots in them can give two arrays one path.
-        uses = Counter(paths)
-        self._names = [path if uses[path] == 1 else f"{path}#{i}" for i, path in enumerate(paths)]
-        self.arrays = [
-            (name, slot.dtype, () if i in self._flat else slot.shape)
-            for i, (name, slot) in enumerate(zip(self._names, self._slots, strict=True))
-        ]
-
-    def empty(self, count: int) -> Columns:
-        return [np.empty((count, *slot.shape), slot.dtype) for slot in self._slots]
-
-    def packed(self, columns: Columns) -> Columns:
-        result = list(columns)
-        for padded in self._padded:
-            column = columns[padded.column]
-            counts = padded.counts(columns, len(column))
-            heap = np.empty(counts.sum() + 1, np.uint8)
-            padded.pack(heap, _row_offsets(counts), columns, counts)
-            result[padded.column] = heap[:-1].view(column.dtype)
-        return result
-
-    def read(self, arrays: dict[str, ArrayReader], count: int) -> Columns:
-        for name, dtype, shape in self.arrays:
-            if (arrays[name].dtype.name, arrays[name].shape[1:]) != (dtype.name, shape):
-                raise FormatError(f"{arrays[name].path} does not have the dtype and the shape of its field.")
-        columns = self.empty(count)
-        for i, name in enumerate(self._names):
-            if i not in self._flat:
-                columns[i] = arrays[name].read(count)
-        for padded in self._padded:
-            column, counts = columns[padded.column], padded.counts(columns, count)
-            if not 0 <= (size := int(counts.sum())) <= column.nbytes:
-                raise ValueError("a length passes its maximum")
-            heap = arrays[self._names[padded.column]].read(size // column.itemsize).view(np.uint8)
-            padded.unpack(heap if size else np.zeros(1, np.uint8), _row_offsets(counts), columns, counts)
+def _converted(part: SavedPart, columns: Columns, count: int, saved: Field, field: Field) -> Columns:
+    """Rows of the field `saved` under one that may have other maxima, or its members in another order."""
+    if field == saved and SavedPart(part.name, field.layout(Site())).arrays == part.arrays:
         return columns
-
-    def converted(self, columns: Columns, count: int, field: Field) -> Columns:
-        """The same rows under a field that may have other maxima, or its members in another order."""
-        if field == self._field and _SavedPart(self.name, field)._names == self._names:
-            return columns
-        site = Site("observation" if self.name == "observation" else "")
-        return Validator(field, site).columns(with_leaves(self.layout, columns), count)
-
-
-def _row_offsets(counts: np.ndarray) -> np.ndarray:
-    sizes = counts.sum(axis=1)
-    return sizes.cumsum() - sizes
+    site = Site("observation" if part.name == "observation" else "")
+    return Validator(field, site).columns(part.jagged.as_batch(columns), count)
 
 
 def _filled_slots(links: np.ndarray | None, count: int) -> list[np.ndarray]:
@@ -173,6 +127,7 @@ def _filled_slots(links: np.ndarray | None, count: int) -> list[np.ndarray]:
     return [has_observation, has_observation & (links[:, SAVED_POSITION] >= 0)]
 
 
-def _chunks(start: int, end: int, parts: list[_SavedPart]) -> Iterator[np.ndarray]:
-    size = max(CHUNK // max(nbytes([part.layout for part in parts]), 64), 1)
+def _chunks(start: int, end: int, row_bytes: int, other_bytes: int) -> Iterator[np.ndarray]:
+    """Keys of about `CHUNK` bytes at a time, where each row takes `row_bytes`, and all together `other_bytes` more."""
+    size = max(CHUNK // max(row_bytes + other_bytes // max(end - start, 1), 64), 1)
     return (np.arange(low, min(low + size, end), dtype=np.int64) for low in range(start, end, size))

@@ -12,6 +12,7 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, Columns, assembler, leaves, named_leaves
 from rlbuffers.replay.drawn import Drawn
+from rlbuffers.schema.heap import has_spans, spans_in
 from rlbuffers.schema.slots import Layout
 
 BatchShape = tuple[int | None, ...]  # a batch's leading axes, with None for a size that is not known yet
@@ -39,6 +40,7 @@ class BatchAllocator:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self._slots, self.assemble = layout, leaves(layout), assembler(layout)
+        self.has_jagged = has_spans(layout)
         # Each remembers its last answer, since a learner asks for the same again and again.
         self._last_allocated: tuple[BatchShape | None, list[tuple[BatchShape, np.dtype]]] = None, []
         self._last_accepted: tuple[ArrayTree, OutArrays] = None, OutArrays((), [])
@@ -53,6 +55,11 @@ class BatchAllocator:
 
     def accept(self, out: Drawn | ArrayTree, batch_shape: BatchShape) -> OutArrays:
         """The arrays of `out`, which is refused unless it has this layout and `batch_shape`."""
+        if self.has_jagged:
+            raise ConfigError(
+                f"{spans_in(self.layout)[0].entry.path or 'The schema'} has no maximum, so each draw has sizes of its "
+                "own, and cannot overwrite another. Leave out= out, or give every field a maximum."
+            )
         data = out.data if isinstance(out, Drawn) else out
         known_data, accepted = self._last_accepted
         if data is not known_data:

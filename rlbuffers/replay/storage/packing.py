@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.core.tree import Columns
+from rlbuffers.core.arraytuple import NamedArrayTuple
+from rlbuffers.core.tree import ArrayTree, Columns, leaves, with_leaves
 from rlbuffers.core.varying import Padded
+from rlbuffers.schema.heap import Spans
 from rlbuffers.schema.slots import Layout, Slot
+
+Widths = dict[int, int]  # for each maximum, how wide a trimmed batch's axes with that maximum are
 
 
 class VaryingAxis(NamedTuple):
@@ -21,6 +25,11 @@ class VaryingAxis(NamedTuple):
     axis: int
     length_column: int
     length_index: int | None  # on the last axis of that column, if the column holds several lengths
+    maximum: int
+
+    def read(self, columns: Columns) -> np.ndarray:
+        lengths = columns[self.length_column]
+        return lengths if self.length_index is None else lengths[..., self.length_index]
 
 
 class PaddedColumn:
@@ -29,16 +38,23 @@ class PaddedColumn:
     """
 
     def __init__(self, column: int, slot: Slot, axes: tuple[VaryingAxis, ...]) -> None:
-        self.column, self._axes, last = column, axes, axes[-1].axis
+        self.column, self.slot, self.axes, last = column, slot, axes, axes[-1].axis
         self._outer = slot.shape[:last]
         self._item_bytes = math.prod(slot.shape[last + 1 :]) * slot.dtype.itemsize
         self._pad = np.array(slot.fill, slot.dtype).tobytes()
 
+    def trimmed(self, widths: Widths) -> PaddedColumn:
+        """The same column in a trimmed batch, whose rows pack to the same bytes."""
+        shape = list(self.slot.shape)
+        for varying in self.axes:
+            shape[varying.axis] = widths[varying.maximum]
+        return PaddedColumn(self.column, Slot(tuple(shape), self.slot.dtype, self.slot.fill), self.axes)
+
     def counts(self, columns: Columns, n: int) -> np.ndarray:
         """Int64 [n, runs]: the real bytes in each run, from the columns that hold the lengths."""
         counts = np.full((n, *self._outer), self._item_bytes, np.int64)
-        for axis, column, entry in self._axes:
-            length = columns[column] if entry is None else columns[column][..., entry]
+        for varying in self.axes:
+            axis, length = varying.axis, varying.read(columns)
             length = length.reshape(length.shape + (1,) * (counts.ndim - length.ndim))
             if axis == len(self._outer):
                 counts *= length
@@ -59,7 +75,35 @@ def padded_columns(layout: Layout) -> list[PaddedColumn]:
     """The columns of a layout that have padding, each after the columns that hold its lengths."""
     found = _leaves_with_axes(layout, (), itertools.count())
     padded = [PaddedColumn(column, slot, axes) for column, (slot, axes) in enumerate(found) if axes]
-    return sorted(padded, key=lambda column: len(column._axes))
+    return sorted(padded, key=lambda column: len(column.axes))
+
+
+def trimmed_widths(layout: Layout, batches: Sequence[ArrayTree]) -> Widths:
+    """The widths that hold all the rows of `batches`, which have at least the layout's members."""
+    widths: Widths = {}
+    for batch in batches:
+        _measure(layout, batch, widths)
+    return widths
+
+
+def _measure(layout: Layout, source: ArrayTree, widths: Widths) -> None:
+    """Raise `widths` to the longest rows of `source`."""
+    if isinstance(layout, Padded):
+        longest = source.length.reshape(-1, len(layout.axes)).max(axis=0, initial=0).tolist()
+        for maximum, length in zip(layout.widths, longest, strict=True):
+            widths[maximum] = max(widths.get(maximum, 0), length)
+    if isinstance(layout, NamedArrayTuple) and not isinstance(layout, Spans):
+        for name, member in layout._items():
+            if isinstance(member, NamedArrayTuple):
+                _measure(member, source[name], widths)
+
+
+def trimmed_layout(layout: Layout, widths: Widths) -> Layout:
+    """The layout of a trimmed batch's rows."""
+    slots = leaves(layout)
+    for padded in padded_columns(layout):
+        slots[padded.column] = padded.trimmed(widths).slot
+    return with_leaves(layout, slots)
 
 
 def _leaves_with_axes(
@@ -73,6 +117,7 @@ def _leaves_with_axes(
     # The length comes after the values, so its column is known only once they are numbered.
     inner, column, leading = _leaves_with_axes(node.values, (), numbers), next(numbers), len(node.leading_shape)
     own = tuple(
-        VaryingAxis(leading + axis, column, i if len(node.axes) > 1 else None) for i, axis in enumerate(node.axes)
+        VaryingAxis(leading + axis, column, i if len(node.axes) > 1 else None, node.widths[i])
+        for i, axis in enumerate(node.axes)
     )
     return [*((slot, (*axes, *own, *deeper)) for slot, deeper in inner), (node.length, axes)]

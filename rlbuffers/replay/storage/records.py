@@ -1,10 +1,10 @@
-"""The rows of a table: a ring of records and, if they are packed, a ring of bytes beside it."""
+"""The rows of a table: a ring of records and, for whatever has no fixed size, a ring of bytes beside it."""
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,13 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.tree import Columns, leaves
-from rlbuffers.native.twins.records import TILE, Mover
+from rlbuffers.native.twins.records import TILE, Mover, record_places
 from rlbuffers.replay.storage.header import END, HEAP_END, START, TILE_WIDTH, Header
+from rlbuffers.replay.storage.jagged import JaggedColumns
 from rlbuffers.replay.storage.memory import Memory
-from rlbuffers.replay.storage.packing import padded_columns
+from rlbuffers.replay.storage.packing import PaddedColumn, padded_columns
+from rlbuffers.replay.storage.ring import resized
+from rlbuffers.schema.heap import Heap
 from rlbuffers.schema.slots import Layout, Slot
 
 Reader = Callable[[np.ndarray, Columns], None]  # fills a row of each column for each key; -1 gives an empty row
@@ -31,19 +34,24 @@ class Placement(NamedTuple):
     places: np.ndarray  # [rows, parts]: byte offsets
     end: int  # the heap's new end
     counts: list[list[np.ndarray]]  # for each write and each padded column, the real bytes in each run
+    run_bytes: list[np.ndarray]  # for each write, the bytes of each row's padded runs, which its entries follow
 
 
 class RecordStore:
     """A ring of records. A record has a row's fields side by side, so that drawing the row touches few cache lines.
 
     A row has one or more *parts*, each with a layout, that are written and read apart. With `packed_bytes`, the
-    padded arrays are stored in a heap instead, without their padding, in the order of their rows.
+    padded arrays are stored in a heap instead, without their padding, in the order of their rows. The entries of
+    fields with no maximum are always there, and without `packed_bytes` that heap is private, and `grows`.
     """
 
     def __init__(self, layouts: Sequence[Layout], capacity: int, packed_bytes: int | None) -> None:
         self.layouts, self._capacity, self._heap_bytes = layouts, capacity, packed_bytes or 0
         self._padded = [padded_columns(layout) if packed_bytes else [] for layout in layouts]
-        self._packs = any(self._padded)
+        self.jagged = [JaggedColumns(layout) for layout in layouts]
+        self.has_jagged = any(self.jagged)
+        self._has_heap, self.grows = any(self._padded) or self.has_jagged, self.has_jagged and not packed_bytes
+        self.heap = Heap()  # for its one segment, which is read as a ring
         self._spans: list[dict[int, tuple[int, int]]] = [{} for _ in layouts]
         size = 0
         for layout, padded_part, spans in zip(layouts, self._padded, self._spans, strict=True):
@@ -53,7 +61,7 @@ class RecordStore:
                     spans[column] = size, math.prod(slot.shape) * slot.dtype.itemsize
                     size += spans[column][1]
         self.slots = {"records": Slot((capacity, size), _BYTE)}
-        if self._packs:
+        if self._has_heap:
             self.slots["heap"] = Slot((self._heap_bytes,), _BYTE)
             self.slots["places"] = Slot((capacity, len(layouts)), np.dtype(np.int64))
 
@@ -64,15 +72,42 @@ class RecordStore:
             arrays["header"][TILE_WIDTH : TILE_WIDTH + 1],
         )
         self._memory = memory if type(memory).reserve is not Memory.reserve else None
-        if self._packs:
-            self._heap, self._places = arrays["heap"], arrays["places"]
+        if self._has_heap:
+            self.ring, self._places = arrays["heap"], arrays["places"]
         self._blank = np.zeros(self._records.shape[1], _BYTE)
         for layout, spans in zip(self.layouts, self._spans, strict=True):
             for column, slot in enumerate(leaves(layout)):
                 if column in spans and not slot.fills_with_zero:
                     offset, size = spans[column]
                     self._blank[offset : offset + size].view(slot.dtype)[:] = slot.fill
+        self._arrays = [self._arrays_over_records(part) for part in range(len(self.layouts))]
         self._movers = [self.mover(part, list(spans)) for part, spans in enumerate(self._spans)]
+
+    def _arrays_over_records(self, part: int) -> dict[int, np.ndarray]:
+        """Each column that lies in the records, as a strided array [capacity, ...]."""
+        slots, arrays = leaves(self.layouts[part]), {}
+        for column, (offset, size) in self._spans[part].items():
+            elements = self._records[:, offset : offset + size].view(slots[column].dtype)
+            arrays[column] = elements.reshape(self._capacity, *slots[column].shape)
+        return arrays
+
+    @property
+    def ring(self) -> np.ndarray:
+        return self.heap.own[0]
+
+    @ring.setter
+    def ring(self, ring: np.ndarray) -> None:
+        self.heap.own[0] = ring
+
+    def held_addresses(self) -> range:
+        """The part of the heap that the table's rows lie in."""
+        start, heap_end = self._header[START], self._header[HEAP_END]
+        has_rows = self._has_heap and start < self._header[END]
+        return range(int(self._places[start % self._capacity, 0]) if has_rows else heap_end, heap_end)
+
+    def with_entries(self, part: int, columns: Columns) -> Columns:
+        """Columns that were just read, with a `Jagged` for each field with no maximum. It is valid until a write."""
+        return self.jagged[part].with_entries(columns, self.heap)
 
     def expect_streams(self, width: int) -> None:
         """Lay an empty store out for `width` streams that write in turn, so that each stream's records are adjacent.
@@ -98,11 +133,38 @@ class RecordStore:
                 n, keys, rows = keys.size, keys.reshape(-1), list(columns)
                 for column in (*fixed, *(padded.column for padded in packed)):
                     rows[column] = columns[column].reshape(n, *slots[column].shape)
-                cursors = np.where(keys >= 0, self._places[keys % self._capacity, part], -1)
-                for padded in packed:
-                    padded.unpack(self._heap, cursors, rows, padded.counts(rows, n))
+                self._unpack(part, keys, rows, packed)
 
         return read
+
+    def read_padded(
+        self, part: int, keys: np.ndarray, columns: Columns, padded: list[PaddedColumn], skipped: Collection[int] = ()
+    ) -> None:
+        """Put a new array in `columns` for each of a part's `padded` columns, which may be narrower than the stored
+        ones. The other `columns` must have been read already, for the same `keys` [n]."""
+        if self._padded[part]:
+            for each in padded:
+                if each.column not in skipped:
+                    columns[each.column] = np.empty((len(keys), *each.slot.shape), each.slot.dtype)
+            self._unpack(part, keys, columns, padded, skipped)
+            return
+        places, missing = record_places(keys, self._capacity, self._header[TILE_WIDTH]), np.flatnonzero(keys < 0)
+        for each in padded:
+            if each.column not in skipped:
+                narrow = self._arrays[part][each.column][(slice(None), *map(slice, each.slot.shape))]
+                columns[each.column] = rows = np.ascontiguousarray(narrow[places])
+                rows[missing] = each.slot.fill
+
+    def _unpack(
+        self, part: int, keys: np.ndarray, columns: Columns, padded: list[PaddedColumn], skipped: Collection[int] = ()
+    ) -> None:
+        cursors = np.where(keys >= 0, self._places[keys % self._capacity, part], -1)
+        for each in padded:
+            counts = each.counts(columns, len(keys))
+            if each.column in skipped:
+                cursors += counts.sum(axis=1)
+            else:
+                each.unpack(self.ring, cursors, columns, counts)
 
     def joint_mover(self, *parts: int) -> Mover | None:
         """The kernel that moves all the columns of these parts in one list, or None if any part is packed."""
@@ -123,17 +185,24 @@ class RecordStore:
             self._memory.reserve(
                 self._records, (end + count + TILE * self._header[TILE_WIDTH]) * self._records.shape[1]
             )
-        if not self._packs:
+        if not self._has_heap:
             return new_start if new_start > start else start, None
         placement = self._place(writes, end, count)
         if self._memory:
-            self._memory.reserve(self._heap, placement.end)
+            self._memory.reserve(self.ring, placement.end)
 
         def place(key: int) -> int:
             return int(placement.places[key - end, 0] if key >= end else self._places[key % self._capacity, 0])
 
         candidates = range(max(new_start, start), end + count)
+        if self.grows:
+            needed = placement.end - place(candidates.start) if candidates else 0
+            self.ring = resized(self.ring, self.held_addresses(), needed, lambda: self._largest_field(writes))
+            return candidates.start, placement
         return candidates.start + bisect.bisect_left(candidates, placement.end - self._heap_bytes, key=place), placement
+
+    def _largest_field(self, writes: Sequence[Write]) -> tuple[int, str]:
+        return max((self.jagged[part].largest(columns) for part, _, columns in writes), default=(0, ""))
 
     def write(self, writes: Sequence[Write], new_start: int, placement: Placement | None) -> None:
         """Carry out a plan. Keys below `new_start` must have been evicted already, and are skipped."""
@@ -141,24 +210,32 @@ class RecordStore:
             for part, keys, columns in writes:
                 self._movers[part].scatter(keys, columns, new_start)
             return
-        end = self._header[END]
+        end, self.heap.generation = self._header[END], self.heap.generation + 1
         self._header[HEAP_END] = placement.end
         kept = np.arange(max(new_start, end), end + len(placement.places))
         self._places[kept % self._capacity] = placement.places[kept - end]
-        for (part, keys, columns), counts in zip(writes, placement.counts, strict=True):
+        for (part, keys, columns), counts, run_bytes in zip(writes, placement.counts, placement.run_bytes, strict=True):
+            if not (stays := keys >= new_start).all():
+                keys, run_bytes = keys[stays], run_bytes[stays]
+                columns, counts = [column[stays] for column in columns], [each[stays] for each in counts]
+            cursors = placement.places[keys - end, part]
+            if self.jagged[part]:
+                columns = self.jagged[part].write(self.ring, cursors + run_bytes, columns)
             self._movers[part].scatter(keys, [columns[column] for column in self._spans[part]], new_start)
-            cursors = np.where(keys >= new_start, placement.places[keys - end, part], -1)
             for padded, byte_counts in zip(self._padded[part], counts, strict=True):
-                padded.pack(self._heap, cursors, columns, byte_counts)
+                padded.pack(self.ring, cursors, columns, byte_counts)
 
     def _place(self, writes: Sequence[Write], end: int, count: int) -> Placement:
-        sizes, counts = np.zeros((count, len(self.layouts)), np.int64), []
+        sizes, counts, run_bytes = np.zeros((count, len(self.layouts)), np.int64), [], []
         for part, keys, columns in writes:
             counts.append([padded.counts(columns, len(keys)) for padded in self._padded[part]])
-            sizes[keys - end, part] = sum(byte_counts.sum(axis=1) for byte_counts in counts[-1])
+            run_bytes.append(sum((each.sum(axis=1) for each in counts[-1]), np.zeros(len(keys), np.int64)))
+            sizes[keys - end, part] = run_bytes[-1]
+            if self.jagged[part]:
+                sizes[keys - end, part] += self.jagged[part].sizes(columns, len(keys))
         # A step is of no use without the slot before it, so a Replay must have room for two.
-        if (needed := int(sizes.sum(axis=1).max(initial=0)) * len(self.layouts)) > self._heap_bytes:
+        if (needed := int(sizes.sum(axis=1).max(initial=0)) * len(self.layouts)) > self._heap_bytes > 0:
             problem = f"a row needs {needed:,} bytes when packed, but packed_bytes is {self._heap_bytes:,}"
             raise SchemaError(problem, "Raise packed_bytes.")
         places = sizes.cumsum().reshape(sizes.shape) - sizes + self._header[HEAP_END]
-        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts)
+        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts, run_bytes)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlbuffers import native
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import Columns, as_numpy, is_tensor, leaves
+from rlbuffers.replay.storage.jagged import JaggedColumns, mark_unequal
 from rlbuffers.schema.arrays import Array
 from rlbuffers.schema.binding import Binding
 from rlbuffers.schema.field import Field, Site
-from rlbuffers.schema.heap import blank
+from rlbuffers.schema.heap import Heap, blank
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.sequence import batch_size
 from rlbuffers.schema.slots import Slot
@@ -31,13 +32,40 @@ class Validator:
     """Turns values of one field into columns. An array that already has the right dtype and shape is not copied.
 
     `columns(batch, count)` gives the columns [count, ...] of a batch, and `row(value)` those [1, ...] of one value.
-    Both raise a `SchemaError` for a value that does not fit.
+    Both raise a `SchemaError` for a value that does not fit. Among the columns, the entries of a field with no
+    maximum are a `Jagged`: see `JaggedColumns`.
     """
 
     def __init__(self, field: Field, site: Site) -> None:
         self.field, self._site = field, site
-        self.row = Binding(field, site).stage_row
+        self._layout, self._scratch = field.layout(site), threading.local()
+        self._jagged = JaggedColumns(self._layout)
+        self.row = self._row_with_entries if self._jagged else Binding(field, site).stage_row
         self.columns = _compile_converter(field, site)
+
+    def _row_with_entries(self, value: Any) -> Columns:
+        """The columns are valid until this thread's next call."""
+        scratch = self._scratch
+        if not hasattr(scratch, "write"):
+            scratch.heap = Heap()
+            node = blank(self._layout, 1, scratch.heap)
+            scratch.arrays, scratch.write = leaves(node), self.field.writer(node, self._site)
+        scratch.heap.rewind()
+        scratch.write(0, value)
+        return self._jagged.with_entries(scratch.arrays, scratch.heap)
+
+    def rows_or_empty(self, rows: list[Any]) -> Columns:
+        """`columns` for a list of values, in which None stands for an empty row."""
+        node = blank(self._layout, len(rows), heap := Heap())
+        write = self.field.writer(node, self._site)
+        for row, value in enumerate(rows):
+            try:
+                if value is not None:
+                    write(row, value)
+            except SchemaError as error:
+                error.row = row
+                raise
+        return self._jagged.with_entries(leaves(node), heap)
 
     def count(self, batch: Any) -> int:
         """How many rows a batch has. `columns` checks that all its members agree."""
@@ -58,11 +86,13 @@ class Validator:
 
 def _compile_converter(field: Field, site: Site) -> Callable[[Any, int], Columns]:
     layout = field.layout(site)
+    jagged = JaggedColumns(layout)
 
     def convert_slowly(batch: Any, count: int) -> Columns:
-        node = blank(layout, count)
+        heap = Heap() if jagged else None
+        node = blank(layout, count, heap)
         field.assign(node, count, batch, site)
-        return leaves(node)
+        return jagged.with_entries(leaves(node), heap) if heap else leaves(node)
 
     if type(field) is Array:
         dtype, shape = field.dtype, field.shape
@@ -131,7 +161,7 @@ def unequal_rows(ours: Columns, theirs: Columns, count: int) -> np.ndarray:
     """[count]: whether each row differs in any column, bit for bit."""
     marks = np.zeros(count, bool)
     for one, other in zip(ours, theirs, strict=True):
-        native.mark_unequal(marks, one, other)
+        mark_unequal(marks, one, other)
     return marks
 
 

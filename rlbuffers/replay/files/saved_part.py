@@ -1,0 +1,101 @@
+"""The arrays in which a save keeps one part of each row."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlbuffers.buffers.allocate import check_memory, repeat
+from rlbuffers.core.errors import FormatError
+from rlbuffers.core.tree import Columns, leaves, named_leaves
+from rlbuffers.core.varying import Jagged
+from rlbuffers.replay.files.manifest import ArrayReader
+from rlbuffers.replay.storage.jagged import JaggedColumns, columns_with_entries
+from rlbuffers.replay.storage.packing import padded_columns
+from rlbuffers.schema.slots import Layout
+
+
+class SavedArray(NamedTuple):
+    name: str
+    dtype: np.dtype
+    row_shape: tuple[int, ...]
+
+
+class SavedPart:
+    """An array with padding is saved as its real elements, end to end. A field with no maximum is saved as its lengths,
+    and its entries as the rows of a part of their own, named `values`. No address is saved.
+
+    `taken` has the names of the arrays around such an inner part.
+    """
+
+    def __init__(self, name: str, layout: Layout, taken: set[str] | None = None) -> None:
+        self.name, self.layout, self.jagged = name, layout, JaggedColumns(layout)
+        self._slots, self._padded = leaves(layout), padded_columns(layout)
+        self._flat = {padded.column for padded in self._padded}
+        self._names = _distinct([f"{name}.{path}".rstrip(".") for path, _ in named_leaves(layout)], taken or set())
+        taken = set() if taken is None else taken
+        taken.update(self._names)
+        self._entries = {
+            column: SavedPart(self._names[column].rpartition(".")[0] + ".values", spans.entry.layout, taken)
+            for column, spans, _ in self.jagged.fields
+        }
+        self._padded = [padded for padded in self._padded if padded.column not in self._entries]
+        self._own = {
+            i: SavedArray(name, slot.dtype, () if i in self._flat else slot.shape)
+            for i, (name, slot) in enumerate(zip(self._names, self._slots, strict=True))
+            if i not in self._entries
+        }
+        inner = (array for part in self._entries.values() for array in part.arrays)
+        self.arrays: list[SavedArray] = [*self._own.values(), *inner]
+
+    def empty(self, count: int) -> Columns:
+        return [np.empty((count, *slot.shape), slot.dtype) for slot in self._slots]
+
+    def packed(self, columns: list[Any]) -> Iterator[np.ndarray]:
+        """What some rows add to each of `arrays`."""
+        result = list(columns)
+        for padded in self._padded:
+            column = columns[padded.column]
+            counts = padded.counts(columns, len(column))
+            heap = np.empty(counts.sum() + 1, np.uint8)
+            padded.pack(heap, _row_offsets(counts), columns, counts)
+            result[padded.column] = heap[:-1].view(column.dtype)
+        yield from (result[i] for i in self._own)
+        for i, part in self._entries.items():
+            yield from part.packed(columns_with_entries(columns[i].values))
+
+    def read(self, arrays: dict[str, ArrayReader], count: int) -> Columns:
+        """The next `count` rows."""
+        for name, dtype, shape in self._own.values():
+            if (arrays[name].dtype.name, arrays[name].shape[1:]) != (dtype.name, shape):
+                raise FormatError(f"{arrays[name].path} does not have the dtype and the shape of its field.")
+        columns: list[Any] = self.empty(count)
+        for i in self._own.keys() - self._flat:
+            columns[i] = arrays[self._names[i]].read(count)
+        for padded in self._padded:
+            column, counts = columns[padded.column], padded.counts(columns, count)
+            if not 0 <= (size := int(counts.sum())) <= column.nbytes:
+                raise ValueError("a length passes its maximum")
+            heap = arrays[self._names[padded.column]].read(size // column.itemsize).view(np.uint8)
+            padded.unpack(heap if size else np.zeros(1, np.uint8), _row_offsets(counts), columns, counts)
+        for i, spans, inner in self.jagged.fields:
+            part, length = self._entries[i], columns[i - 1]
+            if length.min(initial=0) < 0:
+                raise ValueError("a length is negative")
+            check_memory(repeat(part.layout, total := int(length.sum())), f"It holds rows of {part.name}.")
+            columns[i] = Jagged._unchecked(inner.as_batch(part.read(arrays, total)), length, spans._binding)
+        return columns
+
+
+def _distinct(paths: list[str], taken: set[str]) -> list[str]:
+    """Keys with dots in them can give two arrays one path."""
+    uses = Counter([*paths, *taken])
+    return [path if uses[path] == 1 else f"{path}#{len(taken) + i}" for i, path in enumerate(paths)]
+
+
+def _row_offsets(counts: np.ndarray) -> np.ndarray:
+    sizes = counts.sum(axis=1)
+    return sizes.cumsum() - sizes
