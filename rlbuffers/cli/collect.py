@@ -99,7 +99,8 @@ def _env_spec(task: Task) -> str | None:
 
 def _save_replay(recording: Recording, folder: Path, scratch: Path, report: Report) -> None:
     path, done = None if recording.in_memory else scratch / "table", 0
-    with Replay(recording.schema, recording.steps + recording.count_episodes(), path=path) as replay:
+    capacity = recording.steps + recording.count_episodes()
+    with Replay(recording.schema, capacity, path=path, packed_bytes=recording.packed_bytes) as replay:
         for rows in recording.blocks():
             replay.extend(rows)
             report("Saving", done := done + len(rows["reward"]), recording.steps)

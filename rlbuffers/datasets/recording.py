@@ -23,7 +23,7 @@ from rlbuffers.datasets.reader import block_rows
 from rlbuffers.native.twins.heap import USED
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.field import Site
-from rlbuffers.schema.heap import Heap, gathered, in_heap, store
+from rlbuffers.schema.heap import Heap, gathered, has_spans, in_heap, store
 
 
 class Recording:
@@ -44,13 +44,13 @@ class Recording:
         self._steps = in_heap(carve(slots, memory), self._heap)
 
     @property
-    def entry_bytes(self) -> int:
-        """What the fields with no maximum hold so far."""
-        return int(self._heap.cursor[USED])
+    def nbytes(self) -> int:
+        return self._fixed_bytes + int(self._heap.cursor[USED])
 
     @property
-    def nbytes(self) -> int:
-        return self._fixed_bytes + self.entry_bytes
+    def packed_bytes(self) -> int | None:
+        """What a `Replay` of these steps needs if it is in a file, and some field has no maximum."""
+        return 2 * self.nbytes if has_spans(self._steps) and not self.in_memory else None
 
     def _mapped(self, scratch: Path) -> mmap.mmap:
         if 2 * self.nbytes > (free := shutil.disk_usage(scratch).free):

@@ -222,7 +222,7 @@ class BaseTable(BatchSource[Drawn]):
         """Fill a batch with the rows of `keys`. `columns` are the leaves of `data`."""
         raise NotImplementedError
 
-    def _read_trimmed(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
+    def _read_trimmed(self, keys: np.ndarray, columns: Columns) -> None:
         """`_read` through `_trimmed`."""
         raise NotImplementedError
 
@@ -353,8 +353,8 @@ class BaseTable(BatchSource[Drawn]):
         shape = self._batch_shape(len(keys), keys)
         if trim and self._trimmed:
             columns = self._trimmed.allocator.allocate(shape)
-            self._read_trimmed(keys, columns, self._allocator.assemble(columns))
-            data = self._allocator.assemble(self._trimmed.finished(columns))
+            self._read_trimmed(keys, columns)
+            data = self._allocator.assemble(self._trimmed.finished(columns, shape))
         else:
             reused = out_arrays.columns if out_arrays is not None and out_arrays.batch_shape == shape else None
             columns = reused or self._allocator.allocate(shape)

@@ -84,6 +84,8 @@ def _common(given: Sequence[Schema], path: str, ignore: set[str]) -> Schema:
         return fields.AnyShape(_widest(each("max_size")), max(each("max_rank")), _common_dtype(each("dtype"), path))
     if kind is fields.Maybe:
         return fields.Maybe(inner(each("item")))
+    if kind is fields.PerAgent:
+        return fields.PerAgent(inner(each("item")), first.count)
     if kind is fields.OneOf:
         return fields.OneOf(*inner(each("items")))
     if kind is fields.Sequence:
@@ -113,6 +115,8 @@ def _fixed_properties(node: Any) -> tuple[Any, ...]:
         return kind, fixed, node.pad if node.pad == node.pad else "nan"
     if kind is fields.OneOf:
         return kind, len(node.items)
+    if kind is fields.PerAgent:
+        return kind, node.count
     widens = kind in (fields.Text, fields.AnyShape, fields.Maybe, fields.Sequence, fields.Graph)
     return kind, None if widens else node
 

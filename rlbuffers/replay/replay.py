@@ -305,15 +305,19 @@ class Replay(BaseTable):
         if type(view) is Transitions:  # `fill`, without taking `data` apart again
             self._steps.read_transitions(keys, view.n_step, view._gamma, columns)
             return
-        if type(view) not in _BUILT_IN_VIEWS:  # a user's view may leave parts of a batch unwritten
-            for column, slot in zip(columns, leaves(self._allocator.layout), strict=True):
-                column[...] = slot.fill
-            if self._allocator.has_jagged:
-                data = taking_stored_rows(data, self._store.heap)
-        view.fill(self._steps, keys, data)
+        if type(view) in _BUILT_IN_VIEWS:
+            view.fill(self._steps, keys, data)
+            return
+        for column, slot in zip(columns, leaves(self._allocator.layout), strict=True):
+            column[...] = slot.fill  # a user's view may leave parts of a batch unwritten
+        heap = self._store.heap
+        try:
+            view.fill(self._steps, keys, taking_stored_rows(data, heap) if self._allocator.has_jagged else data)
+        finally:
+            heap.expire()  # what the view has kept of `steps.get` may not be read once the lock is gone
 
-    def _read_trimmed(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
-        self._view.fill(self._trimmed_steps, keys, data)
+    def _read_trimmed(self, keys: np.ndarray, columns: Columns) -> None:
+        self._view.fill(self._trimmed_steps, keys, self._allocator.assemble(columns))
 
     def _rebuild(self) -> None:
         self._appender.rebuild()

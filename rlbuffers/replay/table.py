@@ -120,7 +120,7 @@ class Table(BaseTable):
     def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
         self._gather(keys, columns)
 
-    def _read_trimmed(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
+    def _read_trimmed(self, keys: np.ndarray, columns: Columns) -> None:
         self._gather_trimmed(keys, columns)
 
     def _evict(self, new_start: int, end: int) -> None:

@@ -105,6 +105,23 @@ def test_both_formats_hold_the_same_steps_through_a_file_as_in_memory(collect, t
     assert "Collect fewer" in collect("1e15", tmp_path / "huge")[2]
 
 
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_field_with_no_maximum_is_saved_in_a_replay(collect, tmp_path, monkeypatch, in_memory):
+    more = spaces.Tuple((Counting.observation_space["more"][0], spaces.Sequence(spaces.Discrete(9), stack=True)))
+    monkeypatch.setattr(Counting, "observation_space", spaces.Dict(t=spaces.Discrete(4), more=more))
+    monkeypatch.setattr(Counting, "observe", lambda self: {"t": self.t, "more": ("", np.full(self.t, self.t))})
+    if not in_memory:
+        monkeypatch.setattr(recording, "available_memory", lambda: 0)
+    assert collect(22, tmp_path / "set")[::2] == (0, "")
+    data = everything(load_dataset(tmp_path / "set"))
+    assert data.observation.t.tolist() == [t % 3 for share in (8, 7, 7) for t in range(share)]
+    for part in (data.observation, data.next_observation):
+        assert [row.tolist() for row in rb.unpad(part.more.item1)] == [[t] * t for t in part.t]
+    assert "Minari cannot store" in collect(22, tmp_path / "other", "--format", "minari")[2]
+    with pytest.raises(rb.ConfigError, match=r"observation is text with no maximum.*max_bytes"):
+        MinariWriter({"observation": rb.Text(), "action": rb.Array()}, {})
+
+
 def test_minari_recovers_the_environment_and_finds_the_dataset_by_name(tmp_path, monkeypatch):
     arguments = "--steps", "3e2", "--out", tmp_path / "pole-v3", "--format", "minari"
     result = run("collect", CONFIGS / "cartpole.toml", *arguments, *sets("sampler.kind=cpu", "sampler.workers=1"))

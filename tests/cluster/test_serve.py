@@ -14,6 +14,7 @@ import rlbuffers as rb
 from rlbuffers.cluster.served.messages import RequestId
 from rlbuffers.cluster.wire import array_bytes
 from tests.cluster.kit import GRAPH, GRAPHS, Growing, PerNode, job, until
+from tests.random_schemas import assert_same
 from tests.sampling.kit import as_bytes
 
 NUMBER = rb.Array((), "int64")
@@ -103,6 +104,35 @@ def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
         assert rb.load(tmp_path / "file").get([0, 1]).tolist() == [4, 5]
         with pytest.raises(rb.ClusterError, match="another has its name"):
             pickle.loads(pickled)
+
+
+def test_served_tables_take_fields_with_no_maximum(cluster):
+    row = {"words": rb.Sequence(rb.Text()), "pairs": rb.Sequence(rb.Ragged((None,), "int64"), 9)}
+    rows = [{"words": ["é" * i, ""][: i % 3], "pairs": [[i] * (i % 4)] * (i % 3)} for i in range(12)]
+    steps = {"action": rows[:4], "reward": np.ones(4), "terminated": [False] * 4, "truncated": [False] * 4}
+    writes = {
+        rb.Table: [lambda table: table.extend(rows), lambda table: table.add(rows[4])],
+        rb.Replay: [
+            lambda replay: replay.add_episode([*rows[:5], None], rows[5:10], np.ones(5), terminated=True),
+            lambda replay: replay.extend(
+                {"observation": rows[:4], "next_observation": [*rows[1:3], *rows[7:9]], **steps}
+            ),
+            lambda replay: replay.add(rows[8:10], rows[:2], [0, 0], rows[10:], [False] * 2, [False] * 2),
+        ],
+    }
+    for local in (
+        rb.Table(row, 20, seed=0),
+        rb.Replay({"observation": row, "action": row}, 20, view=rb.Windows(2, tails="all"), seed=0),
+    ):
+        first, *others = writes[type(local)]
+        first(local)
+        with serving(local) as served:
+            for write in others:
+                assert_same(write(served), write(local))
+            assert_same(rb.unpad(served.get(local.keys())), rb.unpad(local.get(local.keys())))
+            assert_same(rb.unpad(served.sample(5, trim=True).data), rb.unpad(local.sample(5).data))
+            with pytest.raises(rb.ConfigError, match="no maximum"):
+                served.sample(2, out=local.sample(2))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
+from rlbuffers.replay.storage import ring
 
 
 def interrupted(work, line):
@@ -52,6 +53,26 @@ def test_a_table(packed_bytes, count):
             drawn = table.sample(30)
             assert (drawn.probabilities == (drawn.keys + 1) / (keys + 1).sum()).all()
     assert line > 40
+
+
+@pytest.mark.parametrize(
+    ("size", "packed_bytes"), [(90, None), (0, None), (20, 1000)], ids=["grows", "shrinks", "wraps"]
+)
+def test_a_table_with_no_maximum(size, packed_bytes, monkeypatch):
+    monkeypatch.setattr(ring, "_LEAST_BYTES", 16)
+    rows = [[key] * (25 if key < 6 else 1 if key < 9 else size) for key in range(13)]
+    original = rb.Table(rb.Ragged(None, "int64"), 4, packed_bytes=packed_bytes)
+    original.extend(rows[:5])
+    original.extend(rows[5:9])
+    for line in itertools.count():
+        table = copy.deepcopy(original)
+        was_interrupted = interrupted(lambda table=table: table.extend(rows[9:11]), line)
+        keys = [*table.keys()[-3:], table.add(rows[8])]
+        assert [row.tolist() for row in rb.unpad(table.get(keys))] == [*(rows[key] for key in keys[:-1]), rows[8]]
+        assert 8 in keys
+        if not was_interrupted:
+            break
+    assert line > 100
 
 
 @pytest.mark.parametrize("packed_bytes", [None, 400])

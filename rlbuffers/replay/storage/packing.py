@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -43,24 +44,26 @@ class PaddedColumn:
         self._item_bytes = math.prod(slot.shape[last + 1 :]) * slot.dtype.itemsize
         self._pad = np.array(slot.fill, slot.dtype).tobytes()
 
-    def trimmed(self, widths: Widths) -> PaddedColumn:
-        """The same column in a trimmed batch, whose rows pack to the same bytes."""
+    def trimmed_shape(self, widths: Widths) -> tuple[int, ...]:
+        """The shape of a row in a trimmed batch. It packs to the same bytes."""
         shape = list(self.slot.shape)
         for varying in self.axes:
             shape[varying.axis] = widths[varying.maximum]
-        return PaddedColumn(self.column, Slot(tuple(shape), self.slot.dtype, self.slot.fill), self.axes)
+        return tuple(shape)
 
-    def counts(self, columns: Columns, n: int) -> np.ndarray:
-        """Int64 [n, runs]: the real bytes in each run, from the columns that hold the lengths."""
-        counts = np.full((n, *self._outer), self._item_bytes, np.int64)
+    def counts(self, columns: Columns, n: int, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """Int64 [n, runs]: the real bytes in each run, from the columns that hold the lengths. `shape` is a row's, if
+        that is trimmed."""
+        outer = self._outer if shape is None else shape[: len(self._outer)]
+        counts = np.full((n, *outer), self._item_bytes, np.int64)
         for varying in self.axes:
             axis, length = varying.axis, varying.read(columns)
             length = length.reshape(length.shape + (1,) * (counts.ndim - length.ndim))
-            if axis == len(self._outer):
+            if axis == len(outer):
                 counts *= length
             else:
-                counts *= np.arange(self._outer[axis]).reshape(-1, *[1] * (len(self._outer) - 1 - axis)) < length
-        return counts.reshape(n, math.prod(self._outer))
+                counts *= np.arange(outer[axis]).reshape(-1, *[1] * (len(outer) - 1 - axis)) < length
+        return counts.reshape(n, math.prod(outer))
 
     def pack(self, heap: np.ndarray, cursors: np.ndarray, columns: Columns, counts: np.ndarray) -> None:
         """Copy each row's real bytes to the heap, at its offset in `cursors` [n]. The offsets advance."""
@@ -102,7 +105,7 @@ def trimmed_layout(layout: Layout, widths: Widths) -> Layout:
     """The layout of a trimmed batch's rows."""
     slots = leaves(layout)
     for padded in padded_columns(layout):
-        slots[padded.column] = padded.trimmed(widths).slot
+        slots[padded.column] = replace(padded.slot, shape=padded.trimmed_shape(widths))
     return with_leaves(layout, slots)
 
 

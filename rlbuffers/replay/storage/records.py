@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rlbuffers import native
+from rlbuffers.buffers.allocate import check_memory
 from rlbuffers.core.errors import SchemaError
+from rlbuffers.core.machine import UNCHECKED_BYTES
 from rlbuffers.core.tree import Columns, leaves
 from rlbuffers.native.twins.records import TILE, Mover, record_places
 from rlbuffers.replay.storage.header import END, HEAP_END, START, TILE_WIDTH, Header
 from rlbuffers.replay.storage.jagged import JaggedColumns
 from rlbuffers.replay.storage.memory import Memory
-from rlbuffers.replay.storage.packing import PaddedColumn, padded_columns
+from rlbuffers.replay.storage.packing import padded_columns
 from rlbuffers.replay.storage.ring import resized
 from rlbuffers.schema.heap import Heap
 from rlbuffers.schema.slots import Layout, Slot
@@ -34,7 +36,6 @@ class Placement(NamedTuple):
     places: np.ndarray  # [rows, parts]: byte offsets
     end: int  # the heap's new end
     counts: list[list[np.ndarray]]  # for each write and each padded column, the real bytes in each run
-    run_bytes: list[np.ndarray]  # for each write, the bytes of each row's padded runs, which its entries follow
 
 
 class RecordStore:
@@ -48,6 +49,7 @@ class RecordStore:
     def __init__(self, layouts: Sequence[Layout], capacity: int, packed_bytes: int | None) -> None:
         self.layouts, self._capacity, self._heap_bytes = layouts, capacity, packed_bytes or 0
         self._padded = [padded_columns(layout) if packed_bytes else [] for layout in layouts]
+        self._slots = [leaves(layout) for layout in layouts]
         self.jagged = [JaggedColumns(layout) for layout in layouts]
         self.has_jagged = any(self.jagged)
         self._has_heap, self.grows = any(self._padded) or self.has_jagged, self.has_jagged and not packed_bytes
@@ -85,7 +87,7 @@ class RecordStore:
 
     def _arrays_over_records(self, part: int) -> dict[int, np.ndarray]:
         """Each column that lies in the records, as a strided array [capacity, ...]."""
-        slots, arrays = leaves(self.layouts[part]), {}
+        slots, arrays = self._slots[part], {}
         for column, (offset, size) in self._spans[part].items():
             elements = self._records[:, offset : offset + size].view(slots[column].dtype)
             arrays[column] = elements.reshape(self._capacity, *slots[column].shape)
@@ -123,7 +125,7 @@ class RecordStore:
     def reader(self, part: int, without: Sequence[int] = ()) -> Reader:
         """A function that reads a part. The function takes all the part's columns, and skips those in `without`."""
         fixed, packed = [column for column in self._spans[part] if column not in without], self._padded[part]
-        gather, slots = self.mover(part, fixed).gather, leaves(self.layouts[part])
+        gather, slots = self.mover(part, fixed).gather, self._slots[part]
         if len(fixed) == len(slots):
             return gather
 
@@ -133,38 +135,36 @@ class RecordStore:
                 n, keys, rows = keys.size, keys.reshape(-1), list(columns)
                 for column in (*fixed, *(padded.column for padded in packed)):
                     rows[column] = columns[column].reshape(n, *slots[column].shape)
-                self._unpack(part, keys, rows, packed)
+                self._unpack(part, keys, rows, range(len(rows)))
 
         return read
 
-    def read_padded(
-        self, part: int, keys: np.ndarray, columns: Columns, padded: list[PaddedColumn], skipped: Collection[int] = ()
-    ) -> None:
-        """Put a new array in `columns` for each of a part's `padded` columns, which may be narrower than the stored
-        ones. The other `columns` must have been read already, for the same `keys` [n]."""
+    def read_padded(self, part: int, keys: np.ndarray, columns: Columns, shapes: dict[int, tuple[int, ...]]) -> None:
+        """Put a new array in `columns` for some of a part's padded columns. `shapes` has the shape of a row of each,
+        which may have less padding than is stored. The fixed `columns` must have been read, for the same `keys` [n]."""
+        slots = self._slots[part]
+        for column, shape in shapes.items():
+            if len(keys) * math.prod(shape) * slots[column].dtype.itemsize > UNCHECKED_BYTES:
+                check_memory(Slot((len(keys), *shape), slots[column].dtype), "Draw fewer rows at once.")
         if self._padded[part]:
-            for each in padded:
-                if each.column not in skipped:
-                    columns[each.column] = np.empty((len(keys), *each.slot.shape), each.slot.dtype)
-            self._unpack(part, keys, columns, padded, skipped)
+            for column, shape in shapes.items():
+                columns[column] = np.empty((len(keys), *shape), slots[column].dtype)
+            self._unpack(part, keys, columns, shapes)
             return
-        places, missing = record_places(keys, self._capacity, self._header[TILE_WIDTH]), np.flatnonzero(keys < 0)
-        for each in padded:
-            if each.column not in skipped:
-                narrow = self._arrays[part][each.column][(slice(None), *map(slice, each.slot.shape))]
-                columns[each.column] = rows = np.ascontiguousarray(narrow[places])
-                rows[missing] = each.slot.fill
+        places, (missing,) = record_places(keys, self._capacity, self._header[TILE_WIDTH]), (keys < 0).nonzero()
+        for column, shape in shapes.items():
+            columns[column] = np.ascontiguousarray(self._arrays[part][column][:, *map(slice, shape)][places])
+            if len(missing):
+                columns[column][missing] = slots[column].fill
 
-    def _unpack(
-        self, part: int, keys: np.ndarray, columns: Columns, padded: list[PaddedColumn], skipped: Collection[int] = ()
-    ) -> None:
+    def _unpack(self, part: int, keys: np.ndarray, columns: Columns, wanted: Container[int]) -> None:
         cursors = np.where(keys >= 0, self._places[keys % self._capacity, part], -1)
-        for each in padded:
-            counts = each.counts(columns, len(keys))
-            if each.column in skipped:
-                cursors += counts.sum(axis=1)
+        for padded in self._padded[part]:
+            if padded.column in wanted:
+                counts = padded.counts(columns, len(keys), columns[padded.column].shape[1:])
+                padded.unpack(self.ring, cursors, columns, counts)
             else:
-                each.unpack(self.ring, cursors, columns, counts)
+                cursors += padded.counts(columns, len(keys)).sum(axis=1)
 
     def joint_mover(self, *parts: int) -> Mover | None:
         """The kernel that moves all the columns of these parts in one list, or None if any part is packed."""
@@ -210,27 +210,27 @@ class RecordStore:
             for part, keys, columns in writes:
                 self._movers[part].scatter(keys, columns, new_start)
             return
-        end, self.heap.generation = self._header[END], self.heap.generation + 1
+        end = self._header[END]
         self._header[HEAP_END] = placement.end
         kept = np.arange(max(new_start, end), end + len(placement.places))
         self._places[kept % self._capacity] = placement.places[kept - end]
-        for (part, keys, columns), counts, run_bytes in zip(writes, placement.counts, placement.run_bytes, strict=True):
-            if not (stays := keys >= new_start).all():
-                keys, run_bytes = keys[stays], run_bytes[stays]
-                columns, counts = [column[stays] for column in columns], [each[stays] for each in counts]
+        for (part, keys, columns), counts in zip(writes, placement.counts, strict=True):
+            if new_start > end:  # a write of more than the table holds
+                stays = keys >= new_start
+                keys, counts = keys[stays], [each[stays] for each in counts]
+                columns = [column[stays] for column in columns]
             cursors = placement.places[keys - end, part]
-            if self.jagged[part]:
-                columns = self.jagged[part].write(self.ring, cursors + run_bytes, columns)
+            if self.jagged[part]:  # a row's entries come after its runs
+                columns = self.jagged[part].write(self.ring, cursors + sum(c.sum(axis=1) for c in counts), columns)
             self._movers[part].scatter(keys, [columns[column] for column in self._spans[part]], new_start)
             for padded, byte_counts in zip(self._padded[part], counts, strict=True):
                 padded.pack(self.ring, cursors, columns, byte_counts)
 
     def _place(self, writes: Sequence[Write], end: int, count: int) -> Placement:
-        sizes, counts, run_bytes = np.zeros((count, len(self.layouts)), np.int64), [], []
+        sizes, counts = np.zeros((count, len(self.layouts)), np.int64), []
         for part, keys, columns in writes:
             counts.append([padded.counts(columns, len(keys)) for padded in self._padded[part]])
-            run_bytes.append(sum((each.sum(axis=1) for each in counts[-1]), np.zeros(len(keys), np.int64)))
-            sizes[keys - end, part] = run_bytes[-1]
+            sizes[keys - end, part] = sum(each.sum(axis=1) for each in counts[-1])
             if self.jagged[part]:
                 sizes[keys - end, part] += self.jagged[part].sizes(columns, len(keys))
         # A step is of no use without the slot before it, so a Replay must have room for two.
@@ -238,4 +238,4 @@ class RecordStore:
             problem = f"a row needs {needed:,} bytes when packed, but packed_bytes is {self._heap_bytes:,}"
             raise SchemaError(problem, "Raise packed_bytes.")
         places = sizes.cumsum().reshape(sizes.shape) - sizes + self._header[HEAP_END]
-        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts, run_bytes)
+        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts)
