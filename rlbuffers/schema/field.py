@@ -18,7 +18,7 @@ from rlbuffers.core.tree import ArrayTree, join, leaves
 from rlbuffers.native import Writer
 from rlbuffers.schema.heap import blank
 from rlbuffers.schema.limits import Extent
-from rlbuffers.schema.slots import Layout
+from rlbuffers.schema.slots import Layout, Slot  # noqa: F401 (pickles of version 0.1 look for Slot here)
 
 Schema: TypeAlias = Any  # a Field, None, or a dict or tuple of schemas
 
