@@ -17,13 +17,17 @@ _DRAWS = 30_000  # enough that the rarest row is missed once in 10**11 times
 
 
 def new_table(round: Round, **options: Any) -> Any:
+    """With no maximum, a shared table's heap wraps every few hundred rows, and a private one's may change its size."""
+    has_maximum, must_pack = round.pick(False, True), bool(options)
+    schema = OBSERVATION if has_maximum else {**OBSERVATION, "words": rb.Ragged(None, "int64")}
     options |= {"selector": rb.Prioritized(alpha=1.0, eps=1e-12), "seed": 0, "timeout": 20}
-    options |= round.pick({}, {"packed_bytes": (CAPACITY + 3 * LONGEST) * WIDTH * 8})
+    if round.pick(False, True) or (must_pack and not has_maximum):
+        options["packed_bytes"] = (CAPACITY + 3 * LONGEST) * WIDTH * 8
     if round.pick(False, True):
-        table = rb.Replay({"observation": OBSERVATION, "action": NUMBER}, CAPACITY, **options)
+        table = rb.Replay({"observation": schema, "action": NUMBER}, CAPACITY, **options)
     else:
-        table = rb.Table(OBSERVATION, CAPACITY, **options)
-    round.setting = f"{type(table).__name__}, {options}"
+        table = rb.Table(schema, CAPACITY, **options)
+    round.setting = f"{type(table).__name__} of {schema}, {options}"
     return table
 
 
@@ -47,11 +51,16 @@ def write(table: Any, first: int, count: int, source: int | None = None) -> np.n
 def serials_of(data: Any) -> np.ndarray:
     """The rows' serial numbers, provided that each row is whole."""
     if "observation" not in data:
-        return check_observations(data)
-    serials = check_observations(data.observation)
-    expect(check_observations(data.next_observation) == serials + 1, "a step's successor is not its own")
+        return _checked(data)
+    serials = _checked(data.observation)
+    expect(_checked(data.next_observation) == serials + 1, "a step's successor is not its own")
     expect((data.action == serials) & (data.reward == serials % 100), "a step is torn")
     return serials
+
+
+def _checked(batch: Any) -> np.ndarray:
+    is_jagged = isinstance(batch.words, rb.Jagged)
+    return check_observations(batch._replace(words=batch.words.padded(WIDTH)) if is_jagged else batch)
 
 
 def contents(round: Round, table: Any) -> dict[int, int]:

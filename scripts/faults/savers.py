@@ -1,20 +1,27 @@
-"""Faults in a process that is saving a table over an earlier save."""
+"""Faults in a process that is saving a table over an earlier save, or whose table is growing."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
 import resource
 import signal
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import rlbuffers as rb
 from faults import rows
 from faults.ledger import NUMBER
 from faults.rounds import Leak, Round, expect
 from faults.victims import at_line, child, hitter, wait_until
+from rlbuffers.replay.storage import ring
 
 
+@mock.patch.object(ring, "_LEAST_BYTES", 64)  # so that these small tables' heaps grow
 def play(round: Round) -> None:
     table, folder, writes = rows.new_table(round), round.folder / "save", iter(range(1, 1000))
     desk = rb.allocate({"struck": NUMBER, "returned": NUMBER}, 1, shared=True)
@@ -24,6 +31,9 @@ def play(round: Round) -> None:
             rows.write(table, next(writes) * rows.STRIDE, int(round.rng.integers(1, rows.LONGEST + 1)))
         return rows.contents(round, table)
 
+    if table._store.grows:
+        for _ in range(4):
+            _interrupt_growth(round, table, writes)
     saved = grow()
     table.save(folder)
     table.save(round.folder / "trial")
@@ -52,6 +62,30 @@ def play(round: Round) -> None:
     table.save(round.folder / "clean")
     if (count := _files(folder)) > _files(round.folder / "clean"):
         raise Leak(f"a whole save left the files of broken ones: {count} in all")
+
+
+def _interrupt_growth(round: Round, table: Any, writes: Iterator[int]) -> None:
+    """At a line of a write that resizes the heap, save as a signal handler would, and then stop the write."""
+    while len(table) < rows.CAPACITY * 3 // 4:
+        write = partial(rows.write, first=next(writes) * rows.STRIDE, count=rows.LONGEST)
+        before, trial = rows.contents(round, table), copy.deepcopy(table)
+        lines = at_line(partial(write, trial), 0, int, trial._lock.is_held_here)
+        if trial.stats()["nbytes"] != table.stats()["nbytes"]:
+            break
+        write(table)
+    else:
+        return
+
+    def save_and_stop() -> None:
+        table.save(round.folder / "interrupted")
+        raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        at_line(partial(write, table), 1 + int(round.rng.integers(lines)), save_and_stop, table._lock.is_held_here)
+    round.tally.faults["raise"] += 1
+    allowed = before, rows.contents(round, trial)  # it is not full, so nothing is evicted
+    for each in (table, rb.load(round.folder / "interrupted")):
+        expect(rows.contents(round, each) in allowed, "a write that resized the heap has left the wrong rows")
 
 
 def _files(folder: Path) -> int:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rlbuffers.core.tree import Columns, leaves, merge_axes, with_leaves
-from rlbuffers.replay.storage.batch_arrays import BatchAllocator, BatchShape
+from rlbuffers.replay.storage.batch_arrays import BatchAllocator
 from rlbuffers.replay.storage.packing import padded_columns
 from rlbuffers.replay.storage.records import Reader, RecordStore
 from rlbuffers.schema.slots import Layout, Slot
@@ -56,7 +57,7 @@ class TrimmedReader:
     def joint_mover(self, *parts: int) -> None:
         """No one kernel writes keys as well as fields."""
 
-    def finished(self, columns: Columns, batch_shape: BatchShape) -> Columns:
+    def finished(self, columns: Columns, batch_shape: tuple[Any, ...]) -> Columns:
         """The batch's columns, with the padded ones read. Axes with equal maxima get one width."""
         rank, widths = len(batch_shape), dict.fromkeys(self._maxima, 0)
         rows = columns if rank == 1 else merge_axes(columns, rank)
