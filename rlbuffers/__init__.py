@@ -27,6 +27,7 @@ from rlbuffers.core.errors import (
     WaitTimeout,
     WorkerError,
 )
+from rlbuffers.core.pytree import register_with_torch as _register_with_torch
 from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.categorical import Categorical
@@ -75,6 +76,8 @@ if _typing.TYPE_CHECKING:
     from rlbuffers.sampling.state import Resumed
 
 __version__ = "0.1.0"
+
+_register_with_torch()
 
 __all__ = [
     "AnyShape",

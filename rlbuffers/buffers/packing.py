@@ -78,7 +78,7 @@ def unpack(values: ArrayTree, like: Padded | Jagged) -> Any:
     >>> unpack(np.array([7, 8, 9]), like).values.tolist()
     [[7, 8, 0], [9, 0, 0]]
     """
-    if not isinstance(like, Padded | Jagged):
+    if not isinstance(like, (Padded, Jagged)):
         raise SchemaError(f"got {describe(like)}", "Give a Padded or a Jagged, such as graphs.nodes.", "like")
     values = values.values if isinstance(values, Packed) else values
     values = to_numbers(values, Site("values")) if isinstance(values, list) else values
@@ -86,10 +86,12 @@ def unpack(values: ArrayTree, like: Padded | Jagged) -> Any:
     if not arrays or not all(hasattr(array, "dtype") or isinstance(array, Jagged) for array in arrays):
         raise SchemaError(f"got {describe(values)}", "Give an array or a tensor, or a nest of them.", "values")
     first = arrays[0].length if isinstance(arrays[0], Jagged) else arrays[0]
-    length = to_torch(like.length, first.device) if is_tensor(first) else as_numpy(like.length)
+    length = like.length if is_tensor(first) else as_numpy(like.length)
+    if is_tensor(first):
+        length = length.to(first.device) if is_tensor(length) else to_torch(length, first.device)
     if isinstance(like, Padded):
         return _unpack_padded(values, like._like((like.values, length)))
-    _check_total(arrays, int(length.sum()))
+    _check_total(arrays, leaves(like.values)[0].shape[0])
     same_form = type(values) is type(like.values) and _entry_forms(arrays) == _entry_forms(leaves(like.values))
     return like._like(values, length) if same_form else Jagged._unchecked(values, length)
 

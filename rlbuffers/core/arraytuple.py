@@ -31,7 +31,13 @@ class NamedArrayTuple(tuple[Any, ...]):
     _fields: ClassVar[tuple[str, ...]] = ()
     _binding: Binding | None = None
 
+    # torch.compile reads the members by name only if no subclass overrides `__new__`. Otherwise it reads `node[0]`,
+    # which here is a row. So a subclass with other arguments overrides `_new`.
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        return cls._new(*args, **kwargs)
+
+    @classmethod
+    def _new(cls, /, *args: Any, **kwargs: Any) -> Self:
         rest = cls._fields[len(args) :]
         if len(args) > len(cls._fields) or set(kwargs) != set(rest):
             raise TypeError(
@@ -53,7 +59,7 @@ class NamedArrayTuple(tuple[Any, ...]):
     def _replace(self, /, **changes: Any) -> Self:
         if unknown := [name for name in changes if name not in self._fields]:
             raise ValueError(f"{type(self).__name__} has no fields {unknown}; it has {list(self._fields)}.")
-        node = self._like(changes.get(name, value) for name, value in self._items())
+        node = self._like([changes.get(name, value) for name, value in self._items()])
         if self._binding is not None and _shapes_and_dtypes(node) != _shapes_and_dtypes(self):
             node.__dict__.pop("_binding", None)  # the schema no longer describes it
         return node
@@ -161,6 +167,12 @@ def _shapes_and_dtypes(node: Any) -> Any:
     return tuple(getattr(node, "shape", ())), dtype_name(getattr(node, "dtype", None))
 
 
+def member_getters(count: int) -> list[Any]:
+    """A namedtuple's descriptors for its first members. They beat properties, and torch.compile knows them."""
+    plain: Any = collections.namedtuple("plain", [f"f{i}" for i in range(count)])  # type: ignore[misc]
+    return [getattr(plain, name) for name in plain._fields]
+
+
 _types: dict[str, type[NamedArrayTuple]] = {}
 
 
@@ -187,10 +199,9 @@ def namedarraytuple(name: str, fields: str | Iterable[str]) -> type[NamedArrayTu
     # __getattr__ in any process. Pickle splits names at dots.
     qualified = ":".join(quote(part, safe="").replace(".", "%2E") for part in (name, *names)) + ":"
     if qualified not in _types:
-        plain: Any = collections.namedtuple("plain", [f"f{i}" for i in range(len(names))])  # type: ignore[misc]
         getters = {
-            field: getattr(plain, f"f{i}")
-            for i, field in enumerate(names)
+            field: getter
+            for field, getter in zip(names, member_getters(len(names)), strict=True)
             if not (field.startswith("_") and (field.startswith("__") or hasattr(NamedArrayTuple, field)))
         }
         namespace = {"_fields": names, "__match_args__": names, "__qualname__": qualified, **getters}

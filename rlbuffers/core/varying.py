@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from rlbuffers.core.arraytuple import Binding, NamedArrayTuple
+from rlbuffers.core.arraytuple import Binding, NamedArrayTuple, member_getters
 from rlbuffers.core.checks import as_int, whole_number
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
@@ -29,26 +29,32 @@ class Padded(NamedArrayTuple):
     """
 
     _fields = ("values", "length")
+    values, length = member_getters(2)
     axes: tuple[int, ...] = (0,)
 
-    def __new__(cls, values: ArrayTree, length: ArrayOrTensor, axes: int | Iterable[int] = (0,)) -> Self:
+    def __init__(self, values: ArrayTree, length: ArrayOrTensor, axes: int | Iterable[int] = (0,)) -> None:
+        """This gives the class its signature. A tuple is complete once `_new` has made it."""
+
+    @classmethod
+    def _new(cls, values: ArrayTree, length: ArrayOrTensor, axes: int | Iterable[int] = (0,)) -> Self:
         if isinstance(values, list):
             values = _rectangular(values, "values")
         if not hasattr(length, "shape"):
             length, first = _rectangular(length, "length"), next(iter(leaves(values)), None)
             if first is not None and is_tensor(first):
                 length = namespace(first).as_tensor(length, device=first.device)
+        return cls._unchecked(values, length, _checked_axes(axes))
+
+    @classmethod
+    def _unchecked(cls, values: ArrayTree, length: ArrayOrTensor, axes: tuple[int, ...]) -> Self:
         node = tuple.__new__(cls, (values, length))
-        node.__dict__["axes"] = _checked_axes(axes)
+        node.__dict__["axes"] = axes
         return node
 
     @property
-    def values(self) -> ArrayTree:
-        return tuple.__getitem__(self, 0)
-
-    @property
-    def length(self) -> ArrayOrTensor:
-        return tuple.__getitem__(self, 1)
+    def _asdict(self) -> Callable[[], dict[str, Any]]:  # type: ignore[override]
+        # torch's pytrees take any class with a method of this name for a plain namedtuple, and would drop `axes`.
+        return lambda: dict(self._items())
 
     @property
     def leading_shape(self) -> tuple[int, ...]:
@@ -345,7 +351,7 @@ def _checked_length(values: ArrayTree, length: ArrayOrTensor) -> ArrayOrTensor:
 def _checked_axes(axes: Any) -> tuple[int, ...]:
     if type(axes) is tuple and axes == (0,):
         return (0,)
-    given = [as_int(axis) for axis in (axes if np.iterable(axes) else [axes])]
+    given = [as_int(axis) for axis in (axes if isinstance(axes, (tuple, list)) or np.iterable(axes) else [axes])]
     valid = sorted({axis for axis in given if axis is not None and axis >= 0})
     if not valid or valid != given:  # a negative axis would be taken for a leading axis
         fix = "Count them from 0 after the leading axes, in ascending order."
