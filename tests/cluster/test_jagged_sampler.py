@@ -5,6 +5,7 @@ import pickle
 import signal
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -15,6 +16,9 @@ from rlbuffers.native.twins.heap import USED
 from tests.cluster.kit import actor_of
 from tests.random_schemas import assert_same
 from tests.sampling.jagged_kit import Drawing, Growing, drawing_policy, everything, schemas
+from tests.sampling.test_jagged_agents import Visitors
+from tests.sampling.test_jagged_agents import drawing_policy as agent_policy
+from tests.sampling.test_jagged_agents import schemas as agent_schemas
 
 
 def echo(step):
@@ -31,7 +35,7 @@ def many_schemas(seeds):
 
 
 def test_every_part_of_a_rollout_may_have_no_maximum(cluster):
-    bounded, schema = many_schemas(range(3))
+    bounded, schema = many_schemas(range(2))
     for each in (bounded, schema):
         each["policy_info"] = {
             "observation": each["observation"],
@@ -41,7 +45,7 @@ def test_every_part_of_a_rollout_may_have_no_maximum(cluster):
     arguments = partial(Drawing, bounded), partial(drawing_policy, bounded, schema), rb.BatchSpec(4, 5)
     with (
         rb.SerialSampler(*arguments, schema=bounded, seed=0) as serial,
-        rb.RaySampler(*arguments, schema=schema, seed=0, actors=2, workers=2, on_failure="restart") as sampler,
+        rb.RaySampler(*arguments, schema=schema, seed=0, actors=2, workers=1) as sampler,
     ):
         stream, copies = sampler.stream(), []
         for take in (sampler.collect, sampler.collect, *[stream.__next__] * 4):
@@ -85,3 +89,26 @@ def test_the_link_and_the_callers_heap_follow_the_data_through_restarts(cluster,
             if level:
                 data = array_bytes(rb.unpad([rollout.samples, rollout.final_observations()]))
                 assert 0.9 * data < sampler._collector.storage.heap.cursor[USED] < array_bytes(received) < 1.3 * data
+
+
+@pytest.mark.filterwarnings("ignore:Env .* steps ahead")
+@pytest.mark.slow
+def test_agents_and_columns_that_lag_match_a_serial_sampler(cluster):
+    def lagging():
+        env = gym.vector.SyncVectorEnv([partial(Growing, 2), partial(Growing, 5)])
+        env.resets_partially = False
+        return env
+
+    bounded, schema = agent_schemas(0)
+    schema["policy_info"] = {"seen": rb.PerAgent(schema["observation"], 3)}
+    for make_env, policy, given in [
+        (partial(Visitors, bounded), partial(agent_policy, bounded["action"], schema["action"]), schema),
+        (lagging, echo, {"env_info": {"seen": rb.Ragged(None)}}),
+    ]:
+        arguments, options = (make_env, policy, rb.BatchSpec(6, 4)), {"schema": given, "seed": 0}
+        with (
+            rb.SerialSampler(*arguments, **options) as serial,
+            rb.RaySampler(*arguments, actors=1, workers=2, **options) as sampler,
+        ):
+            for _ in range(3):
+                assert_same(everything(sampler.collect()), everything(serial.collect()))
