@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rlbuffers.buffers.storage import samples_schema
 from rlbuffers.cli.config import Config, SamplerSection
 from rlbuffers.cli.display import echo, kernel_status
 from rlbuffers.cli.learners import choose_recipe, policy_info
@@ -21,6 +22,9 @@ from rlbuffers.core.errors import RLBuffersError
 from rlbuffers.core.machine import usable_cores
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.schema import as_field
+from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import has_spans
 
 Trial = dict[str, Any]  # keys of the [sampler] table
 
@@ -40,7 +44,8 @@ def run(config: Config, seconds: float) -> None:
         printable(f"{config.env.id}: {type(agent).__name__}, T={spec.T}, B={spec.B}; {cores} cores, {kernel_status()}")
     )
 
-    candidates = list(trials(cores, spec.B // task.width, device))
+    fixed_shapes = not has_spans(as_field(samples_schema(schema)).layout(Site()))
+    candidates = list(trials(cores, spec.B // task.width, device, cuda_graphs=fixed_shapes))
     width = max(len(_trial_label(trial)) for trial in candidates)
     # A sampler reaches into a vector environment to reset columns, which a timing wrapper would miss or prevent.
     limit = None if task.vector else _env_only_rate(baseline, task, agent.random_policy, spec, cores, seconds)
@@ -72,7 +77,7 @@ def _sampler_table(section: SamplerSection, best: Trial) -> Trial:
     return best | {key: tuned.get(key, value) for key, value in asdict(section).items() if value != defaults[key]}
 
 
-def trials(cores: int, B: int, device: str) -> Iterator[Trial]:
+def trials(cores: int, B: int, device: str, cuda_graphs: bool = True) -> Iterator[Trial]:
     """The settings worth trying. A `GpuSampler`'s caller is busy too, so some trials leave a core for the caller."""
     yield {"kind": "serial"}
     for workers in sorted({min(count, B) for count in (cores // 4, cores // 2, cores) if count > 1}):
@@ -82,7 +87,7 @@ def trials(cores: int, B: int, device: str) -> Iterator[Trial]:
     for workers in sorted({min(count, B) for count in (cores // 2, cores - 1, cores) if count}):
         for groups in (1, 2)[:B]:
             trial = {"kind": "gpu", "device": device, "workers": workers, "groups": groups}
-            yield from [trial, {**trial, "cuda_graph": True}] if device.startswith("cuda") else [trial]
+            yield from [trial, {**trial, "cuda_graph": True}] if cuda_graphs and device.startswith("cuda") else [trial]
 
 
 class _TimedEnv:
