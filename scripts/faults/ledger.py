@@ -8,19 +8,26 @@ import signal
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import rlbuffers as rb
 from faults.rounds import expect
+from rlbuffers.buffers.shared_heap import SharedHeap
 
 WIDTH = 48
 NUMBER = rb.Array((), "int64")
 OBSERVATION = {"serial": NUMBER, "words": rb.Ragged((WIDTH,), "int64")}
 SCHEMA = {"observation": OBSERVATION, "action": NUMBER, "state": NUMBER, "env_info": {"echo": NUMBER}}
+SCHEMA_WITHOUT_MAXIMA = {
+    **SCHEMA,
+    "observation": {"serial": NUMBER, "words": rb.Ragged(None, "int64")},
+    "env_info": {"echo": NUMBER, "ballast": rb.Ragged(None, "uint8")},
+}
 STEPS, EPISODES = 1 << 4, 1 << 16  # a serial number holds the seed, the episode and the step
 FAULTS = ("kill", "stop", "raise", "hang")
-PLACES = ("step", "reset", "constructor")
+PLACES = ("step", "reset", "constructor", "growth")
 FUSE = {"pid": NUMBER, "fault": NUMBER, "place": NUMBER, "calls": NUMBER, "evaluating": rb.Array((), "bool")}
 
 
@@ -45,7 +52,10 @@ def check_observations(batch: Any) -> np.ndarray:
     """Their serial numbers, provided that none is torn."""
     serial, (values, length) = batch.serial, batch.words
     expect(length == serial % (WIDTH + 1), "a row's length is not that of its serial number")
-    expect(values == serial[..., None] * (np.arange(WIDTH) < length[..., None]), "a row is torn")
+    if isinstance(batch.words, rb.Jagged):
+        expect(values == serial.ravel()[batch.words.row], "a row is torn")
+    else:
+        expect(values == serial[..., None] * (np.arange(WIDTH) < length[..., None]), "a row is torn")
     return serial
 
 
@@ -84,7 +94,22 @@ class Ledger:
         reward = reward_for(self._serial, int(action))
         self._serial += 1
         over, odd = self._serial % STEPS == length_of(self._serial), self._serial // STEPS % 2 == 1
-        return observation(self._serial), reward, over and odd, over and not odd, {"echo": action}
+        return observation(self._serial), reward, over and odd, over and not odd, self._info(action)
+
+    def _info(self, action: Any) -> dict[str, Any]:
+        """With a fault in the heap's growth, it has enough ballast to cause one."""
+        if (fuse := self._fuse) is None or not fuse.calls[0] or PLACES[fuse.place[0]] != "growth":
+            return {"echo": action, "ballast": []}
+        map_file = SharedHeap._map
+
+        def map_and_strike(path: str, size: int, grow: bool = False) -> np.ndarray:
+            segment = map_file(path, size, grow)
+            if grow:  # the file has grown, and nobody has been told
+                self._reach("growth")
+            return segment
+
+        mock.patch.object(SharedHeap, "_map", staticmethod(map_and_strike)).start()
+        return {"echo": action, "ballast": np.zeros(1 << 20, np.uint8)}
 
 
 class Policy:

@@ -45,7 +45,8 @@ def run(rollouts: int, seed: int) -> bool:
 
 def _soak(kind: Any, options: dict[str, Any], streaming: bool, rollouts: int, seed: int) -> list[Reading]:
     policy, readings = ledger.Policy(), []
-    options = {**options, "schema": ledger.SCHEMA, "seed": seed, "workers": 2, "timeout": 60, "on_failure": "restart"}
+    schema = ledger.SCHEMA_WITHOUT_MAXIMA if streaming else ledger.SCHEMA
+    options = {**options, "schema": schema, "seed": seed, "workers": 2, "timeout": 60, "on_failure": "restart"}
     with kind(ledger.Ledger, policy, rb.BatchSpec(8, 4), start_method="fork", **options) as sampler:
         take = sampler.stream().__next__ if streaming else sampler.collect
         for part in range(_READINGS):

@@ -36,11 +36,12 @@ def play(round: Round) -> None:
         **round.pick({}, {}, {"device": "cpu"}, {"device": "cpu", "groups": 2}),
     }
     streaming, memfd, helpers = round.pick(False, True), round.pick(True, True, False), round.pick(*[False] * 5, True)
-    round.setting = f"{spec}, {options}, {streaming=}, {memfd=}, {helpers=}"
+    maxima = round.pick(True, False)
+    round.setting = f"{spec}, {options}, {streaming=}, {memfd=}, {helpers=}, {maxima=}"
     fuses = rb.allocate(ledger.FUSE, spec.B, shared=True)
     make = [partial(Ledger, fuses, b, round.folder if helpers else None) for b in range(spec.B)]
     kind = rb.GpuSampler if "device" in options else rb.CpuSampler
-    common: dict[str, Any] = {"schema": ledger.SCHEMA, "seed": seed}
+    common: dict[str, Any] = {"schema": ledger.SCHEMA if maxima else ledger.SCHEMA_WITHOUT_MAXIMA, "seed": seed}
     with (
         mock.patch.object(arena, "USE_MEMFD", memfd),
         rb.SerialSampler(Ledger, Policy(), spec, **common) as undisturbed,
@@ -75,7 +76,7 @@ class _Audit:
         expect(rollout.index == model.index, "a rollout is missing")
         cut = np.isin(np.arange(len(self._intact)), [b for restart in rollout.restarts for b in restart.envs])
         self._intact &= ~cut
-        for ours, theirs in zip(leaves(rollout.samples), leaves(model.samples), strict=True):
+        for ours, theirs in zip(_arrays(rollout.samples), _arrays(model.samples), strict=True):
             expect(ours[:, self._intact] == theirs[:, self._intact], "a fault changed another worker's column")
         serial, keys = rollout.samples.observation.serial[0], rollout.inputs().random_key[0]
         seeds = serial // (STEPS * EPISODES)
@@ -99,6 +100,10 @@ class _Audit:
         expect((rows.terminated | rows.truncated) != np.isin(serial + 1, serial), "a cut is no truncation in replay")
 
 
+def _arrays(samples: Any) -> list[np.ndarray]:
+    return leaves([leaf.padded(ledger.WIDTH) if isinstance(leaf, rb.Jagged) else leaf for leaf in leaves(samples)])
+
+
 def _survive(round: Round, audit: _Audit, sampler: Any, fuses: Any, streaming: bool) -> None:
     known, fault, column = len(audit.causes), round.pick(*FAULTS), int(round.rng.integers(len(fuses.calls)))
     if fault in ("kill", "stop") and round.pick(False, True):
@@ -108,7 +113,9 @@ def _survive(round: Round, audit: _Audit, sampler: Any, fuses: Any, streaming: b
         while not any(f"pid {pid}," in cause for cause in audit.causes):
             audit.step()
     else:
-        place = round.pick("step", "step", "reset", "constructor")
+        place = round.pick(
+            "step", "step", "reset", "constructor", *["growth"] * ("ballast" in sampler.schema["env_info"])
+        )
         _arm(round, fuses, column, fault, place)
         if place == "constructor":  # which is reached in a replacement
             with _signal_soon(int(fuses.pid[column]), "kill", 0):
@@ -152,7 +159,7 @@ def _report(round: Round, audit: _Audit, fuses: Any) -> None:
 
 def _arm(round: Round, fuses: Any, column: int, fault: str, place: str) -> None:
     fuses.fault[column], fuses.place[column] = FAULTS.index(fault), PLACES.index(place)
-    fuses.calls[column] = round.rng.integers(1, {"step": 20, "reset": 4, "constructor": 2}[place])
+    fuses.calls[column] = round.rng.integers(1, {"step": 20, "reset": 4, "constructor": 2, "growth": 2}[place])
 
 
 @contextlib.contextmanager

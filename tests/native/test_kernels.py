@@ -221,3 +221,52 @@ def test_member_addresses_change_with_any_member_and_agree_with_their_twin():
         assert kernels.member_addresses(objects) == twins.member_addresses(objects)
         seen.add(kernels.member_addresses(objects))
     assert len(seen) == 5
+
+
+@pytest.mark.parametrize("module", [kernels, twins])
+def test_rows_go_to_a_growing_heap_and_come_back(module):
+    rng, own, cursor = np.random.default_rng(0), [np.zeros(0, np.uint8)], np.array([0, 1 << 48])
+    length, start = np.zeros(40, np.int32), np.zeros((40, 2), np.int64)
+
+    def make_room(size):
+        own[0] = np.concatenate([own[0], np.zeros(size, np.uint8)])
+
+    def unequal(length, count):
+        raise LookupError(length, count)
+
+    def writer(template, column):
+        callbacks = lambda value: np.asarray(value, template.dtype), make_room, unequal
+        return module.heap_writer(template, length, start, column, own, cursor, callbacks)
+
+    writers, rows = (writer(np.empty((0, 3), "f4"), 0), writer(np.empty(0, "u1"), 1)), []
+    for row, count in enumerate(rng.integers(6, size=40)):
+        rows.append((rng.integers(9, size=(3, count)).astype(rng.choice(["f4", "f8", "i2"])).T, list(range(count))))
+        for write, value in zip(writers, rows[-1], strict=True):
+            write(row, value)
+    for column, packed in enumerate((np.empty((length.sum(), 3), "f4"), np.empty(length.sum(), "u1"))):
+        module.move_spans(packed, [own[0][:0], own[0]], length[::-1].copy(), start[::-1].copy(), column, False)
+        assert packed.tolist() == [entry for row in rows[::-1] for entry in np.array(row[column]).tolist()]
+    with pytest.raises(LookupError):
+        writers[1](0, range(9))
+    with pytest.raises(ValueError, match="outside its heap"):
+        module.move_spans(packed, [own[0], own[0][:8]], length, start, 1, False)
+    with pytest.raises(ValueError, match="do not add up"):
+        module.move_spans(packed[1:], [own[0], own[0]], length, start, 1, False)
+
+
+@pytest.mark.parametrize("module", [kernels, twins])
+def test_a_lone_segment_is_a_ring(module):
+    ring, rows, back = np.zeros(10, np.uint8), np.arange(4, dtype=np.int16), np.empty(4, np.int16)
+    length, start = np.array([3, 1], np.int32), np.array([[(1 << 50) * 10 + 7], [3]])
+    module.move_spans(rows, [ring], length, start, 0, True)
+    module.move_spans(back, [ring], length, start, 0, False)
+    assert back.tolist() == [0, 1, 2, 3] and ring[[7, 9, 1, 3]].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("module", [kernels, twins])
+def test_each_end_of_a_link_in_a_heap_has_its_own_count(module):
+    segment, refused = np.array([0, 0, 1, 4, 4, 1], np.int32).view(np.uint8), []
+    ones, start = np.ones(2, np.int32), np.array([[(3 << 48) + 8], [(3 << 48) + 16]])
+    check = module.link_checker(start, ones, ones * 2, ones, refused.append, ones * 5, [segment])
+    check(0, None), check(1, None)
+    assert refused == [1]

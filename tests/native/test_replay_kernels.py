@@ -249,6 +249,15 @@ class Fuzzer:
                 number(1), a("f4", n)
             ),
             lambda: kernels.link_checker(a("i4", 3, 9, 2), a("i4", 3), a("i4", 3), a("i4", 3), id)(number(1), None),
+            lambda: kernels.link_checker(
+                a("i8", 3, 1), a("i4", 3), a("i4", 3), a("i4", 3), id, a("i4", 3), [a("u1", 40)]
+            )(number(1), None),
+            lambda: kernels.heap_writer(
+                a("f4", 0, 2), a("i4", 3), a("i8", 3, 2), number(0), [a("u1", 64)], a("i8", 2), (np.asarray, id, max)
+            )(number(1), a("f4", n, 2)),
+            lambda: kernels.move_spans(
+                a("i4", n, 2), [a("u1", 50)] * (n % 3), a("i4", n, most=3), a("i8", n, 2), number(1), n % 2
+            ),
             lambda: kernels.all_finite(a("f4" if n % 2 else "f8", n, 2)),
             lambda: kernels.step_tally(a("f8", n), a("f8", n), a("f4", 9), keys(), number(1))(number(2)),
             lambda: kernels.episode_turnover(

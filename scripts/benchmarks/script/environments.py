@@ -54,6 +54,28 @@ class Graphs(FreeEnv):
         super().__init__(graphs)
 
 
+class HeavyTail(FreeEnv):
+    """Log-normal about 50 nodes, and one graph in 200 of 5,000. A node is 19 floats, the first of which is the graph's
+    size, and has 4 edges."""
+
+    observation_space, scale = spaces.Graph(spaces.Box(0, np.inf, (19,)), None), 1
+
+    def __init__(self) -> None:
+        rng, self.pid = np.random.default_rng(), os.getpid()
+        sizes = rng.permutation([5000, *np.ceil(rng.lognormal(np.log(50), 0.6, 199)).astype(int)]) * self.scale
+        graphs = [
+            spaces.GraphInstance(
+                np.full((nodes, 19), nodes, np.float32), None, rng.integers(nodes, size=(4 * nodes, 2), dtype=np.int32)
+            )
+            for nodes in sizes
+        ]
+        super().__init__(graphs)
+
+
+class TenfoldHeavyTail(HeavyTail):
+    scale = 10
+
+
 class WithoutInfo(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, **options: Any) -> Any:
         return self.env.reset(**options)[0], {}  # TorchRL expects a reset's keys at every episode's end
