@@ -167,7 +167,11 @@ static ALWAYS_INLINE int copy_array(const Writer *w, char *out, Py_ssize_t bytes
 /* The segment that this process appends to. */
 static int hold_segment(const Writer *w, Py_buffer *segment) {
     PyObject *array = PyList_GetItem(w->own, 0);
-    return array ? PyObject_GetBuffer(array, segment, PyBUF_WRITABLE) : -1;
+    if (!array || PyObject_GetBuffer(array, segment, PyBUF_WRITABLE) < 0) return -1;
+    if (segment->itemsize == 1) return 0; /* asking for the format would take longer than copying a small row */
+    PyBuffer_Release(segment);
+    PyErr_SetString(PyExc_ValueError, "a heap's segment must be an array of bytes");
+    return -1;
 }
 
 /* Take a callback's result, and give `status` if there is one. */
