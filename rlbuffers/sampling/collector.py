@@ -154,7 +154,7 @@ class Collector:
             calls = [self._opening(worker), *(Call(RolloutWorker.attach, pair) for pair in enumerate(self._storages))]
             calls += [Call(RolloutWorker.each, (setting,)) for setting in self.settings.values()]
             if self._stagger is not None:
-                calls.append(Call(RolloutWorker.reset, (seeds, True, self._stagger)))
+                calls.append(Call(RolloutWorker.reset, (seeds, True, self._stagger, self.changes)))
         return seeds, Call(in_order, tuple(calls))
 
     def reset(self, seeds: Seeds, reseed: bool, stagger: int = 0) -> None:
@@ -162,7 +162,16 @@ class Collector:
         self._reset(seeds, reseed, None)
 
     def _reset(self, seeds: Seeds, reseed: bool, only: set[int] | None) -> None:
-        self._ask(RolloutWorker.reset, seeds, reseed, self._stagger, only, again=False, fills=self._storages[ORIGIN])
+        self._ask(
+            RolloutWorker.reset,
+            seeds,
+            reseed,
+            self._stagger,
+            self.changes,
+            only,
+            again=False,
+            fills=self._storages[ORIGIN],
+        )
         if self._backlog:
             self._backlog.clear(self._storages[ORIGIN])
 
@@ -309,7 +318,7 @@ class Collector:
         if cut and ahead:
             reason = f"the rollout that a stream had collected ahead is dropped (env {min(cut)}: {cut[min(cut)]})"
             cut = dict.fromkeys(range(self._spec.B), reason) | cut
-        if cut:  # which all columns are if they lag
+        if cut:
             self._reset(fresh, True, set(cut))
         self.workers.note_descendants()
         if cut or not ahead:

@@ -124,7 +124,7 @@ class Sampler:
 
         self._warned: set[str] = set()
         self._tracker = self._track(policy, self._sync, 0)
-        self._globals = GlobalsWatcher() if self._config and self._sync is True else None
+        self._globals = GlobalsWatcher() if self._config else None
         self._rollout: Rollout | None = None
         self._ahead: _Started | None = None  # the rollout that a stream is collecting, or has collected
         self._evaluation: Evaluation | None = None
@@ -135,12 +135,14 @@ class Sampler:
             self._inferred["observation"] = "the space or from observe's first result"
 
         self._pool = self._make_pool(self._config, timeout) if self._config else None
-        self._groups = WorkerGroups(self._pool, factories, observe, self._tracker.needs_torch, self._max_restarts)
+        offered = self._globals.offered if self._globals else {}
+        self._groups = WorkerGroups(
+            self._pool, factories, observe, offered, self._tracker.needs_torch, self._max_restarts
+        )
         self._collector, self._background = Collector(self._groups.training, self.spec, self._serving), Background()
         # This runs when the sampler is dropped, and at exit before multiprocessing waits for its children.
         self._shut_down = Finalize(self, _shut_down, (self._groups, self._collector, self._background), exitpriority=10)
         with self._guard(), self._closing_on_failure():
-            self._collector.changes = self._changed_globals(self._tracker)
             self._collector.open(EnvPlan(self._clip_actions), given, maxima, Seeds(self.seed), listed)
             self.workers = self._collector.worker_count if self._pool else 0
             self._begin(policy, try_policy="policy_info" not in given)
@@ -154,7 +156,8 @@ class Sampler:
         if self._collector.materialize(policy):
             self._tracker = self._track(policy, self._sync, 0)
         if policy is not None and try_policy:
-            self._collector.try_policy(self._tracker.snapshot(trial=True))
+            tracker = self._track(policy, True, 0) if self._sync == "live" else self._tracker  # which has no copy
+            self._collector.try_policy(tracker.snapshot(trial=True))
         self._collector.reserve(1)
         self._groups.training.note_descendants()
 
@@ -182,7 +185,8 @@ class Sampler:
         return PolicyTracker(checked_policy(policy), sync, self._place(), version, self._warned)
 
     def _changed_globals(self, tracker: PolicyTracker) -> Changes:
-        return self._globals.refresh(tracker.initial_globals) if self._globals else self._collector.changes
+        """Workers follow the user's globals as they do the policy: at each rollout, or else only at `set_policy`."""
+        return self._globals.refresh() if self._globals and tracker.sync is True else self._collector.changes
 
     @property
     def schema(self) -> dict[str, Schema]:
@@ -309,6 +313,9 @@ class Sampler:
         with self._guard(may_interrupt=True):
             self._collector.materialize(policy)
             self._tracker = self._track(policy, self._sync, self._tracker.version + 1)
+            if self._globals and self._sync is not True:
+                self._settle()
+                self._collector.changes = self._globals.refresh()
 
     def evaluate(
         self,
@@ -344,7 +351,8 @@ class Sampler:
                 episodes, make_env, max_steps, self.spec, given, seeds, self._clip_actions
             )
             tracker = self._tracker
-            if policy is not None or self._sync is True:  # a change that is made only for this must not count as one
+            # A tracker of its own, so that calling eval() and then train() around this is no change to training's.
+            if policy is not None or self._sync is not False:
                 tracker = self._track(tracker.policy if policy is None else policy, True, 0)
             try:
                 with self._groups.for_evaluation(evaluation.factories, tracker.needs_torch) as workers:

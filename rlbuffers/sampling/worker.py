@@ -90,16 +90,16 @@ class RolloutWorker:
         factories: Sequence[Factory],
         observe: Observe | None,
         registry: object,
+        offered_globals: Changes,
         context: WorkerContext,
         in_use: Sequence[Env] = (),
     ) -> None:
-        """`registry` is a `CallersRegistry`, which has done its work by arriving."""
+        """`registry` is a `CallersRegistry`: unpickling it has registered the caller's Gymnasium environments."""
         self._factories, self._observe, self._in_use = factories, observe, in_use
-        self._status, self._generators, self._globals = (
-            context.status,
-            context.generators,
-            GlobalsFollower(context.imports),
-        )
+        self._status, self._generators = context.status, context.generators
+        self._globals = GlobalsFollower(context.imports, offered_globals)
+        if context.imports is not None:
+            context.imports.listeners.append(lambda module: self._replica.bind_in_modules(module))
         self._maker: EnvMaker | None = None
         self._slices: Sequence[EnvSlice] = ()
         self._sources_by_slice: list[list[EnvSource]] = []
@@ -110,7 +110,7 @@ class RolloutWorker:
         self._env_halves: dict[tuple[int, int], _EnvHalf] = {}  # by the keys of the previous storage and this one
         self._programs: dict[tuple[int, int], _Program] = {}
         self._actors: dict[int, list[Actor]] = {}
-        self._replica = WorkerReplica(self._users_objects, self._globals.applied)
+        self._replica = WorkerReplica(self._users_objects, self._globals)
         self._has_acted = False
 
     @property
@@ -129,11 +129,12 @@ class RolloutWorker:
         """
         if seed is not None and self._generators:
             self._generators.seed(seed)
-        self._globals.apply(changes)
         self._maker = maker = self._maker or EnvMaker(self._factories, self._status, self._in_use)
-        if not plan.width and (first := maker.look_at_first(slices[0].columns.start)):
-            return [first.traits]
-        self._sources_by_slice = maker.sources([each.columns for each in slices], plan.width, self._observe)
+        with self._globals.making_envs():
+            self._globals.apply(changes)
+            if not plan.width and (first := maker.look_at_first(slices[0].columns.start)):
+                return [first.traits]
+            self._sources_by_slice = maker.sources([each.columns for each in slices], plan.width, self._observe)
         self._slices, self._signals, self._plan, self._maker = slices, signals, plan, None
         self._episodes = {source: Episodes(len(source.columns)) for own in self._sources_by_slice for source in own}
         if plan.quotas is not None:
@@ -160,8 +161,11 @@ class RolloutWorker:
             self._storages[key], source, self._episodes[source], self._plan.clip_actions, self._crops
         )
 
-    def reset(self, seeds: Seeds, reseed: bool, stagger: int, only: Collection[int] | None = None) -> None:
+    def reset(
+        self, seeds: Seeds, reseed: bool, stagger: int, changes: Changes, only: Collection[int] | None = None
+    ) -> None:
         """Start new episodes in the storage of no steps, from which the next rollout takes over."""
+        self._globals.apply(changes)
         origin, latest, self._latest = self._storages[ORIGIN], self._storages[self._latest], ORIGIN
         for source in self._episodes:
             origin.carry.key[source.columns] = latest.carry.key[source.columns]
@@ -181,7 +185,9 @@ class RolloutWorker:
         self._globals.apply(changes)
         policy = acting if acting is None or isinstance(acting, Served) else self._open(acting)
         program = self._programs.get(keys)
-        if program is None or program.policy is not policy or policy is None:  # which reads the current spaces
+        if (
+            program is None or program.policy is not policy or policy is None
+        ):  # a random one has the spaces' bounds built in
             self._programs = {other: kept for other, kept in self._programs.items() if kept.policy is policy}
             program = self._programs[keys] = self._compile(*keys, policy)
         for start in program.starts:
@@ -322,7 +328,7 @@ class RolloutWorker:
             for held in (self._env_halves, self._programs, self._actors, self._storages, self._episodes):
                 held.clear()
             self._sources_by_slice, self._maker, self._latest = [], None, ORIGIN
-            self._replica = WorkerReplica(self._users_objects, self._globals.applied)
+            self._replica = WorkerReplica(self._users_objects, self._globals)
 
 
 def _is_served(policy: Policy | Served | None) -> bool:

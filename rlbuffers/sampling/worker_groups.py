@@ -16,6 +16,7 @@ from rlbuffers.core.errors import WorkerError
 from rlbuffers.envs.factories import CallersRegistry, Factory
 from rlbuffers.envs.seeds import Seeds
 from rlbuffers.envs.source import Env, Observe
+from rlbuffers.sampling.policy.module_globals import Changes
 from rlbuffers.sampling.worker import RolloutWorker
 from rlbuffers.workers.messages import Call, Stopped
 from rlbuffers.workers.pool import Pool, Startup
@@ -187,10 +188,12 @@ class WorkerGroups:
         pool: Pool | None,
         factories: Sequence[Factory],
         observe: Observe | None,
+        offered_globals: Changes,
         needs_torch: bool,
         max_restarts: int | None,
     ) -> None:
         self._pool, self._factories, self._observe = pool, factories, observe
+        self._offered_globals = offered_globals
         self._kept: InCaller | InPool | None = None  # from one evaluation to the next
         self.training = self._group(factories, 0, needs_torch, max_restarts)
 
@@ -203,8 +206,8 @@ class WorkerGroups:
         in_use: Sequence[Env] = (),
     ) -> InCaller | InPool:
         if self._pool is None:
-            return InCaller(RolloutWorker(factories, self._observe, None, WorkerContext(WorkerStatus()), in_use))
-        make_worker = partial(RolloutWorker, factories, self._observe, CallersRegistry())
+            return InCaller(RolloutWorker(factories, self._observe, None, {}, WorkerContext(WorkerStatus()), in_use))
+        make_worker = partial(RolloutWorker, factories, self._observe, CallersRegistry(), self._offered_globals)
         return InPool(self._pool, range(first, first + self._pool.size), make_worker, needs_torch, max_restarts)
 
     @contextlib.contextmanager

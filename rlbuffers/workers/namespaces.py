@@ -51,6 +51,10 @@ def namespaces_of(module: str) -> list[Globals]:
     return [variables for variables in found if variables is not None]
 
 
+def is_stand_in(variables: object, module: str) -> bool:
+    return _stand_ins.get(module) is variables
+
+
 def is_users(variables: Globals) -> bool:
     """Whether these globals are of the user's own code, and not of Python or an installed library."""
     name, place = (

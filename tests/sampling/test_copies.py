@@ -54,11 +54,27 @@ def test_a_workers_writes_are_undone_and_told_of_once(name):
         assert rollout.policy_version == 0
 
 
-def test_a_streams_copy_in_the_caller_is_told_of_too():
-    with build("serial", policy=Normalising(UPDATES["policy.count"]), T=3) as sampler:
+@pytest.mark.parametrize("name", ["policy.count", "policy.mean", "policy.seen"])
+def test_a_streams_copy_in_the_caller_is_told_of_too(name):
+    with build("serial", policy=Normalising(UPDATES[name]), T=3) as sampler:
         stream = sampler.stream()
-        with pytest.warns(RuntimeWarning, match="policy.count"):
+        with pytest.warns(RuntimeWarning, match=name):
             assert [actions(next(stream)) for _ in range(3)] == [[0, 1, 2]] * 3
+        assert name == "policy.count" or next(stream).policy_version == 0
+
+
+def test_a_stream_takes_the_learners_changes_for_no_writes_of_its_copy():
+    class Exploring(Normalising):
+        rate = 0.0
+
+        def forward(self, step):
+            return super().forward(step) + Exploring.rate
+
+    with build("serial", policy=(net := Exploring(id))) as sampler:
+        for count, rollout in zip(range(4), sampler.stream(), strict=False):
+            sampler.get_attr("steps")
+            Exploring.rate, net.mean[0] = 0.0 * count, count + 1
+            assert actions(rollout) == [max(count - 1, 0)]
 
 
 def test_torchs_own_layers_change_nothing_in_eval_mode():
@@ -103,17 +119,21 @@ def test_workers_share_one_copy_of_a_large_policy():
     assert megabytes[1] - megabytes[0] < 8
 
 
+@pytest.fixture(scope="module")
+def distributed(tmp_path_factory):
+    store = tmp_path_factory.mktemp("group") / "store"
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=0, world_size=1)
+    yield torch.nn.parallel.DistributedDataParallel(Scaled())
+    torch.distributed.destroy_process_group()
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_distributed_wrapper_is_a_policy_like_any_other(kind, tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        wrapper = torch.nn.parallel.DistributedDataParallel(net := Scaled())
-        with build(kind, policy=wrapper) as sampler:
-            assert actions(sampler.collect()) == [1]
-            net.weight.data += 1
-            assert actions(next(sampler.stream())) == [2]
-    finally:
-        torch.distributed.destroy_process_group()
+def test_a_distributed_wrapper_is_a_policy_like_any_other(kind, distributed):
+    distributed.module.weight.data.fill_(1)
+    with build(kind, policy=distributed) as sampler:
+        assert actions(sampler.collect()) == [1]
+        distributed.module.weight.data += 1
+        assert actions(next(sampler.stream())) == [2]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "spawn"])
@@ -159,6 +179,28 @@ def test_live_reaches_workers_within_a_rollout():
     with build("cpu1", policy=net, T=3, sync="live", schema={"policy_info": {}}) as sampler:
         assert actions(sampler.collect()) == [1, 2, 3]
     assert net.steps.item() == 3
+
+
+def test_live_tells_of_a_tensor_that_no_longer_reaches_the_workers():
+    with build("cpu2", policy=(net := Normalising(id)), sync="live") as sampler:
+        net.count.add_(1)
+        assert actions(sampler.collect()) == [1]
+        net.count = net.count + 1
+        with pytest.warns(RuntimeWarning, match="policy.count was replaced"):
+            assert actions(sampler.collect()) == [1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_live_refuses_torchscript_in_workers():
+    (net := Scaled()).layer = torch.jit.script(torch.nn.Linear(1, 1))
+    with pytest.raises(rb.ConfigError, match=r"policy\.layer, which is TorchScript"):
+        build("cpu2", policy=net, sync="live")
+
+
+@pytest.mark.parametrize("kind", ["serial", "cpu2"])
+def test_the_trial_call_leaves_a_live_policy_alone(kind):
+    build(kind, policy=(net := Normalising(UPDATES["policy.count"])), sync="live").close()
+    assert net.count.item() == 0
 
 
 def test_sync_takes_no_other_word():

@@ -80,6 +80,9 @@ def by_globals(step): return full(step, globals()["EPS"])
 def nested(step): return full(step, TABLE["eps"][0])
 def from_array(step): return full(step, ARRAY[1])
 def with_attribute(step): return full(step, with_attribute.eps)
+def importing_array(step):
+    from proj.late import ARRAY
+    return full(step, ARRAY[0])
 def with_default(step, eps=1.0): return full(step, eps)
 with_attribute.eps = 1.0
 
@@ -105,7 +108,7 @@ def rewritten(value):
     importlib.invalidate_caches()
     return importlib.reload(importlib.import_module("rewritten"))
 
-module, slotted = rewritten(1.0), agent.Slotted()
+module, slotted, rates = rewritten(1.0), agent.Slotted(), {"array": np.ones(1)}
 for name, policy, change in [
     ("dotted", agent.dotted, lambda value: setattr(proj.config, "EPS", value)),
     ("aliased", agent.aliased, lambda value: setattr(proj.config, "EPS", value)),
@@ -121,6 +124,8 @@ for name, policy, change in [
     ("default", agent.with_default, lambda value: setattr(agent.with_default, "__defaults__", (value,))),
     ("class attribute", agent.Agent(), lambda value: setattr(agent.Agent, "eps", value)),
     ("method", agent.Agent(), lambda value: setattr(agent.Agent, "rate", lambda self: value)),
+    ("bound builtin", lambda step, get=rates.get: full(step, get("eps")), lambda value: rates.update(eps=value)),
+    ("imported array", agent.importing_array, lambda value: proj.late.ARRAY.fill(value)),
     ("slot", slotted, lambda value: setattr(slotted, "eps", value)),
 ]:
     change(1.0)
@@ -135,9 +140,13 @@ for name, policy, change in [
 
 @pytest.mark.parametrize("options", ["{}", "{'start_method': 'fork'}", "{'kind': rb.SerialSampler}"])
 def test_every_way_to_change_a_value_is_followed(options, tmp_path):
-    modules = {"agent": AGENT, "proj__config": "EPS = 9.0", "proj__late": "EPS = 9.0"}
+    modules = {
+        "agent": AGENT,
+        "proj__config": "EPS = 9.0",
+        "proj__late": "import numpy; EPS, ARRAY = 9.0, numpy.zeros(1)",
+    }
     printed = run_script(script(f"OPTIONS = {options}", WAYS), tmp_path, **modules)
-    assert len(printed) == 15
+    assert len(printed) == 17
     assert [line for line in printed if not line.endswith("True")] == []
 
 
@@ -242,3 +251,80 @@ def test_workers_get_the_callers_surroundings_as_they_are_now(tmp_path):
             print(*sampler.call("look")[0])
     """
     assert run_script(script(source), tmp_path) == ["a a a", "b b b"]
+
+
+SIMULATOR = """
+import os
+import numpy as np
+from tests.sampling.kit import Counting
+
+LEVEL, SCALE, PID, STARTED, EPISODES = 1, 1.0, None, False, 0
+PID = os.getpid()
+STATS = {"eps": 1.0, "episodes": 0}
+simulator = None
+
+def start():
+    global STARTED, simulator
+    if not STARTED:
+        STARTED, simulator = True, object()
+
+class Env(Counting):
+    bonus = 0
+
+    def __init__(self):
+        super().__init__(length=1)
+        start()
+        assert simulator is not None
+        self.level_at_start = LEVEL
+
+    def reset(self, seed=None):
+        global EPISODES
+        EPISODES += 1
+        STATS["episodes"] += 1
+        return super().reset(seed)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, LEVEL + self.bonus + globals().get("EXTRA", 0), *rest
+
+    def look(self):
+        return self.level_at_start, PID == os.getpid(), EPISODES, STATS
+"""
+
+
+def test_settings_reach_workers_and_their_own_state_stays(tmp_path):
+    source = """
+    import sim
+    sim.Env()
+    sim.LEVEL, sim.Env.bonus = 5, 10
+
+    def show(sampler):
+        print(sampler.collect().samples.reward.mean(), *sampler.call("look")[0])
+
+    for policy in (None, lambda step: full(step, sim.SCALE)):
+        sim.STATS["eps"], sim.EXTRA = 1.0, 0
+        with sampler_of(policy, sim.Env) as sampler:
+            show(sampler)
+            sampler.evaluate(1, policy=lambda step: full(step, sim.SCALE))
+            sampler.set_policy(lambda step: full(step, sim.SCALE * 2))
+            sim.STATS["eps"], sim.EXTRA = 0.5, 100
+            show(sampler)
+            del sim.EXTRA
+            print(sampler.collect().samples.reward.mean())
+    """
+    each = ["15.0 5 True 4 {'eps': 1.0, 'episodes': 4}", "115.0 5 True 7 {'eps': 0.5, 'episodes': 7}", "15.0"]
+    assert run_script(script(source), tmp_path, sim=SIMULATOR) == each * 2
+
+
+@pytest.mark.parametrize("sync", [True, False, "live"])
+def test_new_workers_start_their_own_simulator_and_set_policy_sends_the_globals(sync, tmp_path):
+    source = f"""
+    import sim
+    with sampler_of(None, sim.Env, sync={sync!r}) as sampler:
+        sim.Env()
+        sim.LEVEL = 2
+        print(sampler.collect().samples.reward.mean())
+        sampler.set_policy(None)
+        print(sampler.collect().samples.reward.mean(), sampler.evaluate(1)[0].total_reward)
+    """
+    assert run_script(script(source), tmp_path, sim=SIMULATOR) == ["2.0" if sync is True else "1.0", "2.0 2.0"]

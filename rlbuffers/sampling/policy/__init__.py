@@ -6,6 +6,7 @@ Following and copying:
     pickling, arrays  a copy of the policy is an outline and, beside it, the contents of its arrays
     replica           that copy as a running policy, in a worker or in the caller
     module_globals    the plain values in the user's modules, which workers follow whoever reads them
+    source_code       which of those are settings, and which the state of one process
 
 Calling:
     actor             one call of the policy, and storing its answer

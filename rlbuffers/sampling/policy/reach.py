@@ -125,6 +125,8 @@ class Reach:
                 children = list(obj.__bases__)
         elif kind is types.FunctionType:
             children = self._visit_function(obj)
+        elif kind is types.BuiltinFunctionType:  # such as a dict's `get`
+            children = [] if isinstance(obj.__self__, types.ModuleType) else [obj.__self__]
         elif kind is CachedFunction:
             children = [obj.__wrapped__]
         elif is_array(obj):

@@ -18,10 +18,10 @@ from rlbuffers import native
 from rlbuffers.buffers.arena import Arena
 from rlbuffers.core.tree import is_module, is_tensor
 from rlbuffers.sampling.policy.arrays import ArraySpec, ArrayStore, description_in, stamps_at
-from rlbuffers.sampling.policy.module_globals import is_plain
+from rlbuffers.sampling.policy.module_globals import GlobalsFollower
 from rlbuffers.sampling.policy.pickling import Outline, load_outline, outline_of
 from rlbuffers.sampling.policy.reach import Binding, Key, Reach, class_variables, is_generator
-from rlbuffers.workers.namespaces import Namespace
+from rlbuffers.workers.namespaces import Namespace, is_stand_in
 from rlbuffers.workers.pickling import CallPickler, Made, dumps, is_importable
 
 Policy = Callable[[Any], Any]  # from a `Step` to actions or a `Decision`
@@ -45,6 +45,8 @@ class Description(NamedTuple):
     specs: list[ArraySpec]
     references: list[bytes]
     generators: list[int]  # their places among the references
+    namespaces: list[int]  # the same
+    watched: list[Key]  # the policy's globals that workers follow anyway, as plain values
 
 
 def pickled_reference(obj: Any) -> bytes:
@@ -102,8 +104,49 @@ def _same(before: Any, now: Any) -> bool:
     return before is now or (type(before) is type(now) and type(now) in (int, float, str) and before == now)
 
 
-def replica_in_caller(outline: Outline, store: ArrayStore, device: str | None) -> Policy:
-    """It runs on the store's own arrays. Its functions have copies of their globals, but its classes are the user's."""
+class CallerReplica:
+    """The policy's copy in the caller. Its functions have copies of their globals, but its classes are the user's.
+
+    Its tensors are the store's own. If it is `watched` for writes, its NumPy arrays are copies, since those count none.
+    """
+
+    def __init__(self, outline: Outline, store: ArrayStore, device: str | None, watched: bool) -> None:
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []  # each with its original in the store
+
+        def array(place: int) -> Any:
+            stored = store.on_device[place] if place in store.on_device else store.specs[place].view(store.memory)
+            if not watched or is_tensor(stored):
+                return stored
+            self._copies.append((stored.copy("K"), stored))
+            return self._copies[-1][0]
+
+        self.policy = _load_in_caller(outline, array, device)
+        if store.on_device and is_module(self.policy):
+            for layer in self.policy.modules():
+                if isinstance(layer, sys.modules["torch"].nn.RNNBase):
+                    layer.flatten_parameters()  # or cuDNN copies them at every call
+        if watched:
+            bindings = Reach([self.policy]).bindings.values()
+            self._writes = Writes(self.policy, {each.key for each in bindings if _is_shared_with_caller(each)})
+
+    def update(self) -> None:
+        for copy, stored in self._copies:
+            copy[...] = stored
+
+    def lost_writes(self) -> tuple[list[str], bool]:
+        """What the replica has changed in itself, and whether only a new replica is sure to be rid of that."""
+        writes = self._writes
+        written = [copy for copy, stored in self._copies if copy.tobytes() != stored.tobytes()]
+        paths, changed = list(map(writes.reach.path_of, written + writes.to_tensors())), writes.reach.has_changed()
+        return [*paths, *(writes.to_objects() if changed else ())], changed or bool(written or writes.reach.opaque)
+
+
+def _is_shared_with_caller(binding: Binding) -> bool:
+    module = sys.modules.get(binding.key[0])
+    return isinstance(binding.owner, type) or binding.owner is getattr(module, "__dict__", None)
+
+
+def _load_in_caller(outline: Outline, array: Callable[[int], Any], device: str | None) -> Any:
     modules: dict[int, types.ModuleType] = {}
 
     def reference(place: int) -> Any:
@@ -116,15 +159,8 @@ def replica_in_caller(outline: Outline, store: ArrayStore, device: str | None) -
             vars(modules[id(variables)]).update(variables)
         return vars(modules[id(variables)]) if isinstance(obj, dict) else modules[id(variables)]
 
-    def array(place: int) -> Any:
-        return store.on_device[place] if place in store.on_device else store.specs[place].view(store.memory)
-
     policy, bindings = load_outline(outline.data, array, reference, device)
     _bind(binding for binding in bindings if isinstance(binding.owner, dict))
-    if store.on_device and is_module(policy):
-        for layer in policy.modules():
-            if isinstance(layer, sys.modules["torch"].nn.RNNBase):
-                layer.flatten_parameters()  # or cuDNN copies them at every call
     return policy
 
 
@@ -136,9 +172,9 @@ class WorkerReplica:
     changed, and writes to it stay.
     """
 
-    def __init__(self, envs: Callable[[], Iterable[Any]], plain_globals: Collection[Key]) -> None:
-        """`plain_globals` has the variables that `GlobalsFollower` sets."""
-        self._envs, self._plain_globals = envs, plain_globals
+    def __init__(self, envs: Callable[[], Iterable[Any]], follower: GlobalsFollower) -> None:
+        self._envs, self._follower = envs, follower
+        self._own_bindings: list[Binding] = []  # those that only the policy names
         self._named_by_envs: set[Key] | None = None
         self._delivered: dict[Key, Any] = {}  # for each of those, a mark of the value that it was last given
         self._copy: PolicyCopy | None = None
@@ -162,6 +198,13 @@ class WorkerReplica:
                 self._delivered[binding.key] = mark
                 _bind([binding._replace(value=_with_own_arrays(binding.value)) if places else binding])
         return self._policy
+
+    def bind_in_modules(self, imported: types.ModuleType | None = None) -> None:
+        """For a module that the policy imports only as it runs, and whose globals had to wait in a stand-in."""
+        for binding in self._own_bindings:
+            module = sys.modules.get(binding.key[0])
+            if module is not None and imported in (None, module) and is_stand_in(binding.owner, module.__name__):
+                vars(module)[binding.name] = binding.value
 
     def forget_writes(self) -> None:
         """After a trial call."""
@@ -198,9 +241,9 @@ class WorkerReplica:
         self._stamps, self._must_rebuild = self._stored[start : start + 8 * len(specs)].view(np.int64), True
 
     def _rebuild(self, copy: PolicyCopy) -> None:
-        outline, specs, pickled, generators = self._description
+        outline, specs, pickled, generators, namespaces, watched = self._description
         # Namespaces come last, since a class may import their module.
-        order = sorted(set(range(len(pickled))) - set(generators), key=lambda place: b"for_policy" in pickled[place])
+        order = sorted(set(range(len(pickled))) - set(generators), key=namespaces.__contains__)
         references = {place: pickle.loads(pickled[place]) for place in order}
         views: dict[int, Any] = {}
 
@@ -217,11 +260,15 @@ class WorkerReplica:
         if bindings and self._named_by_envs is None:
             self._named_by_envs = {binding.key for binding in Reach(self._envs()).bindings.values()}
         shared = self._named_by_envs or set()
-        _bind(binding for binding in bindings if binding.key not in shared)
+        self._own_bindings = [binding for binding in bindings if binding.key not in shared]
+        _bind(self._own_bindings)
+        self.bind_in_modules()
         places = {_address(view): place for place, view in views.items() if specs[place].nbytes}
         self._shared_with_envs = []
         for binding in bindings:
-            if binding.key in shared and not (binding.key in self._plain_globals and is_plain(binding.value)):
+            if binding.key in shared and binding.key in watched:
+                self._follower.offer(binding.key, pickle.dumps(binding.value), named_by_policy=True)
+            elif binding.key in shared:
                 own = outline_of(binding.value)
                 own_places = [places[address] for address in map(_address, own.arrays) if address in places]
                 self._shared_with_envs.append((binding, own.data, own_places))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import types
 import uuid
 import weakref
@@ -15,16 +16,15 @@ from rlbuffers.core.errors import ConfigError, warn
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import is_module, is_tensor
 from rlbuffers.sampling.policy.arrays import ArraySpec, ArrayStore
-from rlbuffers.sampling.policy.module_globals import Change, as_they_are, is_plain
+from rlbuffers.sampling.policy.module_globals import is_watched
 from rlbuffers.sampling.policy.pickling import Outline, outline_of
 from rlbuffers.sampling.policy.reach import Binding, Key, Reach, is_generator
 from rlbuffers.sampling.policy.replica import (
+    CallerReplica,
     Description,
     Policy,
     PolicyCopy,
-    Writes,
     pickled_reference,
-    replica_in_caller,
 )
 from rlbuffers.workers.pickling import SharedTensor, is_importable
 
@@ -54,12 +54,11 @@ Snapshot = LocalPolicy | PolicyCopy | None  # None acts at random
 class PolicyTracker:
     """Follows one policy. `version` counts the changes between the rollouts that have `used` it.
 
-    `warned` has what the sampler has warned of already, and `initial_globals` the plain values that the policy names.
+    `warned` has what the sampler has warned of already. `home` is the device of a module's tensors.
     """
 
     def __init__(self, policy: Policy | None, sync: Sync, placement: Placement, version: int, warned: set[str]) -> None:
         self.policy, self.sync, self.version, self.used = policy, sync, version, False
-        self.initial_globals: dict[Key, Change] = {}
         self.needs_torch = False
         self._placement, self.warned, self._remote = placement, warned, placement.place != "caller"
         self._device = placement.device if is_module(policy) and not self._remote else None
@@ -71,9 +70,9 @@ class PolicyTracker:
         self._by_name = False
         self._pickled_references: dict[int, tuple[Any, bytes]] = {}
         self._live_tensors: dict[int, SharedTensor] = {}
-        self._token, self._seen_modules = uuid.uuid4().hex, set[int]()
+        self._token = uuid.uuid4().hex
         self._snapshots: dict[bool, Snapshot] = {}  # by whether it is a replica
-        self._replica_writes: Writes | None = None
+        self._replica: CallerReplica | None = None  # if its writes are to be undone
         if policy is not None and (sync != "live" or self._remote):
             self._look()
         self._find_home()
@@ -87,6 +86,8 @@ class PolicyTracker:
         """Look at the policy again, while no rollout is under way."""
         if self.sync is False or self.policy is None:
             return
+        if self._live_tensors and "live" not in self.warned:
+            self._check_still_shared()
         if self.sync == "live" or self._look():
             self.version += self.used
             self.used = False
@@ -117,8 +118,8 @@ class PolicyTracker:
         assert policy is not None
         if copied:
             assert self._outline is not None
-            policy = replica_in_caller(self._outline, self._store, self._device)
-            self._replica_writes = Writes(policy) if watched else self._replica_writes
+            replica = CallerReplica(self._outline, self._store, self._device, watched)
+            policy, self._replica = replica.policy, replica if watched else self._replica
         return LocalPolicy(policy, partial(PolicyTracker._identity, weakref.proxy(self), copied))
 
     def _identity(self, copied: bool) -> Any:
@@ -150,7 +151,22 @@ class PolicyTracker:
             changed = True
             if self._placement.place == "cluster":  # an earlier rollout's copy may still be wanted
                 self._snapshots.clear()
+            elif self._replica is not None:
+                self._replica.update()
         return changed
+
+    def _check_still_shared(self) -> None:
+        """A tensor that was replaced, and not updated in place, no longer reaches the workers."""
+        assert self._reach is not None
+        if self._reach.has_changed():
+            self._reach = Reach([self.policy], self._left_behind)
+        for tensor in filter(is_tensor, self._reach.arrays):
+            if tensor.data_ptr() not in self._live_addresses:
+                self.warn_once(
+                    "live",
+                    f'{self._reach.path_of(tensor)} was replaced, but with sync="live" the workers see only updates in '
+                    "place, as by an optimizer or tensor.copy_(new). Update it so, or call set_policy.",
+                )
 
     def _find_home(self) -> None:
         self.home = (device_of(self.policy) or "cpu") if is_module(self.policy) else None
@@ -159,11 +175,10 @@ class PolicyTracker:
 
     def _check_replica(self) -> None:
         """A replica in the caller is like a worker's: its own writes are undone."""
-        if (writes := self._replica_writes) is not None:
-            paths = [writes.reach.path_of(tensor) for tensor in writes.to_tensors()]
-            if (changed := writes.reach.has_changed()) or writes.reach.opaque:
-                paths += writes.to_objects() if changed else ()
-                self._replica_writes = None
+        if self._replica is not None:
+            paths, must_rebuild = self._replica.lost_writes()
+            if must_rebuild:
+                self._replica = None
                 self._snapshots.pop(True, None)
             warn_of_lost_writes(paths, self.warned)
 
@@ -173,24 +188,23 @@ class PolicyTracker:
         try:
             reach, outline = self._pickle()
             self._warn_if_costly(reach, outline)
-            arrays = self._share_tensors(outline.arrays) if self.sync == "live" else outline.arrays
+            arrays = self._share_tensors(reach, outline.arrays) if self.sync == "live" else outline.arrays
             specs = self._store.plan(arrays)
             differs = before is None or specs != self._store.specs or not _alike(before, outline)
-            description = self._describe(outline, specs) if self._remote else b""
+            description = self._describe(reach, outline, specs) if self._remote else b""
         except Exception as error:
             if isinstance(error, ConfigError | Warning):
                 raise
             if self._remote:
                 raise _unpicklable(error, "CpuSampler sends it to its workers") from error
-            self._reach, self._outline, self._failure, self._replica_writes = None, None, error, None
+            self._reach, self._outline, self._failure, self._replica = None, None, error, None
             self._snapshots.clear()
             return True
         self._reach, self._outline, self._failure = reach, outline, None
         self.needs_torch = self._remote and (outline.needs_torch or reach.uses_torch)
         if self._store.assign(arrays, specs, description) or differs:
-            self._token, self._replica_writes = uuid.uuid4().hex, None
+            self._token, self._replica = uuid.uuid4().hex, None
             self._snapshots.clear()
-        self._note_plain_globals(reach)
         return differs
 
     def _pickle(self) -> tuple[Reach, Outline]:
@@ -228,39 +242,35 @@ class PolicyTracker:
                 return reach, outline
             reach.extend(unseen)
 
-    def _describe(self, outline: Outline, specs: list[ArraySpec]) -> bytes:
+    def _describe(self, reach: Reach, outline: Outline, specs: list[ArraySpec]) -> bytes:
         known = self._pickled_references
         self._pickled_references = known = {
             id(each): known.get(id(each)) or (each, pickled_reference(each)) for each in outline.references
         }
         generators = [place for place, each in enumerate(outline.references) if is_generator(each)]
-        return pickle.dumps(Description(outline.data, specs, [data for _, data in known.values()], generators))
+        namespaces = [place for place, each in enumerate(outline.references) if isinstance(each, dict)]
+        watched = [binding.key for binding in reach.bindings.values() if is_watched(binding)]
+        references = [data for _, data in known.values()]
+        return pickle.dumps(Description(outline.data, specs, references, generators, namespaces, watched))
 
-    def _share_tensors(self, arrays: list[Any]) -> list[Any]:
+    def _share_tensors(self, reach: Reach, arrays: list[Any]) -> list[Any]:
         """For `sync="live"`. The result has nothing in place of each tensor, for the store."""
         if device := next((each.device for each in arrays if is_tensor(each) and not each.is_cpu), None):
             raise ConfigError(
                 f'sync="live" shares the policy\'s memory with the workers, but it has tensors on {device}. '
                 "Use a GpuSampler, or sync=True."
             )
+        modules = filter(is_module, [*reach.watched, *reach.opaque])
+        if scripts := [each for each in modules if isinstance(each, sys.modules["torch"].jit.ScriptModule)]:
+            raise ConfigError(
+                f'sync="live" cannot share the weights of {reach.path_of(scripts[0])}, which is TorchScript, with the '
+                "workers. Use sync=True, or the module as it was before it was scripted."
+            )
         self._live_tensors = {
             i: SharedTensor(each.detach().share_memory_()) for i, each in enumerate(arrays) if is_tensor(each)
         }
+        self._live_addresses = {each.data_ptr() for each in (*arrays, *reach.arrays) if is_tensor(each)}
         return [each.new_empty(0) if is_tensor(each) else each for each in arrays]
-
-    def _note_plain_globals(self, reach: Reach) -> None:
-        """The caller may have changed them before the sampler was made, and the environments may read them too."""
-        new = {
-            binding.key: Change(0, pickle.dumps(binding.value))
-            for binding in reach.bindings.values()
-            if binding.key not in self.initial_globals and is_plain(binding.value)
-        }
-        for variables in reach.named_modules:
-            if id(variables) not in self._seen_modules:
-                self._seen_modules.add(id(variables))
-                new |= as_they_are(variables)
-        if new:
-            self.initial_globals = new | self.initial_globals
 
     def _warn_if_costly(self, reach: Reach, outline: Outline) -> None:
         if not reach.opaque or self._outline is None or "costly" in self.warned:
