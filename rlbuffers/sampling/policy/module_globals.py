@@ -214,7 +214,7 @@ def _set(key: Key, data: bytes | None, earlier: bytes | None) -> None:
             if current is not ...:
                 delattr(owner, name) if class_name else owner.pop(name)
             continue
-        value, before = pickle.loads(data), earlier and pickle.loads(earlier)
+        value, before = pickle.loads(data), pickle.loads(earlier or pickle.dumps(None))
         if type(current) is type(value) is type(before) is dict:
             for gone in before.keys() - value.keys():
                 current.pop(gone, None)
