@@ -349,8 +349,10 @@ static PyObject *mark_unequal(PyObject *module, PyObject *args) {
     Py_ssize_t n = elements(&held, 0), size = n ? held.views[1].len / n : 0;
     if (!held.failed && (held.failed = held.views[1].len != n * size || held.views[2].len != n * size))
         PyErr_SetString(PyExc_ValueError, "mark_unequal needs two arrays of one size, with a row for each mark");
+    PyThreadState *released = !held.failed && size >= 1 << 18 ? PyEval_SaveThread() : NULL;
     for (Py_ssize_t i = 0; !held.failed && size && i < n; i++)
         marks[i] |= memcmp(a + i * size, b + i * size, size) != 0;
+    if (released) PyEval_RestoreThread(released);
     drop_all(&held);
     return held.failed ? NULL : Py_NewRef(Py_None);
 }

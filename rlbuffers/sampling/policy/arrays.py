@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.buffers.allocate import ALIGNMENT, new_memory
 from rlbuffers.buffers.arena import Arena
+from rlbuffers.core.machine import allowed_cpus
 from rlbuffers.core.tree import is_tensor
 
 HEADER_BYTES = ALIGNMENT  # two int64: where the description starts, and its size
 
+_BYTES_FOR_THREADS, _MOST_THREADS = 1 << 24, 4
 _stamps = itertools.count(1)
 
 
@@ -60,7 +63,7 @@ class ArrayStore:
         self._pairs: list[
             tuple[np.ndarray | None, np.ndarray]
         ] = []  # an original's bytes if in one piece, and its copy
-        self._differs = np.zeros(1, bool)
+        self._threads = 1  # that share the comparing
 
     def plan(self, originals: Sequence[Any]) -> list[ArraySpec]:
         specs, offset = [], HEADER_BYTES
@@ -93,6 +96,9 @@ class ArrayStore:
         self._pairs = [
             (_bytes_in_place(array), spec.bytes_in(self.memory)) for array, spec in zip(originals, specs, strict=True)
         ]
+        # Another thread would not be on the caller's CUDA stream.
+        is_on_host = not devices and not any(getattr(array, "is_cuda", False) for array in originals)
+        self._threads = min(len(allowed_cpus()), _MOST_THREADS) if is_on_host and size >= _BYTES_FOR_THREADS else 1
         return moved
 
     def has_other_forms(self) -> bool:
@@ -101,8 +107,18 @@ class ArrayStore:
 
     def update(self) -> bool:
         """Copy each array that differs from its copy. Whether any did."""
-        changed, differs = False, self._differs
-        for i, (current, copy) in enumerate(self._pairs):
+        places, threads = range(len(self._pairs)), self._threads
+        if threads == 1:
+            return self._update(places)
+        with ThreadPoolExecutor(threads - 1) as pool:  # the workers are idle, and one core cannot fill the memory bus
+            shares = sorted(places, key=lambda i: self.specs[i].nbytes)
+            others = [pool.submit(self._update, shares[first::threads]) for first in range(1, threads)]
+            return any([self._update(shares[::threads]), *(other.result() for other in others)])
+
+    def _update(self, places: Iterable[int]) -> bool:
+        changed, differs = False, np.zeros(1, bool)
+        for i in places:
+            current, copy = self._pairs[i]
             if i in self.on_device:
                 if not _update_on_device(self.on_device[i], self.originals[i]):
                     continue
