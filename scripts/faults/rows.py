@@ -51,16 +51,11 @@ def write(table: Any, first: int, count: int, source: int | None = None) -> np.n
 def serials_of(data: Any) -> np.ndarray:
     """The rows' serial numbers, provided that each row is whole."""
     if "observation" not in data:
-        return _checked(data)
-    serials = _checked(data.observation)
-    expect(_checked(data.next_observation) == serials + 1, "a step's successor is not its own")
+        return check_observations(data)
+    serials = check_observations(data.observation)
+    expect(check_observations(data.next_observation) == serials + 1, "a step's successor is not its own")
     expect((data.action == serials) & (data.reward == serials % 100), "a step is torn")
     return serials
-
-
-def _checked(batch: Any) -> np.ndarray:
-    is_jagged = isinstance(batch.words, rb.Jagged)
-    return check_observations(batch._replace(words=batch.words.padded(WIDTH)) if is_jagged else batch)
 
 
 def contents(round: Round, table: Any) -> dict[int, int]:
