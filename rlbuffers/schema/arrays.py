@@ -107,6 +107,10 @@ class Ragged(Field):
         self.pad = Array((), self.dtype).fit(pad, Site("pad")).item()
         self.overflow = overflow_argument(overflow)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1 lack the first two."""
+        self.__dict__.update({"_has_maximum": True, "_limits": state["max_shape"], **state})
+
     def layout(self, site: Site) -> Padded | Spans:
         if not self._has_maximum:
             return bind(Spans.layout(Slot(self._limits[1:], self.dtype), site.path), self, site)
