@@ -95,6 +95,10 @@ def _common(given: Sequence[Schema], path: str, ignore: set[str]) -> Schema:
         node, edge = _require_arrays(inner(each("nodes"), "nodes"), join(path, "nodes")), inner(each("edges"), "edges")
         edge = edge if leaves(edge) else None
         return fields.Graph(node, edge, max_nodes=_widest(each("max_nodes")), max_edges=_widest(each("max_edges")))
+    if kind is fields.HeteroGraph:
+        max_nodes = {key: _widest([own[key].max_length for own in each("node_lists")]) for key in first.nodes}
+        max_edges = {key: _widest([own[key].max_length for own in each("link_lists")]) for key in first.edges}
+        return fields.HeteroGraph(first.nodes, first.edges, max_nodes, max_edges)
     return first
 
 
@@ -117,6 +121,8 @@ def _fixed_properties(node: Any) -> tuple[Any, ...]:
         return kind, len(node.items)
     if kind is fields.PerAgent:
         return kind, node.count
+    if kind is fields.HeteroGraph:
+        return kind, node.nodes, node.edges
     widens = kind in (fields.Text, fields.AnyShape, fields.Maybe, fields.Sequence, fields.Graph)
     return kind, None if widens else node
 

@@ -139,6 +139,22 @@ def test_a_mixture_has_no_maximum_where_any_buffer_has_none(seed):
     assert_same(rb.unpad(drawn.data), rb.unpad(mixture([bounded] * 3).sample(6).data))
 
 
+def test_typed_graphs_are_stored_saved_and_mixed(tmp_path):
+    def graph(t):
+        return {"nodes": {"job": np.full(t, t), "machine": [0]}, "links": {"job__on__machine": [[0, 0]] * t}}
+
+    replays, graphs = [], [graph(t) for t in range(4)]
+    for max_nodes in (None, 3):
+        field = rb.HeteroGraph({"job": NUMBER, "machine": NUMBER}, {("job", "on", "machine"): None}, max_nodes, 4)
+        replay = rb.Replay({"observation": field, "action": NUMBER}, 9)
+        replay.add_episode([*graphs, None], np.arange(4), np.zeros(4), terminated=True)
+        replay.save(tmp_path)
+        replays.append(rb.load(tmp_path))
+    data = rb.Mixture([(replay, 1) for replay in replays], seed=0).sample(16, trim=True).data
+    assert_same(rb.unpad(data.observation), rb.unpad(rb.collate(field, [graphs[t] for t in data.action])))
+    assert lists(data.next_observation.nodes["job"]) == [[t + 1] * ((t + 1) % 4) for t in data.action]
+
+
 class Growing(gym.Env):
     observation_space = gym.spaces.Graph(gym.spaces.Box(0, 1e6, (2,)), None)
     action_space = gym.spaces.Discrete(2)
