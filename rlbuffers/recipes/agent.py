@@ -15,7 +15,7 @@ from rlbuffers.schema import Array
 _HIDDEN_GAIN = math.sqrt(2)
 POLICY_INFO = {"log_prob": Array((), "float32"), "value": Array((), "float32")}
 
-# A tensor, or a named tuple of tensors and `Padded` values, as the schema lays observations out.
+# A tensor, or a named tuple of tensors, `Padded` and `Jagged`, as the schema lays observations out.
 Observations: TypeAlias = Any
 
 
@@ -34,7 +34,7 @@ class Agent(nn.Module):
 
     def forward(self, step: Step) -> Decision:
         distribution, value = self.distribution_and_value(step.observation)
-        action = distribution.sample(step) if self.training else distribution.mode()
+        action = distribution.sample(step) if self.training else distribution.mode
         return Decision(action, {"log_prob": distribution.log_prob(action), "value": value})
 
     def value(self, step: Step) -> Tensor:

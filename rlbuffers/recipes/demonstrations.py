@@ -13,16 +13,17 @@ from gymnasium import spaces
 
 from rlbuffers.buffers.allocate import nbytes
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.tree import leaves, named_leaves
-from rlbuffers.core.varying import Padded
+from rlbuffers.core.tree import named_leaves
+from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.recipes.inputs import space_parts
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.table import Table
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.field import Site
-from rlbuffers.schema.heap import blank
+from rlbuffers.schema.heap import blank, gathered, has_spans
 
 _CHUNK_BYTES = 16 << 20
+_CHUNK_STEPS = 1024  # where a field has no maximum, so that a step's bytes are not known
 
 
 class Demonstrations:
@@ -48,7 +49,7 @@ class Demonstrations:
         digest, outside = hashlib.sha256(), Counter[str]()
         for chunk in self.chunks():
             outside.update(dict(self._count_out_of_bounds(chunk)))
-            for array in leaves(chunk):
+            for _, array in chunk._arrays():
                 digest.update(array.tobytes())
         # Environments do overstep their own bounds now and then, and actions may be stored before their clipping.
         for path, count in outside.items():
@@ -66,6 +67,8 @@ class Demonstrations:
     def chunks(self) -> Iterator[Any]:
         """Every step once, in chunks of nearly equal size."""
         count = math.ceil(len(self) * nbytes(self._layout) / _CHUNK_BYTES)
+        if has_spans(self._layout):
+            count = max(count, math.ceil(len(self) / _CHUNK_STEPS))
         return map(self._read, np.array_split(self._keys, min(count, len(self))))
 
     def _read(self, keys: np.ndarray) -> Any:
@@ -79,13 +82,13 @@ class Demonstrations:
                 columns[name] = column.reshape(len(keys), *field.shape)
         steps = blank(self._layout, len(keys))
         self._field.assign(steps, len(keys), columns, Site())
-        return steps
+        return gathered(steps)
 
     def _count_out_of_bounds(self, steps: Any) -> Iterator[tuple[str, int]]:
         """Refuse impossible values, and count for each `Box` the steps outside it."""
         for path, array in named_leaves(steps, stop=Padded):
             space = self._spaces.get(path)
-            if isinstance(array, Padded):
+            if isinstance(array, Padded | Jagged):
                 continue
             if not np.isfinite(array).all():
                 raise SchemaError("holds NaN or infinity", path=path)

@@ -8,15 +8,22 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rlbuffers.buffers.packing import pack
 from rlbuffers.buffers.step import Step
-from rlbuffers.core.varying import Padded
-from rlbuffers.learning.masked import masked_log_softmax, masked_sum
+from rlbuffers.core.varying import Jagged, Padded
+from rlbuffers.learning.categorical import Categorical
+from rlbuffers.learning.masked import masked_sum
+from rlbuffers.learning.take import take
 
 
 class Distribution(Protocol):
-    """A batch of n distributions. `log_prob` and `entropy` are [n], and `mode` gives the likeliest actions."""
+    """n distributions, as in `rb.Categorical`. `log_prob` and `entropy` are [n], and `mode` is the likeliest actions.
+
+    On graphs, an action that is not legal has a `log_prob` of 0, so that cloning passes over it.
+    """
 
     def sample(self, step: Step) -> Any: ...
+    @property
     def mode(self) -> Any: ...
     def log_prob(self, action: Any) -> Tensor: ...
     def entropy(self) -> Tensor: ...
@@ -32,6 +39,7 @@ class Gaussian:
     def sample(self, step: Step) -> Tensor:
         return self.mean.addcmul(self.std, torch.special.ndtri(step.random(self.size)).view_as(self.mean))
 
+    @property
     def mode(self) -> Tensor:
         return self.mean
 
@@ -43,69 +51,99 @@ class Gaussian:
         return (self.log_normalizer + self.size / 2).expand(self.mean.shape[0])
 
 
-class Categorical:
-    """An index along the last axis of `logits`, plus `start`. Only the indices where `mask` is true can be drawn."""
+class Shifted:
+    """The index that `choice` picks, plus `start`."""
 
-    def __init__(self, logits: Tensor, mask: Tensor | None = None, start: int = 0) -> None:
-        self.mask, self.start = mask, start
-        self.log_p = logits.log_softmax(-1) if mask is None else masked_log_softmax(logits, mask)
-
-    def sample(self, step: Step) -> Tensor:
-        uniforms = step.random(math.prod(self.log_p.shape[1:])).view_as(self.log_p)
-        return self._argmax(self.log_p - uniforms.log_().neg_().log_())  # the Gumbel-max trick
-
-    def mode(self) -> Tensor:
-        return self._argmax(self.log_p)
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        indices = action.long() - self.start if self.start else action.long()
-        return self.log_p.gather(-1, indices.unsqueeze(-1)).squeeze(-1)
-
-    def entropy(self) -> Tensor:
-        return -(self.log_p.exp() * self.log_p).sum(-1)
-
-    def _argmax(self, scores: Tensor) -> Tensor:
-        indices = (scores if self.mask is None else scores.where(self.mask, -math.inf)).argmax(-1)
-        return indices + self.start if self.start else indices
-
-
-class RaggedCategorical:
-    """A variable-length action: one independent choice [n, width] for each real entry of `slots`."""
-
-    def __init__(self, choices: Categorical, slots: Padded) -> None:
-        self.choices, self.slots = choices, slots
-
-    def sample(self, step: Step) -> Padded:
-        return Padded(self.choices.sample(step), self.slots.length)
-
-    def mode(self) -> Padded:
-        return Padded(self.choices.mode(), self.slots.length)
-
-    def log_prob(self, action: Padded) -> Tensor:
-        return masked_sum(self.choices.log_prob(action.values), action.mask)
-
-    def entropy(self) -> Tensor:
-        return masked_sum(self.choices.entropy(), self.slots.mask)
-
-
-class LegalActionChoice:
-    """A choice among the legal actions in `rows` [n, width, k], which are distinct. `choice` picks the row."""
-
-    def __init__(self, choice: Categorical, rows: Tensor) -> None:
-        self.choice, self.rows = choice, rows
+    def __init__(self, choice: Categorical, start: int) -> None:
+        self.choice, self.start = choice, start
 
     def sample(self, step: Step) -> Tensor:
-        return self._row(self.choice.sample(step))
+        return self.choice.sample(step) + self.start
 
+    @property
     def mode(self) -> Tensor:
-        return self._row(self.choice.mode())
+        return self.choice.mode + self.start
 
     def log_prob(self, action: Tensor) -> Tensor:
-        # A row of padding may match too, but it comes later, and argmax takes the first.
-        return self.choice.log_prob((self.rows == action[:, None]).all(-1).byte().argmax(-1))
+        return self.choice.log_prob(action.long() - self.start)
 
     def entropy(self) -> Tensor:
         return self.choice.entropy()
 
-    def _row(self, index: Tensor) -> Tensor:
-        return self.rows.take_along_dim(index[:, None, None], 1)[:, 0]
+
+class LegalActionChoice:
+    """A choice among each row's distinct `actions`, whose entries are [k]. `logits` has one for each entry."""
+
+    def __init__(self, logits: Padded | Jagged, actions: Padded | Jagged) -> None:
+        self.choice, self.actions = Categorical(logits), actions
+
+    def sample(self, step: Step) -> Tensor:
+        return _entry_at(self.actions, self.choice.sample(step))
+
+    @property
+    def mode(self) -> Tensor:
+        return _entry_at(self.actions, self.choice.mode)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        index = _index_of(self.actions, action)
+        return self.choice.log_prob(index.clamp(min=0)).where(index >= 0, 0)
+
+    def entropy(self) -> Tensor:
+        return self.choice.entropy()
+
+
+class PaddedMoves:
+    """A node for each of `positions`, from `logits` [n, positions, nodes], where `reachable` is true."""
+
+    def __init__(self, logits: Tensor, reachable: Tensor, positions: Padded) -> None:
+        self.choices, self.positions = Categorical(logits, reachable), positions
+
+    def sample(self, step: Step) -> Padded:
+        return Padded(self.choices.sample(step).clamp(min=0), self.positions.length)
+
+    @property
+    def mode(self) -> Padded:
+        return Padded(self.choices.mode.clamp(min=0), self.positions.length)
+
+    def log_prob(self, action: Padded) -> Tensor:
+        log_prob = self.choices.log_prob(action.values)
+        return masked_sum(log_prob.where(log_prob != -math.inf, 0), action)
+
+    def entropy(self) -> Tensor:
+        return masked_sum(self.choices.entropy(), self.positions)
+
+
+class JaggedMoves:
+    """A node for each of `positions`, from its own row of `targets` [total, 1]. `logits` has one for each target."""
+
+    def __init__(self, logits: Tensor, targets: Jagged, positions: Jagged) -> None:
+        self.targets, self.positions = targets, positions
+        self.choices = Categorical(Jagged(Jagged(logits, targets.length), positions.length))
+
+    def sample(self, step: Step) -> Jagged:
+        return self._nodes(self.choices.sample(step))
+
+    @property
+    def mode(self) -> Jagged:
+        return self._nodes(self.choices.mode)
+
+    def log_prob(self, action: Padded | Jagged) -> Tensor:
+        index = _index_of(self.targets, pack(action).values[:, None])
+        return masked_sum(self.choices.log_prob(index.clamp(min=0)).values.where(index >= 0, 0), self.positions)
+
+    def entropy(self) -> Tensor:
+        return masked_sum(self.choices.entropy())
+
+    def _nodes(self, indices: Jagged) -> Jagged:
+        return Jagged(_entry_at(self.targets, indices.values)[:, 0], indices.length)
+
+
+def _entry_at(rows: Padded | Jagged, index: Tensor) -> Tensor:
+    """Each row's entry [k] at its `index`, or zeros for the -1 of a row with no choice."""
+    return take(rows, Padded(index[:, None], (index >= 0).long())).values[:, 0]
+
+
+def _index_of(rows: Padded | Jagged, entry: Tensor) -> Tensor:
+    """Where each row has its `entry` [k], or -1."""
+    matches = (rows.values == (entry[:, None] if isinstance(rows, Padded) else entry[rows.row])).all(-1)
+    return Categorical(type(rows)(matches.float(), rows.length), matches).mode

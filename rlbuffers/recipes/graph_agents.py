@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Step
-from rlbuffers.core.varying import Padded
+from rlbuffers.buffers.tensors import to_numpy, to_torch
+from rlbuffers.core.varying import Jagged, Padded, offsets_of
+from rlbuffers.learning.take import take
 from rlbuffers.recipes.agent import Agent, Observations, output_layer
-from rlbuffers.recipes.distributions import Categorical, Distribution, LegalActionChoice, RaggedCategorical
-from rlbuffers.recipes.graph_network import GraphNetwork, adjacency, features
+from rlbuffers.recipes.distributions import Distribution, JaggedMoves, LegalActionChoice, PaddedMoves
+from rlbuffers.recipes.graph_network import GraphNetwork, adjacency, as_jagged, features, is_padded, link_ends
 from rlbuffers.schema import Graph
 
 
@@ -29,19 +33,39 @@ class MovingAgent(Agent):
     def distribution_and_value(self, observation: Observations) -> tuple[Distribution, Tensor]:
         graph, positions = observation.graph, observation.positions
         nodes, value = self.network(graph)
-        position_nodes = positions.values.long()[..., None]
-        pairs = self.origin(nodes.take_along_dim(position_nodes, 1))[:, :, None] + self.target(nodes)[:, None]
+        if isinstance(nodes, Padded) and isinstance(positions, Padded):
+            return self._padded_moves(graph, nodes, positions), value
+        return self._jagged_moves(graph, as_jagged(nodes), as_jagged(positions)), value
+
+    def _padded_moves(self, graph: Any, nodes: Padded, positions: Padded) -> PaddedMoves:
+        """Scores every node for each position, and masks the nodes that no link leads to."""
+
+        def from_positions(matrix: Tensor) -> Tensor:
+            return take(Padded(matrix, nodes.length), positions).values
+
+        pairs = self.origin(take(nodes, positions).values)[:, :, None] + self.target(nodes.values)[:, None]
         logits = self.score(pairs.relu())[..., 0]  # [n, positions, nodes]
         if self.toll is not None:
-            logits = logits + adjacency(graph, self.toll(features(graph.edges))[..., 0]).take_along_dim(
-                position_nodes, 1
-            )
-        reachable = adjacency(graph).take_along_dim(position_nodes, 1) > 0
-        return RaggedCategorical(Categorical(logits, reachable), positions), value
+            logits = logits + from_positions(adjacency(graph, self.toll(features(graph.edges))[..., 0]))
+        return PaddedMoves(logits, from_positions(adjacency(graph)) > 0, positions)
+
+    def _jagged_moves(self, graph: Any, nodes: Jagged, positions: Jagged) -> JaggedMoves:
+        """Scores only the nodes that each position has a link to."""
+        tolls = None if self.toll is None else self.toll(features(as_jagged(graph.edges)))[:, 0]
+        targets, logits = _neighbours(graph, positions, tolls)
+        first_nodes = nodes.offsets[positions.row[targets.row]]
+        origins = self.origin(take(nodes, positions).values).index_select(0, targets.row)
+        pairs = origins + self.target(nodes.values.index_select(0, first_nodes + targets.values[:, 0]))
+        return JaggedMoves(logits + self.score(pairs.relu())[:, 0], targets, positions)
 
     @staticmethod
-    def random_policy(step: Step) -> Padded:
-        links, positions = step.observation.graph.links, step.observation.positions
+    def random_policy(step: Step) -> Padded | Jagged:
+        graph, positions = step.observation.graph, step.observation.positions
+        if not (is_padded(graph) and isinstance(positions, Padded)):
+            graph, positions = to_torch((graph, as_jagged(positions)))
+            targets, zeros = _neighbours(graph, positions, None)
+            return to_numpy(JaggedMoves(zeros, targets, positions).sample(step))
+        links = graph.links
         outgoing = (links.values[:, None, :, 0] == positions.values[..., None]) & links.mask[:, None]
         chosen = (step.random(outgoing[0].size).reshape(outgoing.shape) * outgoing).argmax(-1)
         return Padded(np.take_along_axis(links.values[..., 1], chosen, 1), positions.length)
@@ -58,11 +82,30 @@ class PickingAgent(Agent):
     def distribution_and_value(self, observation: Observations) -> tuple[Distribution, Tensor]:
         nodes, value = self.network(observation.graph)
         legal = observation.legal
-        logits = self.score(nodes.take_along_dim(legal.values[..., :1].long(), 1))[..., 0]
-        return LegalActionChoice(Categorical(logits, legal.mask), legal.values[..., 1:]), value
+        form, values = type(legal), legal.values
+        logits = self.score(take(nodes, form(values[..., 0], legal.length)).values)[..., 0]
+        return LegalActionChoice(form(logits, legal.length), form(values[..., 1:], legal.length)), value
 
     @staticmethod
     def random_policy(step: Step) -> np.ndarray:
         legal = step.observation.legal
         chosen = (step.random()[:, 0] * legal.length).astype(np.int64)
-        return legal.values[np.arange(len(chosen)), chosen, 1:]
+        return take(legal, Padded(chosen[:, None], legal.length.clip(max=1))).values[:, 0, 1:]
+
+
+def _neighbours(graph: Any, positions: Jagged, weights: Tensor | None) -> tuple[Jagged, Tensor]:
+    """For each position, a row of the distinct nodes [1] that its own node links to, as indices within its graph.
+
+    Each of these comes with the sum of the `weights` [links] of the links that lead to it, which by default are 0.
+    """
+    (sources, targets), offsets = link_ends(graph), offsets_of(graph.nodes.length)
+    count = int(offsets[-1])
+    pairs, pair_of_link = (sources * count + targets).unique(return_inverse=True)  # in order of their sources
+    sums = torch.zeros(len(pairs), device=pairs.device)
+    sums = sums if weights is None else sums.index_add(0, pair_of_link, weights)
+    of_each_node = Jagged((pairs % count, sums), (pairs // count).bincount(minlength=count))
+
+    first_nodes = offsets[positions.row]
+    of_each_position = of_each_node[first_nodes + positions.values]
+    targets, sums = of_each_position.values
+    return Jagged((targets - first_nodes[of_each_position.row])[:, None], of_each_position.length), sums

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -16,6 +17,7 @@ from rlbuffers.recipes.inputs import Inputs
 from rlbuffers.recipes.mlp import MlpAgent, QAgent
 from rlbuffers.schema import Array, Graph, Schema, as_field
 from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import Spans
 from rlbuffers.schema.slots import Slot
 
 
@@ -37,17 +39,16 @@ def make_agent(
     if isinstance(graph, Graph) and isinstance(graph.nodes, Array) and isinstance(graph.edges, Array | None):
         if set(parts) == {"graph", "positions"} and (shape := _ragged_integer_shape(observation.positions, rank=1)):
             if _ragged_integer_shape(action, rank=1) != shape:
-                raise _no_network_error(
-                    f"the action is not, as observation.positions is, a list of up to {shape[0]} nodes"
-                )
+                nodes = "nodes with no maximum" if shape[0] is None else f"up to {shape[0]} nodes"
+                raise _no_network_error(f"the action is not, as observation.positions is, a list of {nodes}")
             return MovingAgent(graph, hidden, layers)
         if set(parts) == {"graph", "legal"} and (shape := _ragged_integer_shape(observation.legal, rank=2)):
             if getattr(action, "shape", None) != (shape[1] - 1,):
                 raise _no_network_error("the action is not a row of observation.legal without its first number")
             return PickingAgent(graph, hidden, layers)
 
-    for path, node in named_leaves(observation, "observation", stop=Padded):
-        if isinstance(node, Padded):
+    for path, node in named_leaves(observation, "observation", stop=(Padded, Spans)):
+        if isinstance(node, Padded | Spans):
             raise _no_network_error(
                 f"{path} varies in size, and the graph networks take only graph with positions or legal"
             )
@@ -97,11 +98,19 @@ def make_q_agent(
     return QAgent(agent.inputs, action_space, hidden, layers)
 
 
-def _ragged_integer_shape(layout: object, rank: int) -> tuple[int, ...] | None:
-    """The largest shape of an integer array of this rank whose first axis varies; None for anything else."""
-    if not (isinstance(layout, Padded) and layout.axes == (0,) and isinstance(slot := layout.values, Slot)):
+def _ragged_integer_shape(layout: object, rank: int) -> tuple[Any, ...] | None:
+    """The largest shape of an integer array of this rank whose first axis varies; None for anything else.
+
+    The shape starts with None if that axis has no maximum.
+    """
+    shape: tuple[Any, ...]
+    if isinstance(layout, Spans) and isinstance(slot := layout.entry.layout, Slot):
+        shape = (None, *slot.shape)
+    elif isinstance(layout, Padded) and layout.axes == (0,) and isinstance(slot := layout.values, Slot):
+        shape = slot.shape
+    else:
         return None
-    return slot.shape if slot.dtype.kind in "iu" and len(slot.shape) == rank else None
+    return shape if slot.dtype.kind in "iu" and len(shape) == rank else None
 
 
 def _no_network_error(reason: str) -> ConfigError:

@@ -11,8 +11,9 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Decision, Step
+from rlbuffers.learning.categorical import Categorical
 from rlbuffers.recipes.agent import Agent, Observations, orthogonal_layer, output_layer
-from rlbuffers.recipes.distributions import Categorical, Distribution, Gaussian
+from rlbuffers.recipes.distributions import Distribution, Gaussian, Shifted
 from rlbuffers.recipes.inputs import Inputs
 
 
@@ -40,7 +41,8 @@ class MlpAgent(Agent):
         for_actor, for_critic = self.bodies(self.inputs(observation).expand(2, -1, -1)).unbind()
         outputs, value = self.actor(for_actor), self.critic(for_critic).view(-1)
         if self.start is not None:
-            return Categorical(outputs, start=self.start), value
+            choice = Categorical(outputs)
+            return Shifted(choice, self.start) if self.start else choice, value
         mean = self.centre.addcmul(self.reach, outputs.view(-1, *self.centre.shape))
         return Gaussian(mean, self.log_std + self.reach.log()), value
 

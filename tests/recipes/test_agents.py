@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import rlbuffers as rb
 from rlbuffers.core.tree import merge_axes
-from rlbuffers.recipes.distributions import Categorical, Gaussian
+from rlbuffers.recipes.distributions import Gaussian, Shifted
 from rlbuffers.recipes.matching import make_agent
 from rlbuffers.recipes.ppo import Ppo
 from rlbuffers.recipes.routing import Routing
@@ -36,11 +36,12 @@ def routing_rollout(policy, kind=rb.SerialSampler, maxima=MAXIMA):
         return sampler.collect().copy()
 
 
-def test_every_sampler_takes_the_same_actions():
-    agent = opinionated(agent_for(Routing(), **MAXIMA))
-    expected = routing_rollout(agent).samples
+@pytest.mark.parametrize("maxima", [MAXIMA, {}])
+def test_every_sampler_takes_the_same_actions(maxima):
+    agent = opinionated(agent_for(Routing(), **maxima))
+    expected = routing_rollout(agent, maxima=maxima).samples
     for kind in (partial(rb.CpuSampler, workers=2), partial(rb.GpuSampler, workers=2, device="cpu", groups=2)):
-        samples = routing_rollout(agent, kind).samples
+        samples = routing_rollout(agent, kind, maxima).samples
         np.testing.assert_array_equal(samples.action.values, expected.action.values)
         np.testing.assert_allclose(samples.policy_info.log_prob, expected.policy_info.log_prob, atol=1e-4)
 
@@ -54,10 +55,11 @@ def test_padding_changes_neither_probabilities_nor_values():
         torch.testing.assert_close(value, batch.policy_info.value, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("maxima", [MAXIMA, {}, {"max_nodes": 20, "max_length": 4}])
 @pytest.mark.parametrize("which", ["learned", "random"])
-def test_vehicles_keep_to_the_roads(which):
-    agent = opinionated(agent_for(Routing(), **MAXIMA))
-    samples, moves = routing_rollout(agent if which == "learned" else agent.random_policy).samples, []
+def test_vehicles_keep_to_the_roads(which, maxima):
+    agent = opinionated(agent_for(Routing(), **maxima))
+    samples, moves = routing_rollout(agent if which == "learned" else agent.random_policy, maxima=maxima).samples, []
     for index in np.ndindex(12, 6):
         observation, action = rb.unpad(samples.observation[index]), rb.unpad(samples.action[index])
         taken = np.stack([observation["positions"], action], 1).tolist()
@@ -66,17 +68,60 @@ def test_vehicles_keep_to_the_roads(which):
     assert 0.3 < np.mean(moves) < 1
 
 
+def graph_schema(task, nodes, edges, length):
+    graph = rb.Graph(rb.Array((2,)), rb.Array((1,)), max_nodes=nodes, max_edges=edges)
+    if task == "positions":
+        moves = rb.Ragged((length,), "int64")
+        return {"observation": {"graph": graph, "positions": moves}, "action": moves}
+    return {
+        "observation": {"graph": graph, "legal": rb.Ragged((length, 2), "int64")},
+        "action": rb.Array((1,), "int64"),
+    }
+
+
+def odd_step(task, rng):
+    """A graph that may have repeated links, nodes with none, or no choice, and an action that may be illegal."""
+    nodes, edges, length = rng.integers(1, 6), rng.integers(9), rng.integers(4)
+    links, picked = rng.integers(nodes, size=(edges, 2)), rng.integers(nodes, size=length)
+    graph = {"nodes": rng.normal(size=(nodes, 2)), "edges": rng.normal(size=(edges, 1)), "links": links}
+    if task == "positions":
+        return {"observation": {"graph": graph, task: picked}, "action": rng.integers(nodes, size=length)}
+    return {
+        "observation": {"graph": graph, task: np.c_[picked, 7 + np.arange(length)]},
+        "action": [rng.integers(7, 10)],
+    }
+
+
+@pytest.mark.parametrize("maxima", [(None, None, None), (20, None, 4), (None, 9, 4), (20, 9, None)])
+@pytest.mark.parametrize("task", ["positions", "legal"])
+def test_a_network_is_one_function_with_maxima_and_without(task, maxima):
+    rng = np.random.default_rng(0)
+    steps = [odd_step(task, rng) for _ in range(40)]
+
+    def results(schema):
+        torch.manual_seed(0)
+        agent, batch = opinionated(make_agent(schema, None, None, 16, 2)), rb.to_torch(rb.collate(schema, steps))
+        distribution, value = agent.distribution_and_value(batch.observation)
+        outputs = torch.stack([distribution.log_prob(batch.action), distribution.entropy(), value])
+        mode = distribution.mode
+        gradients = torch.autograd.grad(outputs.sum(), list(agent.parameters()))
+        return outputs, rb.pack(mode).values if task == "positions" else mode, gradients
+
+    expected = results(graph_schema(task, 20, 9, 4))
+    torch.testing.assert_close(results(graph_schema(task, *maxima)), expected, atol=1e-3, rtol=1e-4)
+
+
 def test_distributions_agree_with_torch_and_draw_as_they_say():
     count = 20_000
     step = rb.Step(*[None] * 6, torch.from_numpy(np.random.default_rng(0).integers(2**63, size=count)))
 
     logits, mask = torch.tensor([0.0, 9.0, 1.0, 2.0]), torch.tensor([True, False, True, True])
-    ours = Categorical(logits.expand(count, 4), mask.expand(count, 4), start=5)
+    ours = Shifted(rb.Categorical(logits.expand(count, 4), mask.expand(count, 4)), 5)
     theirs, drawn = torch.distributions.Categorical(logits=logits.where(mask, -torch.inf)), ours.sample(step)
     torch.testing.assert_close((drawn - 5).bincount() / count, theirs.probs, atol=0.015, rtol=0)
     torch.testing.assert_close(ours.log_prob(drawn), theirs.log_prob(drawn - 5))
     torch.testing.assert_close(ours.entropy()[0], theirs.entropy())
-    assert ours.mode()[0] == 8
+    assert ours.mode[0] == 8
 
     mean, log_std = torch.tensor([1.0, -2.0]), torch.tensor([0.0, -1.0])
     ours, theirs = Gaussian(mean.expand(count, 2), log_std), torch.distributions.Normal(mean, log_std.exp())
@@ -136,3 +181,8 @@ def test_a_task_that_no_network_suits_is_told_why(observation, action, reason):
     env.observation_space, env.action_space = observation, action
     with pytest.raises(rb.ConfigError, match=f"No built-in network suits.*{reason}"):
         agent_for(env, **MAXIMA)
+
+
+def test_a_field_with_no_maximum_does_not_pass_for_one_of_fixed_size():
+    with pytest.raises(rb.ConfigError, match=r"observation\.mission varies in size"):
+        make_agent({"observation": {"mission": rb.Text()}, "action": rb.Array((), "int64")}, None, spaces.Discrete(2))
