@@ -87,12 +87,10 @@ class BranchingAgent(Agent):
         return Categorical(logits), self.critic(masked_mean(embeddings))[:, 0]
 
     def forward(self, step: Step) -> Decision:
-        distribution, value = self.distribution_and_value(step.observation)
-        action = distribution.sample(step) if self.training else distribution.mode
-        info = {"log_prob": distribution.log_prob(action), "value": value}
-        if self.training:
-            action = action.masked_fill(step.random()[:, 0] < self.expert_share, EXPERT)
-        return Decision(action, info)
+        decision = super().forward(step)
+        if not self.training:
+            return decision
+        return Decision(decision.action.masked_fill(step.random()[:, 0] < self.expert_share, EXPERT), decision.info)
 
     @staticmethod
     def random_policy(step: Step) -> np.ndarray:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rlbuffers as rb
+from rlbuffers.core.tree import tree_map
 from tests.random_schemas import assert_same, random_hetero_graph, without_maxima
 from tests.sampling.kit import KINDS, SAMPLERS
 from tests.sampling.test_jagged import Drawing, everything
@@ -49,6 +50,43 @@ def test_a_state_loads_into_no_maxima(seed):
         saver.collect()
         assert loader.load_state_dict(saver.state_dict()).exact
         assert_same(everything(loader.collect()), everything(saver.collect()))
+
+
+def text(value):
+    return repr(tree_map(np.asarray, value))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tables_and_replays_give_back_what_the_environments_gave(seed, tmp_path):
+    bounded, unbounded = schemas(seed)
+    for name, schema in (("bounded", bounded), ("unbounded", unbounded)):
+        table = rb.Table({"graph": schema["observation"]}, 9)
+        with random_play("serial", bounded, schema) as sampler:
+            replay = rb.Replay(sampler.schema, 100, selector=rb.Epochs(), seed=0)
+            for _ in range(2):
+                replay.extend(rollout := sampler.collect())
+                for t in range(4):
+                    table.extend({"graph": rollout.samples.observation[t]})
+            columns = sampler.get_attr("transitions")
+        seen = [{"graph": column[t][0]} for t in range(8) for column in columns]
+        table.save(tmp_path / name)
+        for each in (
+            table,
+            rb.load(tmp_path / name),
+            rb.load(tmp_path / name, schema={"graph": unbounded["observation"]}),
+        ):
+            assert_same(rb.unpad(each.get(each.keys())), seen[-9:])
+        data = replay.sample(24).data
+        drawn = zip(*map(rb.unpad, (data.observation, data.action, data.next_observation)), strict=True)
+        assert sorted(map(text, drawn)) == sorted(text(row[:3]) for column in columns for row in column)
+
+
+def test_a_table_takes_a_pyg_batch_and_its_draws_convert():
+    table, env = rb.Table({"graph": SHOP}, 4), Shrinking()
+    data = [env.reset()[0], env.step(0)[0]]
+    table.add({"graph": data[1]})
+    table.extend({"graph": rb.to_pyg(rb.collate(SHOP, data))})
+    assert rb.to_pyg(table.get(table.keys()).graph)[ON].edge_index.tolist() == [list(range(7)), [0, 0, 1, 1, 1, 2, 2]]
 
 
 ON = ("job", "on", "machine")
