@@ -241,7 +241,12 @@ def as_jagged(batch: Any, count: int, site: Site) -> Jagged | None:
             raise site.error(error.problem, error.fix) from None
     if (columns := columns_of(batch, "values", "length")) is None:
         return None
-    values, length = tree_map(as_numpy, columns[0], stop=list), batch_array(columns[1], count, site)
+    try:
+        values = tree_map(as_numpy, columns[0], stop=list)
+    except ValueError:
+        problem = f"got {describe(columns[0])} as padded values, whose rows differ in shape"
+        raise site.error(problem, "Pad them to one width, or give a list of rows.") from None
+    length = batch_array(columns[1], count, site)
     if length.ndim != 1:
         raise site.error(f"got a length of shape {length.shape}", "Give one length for each row.")
     return Padded(values, checked_lengths(Padded(values, length), site)[:, 0]).jagged()
