@@ -27,6 +27,7 @@ from rlbuffers.recipes.settings import BranchingSettings
 from rlbuffers.sampling.sampler import Sampler
 
 _EDGES = "constraint__contains__variable"
+_CHEAP_EDGES = 700  # strong branching takes about 10 ms on such a graph, and its time grows as the square
 
 
 class Messages(nn.Module):
@@ -46,6 +47,8 @@ class Messages(nn.Module):
 
 class BranchingAgent(Agent):
     """Scores each candidate variable. In training mode it leaves `expert_share` of its steps to strong branching.
+
+    On large graphs that share falls, or one huge auction would take most of a run's time.
 
     Args:
         hidden: The width of a node's embedding.
@@ -90,7 +93,9 @@ class BranchingAgent(Agent):
         decision = super().forward(step)
         if not self.training:
             return decision
-        return Decision(decision.action.masked_fill(step.random()[:, 0] < self.expert_share, EXPERT), decision.info)
+        edges = step.observation.graph.links[_EDGES].length
+        share = self.expert_share * (_CHEAP_EDGES / edges).clamp(max=1) ** 2
+        return Decision(decision.action.masked_fill(step.random()[:, 0] < share, EXPERT), decision.info)
 
     @staticmethod
     def random_policy(step: Step) -> np.ndarray:

@@ -100,6 +100,16 @@ def test_the_learner_makes_the_experts_choices_likely_and_uses_no_others():
     assert choice.log_prob(samples.env_info.choice[asked]).mean() > samples.policy_info.log_prob[asked].mean() + 1
 
 
+def test_the_expert_is_asked_less_on_large_graphs_and_never_in_evaluation():
+    def asked(agent, bids):
+        agent.expert_share = 1.0
+        with rb.SerialSampler(lambda: Auctions(bids, 100), agent, rb.BatchSpec(4, 1), schema=SCHEMA, seed=0) as sampler:
+            return (sampler.collect().samples.action == EXPERT).sum()
+
+    agent = BranchingAgent(8, 1)
+    assert asked(agent, 60) == 4 and asked(agent, 400) <= 1 and asked(agent.eval(), 60) == 0
+
+
 def test_the_config_declares_the_schema():
     assert load_config(CONFIG).schema.declared() == SCHEMA
 
