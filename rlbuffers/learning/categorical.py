@@ -55,11 +55,12 @@ class Categorical:
     def __init__(self, logits: Values, mask: Values = None) -> None:
         values = _innermost(logits)
         self._gives_numpy = not is_tensor(values)
-        logits = _as_tensors(logits, values.device if is_tensor(values) else "cpu")
-        values = _innermost(logits)
+        if self._gives_numpy or values is not logits:
+            logits = _as_tensors(logits, "cpu" if self._gives_numpy else values.device)
+            values = _innermost(logits)
         if not values.is_floating_point() or not values.ndim:
             raise SchemaError(f"got {describe(values)}", "Give floats, with an axis of choices.", "logits")
-        self._device, self._is_plain = values.device, is_tensor(logits)
+        self._device, self._is_plain = values.device, values is logits
         legal = None if mask is None else _legal(mask, logits)
 
         # The rows of which each entry is a distribution, if the logits have that form.

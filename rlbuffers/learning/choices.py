@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from rlbuffers.core.tree import is_on_host
+from rlbuffers.core.tree import is_on_host, namespace
 from rlbuffers.core.varying import Jagged
 from rlbuffers.learning.indices import check_within
 from rlbuffers.learning.masked import masked_log_softmax
@@ -33,8 +33,7 @@ class DenseChoices:
         if not self.width:  # one choice that is not legal stands in, so that there is something to reduce
             logits = logits.sum(-1, keepdim=True)
             legal = logits != 0
-        # Plain finite logits need no mask, which would be a third of a small policy's operations.
-        if legal is not None or not is_on_host(logits) or not math.isfinite(logits.detach().sum()):
+        if legal is not None or not _is_moderate(logits):
             legal = logits != -math.inf if legal is None else legal & (logits != -math.inf)
         self.legal, self.has_choice = legal, None if legal is None else legal.any(-1)
         self.log_p = logits.log_softmax(-1) if legal is None else masked_log_softmax(logits, legal)
@@ -50,14 +49,18 @@ class DenseChoices:
         return scores.where(self.legal, -math.inf).argmax(-1).where(self.has_choice, -1)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        check_within(action, self.length, self.has_choice, "action")
         if self.legal is None or self.has_choice is None:
-            return self.log_p.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+            try:
+                return self.log_p.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+            except (RuntimeError, IndexError):  # on the CPU, gather makes the check itself
+                check_within(action, self.length, None, "action")
+                raise
+        check_within(action, self.length, self.has_choice, "action")
         log_p = self.log_p.where(self.legal, -math.inf)
         return log_p.gather(-1, (action * self.has_choice).unsqueeze(-1)).squeeze(-1).where(self.has_choice, 0)
 
     def entropy(self) -> Tensor:
-        return -_weighted(self.log_p).sum(-1)
+        return -(self.log_p.exp() * self.log_p if self.legal is None else _weighted(self.log_p)).sum(-1)
 
 
 class JaggedChoices:
@@ -91,10 +94,15 @@ class JaggedChoices:
 
 def places_in_rows(rows: Jagged) -> Tensor:
     """Int64 [total]: the index of each entry within its row."""
-    import torch
-
     row = rows.row
-    return torch.arange(len(row), device=row.device) - rows.offsets[row]
+    return namespace(row).arange(len(row), device=row.device) - rows.offsets[row]
+
+
+def _is_moderate(logits: Tensor) -> bool:
+    """Whether the logits are known to be far from overflowing. They then need none of the guards against -inf, which
+    would be a third of a small policy's operations."""
+    torch = namespace(logits)
+    return is_on_host(logits) and torch.linalg.vector_norm(logits, 1).item() < torch.finfo(logits.dtype).max ** 0.5
 
 
 def _weighted(log_p: Tensor) -> Tensor:

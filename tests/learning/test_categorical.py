@@ -142,6 +142,13 @@ def test_extreme_logits_and_illegal_actions_leave_gradients_finite(form, dtype):
     assert all(row.grad.isfinite().all() for row in rows)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_logits_masked_with_the_lowest_float_leave_gradients_finite(dtype):
+    logits = torch.tensor([[1.0, torch.finfo(dtype).min, 2.0]], dtype=dtype, requires_grad=True)
+    (8 * rb.Categorical(logits).entropy()).sum().backward()
+    assert logits.grad.isfinite().all()
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_legal_nan_shows_in_the_log_probability(form):
     distribution = rb.Categorical(form([torch.tensor([-math.inf, math.nan, 1.0])]))
