@@ -86,9 +86,10 @@ def unpack(values: ArrayTree, like: Padded | Jagged) -> Any:
     if not arrays or not all(hasattr(array, "dtype") or isinstance(array, Jagged) for array in arrays):
         raise SchemaError(f"got {describe(values)}", "Give an array or a tensor, or a nest of them.", "values")
     first = arrays[0].length if isinstance(arrays[0], Jagged) else arrays[0]
-    length = like.length if is_tensor(first) else as_numpy(like.length)
-    if is_tensor(first):
-        length = length.to(first.device) if is_tensor(length) else to_torch(length, first.device)
+    if is_tensor(first):  # torch.compile cannot follow to_torch
+        length = like.length.to(first.device) if is_tensor(like.length) else to_torch(like.length, first.device)
+    else:
+        length = as_numpy(like.length)
     if isinstance(like, Padded):
         return _unpack_padded(values, like._like((like.values, length)))
     _check_total(arrays, leaves(like.values)[0].shape[0])

@@ -170,7 +170,7 @@ def _shapes_and_dtypes(node: Any) -> Any:
 def member_getters(count: int) -> list[Any]:
     """A namedtuple's descriptors for its first members. They beat properties, and torch.compile knows them."""
     plain: Any = collections.namedtuple("plain", [f"f{i}" for i in range(count)])  # type: ignore[misc]
-    return [getattr(plain, name) for name in plain._fields]
+    return [getattr(plain, f"f{i}") for i in range(count)]
 
 
 _types: dict[str, type[NamedArrayTuple]] = {}

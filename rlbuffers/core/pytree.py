@@ -59,7 +59,8 @@ def _flatten(node: Padded | Jagged) -> tuple[list[Any], tuple[int, ...]]:
 
 
 def _padded(members: Any, axes: tuple[int, ...]) -> Padded:
-    return Padded._unchecked(*members, axes=axes)
+    values, length = members
+    return Padded._unchecked(values, length, axes)
 
 
 def _jagged(members: Any, _: tuple[int, ...]) -> Jagged:

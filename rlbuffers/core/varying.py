@@ -52,7 +52,7 @@ class Padded(NamedArrayTuple):
         return node
 
     @property
-    def _asdict(self) -> Callable[[], dict[str, Any]]:  # type: ignore[override]
+    def _asdict(self) -> Callable[[], dict[str, Any]]:
         # torch's pytrees take any class with a method of this name for a plain namedtuple, and would drop `axes`.
         return lambda: dict(self._items())
 

@@ -1,6 +1,7 @@
 """Real training, as short as will show that each config learns."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -25,6 +26,15 @@ def test_routing_beats_random(command):
     learned, random, out = trained(command, *short)
     assert learned > 1.5 * random > 0
     assert "steps/s" in out and "On 128 unseen instances" in out
+
+
+def test_routing_with_no_maxima_beats_random_on_maps_five_times_as_large(command, capsys):
+    short = sets("learner.steps=5000", "batch.T=16", "learner.eval_episodes=64", "sampler.kind=serial")
+    learned, random, _ = trained(command, CONFIGS / "routing_jagged.toml", *short, "--out", "run")
+    assert learned > 1.5 * random > 0
+    runpy.run_path(str(CONFIGS.parent / "scripts/larger_maps.py"))["main"](["run", "--episodes", "50"])
+    out = capsys.readouterr().out
+    assert float(row(out, "learned")[0]) > 1.5 * float(row(out, "random")[0]) > 10
 
 
 def test_cartpole_learns_to_balance(command):

@@ -111,6 +111,15 @@ def test_a_network_is_one_function_with_maxima_and_without(task, maxima):
     torch.testing.assert_close(results(graph_schema(task, *maxima)), expected, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize("task", ["positions", "legal"])
+def test_with_maxima_nothing_is_read_back_from_the_device(task):
+    """CUDA graphs require it, and a tensor on the meta device has no values to read."""
+    schema, rng = graph_schema(task, 20, 9, 4), np.random.default_rng(0)
+    observation = rb.to_torch(rb.collate(schema, [odd_step(task, rng) for _ in range(3)]).observation, "meta")
+    agent = make_agent(schema, None, None, 16, 2).to("meta").eval()
+    assert agent(rb.Step(observation, *[None] * 6)).info["log_prob"].shape == (3,)
+
+
 def test_distributions_agree_with_torch_and_draw_as_they_say():
     count = 20_000
     step = rb.Step(*[None] * 6, torch.from_numpy(np.random.default_rng(0).integers(2**63, size=count)))

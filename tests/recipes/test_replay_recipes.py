@@ -78,18 +78,19 @@ def test_cloning_learns_box_actions_and_matches_fields_by_name():
     assert np.mean([episode.total_reward for episode in episodes]) > -0.1  # ignoring either input scores -0.5
 
 
-def test_cloning_learns_a_graph_policy_from_a_dataset_with_other_maxima():
+@pytest.mark.parametrize("maxima", [MAXIMA, {}])
+def test_cloning_learns_a_graph_policy_from_a_dataset_with_other_maxima(maxima):
     def stay(step):
         return step.observation.positions
 
     with rb.SerialSampler(Routing, stay, rb.BatchSpec(10, 8), seed=0, maxima={**MAXIMA, "max_nodes": 30}) as sampler:
         dataset = rb.Replay(sampler.schema, 200)
         dataset.extend(sampler.collect())
-    env, agent = Routing(), network(Routing(), **MAXIMA)
-    with rb.SerialSampler(Routing, agent, rb.BatchSpec(4, 8), seed=1, maxima=MAXIMA) as sampler:
+    env, agent = Routing(), network(Routing(), **maxima)
+    with rb.SerialSampler(Routing, agent, rb.BatchSpec(4, 8), seed=1, maxima=maxima) as sampler:
         shown = Demonstrations(dataset, sampler.schema, env.observation_space, env.action_space)
         settings = CloningSettings(steps=2560, updates=40, minibatch=16, learning_rate=2e-2)
         finish(Cloning(sampler, agent, settings, shown), sampler)
         agent.eval()
-        samples = sampler.collect().samples
-    assert (samples.action.values == samples.observation.positions.values)[samples.action.mask].mean() > 0.9
+        samples = sampler.collect().copy().samples
+    assert (rb.pack(samples.action).values == rb.pack(samples.observation.positions).values).mean() > 0.9
