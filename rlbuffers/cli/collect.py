@@ -98,9 +98,10 @@ def _env_spec(task: Task) -> str | None:
 
 
 def _save_replay(recording: Recording, folder: Path, scratch: Path, report: Report) -> None:
-    path, done = None if recording.in_memory else scratch / "table", 0
-    capacity = recording.steps + recording.count_episodes()
-    with Replay(recording.schema, capacity, path=path, packed_bytes=recording.packed_bytes) as replay:
+    in_memory = recording.leaves_memory_for_replay()
+    path, packed_bytes = (None, None) if in_memory else (scratch / "table", recording.packed_bytes)
+    capacity, done = recording.steps + recording.count_episodes(), 0
+    with Replay(recording.schema, capacity, path=path, packed_bytes=packed_bytes) as replay:
         for rows in recording.blocks():
             replay.extend(rows)
             report("Saving", done := done + len(rows["reward"]), recording.steps)

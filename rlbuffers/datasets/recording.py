@@ -50,7 +50,11 @@ class Recording:
     @property
     def packed_bytes(self) -> int | None:
         """What a `Replay` of these steps needs if it is in a file, and some field has no maximum."""
-        return 2 * self.nbytes if has_spans(self._steps) and not self.in_memory else None
+        return 2 * self.nbytes if has_spans(self._steps) else None
+
+    def leaves_memory_for_replay(self) -> bool:
+        """Whether a `Replay` of these steps fits in memory too. The entries' size is known only at the end."""
+        return self.in_memory and 2 * int(self._heap.cursor[USED]) < available_memory()
 
     def _mapped(self, scratch: Path) -> mmap.mmap:
         if 2 * self.nbytes > (free := shutil.disk_usage(scratch).free):
