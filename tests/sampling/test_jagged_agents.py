@@ -136,3 +136,21 @@ def test_spaces_need_no_maxima_and_no_policy(kind, alike):
         assert [each.tolist() for each in rb.unpad(stored)] == [each.tolist() for each in actions]
         assert all(Spaces(alike).action_space(AGENTS[slot]).contains(action) for action in actions)
     assert len({len(action) for steps in given for _, action, *_ in steps["a"]}) > 1
+
+
+def test_a_replay_takes_the_streams_or_the_joint_rollouts():
+    bounded, schema = schemas(1)
+    with open_sampler("cpu2", bounded, schema) as sampler:
+        apart, joint, expected = rb.Replay(sampler.agent_schema, 999), rb.Replay(sampler.schema, 999), []
+        for _ in range(3):
+            keys = joint.extend(rollout := sampler.collect())
+            assert_same(rb.unpad(joint.get(keys[-1]).next_observation), rb.unpad(rollout.next_observation()[-1]))
+            expected += [
+                (b, slot, apart.extend(steps, source=(source, b, slot)))
+                for (source, b, slot), steps in rollout.agents.streams()
+            ]
+        given = sampler.get_attr("steps")
+    for b, slot, keys in expected:
+        rows = [(row["observation"], row["action"], row["next_observation"]) for row in rb.unpad(apart.get(keys))]
+        assert_same(rows, [given[b][AGENTS[slot]].pop(0)[:3] for _ in keys])
+    assert not any(steps for own in given for steps in own.values())
