@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.core.tree import ArrayTree, as_numpy, is_tensor, join, leaves, named_leaves, namespace, with_leaves
+from rlbuffers.core.tree import ArrayTree, as_numpy, is_tensor, leaves, named_leaves, namespace, with_leaves
 from rlbuffers.core.varying import Jagged, Padded
 
 
-def padded_nodes(
-    tree: ArrayTree, path: str = "", outer: Padded | None = None
-) -> Iterator[tuple[str, Padded, Padded | None]]:
-    """Each `Padded` in a nest, at any depth, with its path and the `Padded` that contains it, if any."""
-    for name, node in named_leaves(tree, path, stop=Padded):
+def _padded_nodes(tree: ArrayTree) -> Iterator[Padded]:
+    """Each `Padded` in a nest, at any depth, but for those inside a `Jagged`."""
+    for _, node in named_leaves(tree, stop=Padded):
         if isinstance(node, Padded):
-            yield name, node, outer
-            yield from padded_nodes(node.values, join(name, "values"), node)
+            yield node
+            yield from _padded_nodes(node.values)
 
 
 def trim_padding(batch: ArrayTree) -> ArrayTree:
@@ -35,7 +33,7 @@ def trim_padding(batch: ArrayTree) -> ArrayTree:
 def longest_by_width(tree: ArrayTree, leading: int = 0) -> dict[int, np.ndarray]:
     """For each padded width in a nest, the longest entry at each place of the first `leading` axes."""
     longest: dict[int, np.ndarray] = {}
-    for _, node, _ in padded_nodes(tree):
+    for node in _padded_nodes(tree):
         for axis, width in enumerate(node.widths):
             length = node.length if len(node.axes) == 1 else node.length[..., axis]
             inner = tuple(range(leading, length.ndim))
