@@ -27,6 +27,7 @@ SCHEMA: dict[str, Schema] = {
     "env_info": {"choice": Array((), "int64")},
 }
 
+_LARGEST_FACTOR = 6  # of `bids`. Far out in the tail, one auction takes hours to generate, let alone to solve
 _SOLVER_SETTINGS = {"conflict/enable": False, "misc/catchctrlc": False}
 
 
@@ -39,8 +40,8 @@ class Auctions(gymnasium.Env):
 
     Args:
         bids: The fewest bids of an auction. Each bid is a variable, and there are a third as many items.
-        tail: The index of the Pareto distribution of the bids, which has no maximum: one auction in `2**tail` has over
-            twice the fewest, and one in `4**tail` over four times.
+        tail: The index of the Pareto distribution of the bids: one auction in `2**tail` has over twice the fewest,
+            and one in `4**tail` over four times. None has over six times.
 
     >>> env = Auctions(bids=40)
     >>> observation, _ = env.reset(seed=0)
@@ -63,7 +64,7 @@ class Auctions(gymnasium.Env):
         generator = require("gyozas", "branching").CombinatorialAuctionGenerator
         off = require("pyscipopt", "branching").SCIP_PARAMSETTING.OFF
         while True:
-            bids = int(self.bids * (1 + self.np_random.pareto(self.tail)))
+            bids = int(self.bids * min(1 + self.np_random.pareto(self.tail), _LARGEST_FACTOR))
             model = next(generator(n_items=bids // 3, n_bids=bids, rng=self.np_random))
             model.hideOutput()
             # With these on, SCIP solves most auctions of this size without branching.
