@@ -4,20 +4,20 @@
 typedef struct {
     PyObject_HEAD
     Py_buffer terminated, truncated, first, totals, starts, keys, resetting;
-    PyObject *ends, *keep, *forget_step, *forget_state;
+    PyObject *ends, *keep, *clear_previous, *clear_state;
     unsigned long long stride;
     Py_ssize_t column, width, steps;
-} Turnover;
+} Finisher;
 
-static PyObject *turnover_type;
+static PyObject *finisher_type;
 
-static void dealloc(Turnover *v) {
+static void dealloc(Finisher *v) {
     Py_buffer *views[] = {&v->terminated, &v->truncated, &v->first, &v->totals, &v->starts, &v->keys, &v->resetting};
     for (size_t i = 0; i < sizeof views / sizeof *views; i++) drop_array(views[i]);
     Py_XDECREF(v->ends);
     Py_XDECREF(v->keep);
-    Py_XDECREF(v->forget_step);
-    Py_XDECREF(v->forget_state);
+    Py_XDECREF(v->clear_previous);
+    Py_XDECREF(v->clear_state);
     free_instance((PyObject *)v);
 }
 
@@ -35,8 +35,8 @@ static int append_new(PyObject *list, PyObject *item) {
     return status;
 }
 
-static PyObject *turn_over(PyObject *self, PyObject *argument) {
-    Turnover *v = (Turnover *)self;
+static PyObject *finish_episodes(PyObject *self, PyObject *argument) {
+    Finisher *v = (Finisher *)self;
     Py_ssize_t t = row_number(argument), count = v->totals.len / 8;
     if (t == -1 && PyErr_Occurred()) return NULL;
     if (t < 0 || t >= v->steps) return PyErr_Format(PyExc_IndexError, "there is no step %zd", t);
@@ -63,16 +63,16 @@ static PyObject *turn_over(PyObject *self, PyObject *argument) {
             totals[i] = 0;
             starts[i] = (uint64_t)t + 1;
             if (resetting) keys[i] -= v->stride;
-            failed = copy_row(v->forget_step, v->column + i, 0) || copy_row(v->forget_state, next + i, 0);
+            failed = copy_row(v->clear_previous, v->column + i, 0) || copy_row(v->clear_state, next + i, 0);
         }
         if (failed) Py_CLEAR(ended);
     }
     return ended;
 }
 
-static PyMethodDef turn_over_method = {"turn_over", turn_over, METH_O, NULL};
+static PyMethodDef finish_episodes_method = {"finish_episodes", finish_episodes, METH_O, NULL};
 
-static int arrays_match(Turnover *v) {
+static int arrays_match(Finisher *v) {
     const Py_buffer *flags[] = {&v->terminated, &v->truncated, &v->first};
     Py_ssize_t count = v->totals.len / 8;
     if (v->first.ndim != 2) return 0;
@@ -84,28 +84,28 @@ static int arrays_match(Turnover *v) {
            v->column <= v->width - count && (!v->resetting.obj || v->resetting.len == count);
 }
 
-static PyObject *episode_turnover(PyObject *module, PyObject *args) {
-    PyObject *terminated, *truncated, *first, *totals, *starts, *ends, *keep, *forget_step, *forget_state;
+static PyObject *episode_finisher(PyObject *module, PyObject *args) {
+    PyObject *terminated, *truncated, *first, *totals, *starts, *ends, *keep, *clear_previous, *clear_state;
     PyObject *resetting, *keys, *function = NULL;
     Py_ssize_t column;
     unsigned long long stride;
     if (!PyArg_ParseTuple(args, "(OOO)n(OOO!)(OOO)(OOK)", &terminated, &truncated, &first, &column, &totals, &starts,
-                          &PyList_Type, &ends, &keep, &forget_step, &forget_state, &resetting, &keys, &stride))
+                          &PyList_Type, &ends, &keep, &clear_previous, &clear_state, &resetting, &keys, &stride))
         return NULL;
-    Turnover *v = (Turnover *)PyType_GenericAlloc((PyTypeObject *)turnover_type, 0);
+    Finisher *v = (Finisher *)PyType_GenericAlloc((PyTypeObject *)finisher_type, 0);
     if (!v) return NULL;
     v->column = column;
     v->stride = stride;
     v->ends = Py_NewRef(ends);
     v->keep = Py_NewRef(keep);
-    v->forget_step = Py_NewRef(forget_step);
-    v->forget_state = Py_NewRef(forget_state);
+    v->clear_previous = Py_NewRef(clear_previous);
+    v->clear_state = Py_NewRef(clear_state);
     if (hold_array(terminated, &v->terminated, 0, 'b', 1) == 0 &&
         hold_array(truncated, &v->truncated, 0, 'b', 1) == 0 && hold_array(first, &v->first, 1, 'b', 1) == 0 &&
         hold_array(totals, &v->totals, 1, 'f', 8) == 0 && hold_array(starts, &v->starts, 1, 'i', 8) == 0 &&
         hold_array(keys, &v->keys, 1, 'i', 8) == 0 &&
         (resetting == Py_None || hold_array(resetting, &v->resetting, 1, 'b', 1) == 0)) {
-        if (arrays_match(v)) function = PyCFunction_NewEx(&turn_over_method, (PyObject *)v, NULL);
+        if (arrays_match(v)) function = PyCFunction_NewEx(&finish_episodes_method, (PyObject *)v, NULL);
         else PyErr_SetString(PyExc_ValueError, "the flags and the columns' arrays do not match");
     }
     Py_DECREF(v);
@@ -113,9 +113,9 @@ static PyObject *episode_turnover(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef no_methods[] = {{NULL}};
-static PyMethodDef functions[] = {{"episode_turnover", episode_turnover, METH_VARARGS, NULL}, {NULL}};
+static PyMethodDef functions[] = {{"episode_finisher", episode_finisher, METH_VARARGS, NULL}, {NULL}};
 
 int add_episodes(PyObject *module) {
-    return add_type(module, &turnover_type, "rlbuffers.native.Turnover", sizeof(Turnover), dealloc, no_methods,
+    return add_type(module, &finisher_type, "rlbuffers.native.Finisher", sizeof(Finisher), dealloc, no_methods,
                     functions);
 }

@@ -218,7 +218,7 @@ class StorageRecorder:
         kept = () if source.lags else ("observation", "state") if source.finals_in_next_row else ("state",)
         rows, finals = storage.rows, leaves([storage.finals[name] for name in kept])
         keep_final = native.row_copier(finals, leaves([merge_axes(rows[name]) for name in kept])) if finals else None
-        return native.episode_turnover(
+        return native.episode_finisher(
             (rows.terminated, rows.truncated, rows.first),
             self.first_row,
             (episodes.totals, episodes.starts, episodes.ends),

@@ -18,7 +18,7 @@ class Rig:
         self.totals, self.starts, self.keys = np.array([0.5, 7.0]), np.array([-4, 0]), np.array([-(2**63), 9])
         self.ends, self.copies = [], []
         copiers = [lambda *rows, name=name: self.copies.append((name, *rows)) for name in ("keep", "step", "state")]
-        self.turn_over = module.episode_turnover(
+        self.turn_over = module.episode_finisher(
             (self.terminated, self.truncated, self.first),
             1,
             (self.totals, self.starts, self.ends),
@@ -57,4 +57,4 @@ def test_it_stays_within_its_arrays():
     for column, first in ((-1, rig.first), (3, rig.first), (1, rig.first[:3])):
         flags, episodes = (rig.terminated, rig.truncated, first), (rig.totals, rig.starts, [])
         with pytest.raises(ValueError, match="do not match"):
-            kernels.episode_turnover(flags, column, episodes, (None,) * 3, (None, rig.keys, 1))
+            kernels.episode_finisher(flags, column, episodes, (None,) * 3, (None, rig.keys, 1))

@@ -260,7 +260,7 @@ class Fuzzer:
             ),
             lambda: kernels.all_finite(a("f4" if n % 2 else "f8", n, 2)),
             lambda: kernels.step_tally(a("f8", n), a("f8", n), a("f4", 9), keys(), number(1))(number(2)),
-            lambda: kernels.episode_turnover(
+            lambda: kernels.episode_finisher(
                 (a("?", 3, 6), a("?", 3, 6), a("?", 4, 6)),
                 number(1),
                 (a("f8", n), keys(), []),

@@ -2,7 +2,7 @@
 
 from rlbuffers.native.twins.append import StepAppender as step_appender
 from rlbuffers.native.twins.chain import StepChain as step_chain
-from rlbuffers.native.twins.episodes import episode_turnover
+from rlbuffers.native.twins.episodes import episode_finisher
 from rlbuffers.native.twins.heap import heap_writer, move_spans
 from rlbuffers.native.twins.objects import member_addresses
 from rlbuffers.native.twins.random import GAMMA, MIX, integers, random_stream, uniform
@@ -33,7 +33,7 @@ __all__ = [
     "Writer",
     "all_finite",
     "array_writer",
-    "episode_turnover",
+    "episode_finisher",
     "gather",
     "heap_writer",
     "integers",

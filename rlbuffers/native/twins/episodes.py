@@ -10,7 +10,7 @@ import numpy as np
 from rlbuffers.native.twins.sampling import Copier
 
 
-def episode_turnover(
+def episode_finisher(
     flags: tuple[np.ndarray, np.ndarray, np.ndarray],
     column: int,
     episodes: tuple[np.ndarray, np.ndarray, list[Any]],
@@ -18,23 +18,23 @@ def episode_turnover(
     lag: tuple[np.ndarray | None, np.ndarray, int],
     /,
 ) -> Callable[[int], list[int] | None]:
-    """`turn_over(t)` for the n columns from `column` on. It returns the places among them of those that end at `t`.
+    """`finish_episodes(t)` for the n columns from `column` on. It returns the places of those that end at `t`.
 
     Args:
         flags: `terminated` and `truncated` [T, B], which are read, and `first` [T + 1, B], whose row t + 1 is set.
         episodes: each column's float64 total reward and the int64 step at which its episode began, both [n], and
             the list that gets (t, b, slot, length, total, True) for each end. Slots count up from `column * T`.
-        copiers: `keep` copies an ended column's next row to its slot. For a new episode, `forget_step` copies row 0
-            over its column, and `forget_state` over its next row. Rows are numbered t * B + b.
+        copiers: `keep` copies an ended column's next row to its slot. For a new episode, `clear_previous` copies row 0
+            over its column, and `clear_state` over its next row. Rows are numbered t * B + b.
         lag: `resetting` [n], `keys` [n] and their `stride`. Unless `resetting` is None, a new episode starts one step
             after an end, and `resetting` marks the columns in between. That step is no transition, so its stride is
             taken off the key again. If it ends an episode too, nothing changes and the result is None.
     """
     (terminated, truncated, first), (totals, starts, ends) = flags, episodes
-    (keep, forget_step, forget_state), (resetting, keys, stride) = copiers, lag
+    (keep, clear_previous, clear_state), (resetting, keys, stride) = copiers, lag
     (T, B), columns = terminated.shape, slice(column, column + len(totals))
 
-    def turn_over(t: int) -> list[int] | None:
+    def finish_episodes(t: int) -> list[int] | None:
         fresh = over = terminated[t, columns] | truncated[t, columns]
         if resetting is not None:
             if (over & resetting).any():
@@ -48,10 +48,10 @@ def episode_turnover(
                 keep(slot, following + i, 1)
         for i in fresh.nonzero()[0].tolist():
             totals[i], starts[i] = 0.0, t + 1
-            if forget_step:
-                forget_step(column + i, 0, 1)
-            if forget_state:
-                forget_state(following + i, 0, 1)
+            if clear_previous:
+                clear_previous(column + i, 0, 1)
+            if clear_state:
+                clear_state(following + i, 0, 1)
         return ended
 
-    return turn_over
+    return finish_episodes
