@@ -240,6 +240,29 @@ def exposed(tree: ArrayTree) -> ArrayTree:
     return _map_spans(expose, tree)
 
 
+class LiveRows:
+    """`exposed` compiled for rows that are shown again and again, as a step's are. Its `Jagged`s are views of them."""
+
+    def __init__(self, tree: ArrayTree) -> None:
+        self._pairs: list[tuple[Jagged, Spans]] = []
+        self._tree = _map_spans(self._view, tree)
+
+    def _view(self, spans: Spans) -> Jagged:
+        own = spans._with()
+        self._pairs.append((Jagged._over(own, spans._binding), own))
+        return self._pairs[-1][0]
+
+    def show(self) -> ArrayTree:
+        for _, spans in self._pairs:
+            spans.__dict__["_generation"] = spans.heap.generation
+        return self._tree
+
+    def forget(self) -> None:
+        """Drop whatever has been gathered, before the rows change."""
+        for jagged, _ in self._pairs:
+            jagged._values = jagged._offsets = None
+
+
 def gathered(tree: ArrayTree) -> ArrayTree:
     """Each `Spans` as a `Jagged` in memory of its own. The other arrays are not copied."""
     return _map_spans(lambda spans: Jagged._unchecked(spans.gather(), np.array(spans.length), spans._binding), tree)

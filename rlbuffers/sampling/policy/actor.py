@@ -20,7 +20,7 @@ from rlbuffers.sampling.loop import Phase
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.examples import schema_from_batch
 from rlbuffers.schema.field import Site, fills, row_of
-from rlbuffers.schema.heap import exposed, gathered
+from rlbuffers.schema.heap import LiveRows, gathered
 from rlbuffers.schema.record import Record
 
 PolicyCall = Callable[[int], Any]  # from a step's number to the policy's answer
@@ -39,6 +39,7 @@ class Actor:
         self._slice = slice(columns.start, columns.stop)
         self._array_steps = _Steps(storage.inputs(self._slice, _read_only))
         self._writable_steps = _Steps(storage.inputs(self._slice))
+        self._live_steps: dict[int, LiveRows] = {}
         self._tensor_steps: _Steps | None = None
         self._writers, self._fills = {}, {}
         for name in ("action", "policy_info", "state"):
@@ -67,10 +68,20 @@ class Actor:
         return lambda t: policy(steps[t]._rewound())
 
     def _caller_with_heap(self, policy: Any) -> PolicyCall:
-        """Each step is made anew. NumPy entries are gathered only if the policy reads them."""
+        """NumPy entries are gathered only if the policy reads them."""
         if is_module(policy):
             return lambda t: call_module(policy, self.gathered_step(t))
-        return lambda t: policy(exposed(self._array_steps[t])._rewound())
+        steps = self._live_steps
+
+        def call(t: int) -> Any:
+            rows = steps.get(t) or steps.setdefault(t, LiveRows(self._array_steps[t]))
+            rows.forget()  # which storing the last answer may have gathered
+            try:
+                return policy(rows.show()._rewound())
+            finally:
+                rows.forget()
+
+        return call
 
     def gathered_step(self, t: int, device: str | None = None) -> Step:
         """The tensors of a step that has fields with no maximum."""
