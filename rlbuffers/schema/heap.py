@@ -206,7 +206,7 @@ def blank(layout: Layout, count: int, heap: Heap | None = None) -> ArrayTree:
         if isinstance(part, Slot):
             return np.full((count, *part.shape), part.fill, part.dtype)
         heaps[:] = heaps or [Heap()]
-        return part._like(map(empty, part))._with(heap=heaps[0])
+        return part._like(blank(slot, count) for slot in part)._with(heap=heaps[0])
 
     return tree_map(empty, layout, stop=Spans)
 
