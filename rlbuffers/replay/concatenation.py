@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from rlbuffers.buffers.allocate import check_memory, repeat
 from rlbuffers.core.tree import ArrayTree, leaves
 from rlbuffers.core.varying import Padded
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator
-from rlbuffers.replay.storage.packing import trimmed_layout, trimmed_widths
+from rlbuffers.replay.storage.packing import trimmed_widths
 from rlbuffers.schema.heap import Heap, Spans, gathered, in_heap
 from rlbuffers.schema.slots import Layout, Slot
 
@@ -23,9 +20,7 @@ def concatenated(allocator: BatchAllocator, batches: Sequence[ArrayTree], axis: 
     shapes = [leaves(batch)[0].shape[: axis + 1] for batch in batches]
     shape = (*(max(own[i] for own in shapes) for i in range(axis)), sum(own[axis] for own in shapes))
     if trim:
-        layout = trimmed_layout(allocator.layout, trimmed_widths(allocator.layout, batches))
-        check_memory(slots := repeat(leaves(layout), *shape), "Draw fewer rows at once.")
-        result = allocator.assemble([np.empty(slot.shape, slot.dtype) for slot in slots])
+        result = allocator.assemble(allocator.allocate_trimmed(shape, trimmed_widths(allocator.layout, batches)))
     else:
         result = allocator.assemble(allocator.allocate(shape))
     if allocator.has_jagged:
@@ -56,9 +51,10 @@ def _copy(layout: Layout, target: ArrayTree, source: Any, rows: Rows) -> None:
         _copy(layout.entry.layout, entries, source.values, (slice(None),))
         region[common].put(entries, source.length)
     elif layout is not None:
-        for (name, member), child in zip(layout._items(), target, strict=True):
-            if member is not None:
-                _copy(member, child, source[name], rows)
+        if getattr(source, "_fields", None) != layout._fields:
+            source = [None if member is None else source[name] for name, member in layout._items()]
+        for member, child, part in zip(layout, target, source, strict=True):
+            _copy(member, child, part, rows)
 
 
 def _common_part(shape: tuple[int, ...], other: tuple[int, ...]) -> Rows:

@@ -1,10 +1,12 @@
 """Fields with no maximum in tables, against lists of plain values and against the same table with maxima."""
 
 import copy
+import gc
 import gzip
 import json
 import multiprocessing
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import gymnasium as gym
@@ -232,6 +234,18 @@ def test_memory_follows_the_rows_that_are_held():
         assert 50 * size * 8 <= table.stats()["nbytes"] - empty <= 2 * 50 * size * 8
         drawn = table.sample(8).data
         assert drawn.values.nbytes == 8 * size * 8 and drawn.values.flags.owndata and drawn.values.flags.writeable
+
+
+def test_a_write_leaves_no_copy_of_its_rows_for_the_garbage_collector():
+    replay, rows = rb.Replay(STEP, 9, packed_bytes=1 << 23), [np.zeros(1 << 16, np.int64)] * 3
+    gc.disable()
+    tracemalloc.start()
+    try:
+        replay.add_episode(rows, [0, 0], [0, 0])
+        assert tracemalloc.get_traced_memory()[0] < rows[0].nbytes
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_a_table_that_would_exceed_memory_names_the_field_and_is_unchanged(monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,9 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, Columns, assembler, leaves, named_leaves
 from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.storage.packing import PaddedColumn, Widths, padded_columns
 from rlbuffers.schema.heap import has_spans, spans_in
-from rlbuffers.schema.slots import Layout
+from rlbuffers.schema.slots import Layout, Slot
 
 BatchShape = tuple[int | None, ...]  # a batch's leading axes, with None for a size that is not known yet
 
@@ -52,6 +54,16 @@ class BatchAllocator:
             arrays = [((*batch_shape, *slot.shape), slot.dtype) for slot in self._slots]
             self._last_allocated = batch_shape, arrays
         return list(itertools.starmap(np.empty, arrays))
+
+    def allocate_trimmed(self, batch_shape: tuple[int, ...], widths: Widths) -> Columns:
+        shapes = {padded.column: padded.trimmed_shape(widths) for padded in self._padded}
+        slots = [Slot(batch_shape + shapes.get(i, slot.shape), slot.dtype) for i, slot in enumerate(self._slots)]
+        check_memory(slots, "Draw fewer rows at once.")
+        return [np.empty(slot.shape, slot.dtype) for slot in slots]
+
+    @cached_property
+    def _padded(self) -> list[PaddedColumn]:
+        return padded_columns(self.layout)
 
     def accept(self, out: Drawn | ArrayTree, batch_shape: BatchShape) -> OutArrays:
         """The arrays of `out`, which is refused unless it has this layout and `batch_shape`."""
