@@ -11,7 +11,17 @@ from rlbuffers.core.arraytuple import Binding, NamedArrayTuple, member_getters
 from rlbuffers.core.checks import as_int, whole_number
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import ArrayOrTensor, ArrayTree, CompositeLeaf, is_tensor, leaves, namespace, put, tree_map
+from rlbuffers.core.tree import (
+    ArrayOrTensor,
+    ArrayTree,
+    CompositeLeaf,
+    is_on_host,
+    is_tensor,
+    leaves,
+    namespace,
+    put,
+    tree_map,
+)
 
 
 class Padded(NamedArrayTuple):
@@ -195,9 +205,10 @@ class Jagged(CompositeLeaf):
     def row(self) -> ArrayOrTensor:
         """Int64 [total]: the flattened row of each entry, which PyG calls `batch`."""
         length = self.length.reshape(-1)
-        if is_tensor(length):
+        if not is_on_host(length):
             return namespace(length).repeat_interleave(length.long(), output_size=leaves(self.values)[0].shape[0])
-        return np.arange(len(length), dtype=np.int64).repeat(length)
+        rows = np.arange(len(length), dtype=np.int64).repeat(np.asarray(length))  # torch's would wake its threads
+        return namespace(length).from_numpy(rows) if is_tensor(length) else rows
 
     def padded(self, width: int | None = None) -> Padded:
         """A `Padded` of these rows, as wide as the longest or as `width`. It is differentiable."""

@@ -54,7 +54,7 @@ class SingleEnvs(EnvSource):
         )
         first_row, rows_per_step, lead = recorder.first_row, recorder.rows_per_step, recorder.observation_lead
         places, observe, observations, cut = range(len(self.envs)), self._observe, self.observations, self._cut
-        steps, end_episode = self._steps, self._compile_episode_end(recorder)
+        steps, end_episode, finish_step = self._steps, self._compile_episode_end(recorder), recorder.finish_step
 
         def step(t: int) -> None:
             actions, row, i = read_actions(t), t * rows_per_step + first_row, 0
@@ -77,7 +77,7 @@ class SingleEnvs(EnvSource):
                 with naming_env(self.columns[i]), explaining_interface(self.envs[i]):
                     explain_step_result(error, __name__)
                     raise
-            recorder.finish_step(t, cut)
+            finish_step(t, cut)
             if cut:
                 cut.clear()
 

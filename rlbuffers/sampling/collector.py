@@ -27,18 +27,18 @@ from rlbuffers.sampling.loop import Signals
 from rlbuffers.sampling.policy.actor import call_module
 from rlbuffers.sampling.policy.module_globals import Changes
 from rlbuffers.sampling.policy.replica import PolicyCopy
-from rlbuffers.sampling.policy.server import Server, Serving
+from rlbuffers.sampling.policy.server import Server, ServerConfig
 from rlbuffers.sampling.policy.tracker import LocalPolicy, Snapshot
 from rlbuffers.sampling.spec import BatchSpec, EnvSlice, slices_for
 from rlbuffers.sampling.state import Ahead, Filled, SavedEnv
-from rlbuffers.sampling.worker import ORIGIN, Acting, Collected, EnvPlan, RolloutWorker, Served
-from rlbuffers.sampling.worker_groups import InCaller, InPool, Meanwhile
+from rlbuffers.sampling.worker import ORIGIN, Acting, CallerActs, Collected, EnvPlan, RolloutWorker
+from rlbuffers.sampling.worker_groups import CallersPart, InCaller, InPool
 from rlbuffers.schema import Schema
 from rlbuffers.schema.heap import gathered
 from rlbuffers.workers.messages import Call, in_order
 
 FIRST, SECOND = 1, 2  # the keys of the storages for rollouts. With a backlog, the second has only a few steps
-_SERVED = Served()
+_CALLER_ACTS = CallerActs()
 
 
 class PackedEnds:
@@ -55,7 +55,7 @@ class PackedEnds:
 class Collector:
     """`changes` is what the workers are to know of the user's globals: set it before `open` and before each rollout."""
 
-    def __init__(self, workers: InCaller | InPool, spec: BatchSpec, serving: Serving | None) -> None:
+    def __init__(self, workers: InCaller | InPool, spec: BatchSpec, serving: ServerConfig | None) -> None:
         self.workers, self._spec, self._serving = workers, spec, serving
         self.changes: Changes = {}
         self.vectors: list[VectorTraits] = []  # of each vector environment, if the columns are in any
@@ -243,14 +243,17 @@ class Collector:
     def _filler(self, key: int, snapshot: Snapshot, counts: bool = True) -> Callable[[], Filled]:
         workers, server, storage = self.workers, self._server, self._storages[key]
         acting: Acting = snapshot
-        meanwhile: Meanwhile | None = None
+        callers_part: CallersPart | None = None
         if server and isinstance(snapshot, LocalPolicy):
             previous = self._storages[self._latest]
             if isinstance(workers, InPool):
                 origin = self._storages[ORIGIN]
-                acting, meanwhile = _SERVED, server.serving(workers, self._slices, snapshot, origin, previous, storage)
+                acting, callers_part = (
+                    _CALLER_ACTS,
+                    server.serving(workers, self._slices, snapshot, origin, previous, storage),
+                )
             else:
-                acting = Served(server.in_same_process(previous, storage, snapshot))
+                acting = CallerActs(server.in_same_process(previous, storage, snapshot))
         call = None if isinstance(workers, InCaller) else self._call(key, acting)
 
         def fill() -> Filled:
@@ -260,7 +263,10 @@ class Collector:
                 parts, restarts = [workers.worker.collect(key, acting, self.changes)], []
             else:
                 calls = dict.fromkeys(self._columns, call)
-                parts, restarts = self._ask_each(calls, meanwhile=meanwhile, fills=storage), workers.take_restarts()
+                parts, restarts = (
+                    self._ask_each(calls, callers_part=callers_part, fills=storage),
+                    workers.take_restarts(),
+                )
             return self._combined(storage, parts, restarts, time.perf_counter() - began)
 
         return fill

@@ -15,7 +15,7 @@ from rlbuffers.envs.source import Env
 from rlbuffers.envs.vector.vendors import VectorAdapter
 from rlbuffers.sampling.collector import Collector
 from rlbuffers.sampling.policy.module_globals import Changes
-from rlbuffers.sampling.policy.server import Serving
+from rlbuffers.sampling.policy.server import ServerConfig
 from rlbuffers.sampling.policy.tracker import PolicyTracker, warn_of_lost_writes
 from rlbuffers.sampling.spec import BatchSpec, split
 from rlbuffers.sampling.worker import EnvPlan
@@ -51,7 +51,7 @@ class Evaluation:
     def run(
         self,
         workers: InCaller | InPool,
-        serving: Serving | None,
+        serving: ServerConfig | None,
         max_restarts: int | None,
         tracker: PolicyTracker,
         changes: Changes,

@@ -112,7 +112,7 @@ class StorageRecorder:
     @cached_property
     def _write_final(self) -> native.Writer:
         finals = self._storage.finals["observation"]
-        write = self._row_writer("observation", finals)
+        write, field = self._row_writer("observation", finals), as_field(self.schema["observation"])
 
         def write_final(row: int, observation: Any) -> None:
             try:
@@ -120,7 +120,7 @@ class StorageRecorder:
             except SchemaError:
                 if observation is not None:  # which a last step may give, for an empty one
                     raise
-                empty = blank(as_field(self.schema["observation"]).layout(Site()), 1)
+                empty = blank(field.layout(Site()), 1)
                 native.row_copier(leaves(finals), leaves(empty))(row, 0, 1)
 
         return write_final
@@ -189,8 +189,9 @@ class StorageRecorder:
 
     # The end of a step, and the start of an episode or a rollout.
 
-    @cached_property
+    @property
     def finish_step(self) -> Callable[[int, Sequence[int]], Sequence[int] | None]:
+        """Compiled at each reading, and not kept, since it refers to this recorder."""
         storage, start, count, ends = self._storage, self.first_row, self._count, self._episodes.ends
         rows, carry, B = storage.rows, storage.carry, storage.B
         stored, keys = rows.reward.reshape(-1), carry.key[self._columns]

@@ -38,7 +38,7 @@ from rlbuffers.sampling.collector import Collector
 from rlbuffers.sampling.evaluation import Evaluation
 from rlbuffers.sampling.policy.module_globals import Changes, GlobalsWatcher
 from rlbuffers.sampling.policy.replica import Policy
-from rlbuffers.sampling.policy.server import Serving
+from rlbuffers.sampling.policy.server import ServerConfig
 from rlbuffers.sampling.policy.tracker import Placement, PolicyTracker, Sync, warn_of_lost_writes
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.sampling.state import Filled, Resumed
@@ -87,7 +87,7 @@ class Sampler:
     """
 
     _config: WorkerConfig | None = None  # the workers, if the environments step in any
-    _serving: Serving | None = None  # how the caller runs the policy for them, if it does
+    _serving: ServerConfig | None = None  # how the caller runs the policy for them, if it does
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from rlbuffers.envs.factories import MakeEnv
 from rlbuffers.sampling.arguments import Options, checked_spec
 from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.policy.replica import Policy
-from rlbuffers.sampling.policy.server import Serving
+from rlbuffers.sampling.policy.server import ServerConfig
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.workers.pool import WorkerConfig
@@ -94,7 +94,9 @@ class GpuSampler(Sampler):
     ) -> None:
         self.device = _device(device)
         self._config = WorkerConfig(served_cpus(workers, spec, pin), start_method)
-        self._serving = Serving(self.device, whole_number("groups", groups), true_or_false("cuda_graph", cuda_graph))
+        self._serving = ServerConfig(
+            self.device, whole_number("groups", groups), true_or_false("cuda_graph", cuda_graph)
+        )
         super().__init__(make_env, policy, spec, **options)
 
 

@@ -41,13 +41,13 @@ from rlbuffers.workers.worker import WorkerContext
 ORIGIN = 0  # the key of the storage of no steps, where resets go
 
 
-class Served(NamedTuple):
+class CallerActs(NamedTuple):
     """In place of a policy: the caller acts. If the worker is in the caller too, it does so through `phase`."""
 
     phase: loop.Phase | None = None
 
 
-Acting = LocalPolicy | PolicyCopy | Served | None  # None acts at random
+Acting = LocalPolicy | PolicyCopy | CallerActs | None  # None acts at random
 
 
 class EnvPlan(NamedTuple):
@@ -79,7 +79,7 @@ class _EnvHalf(NamedTuple):
 class _Program(NamedTuple):
     """A whole rollout, compiled for one `policy`."""
 
-    policy: Policy | Served | None
+    policy: Policy | CallerActs | None
     starts: list[Callable[[], None]]
     phases: loop.Phases
 
@@ -189,7 +189,7 @@ class RolloutWorker:
         """Fill this worker's columns of a storage."""
         T, keys, self._latest = self._storages[key].T, (self._latest, key), key
         self._globals.apply(changes)
-        policy = acting if acting is None or isinstance(acting, Served) else self._open(acting)
+        policy = acting if acting is None or isinstance(acting, CallerActs) else self._open(acting)
         program = self._programs.get(keys)
         if (
             program is None or program.policy is not policy or policy is None
@@ -219,7 +219,7 @@ class RolloutWorker:
             lost_writes,
         )
 
-    def _compile(self, previous: int, key: int, policy: Policy | Served | None) -> _Program:
+    def _compile(self, previous: int, key: int, policy: Policy | CallerActs | None) -> _Program:
         if (previous, key) not in self._env_halves:
             self._env_halves[previous, key] = self._compile_env_half(previous, key)
         starts, steps = self._env_halves[previous, key]
@@ -250,9 +250,9 @@ class RolloutWorker:
             )
         return _EnvHalf(starts, steps)
 
-    def _compile_acts(self, key: int, policy: Policy | Served | None) -> list[loop.Phase]:
+    def _compile_acts(self, key: int, policy: Policy | CallerActs | None) -> list[loop.Phase]:
         """The policy's phase for each slice."""
-        if isinstance(policy, Served):
+        if isinstance(policy, CallerActs):
             return [policy.phase] if policy.phase else []
         storage, acts = self._storages[key], []
         if key not in self._actors:
@@ -344,9 +344,9 @@ class RolloutWorker:
             self._replica = WorkerReplica(self._users_objects, self._globals)
 
 
-def _is_served(policy: Policy | Served | None) -> bool:
+def _is_served(policy: Policy | CallerActs | None) -> bool:
     """Whether the policy runs in another process."""
-    return isinstance(policy, Served) and policy.phase is None
+    return isinstance(policy, CallerActs) and policy.phase is None
 
 
 def _in_turn(steps: list[loop.Phase]) -> loop.Phase:

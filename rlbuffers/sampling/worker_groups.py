@@ -28,7 +28,7 @@ log = logging.getLogger("rlbuffers")
 # From a worker's index and how often it has been replaced: its seeds, and the call that brings it up to date.
 CatchUp = Callable[[int, int], tuple[Seeds, Call]]
 # Given the workers that are about to get a call, it sets up the caller's own part in that call, and returns that part.
-Meanwhile = Callable[[Collection[int]], Callable[[], None]]
+CallersPart = Callable[[Collection[int]], Callable[[], None]]
 
 
 class InCaller:
@@ -110,7 +110,7 @@ class InPool:
         *,
         harmless: bool = False,
         again: bool = True,
-        meanwhile: Meanwhile | None = None,
+        callers_part: CallersPart | None = None,
         fills: Storage | None = None,
     ) -> list[Any]:
         """The results, by worker. Replacements get their call `again`, unless catching up stands for it.
@@ -120,13 +120,13 @@ class InPool:
         if self.max_restarts is None:
             if dead := self._dead():
                 raise copy.copy(dead[min(dead)])
-            self._send(calls, meanwhile, fills)
+            self._send(calls, callers_part, fills)
             return self.pool.gather(calls, patient=harmless)
         results: dict[int, Any] = {}
         tries: Counter[int] = Counter()
         self._replace(self._dead(), catch_up, tries)
         while calls:
-            self._send(calls, meanwhile, fills)
+            self._send(calls, callers_part, fills)
             answered, failed = self.pool.outcomes(calls, patient=harmless)
             results |= answered
             if harmless and (raised := sorted(failed.keys() - self.pool.dead.keys())):
@@ -135,8 +135,8 @@ class InPool:
             calls = {worker: calls[worker] for worker in failed if again}
         return [result for _, result in sorted(results.items())]
 
-    def _send(self, calls: Mapping[int, Call], meanwhile: Meanwhile | None, fills: Storage | None) -> None:
-        own_part = meanwhile and meanwhile(calls.keys())
+    def _send(self, calls: Mapping[int, Call], callers_part: CallersPart | None, fills: Storage | None) -> None:
+        own_part = callers_part and callers_part(calls.keys())
         self.pool.send(calls, fills)
         if own_part:
             own_part()

@@ -79,7 +79,9 @@ class CallPickler(Pickler):
             return _class, (_token(obj), name, id(obj), make, arguments), (fill, state), None, None, _fill_class
         if self._find_globals is None or not is_users(obj.__globals__):
             return reduction
-        return with_globals(reduction, Made(self._find_globals, Namespace.of(obj.__globals__)), self._with_values)
+        return with_globals(
+            reduction, UnpicklesAs(self._find_globals, Namespace.of(obj.__globals__)), self._with_values
+        )
 
 
 def startup_pickler(file: io.BytesIO) -> CallPickler:
@@ -98,7 +100,7 @@ class ReplyPickler(Pickler):
         return super().reducer_override(obj)
 
 
-class Made:
+class UnpicklesAs:
     """Unpickles as `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -156,7 +158,7 @@ def dumps(obj: Any, pickler: Callable[[io.BytesIO], Pickler] = Pickler) -> bytes
     return file.getvalue()
 
 
-def with_globals(reduction: Reduction, namespace: Made, keep_values: bool = True) -> Reduction:
+def with_globals(reduction: Reduction, namespace: UnpicklesAs, keep_values: bool = True) -> Reduction:
     """cloudpickle's reduction of a function, with `namespace` for its globals, and the values that it names or not."""
     make, (code, _, *others), (attributes, slots), *rest = reduction
     slots = slots if keep_values else {**slots, "__globals__": {}, "__annotations__": {}}

@@ -21,7 +21,7 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.sampling.collector import PackedEnds
 from rlbuffers.sampling.loop import Signals
 from rlbuffers.workers.messages import Call
-from rlbuffers.workers.pickling import Made
+from rlbuffers.workers.pickling import UnpicklesAs
 from rlbuffers.workers.pool import LOOK_AROUND, ProcessPool, Startup
 
 
@@ -119,7 +119,7 @@ class SamplerActor:
             pool.dismiss(request.retire)
         pool.columns.update(work.columns)
         for worker, (make_handler, seed, needs_torch) in request.start.items():
-            pool.start(worker, Startup(Made(pickle.loads, make_handler), seed, needs_torch))  # type: ignore[arg-type]
+            pool.start(worker, Startup(UnpicklesAs(pickle.loads, make_handler), seed, needs_torch))  # type: ignore[arg-type]
         if update is not None:
             self._policies[work.evaluating] = update.apply(self._policies.get(work.evaluating))
         for number in self._counterparts.keys() - work.in_use:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rlbuffers.core.tree import is_module, is_tensor
 from rlbuffers.sampling.policy.reach import Binding, CachedFunction, is_array, is_kept_whole
 from rlbuffers.workers.namespaces import is_users, is_users_module
-from rlbuffers.workers.pickling import CallPickler, Made, Reduction, dumps, with_globals
+from rlbuffers.workers.pickling import CallPickler, Reduction, UnpicklesAs, dumps, with_globals
 
 
 class Outline(NamedTuple):
@@ -55,8 +55,8 @@ class _OutlinePickler(CallPickler):
         self.references: dict[int, tuple[int, Any]] = {}
         self.functions: list[types.FunctionType] = []
 
-    def reference_to(self, obj: Any) -> Made:
-        return Made(_reference, self.references.setdefault(id(obj), (len(self.references), obj))[0])
+    def reference_to(self, obj: Any) -> UnpicklesAs:
+        return UnpicklesAs(_reference, self.references.setdefault(id(obj), (len(self.references), obj))[0])
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.FunctionType):
@@ -94,7 +94,7 @@ class _OutlinePickler(CallPickler):
             return _array, (place,)
         self.needs_torch = True
         attributes = {name: value for name, value in vars(array).items() if _can_travel(value)}
-        arguments = Made(_array, place), type(array), array.requires_grad
+        arguments = UnpicklesAs(_array, place), type(array), array.requires_grad
         return (_tensor, arguments, attributes, None, None, _set_attributes) if attributes else (_tensor, arguments)
 
 

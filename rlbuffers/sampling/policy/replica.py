@@ -22,7 +22,7 @@ from rlbuffers.sampling.policy.module_globals import GlobalsFollower
 from rlbuffers.sampling.policy.pickling import Outline, load_outline, outline_of
 from rlbuffers.sampling.policy.reach import Binding, Key, Reach, class_variables, is_generator
 from rlbuffers.workers.namespaces import Namespace, is_stand_in
-from rlbuffers.workers.pickling import CallPickler, Made, dumps, is_importable
+from rlbuffers.workers.pickling import CallPickler, UnpicklesAs, dumps, is_importable
 
 Policy = Callable[[Any], Any]  # from a `Step` to actions or a `Decision`
 
@@ -52,11 +52,11 @@ class Description(NamedTuple):
 def pickled_reference(obj: Any) -> bytes:
     """What one of an outline's references is in a worker."""
     if isinstance(obj, dict):
-        obj = Made(Namespace.for_policy, Namespace.of(obj))
+        obj = UnpicklesAs(Namespace.for_policy, Namespace.of(obj))
     elif isinstance(obj, types.ModuleType):
-        obj = Made(_module, Namespace.of(vars(obj)), is_importable(obj.__name__))
+        obj = UnpicklesAs(_module, Namespace.of(vars(obj)), is_importable(obj.__name__))
     elif is_generator(obj):
-        obj = Made(_fresh_generator, type(obj), type(getattr(obj, "bit_generator", None)))
+        obj = UnpicklesAs(_fresh_generator, type(obj), type(getattr(obj, "bit_generator", None)))
     return dumps(obj, lambda file: CallPickler(file, Namespace.for_policy, with_values=False))
 
 

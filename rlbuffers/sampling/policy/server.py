@@ -13,7 +13,7 @@ from rlbuffers.sampling.policy.actor import Actor, PolicyCall, info_schema
 from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.policy.tracker import LocalPolicy
 from rlbuffers.sampling.spec import EnvSlice
-from rlbuffers.sampling.worker_groups import InPool, Meanwhile
+from rlbuffers.sampling.worker_groups import CallersPart, InPool
 from rlbuffers.schema import Schema
 from rlbuffers.schema.heap import moved_to
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rlbuffers.sampling.policy.cuda import CudaCalls
 
 
-class Serving(NamedTuple):
+class ServerConfig(NamedTuple):
     """How the caller runs the policy for its workers."""
 
     device: str
@@ -32,7 +32,9 @@ class Serving(NamedTuple):
 class Server:
     """Everything but the calls on a CUDA device is the same on every device."""
 
-    def __init__(self, groups: Sequence[range], signals: loop.Signals, serving: Serving, state_optional: bool) -> None:
+    def __init__(
+        self, groups: Sequence[range], signals: loop.Signals, serving: ServerConfig, state_optional: bool
+    ) -> None:
         self._groups, self._signals, self._serving, self._state_optional = groups, signals, serving, state_optional
         self._cuda: CudaCalls | None = None
         self._actors: dict[tuple[Storage, range], Actor] = {}
@@ -51,7 +53,7 @@ class Server:
         origin: Storage,
         previous: Storage,
         storage: Storage,
-    ) -> Meanwhile:
+    ) -> CallersPart:
         """Compile the caller's part in a rollout: first for every worker, and then for any that replace some."""
         pool, restarting, absent = workers.pool, workers.max_restarts is not None, set[int]()
 
