@@ -74,23 +74,24 @@ class Graph(Field):
         sited = zip(self._parts_with_sites(site), node, strict=True)
         children = [None if child is None else part.writer(child, part_site) for (part, part_site), child in sited]
         ordered_types: set[type] = set()
+        edge_site = site.child("edges")
 
         def split(value: Any) -> tuple[Any, ...]:
             if getattr(value, "_fields", None) == _GYMNASIUM:
                 ordered_types.add(type(value))
-            return self._split(value, site)
+            return self._split(value, site, edge_site)
 
         check = self._checker(node, site, batched=False)
         write = native.record_writer(PARTS, (*children, check), split, ordered_types, False)
         if self.overflow == "crop":
-            return lambda row, value: write(row, self._crop(*self._split(value, site), site))
+            return lambda row, value: write(row, self._crop(*self._split(value, site, edge_site), site))
         return write
 
     def _checker(self, node: NamedArrayTuple, site: Site, batched: bool) -> native.Writer:
         nodes = node.nodes.length
         return graph_parts.link_checker(node.links, node.edges, nodes, nodes, _edge_sites(site), batched)
 
-    def _split(self, value: Any, site: Site) -> tuple[Any, Any, Any]:
+    def _split(self, value: Any, site: Site, edge_site: Site) -> tuple[Any, Any, Any]:
         """The nodes, edges and links of any accepted form, with empty lists where there are no edges."""
         value = named_as_dict(plain(value, site))
         if hasattr(value, "to_dict") and hasattr(value, "edge_index"):
@@ -106,7 +107,7 @@ class Graph(Field):
         if "links" not in parts:
             raise site.child("links").error("is missing", "Give links [E, 2], or None for a graph without edges.")
         fix = "Declare them: Graph(nodes, edges)."
-        edges = graph_parts.member(self.edge_list, parts.get("edges"), site.child("edges"), fix)
+        edges = graph_parts.member(self.edge_list, parts.get("edges"), edge_site, fix)
         return parts["nodes"], edges, [] if parts["links"] is None else parts["links"]
 
     def _from_pyg(self, data: Any, site: Site) -> dict[str, Any]:

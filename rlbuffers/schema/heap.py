@@ -243,24 +243,27 @@ def exposed(tree: ArrayTree) -> ArrayTree:
 class LiveRows:
     """`exposed` compiled for rows that are shown again and again, as a step's are. Its `Jagged`s are views of them."""
 
-    def __init__(self, tree: ArrayTree) -> None:
-        self._pairs: list[tuple[Jagged, Spans]] = []
+    def __init__(self, tree: ArrayTree, heap: Heap) -> None:
+        self._heap, self._views = heap, list[tuple[Jagged, dict[str, Any]]]()
         self._tree = _map_spans(self._view, tree)
 
     def _view(self, spans: Spans) -> Jagged:
-        own = spans._with()
-        self._pairs.append((Jagged._over(own, spans._binding), own))
-        return self._pairs[-1][0]
+        jagged = Jagged._over(own := spans._with(), spans._binding)
+        self._views.append((jagged, own.__dict__))
+        return jagged
 
     def show(self) -> ArrayTree:
-        for _, spans in self._pairs:
-            spans.__dict__["_generation"] = spans.heap.generation
+        """The rows as they are now."""
+        generation = self._heap.generation
+        for jagged, attributes in self._views:
+            jagged._values = jagged._offsets = None
+            attributes["_generation"] = generation
         return self._tree
 
-    def forget(self) -> None:
-        """Drop whatever has been gathered, before the rows change."""
-        for jagged, _ in self._pairs:
-            jagged._values = jagged._offsets = None
+    def release(self) -> None:
+        """Free whatever has been gathered."""
+        for jagged, _ in self._views:
+            jagged._values = None
 
 
 def gathered(tree: ArrayTree) -> ArrayTree:

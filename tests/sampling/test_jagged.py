@@ -113,6 +113,20 @@ def test_a_last_observation_may_be_none(kind, field):
         assert sampler.collect().next_observation().length[:, 0].tolist() == [1, 2, 0, 0]
 
 
+def test_a_step_that_the_policy_kept_and_read_later_does_not_spoil_the_next():
+    kept = []
+
+    def policy(step):
+        kept.append(step.observation)
+        return rb.Jagged(step.observation.values.astype(int) % 9, step.observation.length)
+
+    with rb.SerialSampler(Growing, policy, rb.BatchSpec(3, 2), sync="live") as sampler:
+        for _ in range(3):
+            samples = sampler.collect().samples
+            assert samples.action.values.tolist() == (samples.observation.values % 9).tolist()
+            assert kept[-1].values.tolist() == samples.observation[-1].values.tolist()
+
+
 def test_next_values_see_jagged_steps():
     with rb.SerialSampler(Growing, Echo(), rb.BatchSpec(6, 2)) as sampler:
         rollout = sampler.collect()

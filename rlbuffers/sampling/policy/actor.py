@@ -20,7 +20,7 @@ from rlbuffers.sampling.loop import Phase
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.examples import schema_from_batch
 from rlbuffers.schema.field import Site, fills, row_of
-from rlbuffers.schema.heap import LiveRows, gathered
+from rlbuffers.schema.heap import Heap, LiveRows, gathered
 from rlbuffers.schema.record import Record
 
 PolicyCall = Callable[[int], Any]  # from a step's number to the policy's answer
@@ -60,26 +60,24 @@ class Actor:
     def caller(self, policy: Any) -> PolicyCall:
         """How to call a policy on the CPU: a module with tensors, and anything else with NumPy arrays."""
         if self.storage.heap is not None:
-            return self._caller_with_heap(policy)
+            return self._caller_with_heap(policy, self.storage.heap)
         if is_module(policy):
             tensors, watched = self.tensor_steps, leaves(self.tensor_steps.inputs)
             return lambda t: call_module(policy, tensors[t], watched)
         steps = self._array_steps
         return lambda t: policy(steps[t]._rewound())
 
-    def _caller_with_heap(self, policy: Any) -> PolicyCall:
+    def _caller_with_heap(self, policy: Any, heap: Heap) -> PolicyCall:
         """NumPy entries are gathered only if the policy reads them."""
         if is_module(policy):
             return lambda t: call_module(policy, self.gathered_step(t))
         steps = self._live_steps
 
         def call(t: int) -> Any:
-            rows = steps.get(t) or steps.setdefault(t, LiveRows(self._array_steps[t]))
-            rows.forget()  # which storing the last answer may have gathered
-            try:
-                return policy(rows.show()._rewound())
-            finally:
-                rows.forget()
+            rows = steps.get(t) or steps.setdefault(t, LiveRows(self._array_steps[t], heap))
+            answer = policy(rows.show()._rewound())
+            rows.release()
+            return answer
 
         return call
 
