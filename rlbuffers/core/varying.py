@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, Self
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from rlbuffers.core.arraytuple import Binding, NamedArrayTuple, member_getters
 from rlbuffers.core.checks import as_int, whole_number
-from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.text import describe
+from rlbuffers.core.errors import MemoryLimitError, SchemaError
+from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
+from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import (
     ArrayOrTensor,
     ArrayTree,
@@ -216,6 +218,8 @@ class Jagged(CompositeLeaf):
         width = longest if width is None else whole_number("width", width, 0)
         if width < longest:
             raise SchemaError(f"got {width}, but the longest row has {longest} entries", "Give at least that.", "width")
+        if is_on_host(self.length):
+            _check_room(math.prod(self.shape), width, self.values)
         mask, pad = _below(self.length, width), getattr(self._binding and self._binding.field, "pad", 0)
         length = self.length if is_tensor(self.length) else np.array(self.length)
         return Padded(tree_map(lambda leaf: spread(leaf, mask, pad), self.values), length)
@@ -306,6 +310,17 @@ def select(entries: ArrayOrTensor | Jagged, places: ArrayOrTensor | slice) -> Ar
     if not entries.is_floating_point():  # index_select lacks the wide unsigned integers
         return entries[places]
     return entries.index_select(0, places.reshape(-1)).reshape((*places.shape, *entries.shape[1:]))
+
+
+def _check_room(rows: int, width: int, entries: ArrayTree) -> None:
+    """One long row makes every row as wide."""
+    arrays = [leaf.length if isinstance(leaf, Jagged) else leaf for leaf in leaves(entries)]
+    size = rows * width * (1 + sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays))
+    if size > UNCHECKED_BYTES and size > (free := available_memory()):
+        raise MemoryLimitError(
+            f"{rows:,} rows padded to {width:,} entries need {format_bytes(size)}, but {format_bytes(free)} is "
+            "available. Pad fewer rows at once, as minibatches does with bucket=True, or use the values as they are."
+        )
 
 
 def _below(length: ArrayOrTensor, width: int) -> ArrayOrTensor:

@@ -67,6 +67,10 @@ class BatchRecorder(Recorder, Protocol):
         """Takes `t`, and the batch that step `t` starts from."""
 
     @property
+    def write_last_observation(self) -> Writer:
+        """`write_observation` for an episode's last, which may be None."""
+
+    @property
     def write_infos(self) -> Writer:
         """Takes `t`, and a dict with an array for each key of `env_info`."""
 

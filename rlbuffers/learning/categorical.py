@@ -76,7 +76,7 @@ class Categorical:
 
         With a step, an environment's draws do not depend on which others share its batch.
         """
-        log_p = self._choices.log_p.detach()
+        log_p = self._checked_log_p()
         if step is None:
             torch = namespace(log_p)
             uniforms = torch.rand(log_p.shape, dtype=torch.float32, device=log_p.device).clamp_(min=2.0**-25)
@@ -88,7 +88,7 @@ class Categorical:
     @property
     def mode(self) -> Any:
         """The likeliest actions; of equally likely choices, the first."""
-        return self._result(self._choices.argmax(self._choices.log_p.detach()))
+        return self._result(self._choices.argmax(self._checked_log_p()))
 
     def log_prob(self, action: Values) -> Any:
         """The log-probability of each action. It is -inf for an illegal one, and an index outside its row raises."""
@@ -104,6 +104,14 @@ class Categorical:
     def entropy(self) -> Any:
         """The entropy of each distribution, in nats."""
         return self._result(self._choices.entropy())
+
+    def _checked_log_p(self) -> Tensor:
+        """Among NaNs the first choice would always win, and a policy that has diverged would seem to go on acting."""
+        log_p = self._choices.log_p.detach()
+        if is_on_host(log_p) and math.isnan(log_p.sum(dtype=namespace(log_p).float32)):
+            fix = "Make the legal logits finite: the network has diverged, or its dtype has overflowed."
+            raise SchemaError("a legal choice has a logit of NaN or +inf", fix, "logits")
+        return log_p
 
     def _result(self, values: Tensor) -> Any:
         result: Any = values

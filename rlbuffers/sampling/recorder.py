@@ -111,19 +111,24 @@ class StorageRecorder:
 
     @cached_property
     def _write_final(self) -> native.Writer:
-        finals = self._storage.finals["observation"]
-        write, field = self._row_writer("observation", finals), as_field(self.schema["observation"])
+        return self._last_observation_writer(self._storage.finals["observation"])
 
-        def write_final(row: int, observation: Any) -> None:
+    @cached_property
+    def write_last_observation(self) -> native.Writer:
+        return self._last_observation_writer(merge_axes(self._storage.rows.observation))
+
+    def _last_observation_writer(self, node: Any) -> native.Writer:
+        write, field = self._row_writer("observation", node), as_field(self.schema["observation"])
+
+        def write_last(row: int, observation: Any) -> None:
             try:
                 write(row, observation)
             except SchemaError:
-                if observation is not None:  # which a last step may give, for an empty one
+                if observation is not None:  # which stands for an empty row
                     raise
-                empty = blank(field.layout(Site()), 1)
-                native.row_copier(leaves(finals), leaves(empty))(row, 0, 1)
+                native.row_copier(leaves(node), leaves(blank(field.layout(Site()), 1)))(row, 0, 1)
 
-        return write_final
+        return write_last
 
     @cached_property
     def _write_flags(self) -> list[native.Writer]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
@@ -12,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rlbuffers import native
-from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.text import describe, dtype_name
+from rlbuffers.core.errors import MemoryLimitError, SchemaError
+from rlbuffers.core.text import describe, dtype_name, format_bytes
 from rlbuffers.core.tree import ArrayTree, as_numpy, tree_map
 from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.schema.binding import bind, checked_lengths, plain, real_part
@@ -217,6 +218,12 @@ class Ragged(Field):
 
     def _overflow(self, sizes: list[int], site: Site, row: int | None = None) -> None:
         crop = self.overflow == "crop"
+        if not self._has_maximum:
+            size = format_bytes(sizes[0] * math.prod(self._limits[1:]) * self.dtype.itemsize)
+            raise MemoryLimitError(
+                f"{site.path or 'A field'} got a row of {sizes[0]:,} entries ({size}), but even with no maximum a row "
+                f"holds at most {self._limits[0]:,}. Split it, or make each entry a block of them."
+            )
         if site.limit != "max_shape":
             site.overflow(f"{sizes[0]} rows", self._limits[0], crop, row)
         else:

@@ -152,7 +152,7 @@ def test_logits_masked_with_the_lowest_float_leave_gradients_finite(dtype):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_legal_nan_shows_in_the_log_probability(form):
     distribution = rb.Categorical(form([torch.tensor([-math.inf, math.nan, 1.0])]))
-    assert distribution.sample().item() in (1, 2) and distribution.log_prob([2]).isnan().all()
+    assert distribution.log_prob([2]).isnan().all()
 
 
 def test_no_choices_at_all():
@@ -194,3 +194,13 @@ def test_bad_arguments():
     ]:
         with pytest.raises(rb.SchemaError, match=message):
             call()
+
+
+@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
+def test_a_legal_logit_that_is_not_finite_is_refused(bad):
+    logits = torch.tensor([[1.0, bad, 2.0]])
+    for form in (logits, rb.Padded(logits, [3]), rb.Jagged(logits[0], [3])):
+        for draw in (rb.Categorical.sample, rb.Categorical.mode.fget):
+            with pytest.raises(rb.SchemaError, match="NaN or"):
+                draw(rb.Categorical(form))
+    assert rb.Categorical(logits, torch.tensor([[True, False, True]])).mode.tolist() == [2]

@@ -113,6 +113,15 @@ def test_a_last_observation_may_be_none(kind, field):
         assert sampler.collect().next_observation().length[:, 0].tolist() == [1, 2, 0, 0]
 
 
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep", "Disabled", "lagging"])
+def test_a_vector_environments_last_observation_may_be_none(mode):
+    singles = [partial(Growing, length, last=False) for length in (2, 3)]
+    env = gym.vector.SyncVectorEnv(singles, autoreset_mode="NextStep" if mode == "lagging" else mode)
+    env.resets_partially = mode != "lagging"
+    with rb.SerialSampler(singles, Echo(), (6, 2)) as model, rb.SerialSampler(env, Echo(), (6, 2)) as sampler:
+        assert_same(everything(sampler.collect())[:3], everything(model.collect())[:3])
+
+
 def test_a_step_that_the_policy_kept_and_read_later_does_not_spoil_the_next():
     kept = []
 

@@ -96,6 +96,15 @@ def test_rows_beyond_the_memory_are_refused_with_their_field_and_size(monkeypatc
         rb.collate({"scan": rb.Ragged(None)}, [{"scan": np.broadcast_to(np.float32(0), 16 << 20)}])
 
 
+def test_a_row_too_long_to_count_or_to_pad_is_refused():
+    with pytest.raises(rb.MemoryLimitError, match=r"scan got a row of 100,000,000,000 entries"):
+        rb.collate({"scan": rb.Ragged(None, "uint8")}, [{"scan": np.broadcast_to(np.uint8(0), 10**11)}])
+    rows = rb.Jagged(np.zeros((10**6, 4)), [10**6] + [0] * 10**6)
+    for form in (rows, rb.to_torch(rows)):
+        with pytest.raises(rb.MemoryLimitError, match="padded to 1,000,000 entries"):
+            form.padded()
+
+
 def test_spaces_need_no_maxima():
     from gymnasium import spaces
 

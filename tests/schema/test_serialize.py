@@ -31,7 +31,7 @@ def test_awkward_schemas_are_strict_json(schema):
         ({}, "not readable JSON"),
         ('{"a": 3}', "a: got the int 3"),
         ('{"a": {"type": "Tensor"}}', "a: got the type 'Tensor'"),
-        ('{"a": {"type": "Text"}}', "a: is no valid Text.*max_bytes"),
+        ('{"a": {"type": "Ragged"}}', "a: is no valid Ragged.*max_shape"),
         ('{"a": {"type": "Array", "size": 1}}', "a: is no valid Array.*size"),
         ('{"a": {"type": "Array", "shape": [-1]}}', r"a\.shape: got the int -1"),
     ],

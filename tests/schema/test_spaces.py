@@ -66,9 +66,6 @@ def test_maxima_and_fields_by_path():
 @pytest.mark.parametrize(
     ("space", "options", "message"),
     [
-        (spaces.Dict(a=spaces.Sequence(BOX)), {}, "^a: .*needs max_length"),
-        (spaces.Graph(BOX, None), {"max_nodes": 2}, "needs max_edges"),
-        (spaces.Space(dtype=str), {}, "needs max_bytes"),
         (spaces.Dict(a=spaces.Space()), {}, "^a: no field is known"),
         (BOX, {"fields": {"typo": None}}, "no part at.*typo"),
         (BOX, {"overflow": "corp"}, "^overflow: got the str 'corp'"),
@@ -128,3 +125,10 @@ def test_one_set_of_maxima_serves_the_observation_and_the_action(make):
 def test_clipping_reaches_nested_and_ragged_boxes():
     form = space_form(spaces.Dict(a=spaces.Box(np.float32([0, 1, 2]), np.float32([1, 2, 3]))), clip=True)
     assert form({"a": np.array([9.0, -9.0])})["a"].tolist() == [1, 1]
+
+
+def test_a_maximum_that_is_not_given_is_none():
+    item = rb.schema_from_space(BOX)
+    assert rb.schema_from_space(spaces.Dict(a=spaces.Sequence(BOX))) == {"a": rb.Sequence(item)}
+    assert rb.schema_from_space(spaces.Graph(BOX, None), max_nodes=2) == rb.Graph(item, max_nodes=2)
+    assert rb.schema_from_space(spaces.Space(dtype=str)) == rb.Text()

@@ -155,16 +155,17 @@ class WrapperWatch:
 
 def final_observation(adapter: VectorAdapter, infos: Any, i: int) -> Any:
     """They come in an array of objects, or in a dense batch with no mask as ale-py gives them."""
-    listed = isinstance(infos, list | tuple)
-    finals = (infos[i] if listed else infos).get("final_obs")
-    if finals is not None and not listed:
-        marked = "_final_obs" not in infos or infos["_final_obs"][i]
-        finals = adapter.pick(finals, i) if marked else None
-    if finals is None:
+    if isinstance(infos, list | tuple):
+        came, final = "final_obs" in infos[i], infos[i].get("final_obs")
+    else:
+        came = infos.get("final_obs") is not None and ("_final_obs" not in infos or infos["_final_obs"][i])
+        final = adapter.pick(infos["final_obs"], i) if came else None
+        came = came and (final is not None or "_final_obs" in infos)  # only a mask can say that None is meant
+    if not came:
         fix = "In same-step mode, put it in info['final_obs']; or correct metadata['autoreset_mode']."
         raise SchemaError("an episode ended, but its final observation did not come", fix, "step", i)
-    _warn_if_reused(adapter.base, finals, i)
-    return finals
+    _warn_if_reused(adapter.base, final, i)
+    return final
 
 
 def _warn_if_reused(base: Any, final: Any, i: int) -> None:

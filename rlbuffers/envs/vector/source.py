@@ -64,10 +64,11 @@ class VectorSource(EnvSource):
                     raise SchemaError(f"returned {describe(result)}", fix, "step")
                 observations, rewards, terminated, truncated, infos = result
                 write_outcomes(t, rewards, terminated, truncated)
-                if observe is None:
+                if observe is None and not (type(observations) is tuple and any(each is None for each in observations)):
                     write_observations(t + 1, observations)
                 else:
-                    self._write_rows(recorder, t + 1, range(adapter.width), observations, infos, False)
+                    last = None if same_step else recorder.ended(t)
+                    self._write_rows(recorder, t + 1, range(adapter.width), observations, infos, False, last)
                 if write_infos is not None:
                     write_infos(t, infos)
                 cut = self._count_down(recorder, t) if self._staggering or self._steps_left else ()
@@ -111,9 +112,19 @@ class VectorSource(EnvSource):
         return cut
 
     def _write_rows(
-        self, recorder: BatchRecorder, t: int, chosen: Sequence[int], observations: Any, infos: Any, compact: bool
+        self,
+        recorder: BatchRecorder,
+        t: int,
+        chosen: Sequence[int],
+        observations: Any,
+        infos: Any,
+        compact: bool,
+        last: np.ndarray | None = None,
     ) -> None:
-        """Some of the observations that step `t` starts from. A `compact` batch has only the chosen rows."""
+        """Some of the observations that step `t` starts from. A `compact` batch has only the chosen rows.
+
+        `last` marks those that end an episode, and so may be None.
+        """
         pick, observe, write = self.adapter.pick, self._observe, recorder.write_observation
         is_array, first_row = type(observations) is np.ndarray, t * recorder.rows_per_step + recorder.first_row
         try:
@@ -123,7 +134,7 @@ class VectorSource(EnvSource):
                 if observe is not None:
                     (info := info_row(infos, row)).pop("final_info", None)
                     observation = observe(observation, info)
-                write(first_row + i, observation)
+                (write if last is None or not last[i] else recorder.write_last_observation)(first_row + i, observation)
         except SchemaError as error:
             error.row = i
             raise
