@@ -57,7 +57,8 @@ def test_faults_do_no_harm(scenario):
     ids=["old seeds", "leak", "hang", "no repair", "save in place"],
 )
 def test_a_broken_library_is_caught(scenario, sabotage, finding):
-    status, printed = chaos(f"--faults 60 --scenarios {scenario}", f"rounds._MOST_FINDINGS = 1\n{sabotage}")
+    """It ends at the first finding. Only a few faults in a hundred strike where a repair is needed."""
+    status, printed = chaos(f"--faults 600 --scenarios {scenario}", f"rounds._MOST_FINDINGS = 1\n{sabotage}")
     assert status == 1 and finding in printed, printed
 
 

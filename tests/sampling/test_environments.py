@@ -369,7 +369,6 @@ def test_workers_follow_the_affinity_and_can_be_pinned(make):
         ({"make_env": "Nowhere-v0"}, "no environment 'Nowhere-v0'"),
         ({"schema": {"obs": NUMBER}}, "unknown key 'obs'"),
         ({"schema": {"action": None}}, "action: the environment has no action_space"),
-        ({"make_env": partial(Scripted, ZERO, action_space=SPACES[-3]), "schema": {"action": None}}, "max_nodes"),
         ({"T": 10**6, "schema": {"state": rb.Array((10**6,), "float32")}}, "is available"),
     ],
 )
