@@ -34,6 +34,7 @@ _READ_AT_START = (
     *("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "RLBUFFERS_"),
     *("OMP_", "KMP_", "GOMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_", "TORCH", "PYTORCH_", "ATEN_", "CUDA_"),
 )
+_READ_AT_EACH_USE = "TORCHINDUCTOR_CACHE_DIR"  # which torch sets by itself, as the first optimizer is made
 
 
 class ForkServer:
@@ -47,7 +48,8 @@ class ForkServer:
     def suited_to(cls, with_torch: bool, variables: dict[str, str]) -> ForkServer:
         """A helper that started as a process would start now."""
         limits = [resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_")]
-        settings = sorted(item for item in variables.items() if item[0].startswith(_READ_AT_START))
+        names = sorted(name for name in variables if name.startswith(_READ_AT_START) and name != _READ_AT_EACH_USE)
+        settings = [(name, variables[name]) for name in names]
         key = with_torch, *settings, *limits, frozenset(os.sched_getaffinity(0)), os.nice(0), os.geteuid()
         with cls._choosing:
             server = cls._running.get(key)

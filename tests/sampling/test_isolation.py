@@ -2,11 +2,13 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 
 import rlbuffers as rb
@@ -152,3 +154,25 @@ def test_a_policy_in_the_caller_may_read_its_environments():
     with build("serial", policy=None, T=3, B=1) as sampler:
         sampler.set_policy(policy)
         assert sampler.collect().samples.action[:, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do workers start from a helper")
+def test_the_variable_that_torch_sets_for_its_first_optimizer_costs_no_second_helper(monkeypatch, tmp_path):
+    def helper_of(sampler):
+        return psutil.Process(sampler.call("worker_id")[0]).ppid()
+
+    class Telling(gym.Wrapper):
+        def worker_id(self):
+            return os.getpid()
+
+    def sampler():
+        return rb.CpuSampler(lambda: Telling(gym.make("CartPole-v1")), None, rb.BatchSpec(2, 1), workers=1)
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    with sampler() as first:
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        with sampler() as second:
+            assert helper_of(second) == helper_of(first)
+        monkeypatch.setenv("TORCH_SHOW_CPP_STACKTRACES", "0")
+        with sampler() as third:
+            assert helper_of(third) != helper_of(first)
