@@ -117,6 +117,8 @@ class Rollout:
     first rows that were taken before this rollout began, which only a vector environment in next-step mode causes.
     """
 
+    _whole_episodes = False  # whether `collect_episodes` made it
+
     def __init__(
         self,
         storage: Storage,
@@ -154,6 +156,21 @@ class Rollout:
     @cached_property
     def stale(self) -> np.ndarray:
         return np.zeros(self._width, np.int64)
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """[T, B]: the real rows. Only `collect_episodes` leaves others, after the end of each column's episode."""
+        return np.ones(self._contents.reward.shape[:2], bool)
+
+    @cached_property
+    def lost(self) -> np.ndarray:
+        """[T, B]: the truncated rows whose final observation the simulator did not give."""
+        return np.zeros(self._contents.reward.shape[:2], bool)
+
+    @cached_property
+    def group(self) -> np.ndarray:
+        """[B]: columns that started alike share a number. Only the `repeats` of `collect_episodes` do."""
+        return np.arange(self._width, dtype=np.int64)
 
     @property
     def _contents(self) -> _Contents:
