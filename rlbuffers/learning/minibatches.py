@@ -99,6 +99,7 @@ class _RowGatherer:
         self._longest = merge_axes(longest_by_width(tree, 2)) if trim else {}
         arrays = {place: leaf for place, leaf in enumerate(self._leaves) if isinstance(leaf, np.ndarray)}
         self._rollouts = rollouts_holding(list(arrays.values()))
+        self._devices = {leaf.device for leaf in self._leaves if is_tensor(leaf)}
 
         # Arrays whose rows are taken whole are gathered together, in one kernel call.
         self._whole = {place: array for place, array in arrays.items() if not self._widths[place]}
@@ -117,18 +118,20 @@ class _RowGatherer:
         if len(targets) == len(self._leaves):
             return list(gathered)
         longest = {width: int(lengths[index].max(initial=0)) for width, lengths in self._longest.items()}
+        indices = {device: self._torch.from_numpy(index).to(device) for device in self._devices}
         return [
-            next(gathered) if place in self._whole else self._take_one(place, index, longest)
+            next(gathered) if place in self._whole else self._take_one(place, index, indices, longest)
             for place in range(len(self._leaves))
         ]
 
-    def _take_one(self, place: int, index: np.ndarray, longest: dict[int, int]) -> Any:
+    def _take_one(self, place: int, index: np.ndarray, indices: dict[Any, Any], longest: dict[int, int]) -> Any:
+        """`indices` has a copy of `index` on each device."""
         leaf, widths = self._leaves[place], self._widths[place]
         kept = kept_part(widths, longest)[2:] if widths else ()
         if isinstance(leaf, Jagged):
             return to_torch(leaf[index, *kept])
         if is_tensor(leaf):
-            return leaf[self._torch.from_numpy(index), *kept]
+            return leaf[indices[leaf.device], *kept]
         return self._torch.from_numpy(leaf[index, *kept])
 
 
