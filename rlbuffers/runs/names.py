@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 LOG, PARAMS, RUN_ID = "progress.csv", "params.json", "run_ID"
 
@@ -26,6 +27,16 @@ _ALIASES = {
     "CumTotalTime": SECONDS,
     "SamplesPerSecond": RATE,
 }
+# Stable-Baselines3's name for each of our columns, and then RLlib's. Both libraries write a `progress.csv` too.
+_FOREIGN = {
+    STEPS: ("time/total_timesteps", "num_env_steps_sampled_lifetime", "timesteps_total"),
+    "ReturnAverage": ("rollout/ep_rew_mean", "env_runners/episode_return_mean", "episode_reward_mean"),
+    "LengthAverage": ("rollout/ep_len_mean", "env_runners/episode_len_mean", "episode_len_mean"),
+    ITERATION: ("time/iterations", "training_iteration"),
+    SECONDS: ("time/time_elapsed", "time_total_s"),
+    RATE: ("time/fps",),
+    "lossAverage": ("train/loss",),
+}
 
 
 def _normalized(name: str) -> str:
@@ -42,3 +53,13 @@ def canonical_name(column: str) -> str:
     ('Diagnostics/CumSteps', 'ReturnAverage')
     """
     return _CANONICAL.get(_normalized(column)) or re.sub(r"^(\w+)/(Average|Std|Median|Min|Max)$", r"\1\2", column)
+
+
+def foreign_names(columns: Collection[str]) -> dict[str, str]:
+    """Our name for each column of another library, unless the log has a column of our name too.
+
+    >>> foreign_names(["rollout/ep_rew_mean", "time/fps", "Diagnostics/StepsPerSecond"])
+    {'rollout/ep_rew_mean': 'ReturnAverage'}
+    """
+    found = {ours: [name for name in theirs if name in columns] for ours, theirs in _FOREIGN.items()}
+    return {theirs[0]: ours for ours, theirs in found.items() if theirs and ours not in columns}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-import json
+import dataclasses
 import math
 import os
 import re
@@ -14,17 +14,14 @@ import numpy as np
 
 from rlbuffers.runs import names
 from rlbuffers.runs.names import CROPS, FILL, TIME
+from rlbuffers.runs.page_parameters import page_parameters
 from rlbuffers.runs.reader import Run
-
-UNSET = "(not set)"
-# Parameters that tell the repeats of one experiment apart.
-_REPLICATE_PARAM = re.compile(
-    r"(^|[\W_])(?i:seed|run_?(id|name|number)|(log|out|output|save|run|exp)_?(dir|folder|path))$|[a-z]Seed$"
-)
 
 
 def page_data(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[str, Any]:
     """Each run's curves are downsampled to at most `points` rows. Its times and fills come from all its rows."""
+    renames = [names.foreign_names(run.columns) for run in runs]
+    runs = list(map(_renamed, runs, renames))
     columns = list(dict.fromkeys(name for run in runs for name in run.columns))
     folders = [os.path.abspath(run.path.parent) for run in runs]
     top = os.path.dirname(folders[0]) if len(set(folders)) == 1 else _common_folder(folders)
@@ -36,15 +33,17 @@ def page_data(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[st
     return {
         "title": os.path.basename(top),
         "columns": columns,
-        "axes": [columns.index(name) for name in (names.STEPS, names.ITERATION, names.SECONDS) if name in columns],
+        "axes": [name for name in (names.STEPS, names.ITERATION, names.SECONDS) if name in columns],
         "first": _default_columns(runs, columns),
-        "parameters": _parameters(runs, labels),
-        "notes": list(notes),
+        "parameters": page_parameters(runs, labels),
+        "notes": [*notes, *_rename_notes(renames)],
         "points": points,
         "runs": [
             {
                 "name": label,
                 "rows": run.rows,
+                # Stable-Baselines3 gives an evaluation a row of its own, whose empty cells are no gaps in training.
+                "joined": bool(renamed),
                 "row": _base64(_downsampled("", np.arange(run.rows, dtype=float), points)),
                 "columns": [
                     name in run.columns and _base64(_downsampled(name, run.columns[name], points)) for name in columns
@@ -52,9 +51,19 @@ def page_data(runs: Sequence[Run], notes: Sequence[str], points: int) -> dict[st
                 "times": list(_times(run)),
                 "fills": [*_fills(run), *_sizes(run)],
             }
-            for run, label in zip(runs, labels, strict=True)
+            for run, label, renamed in zip(runs, labels, renames, strict=True)
         ],
     }
+
+
+def _renamed(run: Run, renames: dict[str, str]) -> Run:
+    return dataclasses.replace(run, columns={renames.get(name, name): values for name, values in run.columns.items()})
+
+
+def _rename_notes(renames: Sequence[dict[str, str]]) -> list[str]:
+    pairs = dict.fromkeys(f"{theirs} as {ours}" for renamed in renames for theirs, ours in renamed.items())
+    caveat = "Their returns may be means of the last 100 episodes, which lag behind ours."
+    return [f"Other libraries' columns are shown under our names: {', '.join(pairs)}. {caveat}"] if pairs else []
 
 
 def _common_folder(folders: Sequence[str]) -> str:
@@ -64,8 +73,8 @@ def _common_folder(folders: Sequence[str]) -> str:
         return ""
 
 
-def _default_columns(runs: Sequence[Run], columns: list[str]) -> list[int]:
-    """The indexes of the columns that the page opens with: a return, a loss and the speed."""
+def _default_columns(runs: Sequence[Run], columns: list[str]) -> list[str]:
+    """The columns that the page opens with: a return, a loss and the speed."""
     filled = [name for name in columns if any(np.isfinite(run.columns.get(name, ())).any() for run in runs)]
     metrics = [name for name in filled if not name.startswith(("Diagnostics/", TIME, FILL, CROPS))]
     metrics = [name for name in metrics if not re.search("(Std|Median|Min|Max)$", name)]
@@ -77,75 +86,7 @@ def _default_columns(runs: Sequence[Run], columns: list[str]) -> list[int]:
     chosen = chosen or metrics[-1:]
     if names.RATE in filled:
         chosen.append(names.RATE)
-    return [columns.index(name) for name in dict.fromkeys(chosen or columns[-1:])]
-
-
-def _parameters(runs: Sequence[Run], labels: Sequence[str]) -> list[dict[str, Any]]:
-    """An entry for each logged parameter, and one for the runs' folders unless a parameter says the same."""
-    logged = []
-    for name in sorted({name for run in runs for name in run.params}):
-        values = [run.params.get(name, ...) for run in runs]
-        unseeded = {re.sub(r"(?i)seed[\W_]?\d+", "", repr(value)) for value in values}  # names such as ppo_seed3
-        logged.append(_parameter(name, values, not _REPLICATE_PARAM.search(name) and len(unseeded) > 1))
-    experiments = list(map(_experiment_folder, labels))
-    # Runs whose parameters are unknown must not pass for repeats of one experiment.
-    unknown = not all(run.params for run in runs) or _only_folders_differ(runs, experiments)
-    folder = _parameter("(folder)", experiments, unknown)
-    redundant = any((other["values"], other["of"]) == (folder["values"], folder["of"]) for other in logged)
-    return logged if redundant and not folder["groups"] else [*logged, {**folder, "derived": True}]
-
-
-def _only_folders_differ(runs: Sequence[Run], experiments: Sequence[str]) -> bool:
-    """Whether two folders have a run with the same settings and seeds. The real difference was then not logged."""
-    experiment_by_settings: dict[str, str] = {}
-    for run, experiment in zip(runs, experiments, strict=True):
-        settings = {
-            name: _floats_as_ints(value)
-            for name, value in run.params.items()
-            if name.lower().endswith("seed") or not _REPLICATE_PARAM.search(name)
-        }
-        if experiment_by_settings.setdefault(json.dumps(settings, sort_keys=True), experiment) != experiment:
-            return True
-    return False
-
-
-def _experiment_folder(label: str) -> str:
-    """A run's folder without a last part such as `run_3` or `seed_1`."""
-    above, last = os.path.split(label)
-    return (above or ".") if re.fullmatch(r"(?i)(run|seed)[_-]?\d+|run_.*", last) else label
-
-
-def _parameter(name: str, values: Sequence[Any], groups: bool) -> dict[str, Any]:
-    """A parameter's distinct `values` as sorted texts, each run's index into them (`of`), and whether it `groups`.
-
-    The argument `values` has each run's value, and `...` for a run that lacks the parameter.
-    """
-    exact = [
-        UNSET if value is ... else json.dumps(_floats_as_ints(value), ensure_ascii=False, sort_keys=True)
-        for value in values
-    ]
-    by_text = dict(zip(exact, values, strict=True))
-    order = sorted(by_text, key=lambda text: _sort_key(by_text[text], text))
-    bare = [
-        value if isinstance(value := by_text[text], str) and value == value.strip() != "" else text for text in order
-    ]
-    places = {text: place for place, text in enumerate(order)}
-    shown = bare if len(set(bare)) == len(bare) else order  # the text "1" beside the number 1 keeps its quotes
-    return {"name": name, "values": shown, "of": [places[text] for text in exact], "groups": groups}
-
-
-def _floats_as_ints(value: Any) -> Any:
-    """Whole floats as ints, so that 1e6 and 1000000 are one setting."""
-    if isinstance(value, list):
-        return list(map(_floats_as_ints, value))
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-def _sort_key(value: Any, text: str) -> tuple[int, float | str]:
-    """Numbers come first, then texts in natural order, then the missing value."""
-    if type(value) in (int, float) and value == value:
-        return 0, value
-    return 1 + (value is ...), re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
+    return list(dict.fromkeys(chosen or columns[-1:]))
 
 
 def _downsampled(name: str, values: np.ndarray, points: int) -> np.ndarray:

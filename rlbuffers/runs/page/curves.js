@@ -1,4 +1,3 @@
-"use strict";
 // The arithmetic of curves. A curve is {x, y, gaps}: x rises strictly, and every number is finite.
 // `gaps` maps the index of a point that no line leads to, to a place between it and the point before.
 
@@ -26,12 +25,12 @@ function gather(items, keyOf) {
   return found;
 }
 
-/** An empty row gives no point, and rows with the same x give their mean. */
-function curveOf(xs, ys) {
+/** An empty row gives no point, and rows with the same x give their mean. A `joined` curve has no gaps. */
+function curveOf(xs, ys, joined) {
   const rows = [...xs.keys()].filter((row) => Number.isFinite(xs[row]) && Number.isFinite(ys[row]));
   const byX = gather(rows, (row) => xs[row]);
   const x = [...byX.keys()].sort(ascending);
-  return { x, y: x.map((at) => mean(byX.get(at).map((row) => ys[row]))), gaps: gapsIn(x, xs) };
+  return { x, y: x.map((at) => mean(byX.get(at).map((row) => ys[row]))), gaps: joined ? new Map() : gapsIn(x, xs) };
 }
 
 /** Where rows at `xs` are missing between the points `x`. A column that is logged only now and then has no gaps. */
@@ -56,6 +55,8 @@ function smoothed({ x, y, gaps }, width) {
   };
   return { x, y: width > 0 ? x.map((at) => mean(window(at))) : y, gaps };
 }
+
+const canSmooth = ({ x }, width) => x.some((at, place) => x[place + 1] <= at + width / 2);
 
 /** A curve's values at rising places: on the line between its points, and NaN in its gaps and beyond its ends. */
 function valuesAt({ x, y, gaps }, places) {
@@ -92,8 +93,23 @@ function across(curves, band) {
   });
 }
 
-/** The mean over the last tenth of a curve's own length. */
-function finalValue({ x, y }) {
-  const from = x.at(-1) - (x.at(-1) - x[0]) / 10;
-  return mean(y.filter((_, place) => x[place] >= from));
+/** Where groups of curves are compared: as far as the median curve goes, or less far so that each group takes part.
+ *  A group that does not get halfway there, or a curve that ends a fifth short, would cost the others too much. */
+function commonEnd(groups) {
+  const start = least(groups.flat().map(({ x }) => x[0]));
+  const lengthOf = ({ x }) => x.at(-1) - start;
+  const lengths = groups.flat().map(lengthOf).sort(ascending);
+  const median = lengths[Math.floor(lengths.length / 2)];
+  const longest = groups.map((curves) => most(curves.map(lengthOf)));
+  const goal = least([median, ...longest.filter((length) => length >= median / 2)]);
+  return least(groups.flat().filter((curve) => lengthOf(curve) >= 0.8 * goal).map(({ x }) => x.at(-1)));
+}
+
+/** Each curve's mean over the last tenth before `end`, all read at the same places. NaN if it has no value there or ends before. */
+function finalValues(curves, end) {
+  const from = end - (end - least(curves.map(({ x }) => x[0]))) / 10;
+  const reaches = ({ x }) => x.at(-1) >= end;
+  const logged = curves.filter(reaches).flatMap(({ x }) => x.filter((at) => at >= from && at < end));
+  const places = [...new Set(logged), end].sort(ascending);
+  return curves.map((curve) => (reaches(curve) ? mean(valuesAt(curve, places).filter(Number.isFinite)) : NaN));
 }
