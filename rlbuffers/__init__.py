@@ -29,7 +29,7 @@ from rlbuffers.core.errors import (
 )
 from rlbuffers.core.pytree import register_with_torch as _register_with_torch
 from rlbuffers.core.varying import Jagged, Padded
-from rlbuffers.learning.advantages import gae
+from rlbuffers.learning.advantages import gae, vtrace
 from rlbuffers.learning.categorical import Categorical
 from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_softmax, masked_sum
 from rlbuffers.learning.minibatches import minibatches
@@ -68,6 +68,7 @@ if _typing.TYPE_CHECKING:
     from rlbuffers.datasets.load import load_dataset
     from rlbuffers.interop.tensordict import from_tensordict, to_tensordict
     from rlbuffers.interop.vector.env import VectorEnv
+    from rlbuffers.learning.moments import RunningMoments
     from rlbuffers.runs.log import RunLog
     from rlbuffers.runs.reader import read_run
     from rlbuffers.sampling.sampler import Sampler
@@ -121,6 +122,7 @@ __all__ = [
     "Resumed",
     "Rollout",
     "RunLog",
+    "RunningMoments",
     "Sampler",
     "SchemaError",
     "Selector",
@@ -171,6 +173,7 @@ __all__ = [
     "to_torch",
     "unpack",
     "unpad",
+    "vtrace",
 ]
 
 # Every worker imports this file, and needs none of these, so they load on first use. Fields and replay cannot: a
@@ -183,6 +186,7 @@ _LAZY = {
     "from_tensordict": "interop.tensordict",
     "to_tensordict": "interop.tensordict",
     "VectorEnv": "interop.vector.env",
+    "RunningMoments": "learning.moments",
     "RunLog": "runs.log",
     "read_run": "runs.reader",
     "Sampler": "sampling.sampler",

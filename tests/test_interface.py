@@ -123,10 +123,11 @@ def test_an_import_loads_only_what_it_needs(module, packages, folders):
     assert ours == {"core", "native", "schema", "buffers", "learning", "replay"} | folders
 
 
-def test_no_name_but_the_vector_environment_loads_an_optional_package():
+def test_only_subclasses_of_other_libraries_classes_load_those_libraries():
     code = (
         "import sys, numpy.random; old = set(sys.modules); import rlbuffers as rb;"
-        "[getattr(rb, name) for name in rb.__all__ if name != 'VectorEnv']; print(*sys.modules.keys() - old)"
+        "[getattr(rb, name) for name in rb.__all__ if name not in ('VectorEnv', 'RunningMoments')];"
+        "print(*sys.modules.keys() - old)"
     )
     loaded = {name.partition(".")[0] for name in python("-c", code).split()} - sys.stdlib_module_names
     assert loaded <= {"rlbuffers", "numpy", "cloudpickle", "psutil", "__mp_main__"}
