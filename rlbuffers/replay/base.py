@@ -33,19 +33,21 @@ from rlbuffers.core.text import describe, format_bytes
 from rlbuffers.core.tree import ArrayTree, Columns, tree_map
 from rlbuffers.replay import settings, sharing
 from rlbuffers.replay.drawn import Drawn
-from rlbuffers.replay.files.manifest import FIRST_VERSION, JAGGED_VERSION, MANIFEST, FolderWriter, as_folder
+from rlbuffers.replay.files.manifest import FIRST_VERSION, MANIFEST, VERSION, FolderWriter, as_folder
 from rlbuffers.replay.files.mapped import FileMemory, check_header
 from rlbuffers.replay.files.saved_rows import TableContents, write_rows
 from rlbuffers.replay.prefetch import BatchSource
 from rlbuffers.replay.selectors import Selection, Selector, Uniform, checked_selection, is_built_in
 from rlbuffers.replay.storage import header
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator, BatchShape, OutArrays
+from rlbuffers.replay.storage.compression import Compress, chosen_codecs
 from rlbuffers.replay.storage.header import CLOSED, DIRTY, END, SAMPLED, START, Header
 from rlbuffers.replay.storage.lock import Lock, back_off, holds_any_lock
 from rlbuffers.replay.storage.memory import Memory, SharedMemory, anonymous_memory
 from rlbuffers.replay.storage.pool import Pool
 from rlbuffers.replay.storage.rate_limit import ExceedsCapacity, RateLimiter, WriteBlocked, checked_timeout
 from rlbuffers.replay.storage.records import RecordStore
+from rlbuffers.replay.storage.ring import moved
 from rlbuffers.replay.storage.trimming import TrimmedReader
 from rlbuffers.replay.storage.validate import as_keys, as_priorities
 from rlbuffers.schema.field import Field, Schema, Site
@@ -103,6 +105,7 @@ class BaseTable(BatchSource[Drawn]):
         shared: bool = False,
         path: PathLike | None = None,
         packed_bytes: int | None = None,
+        compress: Compress = None,
         min_size: int | None = 0,
         samples_per_insert: float | None = None,
         max_lead: int | None = None,
@@ -126,12 +129,15 @@ class BaseTable(BatchSource[Drawn]):
             "max_lead": max_lead and limits.max_lead,
             "seed": settings.generator_key(seed),
         }
-        parts, drawn_row, own_slots = self._layouts()
-        self._store, self._allocator = (
-            RecordStore(parts, self.capacity, self._options["packed_bytes"]),
-            BatchAllocator(drawn_row),
-        )
-        if self._store.grows and (switched_on("shared", shared) or path is not None):
+        layouts, drawn_row, own_slots = self._layouts()
+        parts = dict(zip(self._part_fields(self._arguments()), layouts, strict=True))
+        if compress is not None and (codecs := chosen_codecs(compress, parts)):
+            self._options["compress"] = codecs  # absent otherwise, as in version 1 of the formats
+        shared = switched_on("shared", shared)
+        is_private = type(self._memory) is Memory if hasattr(self, "_memory") else not shared and path is None
+        self._store = RecordStore(parts, self.capacity, self.packed_bytes, self.compress, is_private)
+        self._allocator = BatchAllocator(drawn_row)
+        if self._store.grows and not is_private:
             raise ConfigError(
                 f"{spans_in(drawn_row)[0].entry.path or 'The schema'} has no maximum, and the memory of a table with "
                 "shared=True or path= cannot grow. Give packed_bytes, the bytes to set aside for all that varies in "
@@ -140,11 +146,12 @@ class BaseTable(BatchSource[Drawn]):
         trees = Pool.slots(self.capacity, "links" in own_slots, self._selector.has_masses)
         slots = {"header": header.SLOT, **own_slots, **trees, **self._store.slots}
         if not hasattr(self, "_memory"):
-            self._memory = self._new_memory(slots, switched_on("shared", shared), path, seed is not None)
+            self._memory = self._new_memory(slots, shared, path, seed is not None)
         if (found := self._memory.block.nbytes) < nbytes(slots):
             raise FormatError(f"The table's file is truncated: it has {found:,} of {nbytes(slots):,} bytes.")
+        self._fixed_bytes = nbytes({name: slot for name, slot in slots.items() if name != "sparse_heap"})
         arrays = carve(slots, self._memory.block)
-        for name in slots.keys() - {"records", "heap"}:  # those two are reserved as they fill
+        for name in slots.keys() - {"records", "heap", "sparse_heap"}:  # those are reserved as they fill
             self._memory.reserve(arrays[name], arrays[name].nbytes)
         self._header: Header = memoryview(arrays["header"])
         self._lock = Lock(self._memory.open_lock, self._header)
@@ -183,7 +190,7 @@ class BaseTable(BatchSource[Drawn]):
 
     def _version(self) -> int:
         """The oldest version of the file formats that can hold this table."""
-        return JAGGED_VERSION if self._store.has_jagged else FIRST_VERSION
+        return VERSION if self._store.has_jagged or self.compress else FIRST_VERSION
 
     def _reopen(self, path: Path) -> None:
         check_header(self._header, self.capacity, path)
@@ -253,9 +260,9 @@ class BaseTable(BatchSource[Drawn]):
         return self._selector
 
     beta = property(lambda self: self.selector.beta, lambda self, value: _set_beta(self.selector, value))
-    min_size, samples_per_insert, max_lead, packed_bytes = (
-        property(lambda self, name=name: self._options[name])  # type: ignore[misc]
-        for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes")
+    min_size, samples_per_insert, max_lead, packed_bytes, compress = (
+        property(lambda self, name=name: self._options.get(name))  # type: ignore[misc]
+        for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes", "compress")
     )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -423,7 +430,9 @@ class BaseTable(BatchSource[Drawn]):
         return {"rows": self._row_count(), **counts, "nbytes": self._nbytes(), "crops": dict(self._site.crops)}
 
     def _nbytes(self) -> int:
-        return self._memory.block.nbytes + (self._store.ring.nbytes if self._store.grows else 0)
+        if self._store.is_sparse:
+            return self._fixed_bytes + len(self._store.held_addresses())
+        return self._fixed_bytes + (self._store.ring.nbytes if self._store.grows else 0)
 
     def __repr__(self) -> str:
         if self._closed:
@@ -485,11 +494,15 @@ class BaseTable(BatchSource[Drawn]):
 
     def _contents(self) -> TableContents:
         fields = self._part_fields(self._arguments())
-        return TableContents(self.capacity, fields, self._header, self._store, self._pool, self._selector)
+        return TableContents(
+            self.capacity, fields, self._header, self._store, self._pool, self._selector, self.compress
+        )
 
     def _copy_memory(self) -> sharing.CopiedMemory:
         def copy() -> sharing.CopiedMemory:
-            block = self._memory.block.copy()
+            block = self._memory.block[: self._fixed_bytes].copy()
+            if self._store.is_sparse:  # the copy is private, so its ring grows
+                return block, moved(self._store.ring, held := self._store.held_addresses(), len(held) + 1)
             return (block, self._store.ring.copy()) if self._store.grows else block
 
         return self._locked_read(copy, mid_write=True)

@@ -123,7 +123,7 @@ def describe_saved(folder: PathLike) -> dict[str, Any]:
 
 def _empty_table(manifest: dict[str, Any], changes: dict[str, Any]) -> Table | Replay:
     saved, state = manifest["settings"], manifest["state"]
-    if unknown := [name for name in changes if name not in (*saved, "path") or name == "kind"]:
+    if unknown := [name for name in changes if name not in (*saved, "path", "compress") or name == "kind"]:
         raise ConfigError(f"A {saved['kind']} has no option {unknown[0]!r}.")
     if fixed := [name for name in _FIXED_OPTIONS if changes.get(name, saved.get(name)) != saved.get(name)]:
         raise ConfigError(f"The table was saved with {fixed[0]}={saved[fixed[0]]!r}, which cannot be changed.")

@@ -10,10 +10,11 @@ from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.files import PathLike
 from rlbuffers.replay.configurable import config_from_data, config_to_data, is_compatible
 from rlbuffers.replay.selectors import Selector
+from rlbuffers.replay.storage.compression import Compress
 from rlbuffers.schema import serialize
 
 _CONFIGURABLE = ("selector", "view")
-_DECIDE_LAYOUT = ("kind", "schema", "capacity", "packed_bytes", "frame_stack", "stack_axis", "stack_field")
+_DECIDE_LAYOUT = ("kind", "schema", "capacity", "packed_bytes", "compress", "frame_stack", "stack_axis", "stack_field")
 
 
 class Options(TypedDict, total=False):
@@ -23,6 +24,7 @@ class Options(TypedDict, total=False):
     shared: bool
     path: str | os.PathLike[str] | None
     packed_bytes: int | None
+    compress: Compress
     min_size: int | None
     samples_per_insert: float | None
     max_lead: int | None

@@ -30,6 +30,7 @@ class Table(BaseTable):
         path: keep the table in this file, which may exceed memory. It is shared, and reopens if the file exists.
         packed_bytes: store fields that vary without their padding, in this many bytes. A shared or mapped table
             needs it if a field has no maximum; a private one otherwise grows.
+        compress: "lz4" or "zstd" for the large arrays, or a dict of those by dotted path. Rows come back exact.
         min_size: readers wait until there are this many rows.
         samples_per_insert: readers wait rather than draw more rows than this for each row inserted, and writers
             wait while they are `max_lead` rows ahead of that rate (by default, `capacity`).

@@ -62,9 +62,9 @@ class Client(BatchSource[Drawn]):
         return self._arguments["selector"]
 
     beta = BaseTable.beta
-    min_size, samples_per_insert, max_lead, packed_bytes = (
-        property(lambda self, name=name: self._arguments[name])  # type: ignore[misc]
-        for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes")
+    min_size, samples_per_insert, max_lead, packed_bytes, compress = (
+        property(lambda self, name=name: self._arguments.get(name))  # type: ignore[misc]
+        for name in ("min_size", "samples_per_insert", "max_lead", "packed_bytes", "compress")
     )
 
     def _call(self, method: str, *arguments: Any, once: bool = False, timeout: float | None = None) -> Any:

@@ -26,8 +26,7 @@ from rlbuffers.core.files import PathLike, sync, sync_folder, try_lock
 from rlbuffers.replay.storage.lock import Lock
 
 FORMAT = "rlbuffers"
-FIRST_VERSION, JAGGED_VERSION = 1, 2  # of both formats. Only a field with no maximum needs the second
-VERSION = JAGGED_VERSION  # the newest
+FIRST_VERSION, VERSION = 1, 2  # of both formats: the oldest and the newest
 MANIFEST = "manifest.json"
 MAX_MANIFEST = 16 << 20  # bytes
 CHUNK = 1 << 24  # bytes moved at a time

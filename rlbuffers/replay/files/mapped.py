@@ -92,23 +92,33 @@ class FileMemory(Memory):
                 self.path.unlink()
             problem = f"{self.path} cannot be made {format_bytes(size)} long: {getattr(error, 'strerror', error)}."
             raise StorageError(f"{problem} Lower capacity, or use another disk.") from None
-        if self.is_new and size > (free := shutil.disk_usage(self.path).free):
+        is_sparse = "compress" in description and not description["packed_bytes"]
+        if self.is_new and not is_sparse and size > (free := shutil.disk_usage(self.path).free):
             warn(f"{self.path} will grow to {format_bytes(size)}, but its disk has {format_bytes(free)} free.")
 
     def reserve(self, array: np.ndarray, count: int) -> None:
         done = self._reserved.get(id(array), 0)
-        if min(count, array.nbytes) <= done or not hasattr(os, "posix_fallocate"):
-            return
-        wanted = min(count + _RESERVATION, array.nbytes)
-        start = self._offset + array.ctypes.data - self.block.ctypes.data
+        if min(count, array.nbytes) > done:
+            wanted = min(count + _RESERVATION, array.nbytes)
+            self._allocate(self.offset_of(array) + done, wanted - done)
+            self._reserved[id(array)] = wanted
+
+    def claim(self, pieces: list[np.ndarray]) -> None:
+        for piece in pieces:
+            self._allocate(self.offset_of(piece), len(piece))
+
+    def release(self, piece: np.ndarray) -> None:
+        advise(self._mapping, "MADV_REMOVE", self.offset_of(piece), len(piece))
+
+    def _allocate(self, start: int, size: int) -> None:
         try:
-            os.posix_fallocate(self._descriptor, start + done, wanted - done)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._descriptor, self._offset + start, size)
         except OSError as error:
             raise StorageError(
-                f"{self.path} cannot grow by {format_bytes(wanted - done)}: {error.strerror}. "
+                f"{self.path} cannot grow by {format_bytes(size)}: {error.strerror}. "
                 "The table is unchanged. Make room on its disk."
             ) from None
-        self._reserved[id(array)] = wanted
 
     def flush(self) -> None:
         self._mapping.flush()

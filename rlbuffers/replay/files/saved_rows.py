@@ -38,6 +38,7 @@ class TableContents(NamedTuple):
     store: RecordStore
     pool: Pool
     selector: Selector
+    codecs: dict[str, str] | None
     links: np.ndarray | None = None
     streams: Streams | None = None
 
@@ -46,9 +47,8 @@ def write_rows(table: TableContents, folder: FolderWriter) -> dict[str, Any]:
     """Add a table's arrays to a save, and return the manifest's `state`. The table's lock must be held."""
     counters = table.header
     start, end = counters[header.START], max(counters[header.START], counters[header.END])
-    parts = [SavedPart(name, field.layout(Site())) for name, field in table.fields.items()]
+    parts = [SavedPart(name, field.layout(Site()), table.codecs) for name, field in table.fields.items()]
     part_files = [[folder.array(*array) for array in part.arrays] for part in parts]
-    readers = [table.store.reader(number) for number in range(len(parts))]
     link_file = None if table.links is None else folder.array("links", np.dtype(np.int32), (len(SAVED_LINK),))
     mass_file = folder.array("masses", np.dtype(np.float64), ()) if table.selector.has_masses else None
     entry_bytes = len(table.store.held_addresses()) if table.store.has_jagged else 0
@@ -62,9 +62,7 @@ def write_rows(table: TableContents, folder: FolderWriter) -> dict[str, Any]:
         if mass_file is not None:
             mass_file.append(table.pool.masses(keys) * filled[-1])
         for number, (part, files, has_part) in enumerate(zip(parts, part_files, filled, strict=True)):
-            columns = part.empty(int(has_part.sum()))
-            readers[number](keys[has_part], columns)
-            for file, column in zip(files, part.packed(table.store.with_entries(number, columns)), strict=True):
+            for file, column in zip(files, part.packed(table.store.read_stored(number, keys[has_part])), strict=True):
                 file.append(column)
         counters[header.HEARTBEAT] += 1
     if table.streams is not None:
@@ -79,7 +77,8 @@ def read_rows(
     """Fill an empty table from a save. This leaves DIRTY set, so that the table rebuilds its links and trees."""
     counters, state = table.header, manifest["state"]
     start, end = state["start"], state["end"]
-    parts = [SavedPart(name, field.layout(Site())) for name, field in saved_fields.items()]
+    codecs = manifest["settings"].get("compress")
+    parts = [SavedPart(name, field.layout(Site()), codecs) for name, field in saved_fields.items()]
     same_selector = is_compatible(table.selector, manifest["settings"]["selector"])
     counters[header.DIRTY], counters[header.START], counters[header.END] = 1, start, start
     if table.streams is not None:
@@ -93,7 +92,7 @@ def read_rows(
         writes = []
         for number, (part, has_part) in enumerate(zip(parts, _filled_slots(links, len(keys)), strict=True)):
             columns = part.read(arrays, count := int(has_part.sum()))
-            columns = _converted(part, columns, count, saved_fields[part.name], table.fields[part.name])
+            columns = _converted(part, columns, count, saved_fields[part.name], table)
             writes.append((number, keys[has_part], columns))
         new_start, placement = table.store.plan(writes, len(keys))
         if new_start > start:
@@ -111,10 +110,12 @@ def read_rows(
         table.pool.max_mass, table.pool.selector_state = float(state["highest_mass"]), state["mark"]
 
 
-def _converted(part: SavedPart, columns: Columns, count: int, saved: Field, field: Field) -> Columns:
-    """Rows of the field `saved` under one that may have other maxima, or its members in another order."""
-    if field == saved and SavedPart(part.name, field.layout(Site())).arrays == part.arrays:
+def _converted(part: SavedPart, columns: Columns, count: int, saved: Field, table: TableContents) -> Columns:
+    """Rows of the field `saved` for a table that may have other maxima or codecs, or its members in another order."""
+    field = table.fields[part.name]
+    if field == saved and SavedPart(part.name, field.layout(Site()), table.codecs).arrays == part.arrays:
         return columns
+    columns = [part.compressed[i].decode(rows) if i in part.compressed else rows for i, rows in enumerate(columns)]
     site = Site("observation" if part.name == "observation" else "")
     return Validator(field, site).columns(part.jagged.as_batch(columns), count)
 

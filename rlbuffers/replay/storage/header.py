@@ -31,3 +31,4 @@ STREAM_CHANGES = 14  # incremented when an entry passes to another stream, which
 LOADING = 15  # `rb.load` has not finished filling the table
 TILE_WIDTH = 16  # how many streams' records are interleaved in a tile
 STARVING = 17  # a process has waited long for the lock, and the others should let it go first
+HEAP_FREED = 18  # blocks of a sparse ring ever given back

@@ -15,6 +15,9 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import check_memory, nbytes, new_memory
 from rlbuffers.buffers.arena import Arena
+from rlbuffers.core.errors import MemoryLimitError
+from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
+from rlbuffers.core.text import format_bytes
 from rlbuffers.schema.slots import Slot
 
 
@@ -34,6 +37,15 @@ class Memory:
     def reserve(self, array: np.ndarray, count: int) -> None:
         """Make sure that the first `count` bytes of an array in the block can be written."""
 
+    def claim(self, pieces: list[np.ndarray]) -> None:
+        """Make sure that these pieces of the block, which may have no pages, can be written."""
+
+    def release(self, piece: np.ndarray) -> None:
+        """Give back the pages of a piece of the block, where the system can."""
+
+    def offset_of(self, array: np.ndarray) -> int:
+        return array.ctypes.data - self.block.ctypes.data
+
     def flush(self) -> None:
         """Write the block to its disk, if it has one."""
 
@@ -51,17 +63,30 @@ class SharedMemory(Memory):
             weakref.finalize(arena, _unlink_from, os.getpid(), lock_file)
         self.open_lock = lambda: os.open(lock_file or f"/proc/self/fd/{arena.descriptor}", os.O_RDWR)
 
+    def claim(self, pieces: list[np.ndarray]) -> None:
+        if (size := sum(map(len, pieces))) + UNCHECKED_BYTES > (free := available_memory()):
+            raise MemoryLimitError(
+                f"The table's compressed fields need {format_bytes(size)} more, but only {format_bytes(free)} is "
+                "available. Lower capacity, give packed_bytes so that the oldest rows make room, or give path=."
+            )
 
-def advise(mapping: mmap.mmap, advice: str) -> None:
+    def release(self, piece: np.ndarray) -> None:
+        advise(self.arena, "MADV_REMOVE", self.offset_of(piece), len(piece))
+
+
+def advise(mapping: mmap.mmap, advice: str, *start_and_length: int) -> None:
     """Call `madvise` with the flag of that name, where the system has both."""
     with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(getattr(mmap, advice))
+        mapping.madvise(getattr(mmap, advice), *start_and_length)
 
 
 def anonymous_memory(slots: dict[str, Slot], shared: bool) -> Memory:
     """Zeroed memory for a table that has no file."""
-    fix = "Lower capacity, store fields that vary with packed_bytes=, or keep the table in a file with path=."
-    check_memory(slots, fix)
+    check_memory(
+        {name: slot for name, slot in slots.items() if name != "sparse_heap"},
+        'Lower capacity, shrink images with compress="lz4" and fields that vary with packed_bytes=, or keep the table '
+        "in a file with path=.",
+    )
     return SharedMemory(new_memory(nbytes(slots), True)) if shared else Memory(nbytes(slots))
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,12 @@ from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.machine import UNCHECKED_BYTES
 from rlbuffers.core.tree import Columns, leaves
 from rlbuffers.native.twins.records import TILE, Mover, record_places
+from rlbuffers.replay.storage.compression import SPAN, compressed_columns
 from rlbuffers.replay.storage.header import END, HEAP_END, START, TILE_WIDTH, Header
 from rlbuffers.replay.storage.jagged import JaggedColumns
 from rlbuffers.replay.storage.memory import Memory
 from rlbuffers.replay.storage.packing import padded_columns
-from rlbuffers.replay.storage.ring import resized
+from rlbuffers.replay.storage.ring import resized, slide, sparse_ring, sparse_size
 from rlbuffers.schema.heap import Heap
 from rlbuffers.schema.slots import Layout, Slot
 
@@ -36,6 +38,13 @@ class Placement(NamedTuple):
     places: np.ndarray  # [rows, parts]: byte offsets
     end: int  # the heap's new end
     counts: list[list[np.ndarray]]  # for each write and each padded column, the real bytes in each run
+    writes: Sequence[Write]  # with their compressed columns encoded
+
+
+class _Decoder(NamedTuple):
+    """Reads columns of which some are compressed, as a `Mover` reads the others."""
+
+    gather: Reader
 
 
 class RecordStore:
@@ -44,21 +53,36 @@ class RecordStore:
     A row has one or more *parts*, each with a layout, that are written and read apart. With `packed_bytes`, the
     padded arrays are stored in a heap instead, without their padding, in the order of their rows. The entries of
     fields with no maximum are always there, and without `packed_bytes` that heap is private, and `grows`.
+    Compressed arrays are there too. A heap with nothing else needs no `packed_bytes` to be shared: it `is_sparse`.
     """
 
-    def __init__(self, layouts: Sequence[Layout], capacity: int, packed_bytes: int | None) -> None:
-        self.layouts, self._capacity, self._heap_bytes = layouts, capacity, packed_bytes or 0
+    def __init__(
+        self,
+        parts: Mapping[str, Layout],
+        capacity: int,
+        packed_bytes: int | None,
+        codecs: Mapping[str, str] | None,
+        is_private: bool,
+    ) -> None:
+        self.layouts = layouts = list(parts.values())
+        self._capacity, self._heap_bytes = capacity, packed_bytes or 0
+        self.compressed = [compressed_columns(name, layout, codecs) for name, layout in parts.items()]
         self._padded = [padded_columns(layout) if packed_bytes else [] for layout in layouts]
-        self._slots = [leaves(layout) for layout in layouts]
+        self._slots = [
+            [SPAN if column in compressed else slot for column, slot in enumerate(leaves(layout))]
+            for layout, compressed in zip(layouts, self.compressed, strict=True)
+        ]
         self.jagged = [JaggedColumns(layout) for layout in layouts]
         self.has_jagged = any(self.jagged)
-        self._has_heap, self.grows = any(self._padded) or self.has_jagged, self.has_jagged and not packed_bytes
+        self._has_heap = any(self._padded) or self.has_jagged or any(self.compressed)
+        self.is_sparse = any(self.compressed) and not (is_private or packed_bytes or self.has_jagged)
+        self.grows = self._has_heap and not packed_bytes and not self.is_sparse
         self.heap = Heap()  # for its one segment, which is read as a ring
         self._spans: list[dict[int, tuple[int, int]]] = [{} for _ in layouts]
         size = 0
-        for layout, padded_part, spans in zip(layouts, self._padded, self._spans, strict=True):
-            packed = {padded.column for padded in padded_part}
-            for column, slot in enumerate(leaves(layout)):
+        for part, spans in enumerate(self._spans):
+            packed = {padded.column for padded in self._padded[part]}
+            for column, slot in enumerate(self._slots[part]):
                 if column not in packed:
                     spans[column] = size, math.prod(slot.shape) * slot.dtype.itemsize
                     size += spans[column][1]
@@ -66,6 +90,9 @@ class RecordStore:
         if self._has_heap:
             self.slots["heap"] = Slot((self._heap_bytes,), _BYTE)
             self.slots["places"] = Slot((capacity, len(layouts)), np.dtype(np.int64))
+        if self.is_sparse:  # last, so that the bytes before it are those of a private table
+            self._heap_bytes = capacity * sum(column.most_bytes for part in self.compressed for column in part.values())
+            self.slots["sparse_heap"] = Slot((sparse_size(self._heap_bytes),), _BYTE)
 
     def bind(self, arrays: dict[str, np.ndarray], header: Header, memory: Memory) -> None:
         self._header, self._records, self._width = (
@@ -73,17 +100,19 @@ class RecordStore:
             arrays["records"],
             arrays["header"][TILE_WIDTH : TILE_WIDTH + 1],
         )
-        self._memory = memory if type(memory).reserve is not Memory.reserve else None
+        self._memory, self._reserves = memory, type(memory).reserve is not Memory.reserve
         if self._has_heap:
             self.ring, self._places = arrays["heap"], arrays["places"]
+        if self.is_sparse:
+            self.ring = sparse_ring(arrays["sparse_heap"], memory)
         self._blank = np.zeros(self._records.shape[1], _BYTE)
-        for layout, spans in zip(self.layouts, self._spans, strict=True):
-            for column, slot in enumerate(leaves(layout)):
+        for slots, spans in zip(self._slots, self._spans, strict=True):
+            for column, slot in enumerate(slots):
                 if column in spans and not slot.fills_with_zero:
                     offset, size = spans[column]
                     self._blank[offset : offset + size].view(slot.dtype)[:] = slot.fill
         self._arrays = [self._arrays_over_records(part) for part in range(len(self.layouts))]
-        self._movers = [self.mover(part, list(spans)) for part, spans in enumerate(self._spans)]
+        self._movers = [self._mover(list(spans.values())) for spans in self._spans]
 
     def _arrays_over_records(self, part: int) -> dict[int, np.ndarray]:
         """Each column that lies in the records, as a strided array [capacity, ...]."""
@@ -118,14 +147,39 @@ class RecordStore:
         if self._header[START] == self._header[END] and self._records.shape[1] <= _SMALL_RECORD:
             self._header[TILE_WIDTH] = width
 
-    def mover(self, part: int, columns: Sequence[int]) -> Mover:
-        """The kernel that gathers and scatters some columns of a part, none of them packed."""
-        return self._mover([self._spans[part][column] for column in columns])
+    def mover(self, part: int, columns: Sequence[int]) -> Any:
+        """The `Mover` of some columns of a part, none of them packed. If any is compressed, it can only gather."""
+        spans, compressed = self._spans[part], self.compressed[part]
+        plain = [place for place, column in enumerate(columns) if column not in compressed]
+        mover = self._mover([spans[columns[place]] for place in plain])
+        decoders = [
+            (place, partial(compressed[column].read, self.heap, self._mover([spans[column]])))
+            for place, column in enumerate(columns)
+            if column in compressed
+        ]
+
+        def gather(keys: np.ndarray, arrays: Columns) -> None:
+            if plain:
+                mover.gather(keys, [arrays[place] for place in plain])
+            for place, decode in decoders:
+                decode(keys, arrays[place])
+
+        return _Decoder(gather) if decoders else mover
+
+    def read_stored(self, part: int, keys: np.ndarray) -> Columns:
+        """The rows of `keys` [n] as a write takes them, without decoding. They are valid until a write."""
+        columns: list[Any] = [np.empty((len(keys), *slot.shape), slot.dtype) for slot in self._slots[part]]
+        self._movers[part].gather(keys, [columns[column] for column in self._spans[part]])
+        if self._padded[part]:
+            self._unpack(part, keys, columns, range(len(columns)))
+        for column, compressed in self.compressed[part].items():
+            columns[column] = compressed.fetch(self.heap, columns[column])
+        return self.with_entries(part, columns)
 
     def reader(self, part: int, without: Sequence[int] = ()) -> Reader:
         """A function that reads a part. The function takes all the part's columns, and skips those in `without`."""
         fixed, packed = [column for column in self._spans[part] if column not in without], self._padded[part]
-        gather, slots = self.mover(part, fixed).gather, self._slots[part]
+        gather, slots = self.mover(part, fixed).gather, leaves(self.layouts[part])
         if len(fixed) == len(slots):
             return gather
 
@@ -167,8 +221,8 @@ class RecordStore:
                 cursors += padded.counts(columns, len(keys)).sum(axis=1)
 
     def joint_mover(self, *parts: int) -> Mover | None:
-        """The kernel that moves all the columns of these parts in one list, or None if any part is packed."""
-        if any(self._padded[part] for part in parts):
+        """The kernel that moves all the columns of these parts in one list, or None if any is in the heap."""
+        if any(self._padded[part] or self.compressed[part] for part in parts):
             return None
         return self._mover([span for part in parts for span in self._spans[part].values()])
 
@@ -181,14 +235,16 @@ class RecordStore:
         """
         start, end = self._header[START], self._header[END]
         new_start = end + count - self._capacity
-        if self._memory:
+        if self._reserves:
             self._memory.reserve(
                 self._records, (end + count + TILE * self._header[TILE_WIDTH]) * self._records.shape[1]
             )
         if not self._has_heap:
             return new_start if new_start > start else start, None
         placement = self._place(writes, end, count)
-        if self._memory:
+        if self.is_sparse:
+            slide(self.ring, self._memory, self._header, self.held_addresses(), placement.end)
+        elif self._reserves:
             self._memory.reserve(self.ring, placement.end)
 
         def place(key: int) -> int:
@@ -197,12 +253,19 @@ class RecordStore:
         candidates = range(max(new_start, start), end + count)
         if self.grows:
             needed = placement.end - place(candidates.start) if candidates else 0
-            self.ring = resized(self.ring, self.held_addresses(), needed, lambda: self._largest_field(writes))
+            # Compressed rows are alike in size, so those held tell what a full table will need.
+            spare = min(self._capacity / max(len(candidates), 1) - 15 / 16, 1 / 2) if any(self.compressed) else 1 / 4
+            largest = partial(self._largest_field, placement.writes)
+            self.ring = resized(self.ring, self.held_addresses(), needed, spare, largest)
             return candidates.start, placement
         return candidates.start + bisect.bisect_left(candidates, placement.end - self._heap_bytes, key=place), placement
 
     def _largest_field(self, writes: Sequence[Write]) -> tuple[int, str]:
-        return max((self.jagged[part].largest(columns) for part, _, columns in writes), default=(0, ""))
+        sizes = [(0, "")]
+        for part, _, columns in writes:
+            sizes.append(self.jagged[part].largest(columns))
+            sizes += ((len(columns[i].values), column.path) for i, column in self.compressed[part].items())
+        return max(sizes)
 
     def write(self, writes: Sequence[Write], new_start: int, placement: Placement | None) -> None:
         """Carry out a plan. Keys below `new_start` must have been evicted already, and are skipped."""
@@ -214,28 +277,36 @@ class RecordStore:
         self._header[HEAP_END] = placement.end
         kept = np.arange(max(new_start, end), end + len(placement.places))
         self._places[kept % self._capacity] = placement.places[kept - end]
-        for (part, keys, columns), counts in zip(writes, placement.counts, strict=True):
+        for (part, keys, columns), counts in zip(placement.writes, placement.counts, strict=True):
             if new_start > end:  # a write of more than the table holds
                 stays = keys >= new_start
                 keys, counts = keys[stays], [each[stays] for each in counts]
                 columns = [column[stays] for column in columns]
             cursors = placement.places[keys - end, part]
-            if self.jagged[part]:  # a row's entries come after its runs
-                columns = self.jagged[part].write(self.ring, cursors + sum(c.sum(axis=1) for c in counts), columns)
+            # A row has its runs, then its compressed arrays, and then its entries.
+            addresses, columns = cursors + sum(each.sum(axis=1) for each in counts), list(columns)
+            for column, compressed in self.compressed[part].items():
+                columns[column] = compressed.store(self.ring, addresses, columns[column])
+            if self.jagged[part]:
+                columns = self.jagged[part].write(self.ring, addresses, columns)
             self._movers[part].scatter(keys, [columns[column] for column in self._spans[part]], new_start)
             for padded, byte_counts in zip(self._padded[part], counts, strict=True):
                 padded.pack(self.ring, cursors, columns, byte_counts)
 
     def _place(self, writes: Sequence[Write], end: int, count: int) -> Placement:
         sizes, counts = np.zeros((count, len(self.layouts)), np.int64), []
+        writes = [(part, keys, list(columns)) for part, keys, columns in writes]
         for part, keys, columns in writes:
             counts.append([padded.counts(columns, len(keys)) for padded in self._padded[part]])
             sizes[keys - end, part] = sum(each.sum(axis=1) for each in counts[-1])
             if self.jagged[part]:
                 sizes[keys - end, part] += self.jagged[part].sizes(columns, len(keys))
+            for column, compressed in self.compressed[part].items():
+                encoded = columns[column] = compressed.encode(columns[column])
+                sizes[keys - end, part] += encoded.length
         # A step is of no use without the slot before it, so a Replay must have room for two.
         if (needed := int(sizes.sum(axis=1).max(initial=0)) * len(self.layouts)) > self._heap_bytes > 0:
             problem = f"a row needs {needed:,} bytes when packed, but packed_bytes is {self._heap_bytes:,}"
             raise SchemaError(problem, "Raise packed_bytes.")
         places = sizes.cumsum().reshape(sizes.shape) - sizes + self._header[HEAP_END]
-        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts)
+        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts, writes)
