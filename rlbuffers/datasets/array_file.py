@@ -1,4 +1,4 @@
-"""What HDF5 and `.npz` files have in common: named arrays, in groups."""
+"""What HDF5, `.npz` and zarr have in common: named arrays, in groups."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 from rlbuffers.core.errors import FormatError
-from rlbuffers.datasets.columns import Column, Key, wanted
-from rlbuffers.datasets.reader import Infos
+from rlbuffers.datasets.columns import Column, Key, chosen, name_of, wanted
+from rlbuffers.datasets.reader import Fields, Infos
 
 MAX_GROUP_DEPTH = 32  # groups within groups, or links to links; either can be a loop
 
@@ -69,6 +69,21 @@ class ArrayFile(Generic[FileColumn]):
             yield from self.columns(
                 node, f"_index_{place}" if positional else member, (*key, place if positional else member)
             )
+
+    def part(self, group: Any, name: str, key: str, fields: Fields = None) -> dict[Key, FileColumn]:
+        """The arrays of one part of a step, with their paths from `key`. Members not in `fields` are not opened."""
+        if fields is None:
+            found = dict(self.columns(group, name, (key,)))
+        else:
+            node, found = self.open(group, name), {}
+            for member in chosen(self.names(node) if self.is_group(node) else [], fields):
+                found.update(self.columns(node, member, (key, member)))
+        if not found:
+            raise FormatError(f"{name} is an empty group.")
+        for path, column in found.items():
+            if column.blobs:
+                raise FormatError(f"{name_of((name, *path[1:]))} holds rows of varying length.")
+        return found
 
     def infos(self, group: Any, infos: Infos) -> Iterator[tuple[Key, FileColumn]]:
         if infos and self.has(group, "infos"):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
-from rlbuffers.core.errors import FormatError
-from rlbuffers.datasets.reader import Infos, block_rows
+from rlbuffers.core.errors import ConfigError, FormatError
+from rlbuffers.datasets.reader import Fields, Infos, block_rows
 from rlbuffers.schema import Array, Schema, Text
 
 Key = tuple[str | int, ...]  # an int is a place in a tuple
@@ -48,6 +48,15 @@ def info_advice(key: Key) -> str:
 
 def wanted(infos: Infos, name: str) -> bool:
     return infos if isinstance(infos, bool) else name in infos
+
+
+def chosen(names: Collection[str], fields: Fields) -> list[str]:
+    """The `names` of observations that `fields` keeps, in the file's order."""
+    for name in fields or ():
+        if name not in names:
+            has = f"has {', '.join(names)}" if names else "has no observations by name. Leave fields= out"
+            raise ConfigError(f"fields has {name!r}, but the dataset {has}.")
+    return [name for name in names if fields is None or name in fields]
 
 
 def check_scalars(key: Key, column: Column) -> None:

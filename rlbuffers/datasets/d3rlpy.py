@@ -11,6 +11,7 @@ from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.columns import flags, rows_of
 from rlbuffers.datasets.episodic import REWARDS, TERMINATIONS, TRUNCATIONS, Episode, EpisodicReader
 from rlbuffers.datasets.hdf5 import Hdf5
+from rlbuffers.datasets.reader import Fields
 
 _VERSION = "2.1"
 
@@ -18,9 +19,9 @@ _VERSION = "2.1"
 class D3rlpyReader(EpisodicReader):
     has_finals = False
 
-    def __init__(self, path: Path, file: Hdf5) -> None:
+    def __init__(self, path: Path, file: Hdf5, fields: Fields) -> None:
         super().__init__(path, "d3rlpy 2 HDF5", file.close)
-        self._file = file
+        self._file, self.fields = file, fields
         if (version := str(file.column(file.root, "version").scalar())) != _VERSION:
             raise FormatError(f"it has version {version} of d3rlpy's format, and only {_VERSION} is known.")
         declared = file.column(file.root, "num_episodes").scalar()

@@ -10,7 +10,7 @@ import numpy as np
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets import columns
 from rlbuffers.datasets.columns import TEXT, Column, Key, info_advice, name_of
-from rlbuffers.datasets.reader import Block, Counts, Reader, SurveyProgress, block_rows, errors_about
+from rlbuffers.datasets.reader import Block, Counts, Fields, Reader, SurveyProgress, block_rows, errors_about
 
 Episode = dict[Key, Column]
 REWARDS, TERMINATIONS, TRUNCATIONS = ("rewards",), ("terminations",), ("truncations",)
@@ -34,6 +34,7 @@ class EpisodicReader(Reader):
     labels: Sequence[str]  # what the file calls each episode
     has_finals = True  # whether an episode has an observation after its last step
     declared_steps: int | None = None
+    fields: Fields = None
 
     def episode(self, index: int) -> Episode:
         """`observations`, `actions`, `rewards`, `terminations`, `truncations` and any `infos`, by path."""
@@ -48,7 +49,7 @@ class EpisodicReader(Reader):
         counts, room, checked_steps = Counts(), _KEPT_BYTES, 0
         for index, label in enumerate(self.labels):
             with errors_about(label):
-                episode = self.episode(index)
+                episode = self._chosen(index)
                 if not (steps := self._length(episode)):
                     self._cached[index] = {}
                     continue
@@ -65,6 +66,14 @@ class EpisodicReader(Reader):
             progress.advance(index + 1, len(self.labels))
         self.schema = self._describe() if counts.steps else {}
         return counts
+
+    def _chosen(self, index: int) -> Episode:
+        episode = self.episode(index)
+        if self.fields is None:
+            return episode
+        names = dict.fromkeys(key[1] for key in episode if key[0] == "observations" and key[1:])
+        kept = columns.chosen([name for name in names if isinstance(name, str)], self.fields)
+        return {key: column for key, column in episode.items() if key[0] != "observations" or key[1] in kept}
 
     def _length(self, episode: Episode) -> int:
         rows = {key: columns.rows_of(key, column) for key, column in episode.items()}
@@ -131,7 +140,7 @@ class EpisodicReader(Reader):
         held = size = 0
         for index, label in enumerate(self.labels):
             with errors_about(label):
-                episode = self._cached.pop(index) if index in self._cached else self.episode(index)
+                episode = self._cached.pop(index) if index in self._cached else self._chosen(index)
                 if not episode:
                     continue
                 size = size or min(block_rows(sum(map(columns.row_bytes, episode.values()))), 1 << 13)

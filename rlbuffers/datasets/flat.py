@@ -1,22 +1,20 @@
-"""D4RL's and d3rlpy 1's layout, in HDF5 or `.npz`: one array for each field, with every episode end to end."""
+"""The reader for formats that give one column for each field, with every episode end to end."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlbuffers.core.errors import FormatError
-from rlbuffers.core.machine import available_memory
 from rlbuffers.datasets import columns
-from rlbuffers.datasets.array_file import ArrayFile, StoredColumn
-from rlbuffers.datasets.columns import TEXT, Key, name_of
-from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, SurveyProgress, block_rows
+from rlbuffers.datasets.columns import TEXT, Column, Key, name_of
+from rlbuffers.datasets.reader import Block, Counts, Ends, Reader, SurveyProgress, block_rows
 
-_FLAGS = {
+# What each flag means. A boundary ends an episode, and where there are boundaries a terminal counts only at one.
+FLAGS = {
     "terminals": "terminal",
     "terminations": "terminal",
     "terminated": "terminal",
@@ -25,15 +23,13 @@ _FLAGS = {
     "truncated": "timeout",
     "episode_terminals": "boundary",
 }
-_READ = {*_FLAGS, "next_observations"}
-_LOOKS_LIKE_AN_END = re.compile("done|term|trunc|time_?(out|limit)|next_|_start|first|last|_end", re.IGNORECASE)
-_D4RL_TIME_LIMIT = 1000  # steps, in its locomotion tasks
+_ROLES = FLAGS | {"next.truncated": "timeout"} | dict.fromkeys(("done", "dones", "next.done"), "done")  # either end
 
 
 class _EndFlags(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
-    ambiguous: np.ndarray  # `terminals` is set, and may only mean that the time was up
+    ambiguous: np.ndarray  # the file does not tell a true end from a time limit
 
 
 class _Observations(NamedTuple):
@@ -44,55 +40,47 @@ class _Observations(NamedTuple):
     continuous: np.ndarray | None  # [N]: whether each of those equals the next row of `current`
 
 
-def missing_flat_arrays(names: list[str]) -> list[str]:
-    """The arrays that this layout needs, and that are not among a file's `names`."""
-    needed = (
-        "observations",
-        "actions",
-        "rewards",
-        next((n for n in names if _FLAGS.get(n) == "terminal"), "terminals"),
-    )
-    return [name for name in needed if name not in names]
-
-
 class FlatReader(Reader):
-    def __init__(self, path: Path, file: ArrayFile, infos: Infos, ends: Ends) -> None:
-        names = file.top
-        super().__init__(path, f"{'d3rlpy 1' if 'episode_terminals' in names else 'D4RL'} {file.kind}", file.close)
+    """`arrays` has `observations` and `actions`, and any `next_observations`, `rewards`, `infos` and flags, by path.
 
-        def below(name: str) -> dict[Key, StoredColumn]:
-            found = dict(file.columns(file.root, name, (name,)))
-            if not found:
-                raise FormatError(f"{name} is an empty group.")
-            return found
+    `episode_ends` has the row after each episode's last, where a format lists those. Without rewards, each reward is 0.
+    """
 
-        self._observations = below("observations")
-        self._successors = below("next_observations") if "next_observations" in names else {}
-        self._flags = {name: file.column(file.root, name) for name in _FLAGS if name in names}
-        self._others = below("actions") | {("rewards",): file.column(file.root, "rewards")}
-        self._others.update(file.infos(file.root, infos))
+    def __init__(
+        self,
+        path: Path,
+        format: str,
+        arrays: Mapping[Key, Column],
+        ends: Ends,
+        episode_ends: Column | None = None,
+        close: Callable[[], Any] = lambda: None,
+    ) -> None:
+        super().__init__(path, format, close)
+
+        def below(*names: str) -> dict[Key, Column]:
+            return {key: column for key, column in arrays.items() if key[0] in names}
+
+        self._observations, self._successors = below("observations"), below("next_observations")
+        self._flags = {name: arrays[name,] for name in _ROLES if (name,) in arrays}
+        self._others = below("actions", "rewards", "infos")
         self._steps = self._check()
+        self._others.setdefault(("rewards",), np.broadcast_to(np.float32(0), self._steps))
         self._block = block_rows(sum(map(columns.row_bytes, [*self._observations.values(), *self._others.values()])))
         self._stray_terminals = self._jumps = 0
-        # A flag or a successor under another name would be lost together with the episodes' ends.
-        if unread := [name for name in names if name not in _READ and _LOOKS_LIKE_AN_END.search(name)]:
-            self.notes.append(
-                f"{', '.join(unread)} was not read. If it tells where episodes end, name it terminals, timeouts or"
-                " next_observations."
-            )
-        self._ambiguous_as, self._marks_timeouts = ends, any(_FLAGS[name] != "terminal" for name in self._flags)
+        self._ambiguous_as, self._episode_ends, self._stops = ends, episode_ends, np.zeros(0, np.int64)
+        self._roles = {_ROLES[name] for name in self._flags} | ({"boundary"} if episode_ends is not None else set())
+        self._has_terminals = bool(self._roles & {"terminal", "done"})
+        self._marks_timeouts = "timeout" in self._roles or ("boundary" in self._roles and "done" not in self._roles)
 
     def _check(self) -> int:
-        scalars: dict[Key, StoredColumn] = {(name,): column for name, column in self._flags.items()}
-        scalars["rewards",] = self._others["rewards",]
+        scalars: dict[Key, Column] = {(name,): column for name, column in self._flags.items()}
+        scalars |= {key: column for key, column in self._others.items() if key[0] == "rewards"}
         first, column = next(iter(self._observations.items()))
         steps = columns.rows_of(first, column)
         for key, column in (self._observations | self._successors | self._others | scalars).items():
             if (rows := columns.rows_of(key, column)) != steps:
                 advice = columns.info_advice(key)
                 raise FormatError(f"{name_of(key)} has {rows:,} rows, but {name_of(first)} has {steps:,}.{advice}")
-            if column.blobs:
-                raise FormatError(f"{name_of(key)} holds rows of varying length.")
         for key, column in scalars.items():
             columns.check_scalars(key, column)
         now, after = (
@@ -113,15 +101,17 @@ class FlatReader(Reader):
         fields["rewards",] = columns.reward_field(self._others["rewards",].dtype)
         self.schema = columns.step_fields(fields)
 
-    def _successor_of(self, key: Key) -> StoredColumn:
+    def _successor_of(self, key: Key) -> Column:
         return self._successors["next_observations", *key[1:]]
 
     def survey(self, progress: SurveyProgress) -> Counts:
         self._describe(measure_text=False)
         progress.check_size(self._steps, self.schema)
         self._check_written()
+        if self._episode_ends is not None:
+            self._stops = _checked_stops(self._episode_ends, self._steps)
         self._describe(measure_text=True)
-        counts, ended, last_end = Counts(self._steps), np.ones(1, bool), -1
+        counts, ended, last_end = Counts(self._steps, flagged=self._has_terminals), np.ones(1, bool), -1
         for start, stop in self._ranges():
             continuous = self._read_observations(start, stop).continuous if self._successors else None
             terminated, truncated, ambiguous = self._ends(start, stop, continuous)
@@ -134,8 +124,10 @@ class FlatReader(Reader):
                 counts.lost_episodes += int((lost & ended[:-1]).sum())
             progress.advance(stop, self._steps)
         if self._stray_terminals:
+            flag = next(name for name in self._flags if _ROLES[name] in ("terminal", "done"))
+            by = " by episode_terminals" if self._episode_ends is None else ""
             self.notes.append(
-                f"terminals is set {self._stray_terminals:,} times in the middle of an episode by episode_terminals."
+                f"{flag} is set {self._stray_terminals:,} times in the middle of an episode{by}."
                 " Those steps count as ordinary ones."
             )
         if self._jumps:
@@ -143,22 +135,10 @@ class FlatReader(Reader):
                 f"next_observations differs {self._jumps:,} times from the next row of observations, with no flag"
                 " between them. Each such step ends an episode, as truncated."
             )
-        nothing_marks_ends = not (self._marks_timeouts or self._successors or counts.ambiguous_ends)
-        if nothing_marks_ends and self._steps > _D4RL_TIME_LIMIT:
-            self.notes.append(
-                f"It has no timeouts, and terminals is never set, so its {self._steps:,} steps load as one"
-                " episode. If the environment was reset at a time limit, steps lead across the resets: add a timeouts"
-                " array that is set on each episode's last row."
-            )
         return counts
 
     def _check_written(self) -> None:
-        for key, column in self._observations.items():
-            if not column.is_written():
-                problem = f"{name_of(key)} declares {self._steps:,} rows, but some or all were never written"
-                if self._steps * columns.row_bytes(column) > available_memory():
-                    raise FormatError(f"{problem}.")
-                self.notes.append(f"{problem}. They hold HDF5's fill value.")
+        """Called once the declared size is known to fit, and before any row is read."""
 
     def blocks(self) -> Iterator[Block]:
         for start, stop in self._ranges():
@@ -192,22 +172,42 @@ class FlatReader(Reader):
 
     def _ends(self, start: int, stop: int, continuous: np.ndarray | None) -> _EndFlags:
         """Besides at a flag, an episode ends where its observations jump, and where the file does."""
-        marks = {role: np.zeros(stop + 1 - start, bool) for role in _FLAGS.values()}
+        marks = {role: np.zeros(stop + 1 - start, bool) for role in _ROLES.values()}
         for name, column in self._flags.items():
             values = columns.flags(name, column[start : stop + 1], start)
-            marks[_FLAGS[name]][: len(values)] |= values
+            marks[_ROLES[name]][: len(values)] |= values
+        marks["terminal"] |= marks["done"] & ~marks["timeout"]
+        first, last = np.searchsorted(self._stops, [start, stop], side="right")
+        marks["boundary"][self._stops[first:last] - 1 - start] = True
         terminal, timeout = marks["terminal"][:-1], marks["timeout"][:-1]
-        ends = timeout | (marks["boundary"][:-1] if "episode_terminals" in self._flags else terminal)
+        ends = timeout | (marks["boundary"][:-1] if "boundary" in self._roles else terminal)
         ends[-1] |= stop == self._steps
+        if not self._has_terminals:  # as in most demonstrations: these ends are truncated, unless the user knows better
+            terminal = ends & ~timeout
         if continuous is not None:
             self._jumps += int((~continuous & ~ends).sum())
             ends |= ~continuous
-        # Some of d3rlpy's writers also flag the step before a terminal one.
-        self._stray_terminals += int((terminal & ~ends & ~marks["terminal"][1:]).sum())
+        # d3rlpy's, robomimic's and LeRobot's writers may also flag the steps just before a terminal one.
+        self._stray_terminals += int((terminal & ~ends & ~(marks["terminal"] | marks["done"])[1:]).sum())
         # Some writers set terminals at every end, so it tells nothing where timeouts is set too, or is absent.
-        ambiguous = terminal & (timeout if self._marks_timeouts else ends)
-        terminated = terminal & ends & ~ambiguous if self._ambiguous_as == "truncated" else terminal & ends
+        ambiguous = terminal & (timeout if self._marks_timeouts and self._has_terminals else ends)
+        ambiguous_as = self._ambiguous_as or ("terminated" if self._has_terminals else "truncated")
+        terminated = terminal & ends & ~ambiguous if ambiguous_as == "truncated" else terminal & ends
         return _EndFlags(terminated, timeout | (ends & ~terminated), ambiguous)
+
+
+def _checked_stops(column: Column, steps: int) -> np.ndarray:
+    rule = "episode_ends must be cumulative counts of rows, such as np.cumsum(lengths)"
+    plausible = len(column.shape) == 1 and column.dtype.kind in "iuf" and column.shape[0] <= max(steps, 1)
+    if not plausible or ((stops := column[:]) != np.floor(stops)).any():
+        raise FormatError(f"{rule}, but is {column.dtype} {list(column.shape)}, for {steps:,} rows.")
+    if (empty := np.diff(stops.astype(np.float64), prepend=0) < 1).any():
+        episode = int(np.argmax(empty))
+        start = stops[episode - 1] if episode else 0
+        raise FormatError(f"{rule}, but has episode {episode} run from row {start:,} to row {stops[episode]:,}.")
+    if (last := stops.max(initial=0)) != steps:
+        raise FormatError(f"{rule}, but ends at {last:,}, and the arrays have {steps:,} rows.")
+    return stops.astype(np.int64)
 
 
 def _same_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets import columns
 from rlbuffers.datasets.npz import Npz
-from rlbuffers.datasets.reader import Block, Counts, Ends, Infos, Reader, SurveyProgress, block_rows
+from rlbuffers.datasets.reader import Block, Counts, Reader, ReadOptions, SurveyProgress, block_rows
 
 IMITATION_ARRAYS = ("obs", "acts", "indices", "terminal")
 
@@ -18,10 +18,11 @@ IMITATION_ARRAYS = ("obs", "acts", "indices", "terminal")
 class ImitationReader(Reader):
     """`terminal` is set for every episode that ran to its end, whether that was a true one or a time limit."""
 
-    def __init__(self, path: Path, file: Npz, infos: Infos, ends: Ends) -> None:
+    def __init__(self, path: Path, file: Npz, options: ReadOptions) -> None:
         super().__init__(path, "imitation .npz", file.close)
-        names, self._ends = file.top, ends
-        if infos and "infos" in names:
+        names, self._ends = file.top, options.ends
+        columns.chosen([], options.fields)
+        if options.infos and "infos" in names:
             raise FormatError("imitation pickles its infos, and nothing is ever unpickled. Load it with infos=False.")
         self._arrays = {name: file.column(file.root, name) for name in names if name in (*IMITATION_ARRAYS, "rews")}
         for field, name in (("observation", "obs"), ("action", "acts")):

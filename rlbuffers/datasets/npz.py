@@ -28,7 +28,8 @@ class Npz(ArrayFile["NpzColumn"]):
     def __init__(self, path: Path) -> None:
         self._archive = zipfile.ZipFile(path)
         entries = [entry for entry in self._archive.infolist() if not entry.is_dir()]
-        self.has_arrays = any(entry.filename.endswith(_SUFFIX) for entry in entries)
+        self.entries = [entry.filename for entry in entries]
+        self.has_arrays = any(name.endswith(_SUFFIX) for name in self.entries)
         self.root = {}
         for entry in entries:
             *groups, name = entry.filename.split("/")

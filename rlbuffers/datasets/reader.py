@@ -18,7 +18,16 @@ BLOCK_BYTES = 4 << 20
 BLOCK_ROWS = 1 << 16
 
 Infos = bool | Collection[str]  # all, none, or some by name
-Ends = Literal["truncated", "terminated"] | None  # what an ambiguous end counts as; by default, terminated
+Ends = Literal["truncated", "terminated"] | None  # what an ambiguous end counts as; by default, terminated if flagged
+Fields = Collection[str] | None  # the observations to keep; by default, all
+
+
+class ReadOptions(NamedTuple):
+    """The arguments of `load_dataset` that decide what a reader gives."""
+
+    infos: Infos = False
+    ends: Ends = None
+    fields: Fields = None
 
 
 class Block(NamedTuple):
@@ -34,8 +43,9 @@ class Counts:
     episodes: int = 0
     lost: int = 0  # steps whose successor is unknown, and matters
     lost_episodes: int = 0  # episodes of nothing but such a step
-    # An end is ambiguous where its flag means either a true termination or a time limit.
+    # An end is ambiguous where its flag means either a true termination or a time limit, or the file has no flag.
     ambiguous_ends: int = 0
+    flagged: bool = True  # whether the file has one
     # The greatest length of an episode, how many episodes have it, and how many of those end ambiguously.
     longest: int = 0
     longest_episodes: int = 0
@@ -59,7 +69,8 @@ class Counts:
 
         Episodes of a single step are a bandit's, whose ends are true.
         """
-        return self.longest > 1 and 1 < self.ambiguous_ends == self.longest_episodes == self.longest_ambiguous
+        longest_only = 1 < self.ambiguous_ends == self.longest_episodes == self.longest_ambiguous
+        return self.flagged and self.longest > 1 and longest_only
 
 
 class SurveyProgress:

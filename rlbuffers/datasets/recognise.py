@@ -11,24 +11,28 @@ from typing import Any
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.array_file import ArrayFile
 from rlbuffers.datasets.d3rlpy import D3rlpyReader
-from rlbuffers.datasets.flat import FlatReader, missing_flat_arrays
+from rlbuffers.datasets.d4rl import D4rlReader, missing_d4rl_arrays
+from rlbuffers.datasets.diffusion_policy import DiffusionPolicyReader, is_replay_buffer, zipped_replay_buffers
 from rlbuffers.datasets.hdf5 import Hdf5, is_hdf5
 from rlbuffers.datasets.imitation import IMITATION_ARRAYS, ImitationReader
+from rlbuffers.datasets.lerobot.metadata import INFO, is_lerobot
+from rlbuffers.datasets.lerobot.reader import open_lerobot
 from rlbuffers.datasets.minari.arrow import MinariArrowReader
 from rlbuffers.datasets.minari.hdf5 import EPISODE_GROUP, MinariHdf5Reader
 from rlbuffers.datasets.minari.metadata import MAIN_FILE, METADATA, SPACES, read_json
 from rlbuffers.datasets.minari.root import minari_root
 from rlbuffers.datasets.npz import ZIP_STARTS, Npz
-from rlbuffers.datasets.reader import Ends, Infos, Reader
+from rlbuffers.datasets.reader import Reader, ReadOptions
+from rlbuffers.datasets.robomimic import is_robomimic, open_robomimic
 from rlbuffers.datasets.unknown import describe_members, describe_start, unknown_format
 
 _MINARI_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
-def open_reader(path: Path, infos: Infos = False, ends: Ends = None) -> Reader:
+def open_reader(path: Path, options: ReadOptions) -> Reader:
     """A reader of another library's file or folder, which the caller closes. Errors do not yet name the path."""
     if path.is_dir():
-        return _open_folder(path, infos, ends)
+        return _open_folder(path, options)
     if not path.exists():
         local = minari_root() / path
         hint = f" For Minari's dataset of that id, give its folder, {local}." if minari_folder(local) else ""
@@ -36,13 +40,15 @@ def open_reader(path: Path, infos: Infos = False, ends: Ends = None) -> Reader:
     if not path.is_file():
         raise unknown_format("it is not a regular file, but a pipe or a device.")
     if is_hdf5(path):
-        return _open_hdf5(path, infos, ends)
+        return _open_hdf5(path, options)
     if path.name == METADATA and minari_folder(path.parent):
-        return _open_folder(path.parent, infos, ends)
+        return _open_folder(path.parent, options)
+    if path.match(INFO) and is_lerobot(path.parent.parent):
+        return _open_folder(path.parent.parent, options)
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(ZIP_STARTS):
-        return _open_zip(path, infos, ends)
+        return _open_zip(path, options)
     raise unknown_format(describe_start(start))
 
 
@@ -62,21 +68,27 @@ def _is_minari(folder: Path) -> bool:
         return (folder / "0").is_dir()
 
 
-def _open_folder(path: Path, infos: Infos, ends: Ends) -> Reader:
+def _open_folder(path: Path, options: ReadOptions) -> Reader:
+    if is_lerobot(path):
+        return open_lerobot(path, options)
+    if is_replay_buffer(path):
+        return DiffusionPolicyReader(path, options)
     if (folder := minari_folder(path)) is None:
-        inside = (found.parent for depth in range(1, 4) for found in path.glob(f"{'*/' * depth}data/{METADATA}"))
-        first = next(filter(_is_minari, inside), None)
-        hint = f" Give one dataset, such as {first.parent}." if first else ""
+        inside = (found.parent for depth in range(1, 4) for found in path.glob(f"{'*/' * depth}data"))
+        first = next(
+            (one for one in inside if _is_minari(one / "data") or is_lerobot(one) or is_replay_buffer(one)), None
+        )
+        hint = f" Give one dataset, such as {first}." if first else ""
         raise unknown_format(f"{_describe_folder(path)}{hint}")
     if (main := folder / MAIN_FILE).is_file():
         if not is_hdf5(main):
             raise FormatError(f"{MAIN_FILE} is not an HDF5 file. It may be empty, damaged, or a Git LFS pointer.")
-        return _open_hdf5(main, infos, ends)
+        return _open_hdf5(main, options)
     content = read_json(folder / METADATA)
     if content.get("data_format", "hdf5") == "hdf5" and not (folder / "0").is_dir():
         lack = f"Beside its {METADATA}, Minari has {MAIN_FILE} or a folder for each episode."
         raise unknown_format(f"{_describe_folder(path)} {lack}")
-    return MinariArrowReader(folder, content, infos)
+    return MinariArrowReader(folder, content, options)
 
 
 def _describe_folder(path: Path) -> str:
@@ -87,16 +99,18 @@ def _entries(folder: Path, below: tuple[str, ...]) -> list[str]:
     return sorted(os.listdir(folder.joinpath(*below)))
 
 
-def _open_hdf5(path: Path, infos: Infos, ends: Ends) -> Reader:
+def _open_hdf5(path: Path, options: ReadOptions) -> Reader:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(contextlib.closing(Hdf5(path)))
         reader: Reader
-        if not missing_flat_arrays(file.top):
-            reader = FlatReader(path, file, infos, ends)
+        if not missing_d4rl_arrays(file.top):
+            reader = D4rlReader(path, file, options)
         elif "num_episodes" in file.top and "columns" in file.top:
-            reader = D3rlpyReader(path, file)
+            reader = D3rlpyReader(path, file, options.fields)
         elif _has_minari_episodes(path, file):
-            reader = MinariHdf5Reader(path, file, _metadata_beside(path), infos)
+            reader = MinariHdf5Reader(path, file, _metadata_beside(path), options)
+        elif is_robomimic(file):
+            reader = open_robomimic(path, file, options)
         else:
             raise _unknown_arrays("an HDF5 file", file)
         stack.pop_all()
@@ -110,14 +124,16 @@ def _has_minari_episodes(path: Path, file: Hdf5) -> bool:
     return path.name == MAIN_FILE or set(_MINARI_ARRAYS) <= set(file.names_below((first,)))
 
 
-def _open_zip(path: Path, infos: Infos, ends: Ends) -> Reader:
+def _open_zip(path: Path, options: ReadOptions) -> Reader:
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(contextlib.closing(Npz(path)))
         reader: Reader
         if set(IMITATION_ARRAYS) <= set(file.top):
-            reader = ImitationReader(path, file, infos, ends)
-        elif not missing_flat_arrays(file.top):
-            reader = FlatReader(path, file, infos, ends)
+            reader = ImitationReader(path, file, options)
+        elif not missing_d4rl_arrays(file.top):
+            reader = D4rlReader(path, file, options)
+        elif inside := zipped_replay_buffers(file.entries):
+            return DiffusionPolicyReader(path, options, inside)
         else:
             raise _unknown_arrays("an .npz file" if file.has_arrays else "a zip archive", file)
         stack.pop_all()
@@ -127,10 +143,12 @@ def _open_zip(path: Path, infos: Infos, ends: Ends) -> Reader:
 def _unknown_arrays(container: str, file: ArrayFile) -> FormatError:
     """Where a known layout lacks just one array, the refusal names it."""
     seen = describe_members(container, file.names_below)
-    if len(missing := missing_flat_arrays(file.top)) == 1:
+    if len(missing := missing_d4rl_arrays(file.top)) == 1:
         seen += f" For D4RL's layout, {missing[0]} is missing."
     elif isinstance(file, Npz) and len(missing := [name for name in IMITATION_ARRAYS if name not in file.top]) == 1:
         seen += f" An archive of imitation's also has {missing[0]}."
+    elif isinstance(file, Hdf5) and "data" in file.top and "demo_0" in file.names_below(("data",)):
+        seen += " For robomimic's layout, demos need actions and obs, which its dataset_states_to_obs.py adds."
     return unknown_format(seen)
 
 

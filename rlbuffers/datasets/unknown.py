@@ -13,8 +13,8 @@ ListNames = Callable[[tuple[str, ...]], list[str]]  # the names at a path inside
 
 _KNOWN_FORMATS = (
     "load_dataset reads D4RL's arrays (observations, actions, rewards and terminals) in an HDF5 or .npz file, d3rlpy's"
-    " HDF5, a Minari dataset's folder, imitation's .npz, and a saved Replay's folder. Read other data yourself, and"
-    " give each episode to Replay.add_episode, or save it as D4RL's arrays with np.savez."
+    " and robomimic's HDF5, a Minari or LeRobot dataset's folder, Diffusion Policy's zarr, imitation's .npz, and a"
+    " saved Replay's folder. Read other data yourself, and give it to rb.load_arrays or Replay.add_episode."
 )
 _STARTS = {
     b"\x80": "it starts as a pickle does, and nothing is ever unpickled.",
@@ -22,7 +22,7 @@ _STARTS = {
     b"\x1f\x8b": "it is compressed with gzip. Unpack it first.",
     b"\x93NUMPY": "it is a single NumPy array, a .npy file.",
     ARROW_START: "it is a single Arrow file. If it belongs to a Minari dataset, give the dataset's folder.",
-    PARQUET_START: "it is a single Parquet file. If it belongs to a Minari dataset, give the dataset's folder.",
+    PARQUET_START: "it is a single Parquet file. If it belongs to a Minari or LeRobot dataset, give the whole folder.",
 }
 _ZARR_FILES = (".zgroup", ".zarray", "zarr.json")
 _SHOWN = (20, 6, 6)  # how many names an outline gives at each depth
@@ -51,7 +51,11 @@ def describe_members(container: str, names_at: ListNames) -> str:
     if not (names := names_at(())):
         return f"it is {container} with nothing in it."
     is_zarr = any(name in _ZARR_FILES for name in names)
-    what = f"a zarr store in {container}, which is not read" if is_zarr else f"{container} in no known format"
+    what = (
+        f"a zarr store in {container}, with no meta/episode_ends array"
+        if is_zarr
+        else f"{container} in no known format"
+    )
     return f"it is {what}. It holds {_outline(names_at, (), names)}."
 
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import rlbuffers as rb
 from rlbuffers.datasets.load import load_dataset
-from tests.datasets.files import DATA, five_rows, random_episodes, real, write_hdf5, write_minari, write_npz
+from tests.datasets.files import five_rows, random_episodes, write_hdf5, write_minari, write_npz
 
 ZARR = [".zgroup", "data/.zgroup", "data/action/0.0", "meta/episode_ends/0"]
 
@@ -108,9 +108,3 @@ def test_the_id_of_a_local_minari_dataset_leads_to_its_folder(tmp_path, monkeypa
     with pytest.raises(rb.FormatError, match="no such file") as caught:
         load_dataset("set-v0")
     assert f"give its folder, {folder}" in str(caught.value)
-
-
-@real
-def test_real_files_of_other_formats():
-    assert "data/{demo_0/{actions" in refusal(DATA / "isaaclab" / "reach_generated.hdf5")
-    assert "zarr store in a zip archive" in refusal(DATA / "pusht" / "pusht_state.zarr.zip")

@@ -10,11 +10,12 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import nbytes, repeat
 from rlbuffers.core.errors import FormatError
+from rlbuffers.datasets.fill import blocks, survey
 from rlbuffers.datasets.inspection.saved import summarise_saved
 from rlbuffers.datasets.inspection.summary import Summary, disk_bytes
-from rlbuffers.datasets.load import blocks, dataset_path, notes_on_ends, survey
+from rlbuffers.datasets.load import dataset_path, notes_on_ends
 from rlbuffers.datasets.progress import Report, progress_bar
-from rlbuffers.datasets.reader import SurveyProgress, errors_about
+from rlbuffers.datasets.reader import ReadOptions, SurveyProgress, errors_about
 from rlbuffers.datasets.recognise import open_reader
 from rlbuffers.datasets.saved import is_saved
 from rlbuffers.schema import as_field
@@ -39,7 +40,7 @@ def summarise(source: str | os.PathLike[str]) -> Summary:
 
 def _read_through(path: Path, infos: bool, report: Report) -> Summary:
     with errors_about(path):
-        reader = open_reader(path, infos)
+        reader = open_reader(path, ReadOptions(infos))
     with contextlib.closing(reader), np.errstate(all="ignore"):
         counts = survey(path, reader, SurveyProgress(report))
         loaded = {name: part for name, part in reader.schema.items() if name != "env_info"}

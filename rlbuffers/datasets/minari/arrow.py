@@ -18,19 +18,19 @@ from rlbuffers.datasets.episodic import REWARDS, TERMINATIONS, TRUNCATIONS, Epis
 from rlbuffers.datasets.minari.images import JpegColumn
 from rlbuffers.datasets.minari.metadata import METADATA, SPACES, count_in, parse_metadata, read_json
 from rlbuffers.datasets.minari.reader import MinariReader
-from rlbuffers.datasets.reader import Infos
+from rlbuffers.datasets.reader import ReadOptions
 
 ARROW_START, PARQUET_START = b"ARROW1", b"PAR1"
 
 
 class MinariArrowReader(MinariReader):
-    def __init__(self, folder: Path, content: dict[str, Any], infos: Infos) -> None:
+    def __init__(self, folder: Path, content: dict[str, Any], options: ReadOptions) -> None:
         metadata = parse_metadata(content)
         self._folders = sorted((name for name in os.listdir(folder) if name.isascii() and name.isdigit()), key=int)
         super().__init__(folder, "Minari Arrow", lambda: None, metadata, list(map(int, self._folders)))
         if missing := [name for part, name in SPACES.items() if not metadata.describes(part)]:
             raise FormatError(f"{METADATA} has no {missing[0]}, and the shapes of Arrow's columns are only there.")
-        self._infos, self._arrow = infos, require("pyarrow", "datasets")
+        self._infos, self.fields, self._arrow = options.infos, options.fields, require("pyarrow", "datasets")
         self.labels = [f"episode {name}" for name in self._folders]
 
     def episode(self, index: int) -> Episode:

@@ -15,13 +15,13 @@ from rlbuffers.datasets.hdf5 import Hdf5, Hdf5Column
 from rlbuffers.datasets.minari.images import JPEG_START, JpegColumn
 from rlbuffers.datasets.minari.metadata import SPACES, parse_metadata
 from rlbuffers.datasets.minari.reader import MinariReader
-from rlbuffers.datasets.reader import Infos
+from rlbuffers.datasets.reader import ReadOptions
 
 EPISODE_GROUP = re.compile(r"episode_(\d+)")
 
 
 class MinariHdf5Reader(MinariReader):
-    def __init__(self, path: Path, file: Hdf5, content: dict[str, Any] | None, infos: Infos) -> None:
+    def __init__(self, path: Path, file: Hdf5, content: dict[str, Any] | None, options: ReadOptions) -> None:
         """Without the `content` of a metadata.json, the root's attributes serve, as they did before Minari 0.5."""
         if content is None:
             attributes = file.file.attrs
@@ -29,7 +29,8 @@ class MinariHdf5Reader(MinariReader):
             content = {name: attributes[name] for name in names if name in attributes}
         groups = sorted((int(m[1]), m[0]) for m in map(EPISODE_GROUP.fullmatch, file.top) if m)
         super().__init__(path, "Minari HDF5", file.close, parse_metadata(content), [number for number, _ in groups])
-        self._file, self._infos, self.labels = file, infos, [name for _, name in groups]
+        self._file, self.labels = file, [name for _, name in groups]
+        self._infos, self.fields = options.infos, options.fields
 
     def episode(self, index: int) -> Episode:
         file, episode = self._file, {}

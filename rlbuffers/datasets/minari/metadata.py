@@ -56,7 +56,7 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def count_in(content: Mapping[str, Any], name: str) -> int | None:
+def count_in(content: Mapping[str, Any], name: str, file: str = METADATA) -> int | None:
     if (value := content.get(name)) is None:
         return None
     try:
@@ -64,7 +64,7 @@ def count_in(content: Mapping[str, Any], name: str) -> int | None:
             return int(float(value))
     except (TypeError, ValueError, OverflowError):
         pass
-    raise FormatError(f"{name} in {METADATA} is {describe(value)}, but must be a whole number.")
+    raise FormatError(f"{name} in {file} is {describe(value)}, but must be a whole number.")
 
 
 def parse_metadata(content: Mapping[str, Any]) -> Metadata:
