@@ -87,11 +87,11 @@ class Checkpoint:
             name: self._read(name) for name in (_LEARNER, _SAMPLER, _REPLAY_INDEX) if name in self._checksums
         }
 
-    def replay(self) -> Replay:
+    def replay(self, **options: Any) -> Replay:
         with self._reading(_REPLAY):
             if _REPLAY_INDEX not in self._files:
                 raise ValueError("the checkpoint has none")
-            return cast(Replay, load(self.folder / _REPLAY))
+            return cast(Replay, load(self.folder / _REPLAY, **options))
 
     def restore(self, learner: Learner) -> None:
         with self._reading(_LEARNER):

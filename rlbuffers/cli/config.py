@@ -140,7 +140,7 @@ def config_from(data: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
         algorithms = [name for name, kind in SETTINGS.items() if key in kind.__dataclass_fields__]
         if algorithms and algorithm not in algorithms:
             raise ConfigError(
-                f"learner.{key} is a setting of {' and '.join(algorithms)}, but learner.algorithm is {algorithm}. "
+                f"learner.{key} is a setting of {', '.join(algorithms)}, but learner.algorithm is {algorithm}. "
                 "Remove the key, or change the algorithm."
             )
 

@@ -10,16 +10,19 @@ from rlbuffers.cli.config import Config
 from rlbuffers.cli.task import Task
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.datasets.load import load_dataset
-from rlbuffers.recipes import auctions
+from rlbuffers.envs import attributes
+from rlbuffers.recipes import auctions, grpo
 from rlbuffers.recipes.agent import POLICY_INFO, Agent
 from rlbuffers.recipes.branching import Branching
 from rlbuffers.recipes.cloning import Cloning
 from rlbuffers.recipes.demonstrations import Demonstrations
 from rlbuffers.recipes.dqn import Dqn
 from rlbuffers.recipes.learner import Learner
-from rlbuffers.recipes.matching import make_agent, make_q_agent
+from rlbuffers.recipes.matching import make_agent, make_q_agent, make_sac_agent, make_token_agent
 from rlbuffers.recipes.ppo import Ppo
-from rlbuffers.recipes.settings import BranchingSettings, CloningSettings, DqnSettings
+from rlbuffers.recipes.sac import Sac, replay_view
+from rlbuffers.recipes.settings import BranchingSettings, CloningSettings, DqnSettings, GrpoSettings, SacSettings
+from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.views import Transitions
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.schema import Schema
@@ -27,7 +30,14 @@ from rlbuffers.schema import Schema
 
 def policy_info(config: Config) -> Schema:
     """What the algorithm's agent stores beside each action."""
-    return {} if isinstance(config.learner, DqnSettings) else POLICY_INFO
+    if isinstance(config.learner, GrpoSettings):
+        return grpo.POLICY_INFO
+    return {} if isinstance(config.learner, DqnSettings | SacSettings) else POLICY_INFO
+
+
+def acts_live(config: Config) -> bool:
+    """Whether the algorithm's weights change after every step, so that its sampler should not compare or copy them."""
+    return isinstance(config.learner, SacSettings)
 
 
 def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple[Agent, Callable[[Sampler], Learner]]:
@@ -38,6 +48,12 @@ def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple
         q_agent = make_q_agent(*network)
         replay = saved.replay() if saved else None
         return q_agent, lambda sampler: Dqn(sampler, q_agent, settings, replay)
+    if isinstance(settings, SacSettings):
+        sac_agent, sac_replay = make_sac_agent(*network), _sac_replay(config, settings, task, saved)
+        return sac_agent, lambda sampler: Sac(sampler, sac_agent, settings, sac_replay)
+    if isinstance(settings, GrpoSettings):
+        token_agent = make_token_agent(*network, settings.max_reply)
+        return token_agent, lambda sampler: grpo.Grpo(sampler, token_agent, settings)
     if isinstance(settings, BranchingSettings):
         if wrong := [part for part, wanted in auctions.SCHEMA.items() if task.schema[part] != wanted]:
             raise ConfigError(
@@ -51,6 +67,23 @@ def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple
         demonstrations = _load_demonstrations(settings.dataset, config.env.id, task)
         return agent, lambda sampler: Cloning(sampler, agent, settings, demonstrations)
     return agent, lambda sampler: Ppo(sampler, agent, settings)
+
+
+def _sac_replay(config: Config, settings: SacSettings, task: Task, saved: Checkpoint | None) -> Replay:
+    compute_reward = None
+    if settings.hindsight:
+        env = task.make_env()  # the sampler's environments may be in other processes
+        try:
+            compute_reward = attributes.get("compute_reward", env, 0)
+        except AttributeError:
+            raise ConfigError(
+                f"learner.hindsight needs a single goal environment, and {config.env.id} has no compute_reward. "
+                "Start from configs/hindsight.toml, or set learner.hindsight to 0."
+            ) from None
+    view = replay_view(settings, compute_reward)
+    if saved:
+        return saved.replay(view=view)
+    return Replay(task.schema, settings.capacity, view=view, seed=config.sampler.seed)
 
 
 def _load_demonstrations(path: str, env: str, task: Task) -> Demonstrations:

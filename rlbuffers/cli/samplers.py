@@ -28,10 +28,19 @@ _SAMPLERS: dict[str, tuple[Callable[..., Sampler], tuple[str, ...]]] = {
 
 
 def open_sampler(
-    section: SamplerSection, task: Task, policy: Policy | None, spec: BatchSpec, schema: Mapping[str, Schema]
+    section: SamplerSection,
+    task: Task,
+    policy: Policy | None,
+    spec: BatchSpec,
+    schema: Mapping[str, Schema],
+    live: bool = False,
 ) -> Sampler:
-    """A sampler of the section's kind. `schema` has the parts of the task's schema to declare to the sampler."""
+    """A sampler of the section's kind. `schema` has the parts of the task's schema to declare to the sampler.
+
+    `live` asks for `sync="live"`, which every kind but Ray's has.
+    """
     check_storage(storage_slots({**task.schema, **schema}, *spec)[0])  # before B environments are made
     sampler_class, keys = _SAMPLERS[section.kind]
     options = {key: getattr(section, key) for key in ("seed", "stagger", *keys)}
+    options["sync"] = "live" if live and section.kind != "ray" else True
     return sampler_class(task.make_env, policy, spec, schema=schema, observe=task.observe, clip_actions=True, **options)

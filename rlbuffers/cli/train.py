@@ -15,7 +15,7 @@ import torch
 from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
 from rlbuffers.cli.display import echo, kernel_status, warn
-from rlbuffers.cli.learners import choose_recipe, policy_info
+from rlbuffers.cli.learners import acts_live, choose_recipe, policy_info
 from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.signals import StopSignals, make_env_ignoring_sigterm
@@ -115,7 +115,7 @@ def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
         task = replace(task, make_env=partial(make_env_ignoring_sigterm, task.make_env, os.getpid()))
     elif section.timeout is not None or section.on_failure != "raise":
         warn("sampler.timeout and sampler.on_failure have no effect without workers. Set sampler.kind to cpu.")
-    return open_sampler(section, task, agent, BatchSpec(config.batch.T, config.batch.B), schema)
+    return open_sampler(section, task, agent, BatchSpec(config.batch.T, config.batch.B), schema, acts_live(config))
 
 
 def _describe(sampler: Sampler) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.buffers.rollout import Episode
+from rlbuffers.buffers.rollout import Episode, Rollout
 from rlbuffers.cli import checkpoint
 from rlbuffers.cli.checkpoint import Checkpoint, SamplerStateUnavailable
 from rlbuffers.cli.config import Config
@@ -96,29 +96,40 @@ class Training:
                 echo(f"Stopped at step {learner.steps:,}. To go on: rlbuffers train --resume {name}")
 
     def _iterate(self) -> list[Episode]:
-        """One rollout and its update, unless a signal ends the rollout. Returns the episodes that ended."""
-        signals, log, losses = self._signals, self.log, []
+        """The rollouts and updates of one log row, unless a signal ends them. Returns the episodes that ended."""
+        learner, signals, log = self.learner, self._signals, self.log
+        first_step, losses, episodes = learner.steps, list[float](), list[Episode]()
+        while learner.steps < first_step + learner.log_interval and not learner.finished:
+            if (rollout := self._collect()) is None:
+                break
+            log.add(rollout)
+            episodes += rollout.episodes
+            with log.timed("learning"):
+                for loss in learner.learn(rollout):
+                    losses.append(loss)
+                    if signals.grace_expired:
+                        break
+            if signals.grace_expired:
+                warn("The last update outlasted checkpoint.grace, and the rest of its gradient steps are left out.")
+                break
+        # The learner's step count is logged, because cloning counts the dataset's steps and not the rollouts'.
+        if learner.steps > first_step:
+            log.write({STEPS: learner.steps, UPDATES: log.totals.get(UPDATES, 0) + len(losses), "loss": losses})
+        return episodes
+
+    def _collect(self) -> Rollout | None:
+        """The next rollout, or None if it failed after a signal."""
         try:
-            with signals.interruptible():
-                rollout = self.sampler.collect()
+            with self._signals.interruptible():
+                return self.learner.collect(self.sampler)
         except (GraceExpired, Exception) as error:
-            if signals.signal is None:
+            if self._signals.signal is None:
                 raise
             timed_out = isinstance(error, GraceExpired)
             self._sampler_failure = SamplerStateUnavailable(
                 f"the last rollout {'outlasted checkpoint.grace' if timed_out else 'failed'}"
             )
-            return []
-        log.add(rollout)
-        with log.timed("learning"):
-            for loss in self.learner.learn(rollout):
-                losses.append(loss)
-                if signals.grace_expired:
-                    warn("The last update outlasted checkpoint.grace, and the rest of its gradient steps are left out.")
-                    break
-        # The learner's step count is logged, because cloning counts the dataset's steps and not the rollouts'.
-        log.write({STEPS: self.learner.steps, UPDATES: log.totals.get(UPDATES, 0) + len(losses), "loss": losses})
-        return rollout.episodes
+            return None
 
     def _checkpoint_if_possible(self) -> None:
         """A full disk is no reason to throw the work away: there may be room again by the next time."""

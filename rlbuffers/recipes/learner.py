@@ -39,6 +39,7 @@ class Learner:
     """
 
     replay: Any = None  # the algorithm's `Replay`, if it has any. It is saved by `replay.save`, not in `state_dict`
+    log_interval = 1  # the fewest steps between two rows of a run's log
 
     def __init__(self, sampler: Sampler, agent: Agent, settings: LearnerSettings) -> None:
         self.agent: Any = agent
@@ -53,10 +54,18 @@ class Learner:
     def finished(self) -> bool:
         return self.steps >= self.settings.steps
 
+    def collect(self, sampler: Sampler) -> Rollout:
+        """The next rollout to learn from."""
+        return sampler.collect()
+
+    def steps_in(self, rollout: Rollout) -> int:
+        """What learning from a rollout adds to `steps`."""
+        return self.steps_per_iteration
+
     def learn(self, rollout: Rollout) -> Iterator[float]:
         """Learn from one rollout, and yield the loss after each gradient step. The caller may stop early."""
         progress = self.steps / self.settings.steps
-        self.steps += self.steps_per_iteration
+        self.steps += self.steps_in(rollout)
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * (1 - progress)
         return self.update(rollout, progress)
 

@@ -15,8 +15,10 @@ from rlbuffers.recipes import auctions
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.branching import BranchingAgent
 from rlbuffers.recipes.graph_agents import MovingAgent, PickingAgent
+from rlbuffers.recipes.grpo import HEADS, TokenAgent
 from rlbuffers.recipes.inputs import Inputs
 from rlbuffers.recipes.mlp import MlpAgent, QAgent
+from rlbuffers.recipes.sac import SacAgent
 from rlbuffers.schema import Array, Graph, Schema, as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.heap import Spans
@@ -100,6 +102,46 @@ def make_q_agent(
             f"{action_space}. Set learner.algorithm to ppo."
         )
     return QAgent(agent.inputs, action_space, hidden, layers)
+
+
+def make_sac_agent(
+    schema: Mapping[str, Schema],
+    observation_space: spaces.Space | None,
+    action_space: spaces.Space | None,
+    hidden: int = 64,
+    layers: int = 2,
+) -> SacAgent:
+    """A new policy and its critics for SAC. The arguments are `make_q_agent`'s, but the actions are a bounded `Box`."""
+    agent = make_agent(schema, observation_space, action_space, 1, 1)
+    if not (isinstance(agent, MlpAgent) and isinstance(action_space, spaces.Box) and action_space.is_bounded()):
+        raise ConfigError(
+            "SAC needs observations of fixed size and a Box of actions with bounds, and this environment's actions are "
+            f"{action_space}. Set learner.algorithm to ppo."
+        )
+    return SacAgent(agent.inputs, action_space, hidden, layers)
+
+
+def make_token_agent(
+    schema: Mapping[str, Schema],
+    observation_space: spaces.Space | None,
+    action_space: spaces.Space | None,
+    hidden: int,
+    layers: int,
+    max_reply: int,
+) -> TokenAgent:
+    """A new transformer for GRPO. Both spaces are a `Sequence` of the same `Discrete` tokens, with no maximum."""
+    token = getattr(action_space, "feature_space", None)
+    if not isinstance(token, spaces.Discrete) or token.start or getattr(observation_space, "feature_space", 0) != token:
+        raise ConfigError(
+            "GRPO needs observations and actions that are each a Sequence of the same Discrete tokens, from 0. This "
+            f"environment has {observation_space} and {action_space}. Start from configs/grpo.toml."
+        )
+    for part in ("observation", "action"):
+        if _ragged_integer_shape(as_field(schema[part]).layout(Site()), rank=1) != (None,):
+            raise ConfigError(f"GRPO needs an {part} of tokens with no maximum. Remove it from the config's [schema].")
+    if hidden % HEADS:
+        raise ConfigError(f"learner.hidden must be a multiple of the transformer's {HEADS} heads, got {hidden}.")
+    return TokenAgent(int(token.n), hidden, layers, max_reply)
 
 
 def _ragged_integer_shape(layout: object, rank: int) -> tuple[Any, ...] | None:

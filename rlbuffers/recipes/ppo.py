@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.learning.advantages import gae
 from rlbuffers.learning.minibatches import minibatches
+from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.learner import Learner
 from rlbuffers.recipes.settings import PpoSettings
 
@@ -34,18 +36,23 @@ class Ppo(Learner):
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
         rows = (samples.observation, samples.action, samples.policy_info.log_prob, advantage, target)
-        for observation, action, old_log_prob, advantage, target in minibatches(
+        for batch in minibatches(
             rows, settings.minibatch, settings.epochs, seed=self.generator, device=self.device, trim=True
         ):
-            distribution, value = agent.distribution_and_value(observation)
-            ratio = (distribution.log_prob(action) - old_log_prob).exp()
-            clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-            yield self.gradient_step(
-                -torch.min(ratio * advantage, clipped * advantage).mean()
-                + settings.value_weight * torch.nn.functional.mse_loss(value, target)
-                - settings.entropy_weight * distribution.entropy().mean()
-            )
+            yield self.gradient_step(ppo_loss(agent, settings, batch))
 
-        agent.update_normalization(
-            samples.observation
-        )  # only now, since the old log-probabilities assume the old statistics
+        # Only now, since the old log-probabilities assume the old statistics.
+        agent.update_normalization(samples.observation)
+
+
+def ppo_loss(agent: Agent, settings: PpoSettings, batch: tuple[Any, ...]) -> torch.Tensor:
+    """The clipped objective of a minibatch, with the value's error and the entropy."""
+    observation, action, old_log_prob, advantage, target = batch
+    distribution, value = agent.distribution_and_value(observation)
+    ratio = (distribution.log_prob(action) - old_log_prob).exp()
+    clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+    return (
+        -torch.min(ratio * advantage, clipped * advantage).mean()
+        + settings.value_weight * torch.nn.functional.mse_loss(value, target)
+        - settings.entropy_weight * distribution.entropy().mean()
+    )

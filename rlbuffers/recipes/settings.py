@@ -109,9 +109,49 @@ class BranchingSettings(LearnerSettings):
     expert_share: float = bounded(0.5, 0.001, 1)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SacSettings(LearnerSettings):
+    """The keys of a config's `[learner]` table for `algorithm = "sac"`."""
+
+    algorithm: str = "sac"
+    max_grad_norm: float = bounded(100.0, 0)  # the critics' errors are not standardised, as PPO's advantages are
+    gamma: float = bounded(0.99, 0, 1)
+    reward_scale: float = bounded(1.0, 0)
+    capacity: int = bounded(100_000, 2)
+    warmup: int = bounded(1000, 0)
+    tau: float = bounded(0.005, 0, 1)
+    hindsight: float = bounded(0.0, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoSettings(LearnerSettings):
+    """The keys of a config's `[learner]` table for `algorithm = "grpo"`."""
+
+    algorithm: str = "grpo"
+    groups: int = bounded(16, 1)
+    repeats: int = bounded(8, 2)
+    max_turns: int = bounded(100, 1)
+    max_reply: int = bounded(16, 1, 4096)
+    epochs: int = bounded(1, 1)
+    clip: float = bounded(0.2, 0, 1)
+    entropy_weight: float = bounded(0.05, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfPlaySettings(PpoSettings):
+    """The keys of a config's `[learner]` table for `algorithm = "selfplay"`."""
+
+    algorithm: str = "selfplay"
+    reward_scale: float = bounded(1.0, 1e-9)
+    pool: int = bounded(10, 1)
+    pool_every: int = bounded(5, 1)
+
+
 SETTINGS: dict[str, type[LearnerSettings]] = {
     "ppo": PpoSettings,
     "dqn": DqnSettings,
     "cloning": CloningSettings,
     "branching": BranchingSettings,
+    "sac": SacSettings,
+    "grpo": GrpoSettings,
 }
