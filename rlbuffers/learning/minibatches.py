@@ -11,6 +11,7 @@ import numpy as np
 
 from rlbuffers import native
 from rlbuffers.buffers.rollout import Rollout, rollouts_holding
+from rlbuffers.buffers.tensor_rollout import tensor_rollouts_holding
 from rlbuffers.buffers.tensors import Device, to_torch
 from rlbuffers.buffers.trim import kept_part, longest_by_width, varying_widths
 from rlbuffers.core.checks import SeedLike, generator, switched_on, whole_number
@@ -98,7 +99,8 @@ class _RowGatherer:
         self._widths = varying_widths(tree) if trim else [{}] * len(self._leaves)
         self._longest = merge_axes(longest_by_width(tree, 2)) if trim else {}
         arrays = {place: leaf for place, leaf in enumerate(self._leaves) if isinstance(leaf, np.ndarray)}
-        self._rollouts = rollouts_holding(list(arrays.values()))
+        tensors = list(filter(is_tensor, leaves(tree)))
+        self._rollouts = rollouts_holding(list(arrays.values())) + tensor_rollouts_holding(tensors)
         self._devices = {leaf.device for leaf in self._leaves if is_tensor(leaf)}
 
         # Arrays whose rows are taken whole are gathered together, in one kernel call.
