@@ -24,15 +24,20 @@ from rlbuffers.schema.heap import Heap, exposed, gathered, moved_to
 FinalObservations = namedarraytuple("FinalObservations", ["t", "b", "observation"])
 
 # An episode's end: step, column, row of its final observation, length, total reward, and whether it counts.
-End = tuple[int, int, int, int, float, bool]
+End = tuple[int, int, int, int, Any, bool]  # the total is a float, or a list of them for a vector reward
 
 
 class Episode(NamedTuple):
-    """An episode that has ended. `total_reward` is summed in float64."""
+    """An episode that has ended. `total_reward` is summed in float64, and is an array [k] for a vector reward."""
 
     env_id: int
     length: int
     total_reward: float
+
+    @staticmethod
+    def of(end: End) -> Episode:
+        _, column, _, length, total, _ = end
+        return Episode(column, length, np.array(total) if type(total) is list else total)  # type: ignore[arg-type]
 
 
 class Restart(NamedTuple):
@@ -153,6 +158,10 @@ class Rollout:
         )
         storage.latest_rollout = weakref.ref(self)
 
+    def _hold_episodes(self, mask: np.ndarray, repeats: int) -> None:
+        """For `collect_episodes`."""
+        self.mask, self.group, self._whole_episodes = mask, self.group // repeats, True
+
     @cached_property
     def stale(self) -> np.ndarray:
         return np.zeros(self._width, np.int64)
@@ -206,7 +215,7 @@ class Rollout:
     @property
     def samples(self) -> Any:
         """[T, B] of `observation`, `action`, `reward`, `terminated`, `truncated`, `first`, `state` (before the
-        step), `policy_info` and `env_info`. Every row is a real transition."""
+        step), `policy_info` and `env_info`. Every row of `mask` is a real transition."""
         contents = self._contents
         return contents.samples if contents.heap is None else contents.exposed_samples
 
@@ -217,8 +226,9 @@ class Rollout:
 
     @property
     def episodes(self) -> list[Episode]:
-        """The episodes that ended in this rollout, in order of time."""
-        return [Episode(b, length, total) for _, b, _, length, total, counts in self._contents.ends if counts]
+        """The episodes that ended in this rollout, in order of time. After `collect_episodes`, one for each column."""
+        episodes = [Episode.of(end) for end in self._contents.ends if end[-1]]
+        return sorted(episodes, key=lambda episode: episode.env_id) if self._whole_episodes else episodes
 
     @property
     def agents(self) -> Agents:
@@ -246,11 +256,11 @@ class Rollout:
     def inputs(self) -> Step:
         """[T, B]: the step that the policy saw. Its `observation`, `first` and `state` are `samples`' own."""
         contents, samples = self._contents, self.samples
-        T, B = samples.reward.shape
+        T, B = samples.first.shape
 
         def previous(seen: np.ndarray, opening: np.ndarray, empty: Any) -> np.ndarray:
             result = np.concatenate([opening[None], seen[:-1]])
-            result[samples.first] = empty
+            result[samples.first | ~self.mask] = empty
             return result
 
         return Step(
@@ -270,12 +280,15 @@ class Rollout:
         It gets tensors, without gradients, if it or the policy is a module. The result is of `value`'s kind.
         """
         contents, values = self._contents, as_numpy(value)
-        if values.shape[:2] != contents.reward.shape:
-            problem = f"got the shape {values.shape}, but the rollout is {contents.reward.shape}"
+        if values.shape[:2] != self.mask.shape:
+            problem = f"got the shape {values.shape}, but the rollout is {self.mask.shape}"
             raise SchemaError(problem, "Give a value for each row.", "value")
         result = np.empty(values.shape, values.dtype if values.dtype.kind == "f" else np.float64)
         result[:-1] = values[1:]
-        result[-1] = self._evaluate(value_fn, _copy(contents.bootstrap), values.shape[2:])
+        if self._whole_episodes:  # there is nothing to bootstrap from
+            result[~self.mask] = 0
+        else:
+            result[-1] = self._evaluate(value_fn, _copy(contents.bootstrap), values.shape[2:])
         t, b, rows = contents.places
         if len(t):
             observation, state = (row_of(contents.finals[name], rows) for name in ("observation", "state"))

@@ -23,13 +23,18 @@ BOOTSTRAPPED = ("observation", "first", "state")
 _storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
 
 
+def reward_shape(schema: Mapping[str, Schema]) -> tuple[int, ...]:
+    """A sampler's schema has a `reward` only if that is a vector."""
+    return tuple(schema["reward"].shape) if "reward" in schema else ()
+
+
 def samples_schema(schema: Mapping[str, Schema]) -> dict[str, Schema]:
     """One row of `rollout.samples`, given a sampler's schema."""
     flag = Array((), "bool")
     return {
         "observation": schema["observation"],
         "action": schema["action"],
-        "reward": Array((), "float32"),
+        "reward": Array(reward_shape(schema), "float32"),
         "terminated": flag,
         "truncated": flag,
         "first": flag,
@@ -39,21 +44,25 @@ def samples_schema(schema: Mapping[str, Schema]) -> dict[str, Schema]:
     }
 
 
-def storage_slots(schema: Mapping[str, Schema], T: int, B: int, workers: int = 1) -> tuple[Layout, Layout]:
+def storage_slots(
+    schema: Mapping[str, Schema], T: int, B: int, workers: int = 1, final_rows: int | None = None
+) -> tuple[Layout, Layout]:
     """The layouts of a `Storage`'s arena and of its final observations."""
     row = as_field(samples_schema(schema)).layout(Site())
     rows = row._like(repeat(member, T + (name in BOOTSTRAPPED), B) for name, member in row._items())
-    carry = {"prev_action": schema["action"], "prev_reward": Array((), "float32"), "key": Array((), "int64")}
+    reward = samples_schema(schema)["reward"]
+    carry = {"prev_action": schema["action"], "prev_reward": reward, "key": Array((), "int64")}
     carried = repeat(as_field(carry).layout(Site()), B)
     slots = {
         "rows": rows,
         "carry": carried,
         "opening": carried,
         "env_id": repeat(Array((), "int64").layout(Site()), B),
+        "playing": repeat(Array((), "bool").layout(Site()), B),
     }
     if has_spans(row):
         slots["heap_counters"] = counters_slot(workers)
-    return slots, repeat({"observation": row.observation, "state": row.state}, T * B)
+    return slots, repeat({"observation": row.observation, "state": row.state}, final_rows or T * B)
 
 
 def check_storage(slots: Layout) -> None:
@@ -66,9 +75,11 @@ class Storage:
 
     `rows` is [T, B], with a row T for what the next step starts from. `carry` [B] is the rest of the policy's
     input at the current step, and `opening` what it was at step 0. `finals` has room for an episode to end at
-    every step, but is filled from the front of each group's part, so only what is used takes memory.
+    every step, or else `final_rows`, but is filled from the front of each group's part, so only what is used takes
+    memory. While whole episodes are played, `playing` [B] marks the columns that need an action.
 
     If some field has no maximum, its entries lie in `heap`, to which that many `workers` and the caller can append.
+    By default that is a new one.
     """
 
     def __init__(
@@ -80,9 +91,11 @@ class Storage:
         memory: Any = None,
         workers: int = 1,
         heap_paths: Sequence[str] = (),
+        heap: Heap | None = None,
+        final_rows: int | None = None,
     ) -> None:
         self.schema, self.T, self.B, self._workers = dict(schema), T, B, workers
-        slots, final_slots = storage_slots(schema, T, B, workers)
+        slots, final_slots = storage_slots(schema, T, B, workers, final_rows)
         if memory is None:
             check_storage(slots)
             memory = new_memory(nbytes(slots), shared), new_memory(nbytes(final_slots), shared)
@@ -93,9 +106,9 @@ class Storage:
             if heap_paths:
                 self.heap = SharedHeap(heap_paths, counters)
             else:
-                self.heap = SharedHeap.create(counters) if shared else Heap()
+                self.heap = heap or (SharedHeap.create(counters) if shared else Heap())
             parts, self.finals = in_heap((parts, self.finals), self.heap)
-        self.rows, self.carry, self.opening, self.env_id = parts.values()
+        self.rows, self.carry, self.opening, self.env_id, self.playing = parts.values()
         # One empty row of each, which is what the policy sees of them at an episode's start.
         self.blanks = {name: blank(as_field(schema[name]).layout(Site()), 1) for name in ("action", "state")}
         self.env_id[:] = np.arange(B)

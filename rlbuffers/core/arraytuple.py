@@ -87,6 +87,9 @@ class NamedArrayTuple(tuple[Any, ...]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             if index not in self._fields:
+                head, _, rest = index.partition(".")  # a dotted path, as errors and datasets write one
+                if rest and head in self._fields and isinstance(member := self[head], NamedArrayTuple):
+                    return member[rest]
                 raise KeyError(f"{type(self).__name__} has no field {index!r}; it has {list(self._fields)}")
             return tuple.__getitem__(self, self._fields.index(index))
         return self._like([None if value is None else value[index] for value in self])

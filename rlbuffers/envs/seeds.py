@@ -25,6 +25,17 @@ class Seeds(NamedTuple):
     def random_key(self, index: int) -> int:
         return self._draw(_Purpose.POLICY, index) - 2**63
 
+    def for_episodes(self, call: int) -> Seeds:
+        """Others, for a call of `collect_episodes`."""
+        return self._replace(occasion=(call,))
+
+    def environments(self, count: int) -> list[int]:
+        """Many seeds at once, which is far quicker. They are not those of `environment`."""
+        return list((self._draw_many(_Purpose.ENVIRONMENT, 0, count) >> np.uint64(33)).tolist())
+
+    def random_keys(self, count: int) -> list[int]:
+        return list(self._draw_many(_Purpose.POLICY, 0, count).view(np.int64).tolist())
+
     def stagger(self, index: int, steps: int) -> int:
         return 1 + self._draw(_Purpose.STAGGER, index) % steps
 
@@ -32,9 +43,11 @@ class Seeds(NamedTuple):
         return self._draw(_Purpose.PROCESS, worker) >> 32
 
     def _draw(self, purpose: _Purpose, index: int) -> int:
+        return int(self._draw_many(purpose, index, 1)[0])
+
+    def _draw_many(self, purpose: _Purpose, index: int, count: int) -> np.ndarray:
         key = (index, int(purpose), int(self.evaluation), *self.occasion)
-        sequence = np.random.SeedSequence(self.entropy, spawn_key=key)
-        return int(sequence.generate_state(1, np.uint64)[0])
+        return np.random.SeedSequence(self.entropy, spawn_key=key).generate_state(count, np.uint64)
 
 
 class _Purpose(enum.IntEnum):

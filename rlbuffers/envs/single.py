@@ -15,7 +15,7 @@ from rlbuffers.workers.status import Activity, WorkerStatus
 
 EnvStep = Callable[[Any], tuple[Any, ...]]  # an environment's `step`, or what stands in for it
 
-_STANDING_STILL: dict[str, Any] = {}  # the info of a step that was not taken
+_IDLE = object()  # in place of the next observation, where no episode follows
 
 
 class SingleEnvs(EnvSource):
@@ -35,9 +35,7 @@ class SingleEnvs(EnvSource):
         self.envs, self.columns, self.staggers = envs, columns, [0] * len(envs)
         self.observations: list[Any] = [None] * len(envs)  # the latest of each, as it was stored
         self._observe, self._status, self._autoreset = observe, status, autoreset
-        self._quotas: list[int] | None = None  # the episodes that each has yet to play, if there is a limit
-        self._max_steps: int | None = None
-        self._lengths = [0] * len(envs)  # of the current episodes, while there is a limit
+        self.options = [None] * len(envs)
         self._awaiting_reset: set[int] = set()
         self._cut: list[int] = []
         self._early_reset: list[tuple[Any, Any]] = []
@@ -45,31 +43,34 @@ class SingleEnvs(EnvSource):
         # so that the others pay nothing for that.
         self._steps: list[EnvStep] = [self._step_of(i) for i in range(len(envs))]
 
-    def compile_step(self, recorder: Recorder) -> Step:
-        read_actions = recorder.action_reader([getattr(env, "action_space", None) for env in self.envs])
+    def compile_step(self, recorder: Recorder, playing: list[int] | None = None) -> Step:
+        read_actions = recorder.action_reader([getattr(env, "action_space", None) for env in self.envs], playing)
         write_observation, write_reward, write_info = (
             recorder.write_observation,
             recorder.write_reward,
             recorder.write_info,
         )
         first_row, rows_per_step, lead = recorder.first_row, recorder.rows_per_step, recorder.observation_lead
-        places, observe, observations, cut = range(len(self.envs)), self._observe, self.observations, self._cut
-        steps, end_episode, finish_step = self._steps, self._compile_episode_end(recorder), recorder.finish_step
+        places, steps = range(len(self.envs)) if playing is None else playing, self._steps
+        observe, observations, cut, finish_step = self._observe, self.observations, self._cut, recorder.finish_step
+        end_episode = self._compile_episode_end(recorder, self._autoreset if playing is None else None)
 
         def step(t: int) -> None:
             actions, row, i = read_actions(t), t * rows_per_step + first_row, 0
             next_row = row + lead
             try:
                 # The range comes first and ends the loop: an array's iterator ends by raising an IndexError.
-                for i, env_step, action in zip(places, steps, actions):  # noqa: B905
-                    observation, reward, terminated, truncated, info = env_step(action)
+                for i, action in zip(places, actions):  # noqa: B905
+                    observation, reward, terminated, truncated, info = steps[i](action)
                     write_reward(i, reward)
                     if terminated or truncated:
                         observation = end_episode(i, row + i, observation, terminated, truncated, info)
+                        if observation is _IDLE:
+                            continue
                     else:
                         if write_info is not None:
                             write_info(row + i, info)
-                        if observe is not None and info is not _STANDING_STILL:
+                        if observe is not None:
                             observation = observe(observation, info)
                     write_observation(next_row + i, observation)
                     observations[i] = observation
@@ -83,8 +84,8 @@ class SingleEnvs(EnvSource):
 
         return step
 
-    def _compile_episode_end(self, recorder: Recorder) -> Callable[..., Any]:
-        observe, autoreset, marking = self._observe, self._autoreset, self._status.marking
+    def _compile_episode_end(self, recorder: Recorder, autoreset: str | None) -> Callable[..., Any]:
+        observe, marking = self._observe, self._status.marking
         resets = [marking(env.reset, Activity.RESET, b) for b, env in zip(self.columns, self.envs, strict=True)]
 
         def end_episode(i: int, row: int, observation: Any, terminated: Any, truncated: Any, info: Any) -> Any:
@@ -94,13 +95,13 @@ class SingleEnvs(EnvSource):
                 observation = observe(observation, info)
             recorder.write_end(row, observation, terminated, truncated)
             if autoreset == "SAME_STEP":
-                observation, info = resets[i]()
+                observation, info = resets[i]() if self.options[i] is None else resets[i](**self._with_options(i, {}))
                 recorder.write_reset_info(row, info)
                 return observation if observe is None else observe(observation, info)
             if autoreset == "NEXT_STEP":
                 self._awaiting_reset.add(i)
                 self._steps[i] = lambda _: self._reset_as_a_step(i)
-            return observation
+            return observation if autoreset else _IDLE
 
         return end_episode
 
@@ -108,9 +109,7 @@ class SingleEnvs(EnvSource):
         if i in self._awaiting_reset:
             return lambda _: self._reset_as_a_step(i)
         step = self._status.marking(self.envs[i].step, Activity.STEP, self.columns[i])
-        if self.staggers[i]:
-            return self._staggering(i, step)
-        return step if self._quotas is None else self._limiting(i, step, self._quotas)
+        return self._staggering(i, step) if self.staggers[i] else step
 
     def _reset_as_a_step(self, i: int) -> tuple[Any, ...]:
         self._awaiting_reset.discard(i)
@@ -127,31 +126,15 @@ class SingleEnvs(EnvSource):
             if not self.staggers[i]:
                 self._steps[i] = step
                 if not (terminated or truncated):
-                    truncated = True
                     self._cut.append(i)
-                    self._note_cut(observation, info)
+                    return self._cut_short(i, observation, reward, info)
             return observation, reward, terminated, truncated, info
 
         return counting_down
 
-    def _note_cut(self, observation: Any, info: Any) -> None:
-        """For a subclass whose results must show that the episode was cut."""
-
-    def _limiting(self, i: int, step: EnvStep, quotas: list[int]) -> EnvStep:
-        """`step`, until the environment has played its quota. A fixed share does not favour short episodes."""
-
-        def limited(action: Any) -> tuple[Any, ...]:
-            if not quotas[i]:  # the policy still needs a real observation to look at
-                return self.observations[i], 0.0, False, False, _STANDING_STILL
-            observation, reward, terminated, truncated, info = step(action)
-            self._lengths[i] += 1
-            truncated = bool(truncated) or self._lengths[i] == self._max_steps
-            if terminated or truncated:
-                self._lengths[i], quotas[i] = 0, quotas[i] - 1
-                self.finished = not any(quotas)
-            return observation, reward, terminated, truncated, info
-
-        return limited
+    def _cut_short(self, i: int, observation: Any, reward: Any, info: Any) -> tuple[Any, ...]:
+        """The result of a step after which this source truncates the episode."""
+        return observation, reward, False, True, info
 
     def _look_up_steps(self) -> None:
         self._steps[:] = map(self._step_of, range(len(self.envs)))
@@ -167,19 +150,20 @@ class SingleEnvs(EnvSource):
         with explaining_interface(self.envs[0]):
             return complete_schema(given, maxima, self.envs[0], first_observation if self._observe else None)
 
-    def reset(self, recorder: Recorder, arguments: Mapping[int, Mapping[str, Any]]) -> None:
+    def reset(self, recorder: Recorder, arguments: Mapping[int, Mapping[str, Any]], t: int = 0) -> None:
+        first_row = t * recorder.rows_per_step + recorder.first_row
         for column, keywords in arguments.items():
             i = column - self.columns.start
             with self._inside(Activity.RESET, i):
                 observation, info = self._early_reset.pop() if self._early_reset else self._reset_one(i, keywords)
-                recorder.write_observation(recorder.first_row + i, observation)
-                recorder.write_reset_info(recorder.first_row + i, info)
+                recorder.write_observation(first_row + i, observation)
+                recorder.write_reset_info(first_row + i, info)
             self.observations[i] = observation
             self._awaiting_reset.discard(i)
             self._steps[i] = self._step_of(i)
 
     def _reset_one(self, i: int, keywords: Mapping[str, Any]) -> tuple[Any, Any]:
-        observation, info = checked_reset(self.envs[i].reset(**keywords))
+        observation, info = checked_reset(self.envs[i].reset(**self._with_options(i, keywords)))
         return observation if self._observe is None else self._observe(observation, info), info
 
     @contextlib.contextmanager
@@ -191,12 +175,9 @@ class SingleEnvs(EnvSource):
 
     def set_staggers(self, staggers: Mapping[int, int]) -> None:
         for column, steps in staggers.items():
-            self.staggers[column - self.columns.start] = steps
-        self._look_up_steps()
-
-    def limit_episodes(self, quotas: Sequence[int], max_steps: int | None) -> None:
-        self._quotas, self._max_steps = list(quotas), max_steps
-        self._look_up_steps()
+            if steps != self.staggers[i := column - self.columns.start]:
+                self.staggers[i] = steps
+                self._steps[i] = self._step_of(i)
 
     def each(self, function: EnvFunction, only: Sequence[int] | None = None) -> dict[int, Any]:
         results = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -13,6 +14,7 @@ from rlbuffers.schema import Schema
 Env: TypeAlias = Any  # the user's own object, with `reset` and `step`
 Observe: TypeAlias = Callable[[Any, Any], Any]  # from an observation and its info to what is stored
 Step: TypeAlias = Callable[[int], None]  # takes the number of the step
+ResetOptions: TypeAlias = Mapping[str, Any] | None  # the `options` of an environment's `reset`
 EnvFunction: TypeAlias = Callable[[Any, Any], Any]  # of an environment and its column; see `attributes`
 
 
@@ -39,8 +41,8 @@ class Recorder(Protocol):
     def write_info(self) -> Writer | None:
         """Takes a row. It is None if no info is kept."""
 
-    def action_reader(self, spaces: Sequence[Any]) -> Callable[[int], Any]:
-        """Compile the reading of a step's actions, as a copy for each environment in the form of its space."""
+    def action_reader(self, spaces: Sequence[Any], playing: list[int] | None) -> Callable[[int], Any]:
+        """Compile the reading of a step's actions: a copy for each environment that plays, in the form of its space."""
 
     def write_last_info(self, row: int, info: Any) -> None:
         """In place of `write_info`, for the last step of an episode."""
@@ -87,9 +89,6 @@ class BatchRecorder(Recorder, Protocol):
     def replace_final_observation(self, i: int, observation: Any) -> None:
         """Of an episode that the latest `finish_step` has reported. By default it is the one in the next row."""
 
-    def report_every_episode(self, t: int, length: int) -> None:
-        """List each column's episode as ending at this step, though it goes on."""
-
 
 class SavedCopy(NamedTuple):
     """One column's environment, pickled, or else the reason why it cannot be."""
@@ -102,19 +101,20 @@ class EnvSource:
     """The environments of some consecutive `columns`.
 
     `envs` has what `attributes` and the random policy reach for each column. `staggers` has the steps until each
-    column's episode is cut once, or 0.
+    column's episode is cut once, or 0. `options` has what each column's resets get, unless they are given others.
     """
 
     columns: range
     envs: list[Env]
     staggers: list[int]
+    options: list[ResetOptions]
 
     lags = False
     """Whether a column spends a step, which is no transition, on each reset."""
     finals_in_next_row = False
     """Whether a final observation is written as any other is, for the recorder to take from there."""
-    finished = False
-    """Whether every environment has played the episodes of `limit_episodes`, and stands still."""
+    steps_together = False
+    """Whether its columns can only be reset and stepped all at once."""
 
     def complete_schema(
         self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Sequence[int]
@@ -125,20 +125,25 @@ class EnvSource:
     def use_schema(self, schema: Mapping[str, Schema], clip_actions: bool) -> None:
         """Before the first reset."""
 
-    def reset(self, recorder: BatchRecorder, arguments: Mapping[int, Mapping[str, Any]]) -> None:
-        """Start new episodes at step 0 of the recorder, with the keyword arguments of `reset` for each column."""
+    def reset(self, recorder: BatchRecorder, arguments: Mapping[int, Mapping[str, Any]], t: int = 0) -> None:
+        """Start new episodes at step `t` of the recorder, with the keyword arguments of `reset` for each column."""
         raise NotImplementedError
+
+    def _with_options(self, i: int, keywords: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Each reset gets a copy of its options, since an environment may change them."""
+        options = keywords.get("options", self.options[i])
+        return keywords if options is None else {**keywords, "options": copy.deepcopy(options)}
 
     def set_staggers(self, staggers: Mapping[int, int]) -> None:
-        """By column, after a reset or a load."""
+        """For some columns, after a reset or a load."""
         raise NotImplementedError
 
-    def limit_episodes(self, quotas: Sequence[int], max_steps: int | None) -> None:
-        """For an evaluation: how many episodes each column is to play, and the longest that one may be."""
-        raise NotImplementedError
+    def compile_step(self, recorder: BatchRecorder, playing: list[int] | None = None) -> Step:
+        """One step of every column, with the resets that it calls for. It holds until `each` or `load` is called.
 
-    def compile_step(self, recorder: BatchRecorder) -> Step:
-        """One step of every column, with the resets that it calls for. It holds until `each` or `load` is called."""
+        For whole episodes, `playing` has each `i` whose episode is running. Its owner changes the list between steps,
+        and calls `reset`. The other columns stand still, unless the source `steps_together`.
+        """
         raise NotImplementedError
 
     def each(self, function: EnvFunction) -> dict[int, Any]:

@@ -14,18 +14,26 @@ from rlbuffers.schema.space_forms import array_form, space_form
 ActionReader = Callable[[int], Any]  # takes the step's number
 
 
-def for_single_envs(spaces: Sequence[Any], field: Field, actions: Any, columns: range, clip: bool) -> ActionReader:
-    """Each result has an action for each of `columns`. `actions` is [T, B], and a space may be None."""
+def for_single_envs(
+    spaces: Sequence[Any], field: Field, actions: Any, columns: range, clip: bool, playing: list[int] | None
+) -> ActionReader:
+    """Each result has an action for each of `columns`, or for the places among them that are `playing` by then.
+
+    `actions` is [T, B], and a space may be None.
+    """
     first, shape = spaces[0], getattr(spaces[0], "shape", None)
     if type(field) is Array and all(space == first for space in spaces):
         scalar_box = shape == () and hasattr(first, "low")  # whose samples are arrays, not scalars
         if first is None or (shape == field.shape and not scalar_box):
-            return _for_arrays(first, field, actions[:, columns.start : columns.stop], clip, copy=bool(field.shape))
+            every = _for_arrays(first, field, actions[:, columns.start : columns.stop], clip, copy=bool(field.shape))
+            return every if playing is None else lambda t: map(every(t).__getitem__, playing)
     read, B = field.reader(merge_axes(actions)), leaves(actions)[0].shape[1] if leaves(actions) else 0
     forms = [
         (b, (space_form if hasattr(space, "np_random") else array_form)(space, clip))
         for b, space in zip(columns, spaces, strict=True)
     ]
+    if playing is not None:
+        return lambda t: [form(read(t * B + b)) for b, form in map(forms.__getitem__, playing)]
     return lambda t: [form(read(t * B + b)) for b, form in forms]
 
 

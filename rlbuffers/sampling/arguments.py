@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
+import cloudpickle
 import numpy as np
 
 from rlbuffers.core.checks import true_or_false, whole_number
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.envs.factories import Factory, MakeEnv, factories_for
-from rlbuffers.envs.source import Observe
+from rlbuffers.envs.source import Observe, ResetOptions
 from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.policy.tracker import Sync
 from rlbuffers.sampling.spec import BatchSpec
@@ -75,6 +77,26 @@ def checked_observe(observe: Any) -> Observe | None:
     if observe is not None and not callable(observe):
         raise ConfigError(f"observe must be a function of (observation, info), got {describe(observe)}.")
     return observe
+
+
+def checked_options(options: Any, count: int, of_what: str, for_workers: bool) -> list[ResetOptions]:
+    """A copy for each of `count` environments or episodes. Those that were given one dict share one copy."""
+    if options is None or isinstance(options, Mapping):
+        options = [options] * count
+    if not isinstance(options, list | tuple) or not all(each is None or isinstance(each, Mapping) for each in options):
+        raise ConfigError(
+            f"options must be a dict, or a list with a dict for each of the {of_what}, got {describe(options)}."
+        )
+    if len(options) != count:
+        raise ConfigError(
+            f"options has {len(options)} items for {count} {of_what}. Give one for each, or one dict for all."
+        )
+    try:
+        if for_workers:
+            cloudpickle.dumps(options)
+        return copy.deepcopy(list(options))
+    except Exception as error:
+        raise ConfigError(f"Each reset gets a copy of its options, but these cannot be copied: {error}") from error
 
 
 def checked_factories(make_env: MakeEnv, B: int) -> tuple[list[Factory], int]:

@@ -20,24 +20,35 @@ from rlbuffers.envs import attributes
 from rlbuffers.envs.factories import miscounted
 from rlbuffers.envs.opening import mixed_kinds
 from rlbuffers.envs.seeds import Seeds
-from rlbuffers.envs.source import EnvFunction
+from rlbuffers.envs.source import EnvFunction, ResetOptions
 from rlbuffers.envs.vector.vendors import VectorTraits, cannot_reset_some
 from rlbuffers.sampling.backlog import Backlog
+from rlbuffers.sampling.episodes.player import Order, Segment
 from rlbuffers.sampling.loop import Signals
 from rlbuffers.sampling.policy.actor import call_module
 from rlbuffers.sampling.policy.module_globals import Changes
 from rlbuffers.sampling.policy.replica import PolicyCopy
-from rlbuffers.sampling.policy.server import Server, ServerConfig
+from rlbuffers.sampling.policy.server import Server, ServerConfig, Target
 from rlbuffers.sampling.policy.tracker import LocalPolicy, Snapshot
 from rlbuffers.sampling.spec import BatchSpec, EnvSlice, slices_for
 from rlbuffers.sampling.state import Ahead, Filled, SavedEnv
-from rlbuffers.sampling.worker import ORIGIN, Acting, CallerActs, Collected, EnvPlan, RolloutWorker
+from rlbuffers.sampling.worker import (
+    CHUNKS,
+    FIRST,
+    ORIGIN,
+    SECOND,
+    Acting,
+    CallerActs,
+    Collected,
+    EnvPlan,
+    RolloutWorker,
+)
 from rlbuffers.sampling.worker_groups import CallersPart, InCaller, InPool
 from rlbuffers.schema import Schema
 from rlbuffers.schema.heap import gathered
 from rlbuffers.workers.messages import Call, in_order
 
-FIRST, SECOND = 1, 2  # the keys of the storages for rollouts. With a backlog, the second has only a few steps
+_CHUNK_STEPS = 32  # at most, between two deals of whole episodes
 _CALLER_ACTS = CallerActs()
 
 
@@ -63,22 +74,24 @@ class Collector:
         self.count = 0  # rollouts begun
         self._backlog: Backlog | None = None
         self._server: Server | None = None
-        self._storages: list[Storage] = []
+        self._storages: dict[int, Storage] = {}  # by key. With a backlog, the SECOND has only a few steps
         self._latest = ORIGIN
         self._calls: dict[int, Call] = {}  # the last for each storage: a worker can repeat a call without its pickle
         # What a replacement must be told.
         self._plan, self._seeds, self._is_open = EnvPlan(), Seeds(0), False
         self._stagger: int | None = None  # None until the first reset
         self.settings: dict[str, EnvFunction] = {}
+        self.options: list[ResetOptions] | None = None  # of each column's resets, once any were set
         self._lay_out(1)
 
     def _lay_out(self, width: int) -> None:
         indices, groups = self.workers.indices, self._serving.groups if self._serving else 1
         self._slices = slices_for(self._spec.B, indices, groups, width)
-        self._columns: dict[int, list[int]] = {}  # by worker
+        self.columns: dict[int, list[int]] = {}  # by worker
         for each in sorted(self._slices):
-            self._columns.setdefault(each.worker, []).extend(each.columns)
-        self._signals = Signals(self._slices, self.workers.shared, spare_core=usable_cores() > len(self._columns))
+            self.columns.setdefault(each.worker, []).extend(each.columns)
+        spare_core, served_apart = usable_cores() > len(self.columns), bool(self._serving and self._serving.min_batch)
+        self._signals = Signals(self._slices, self.workers.shared, spare_core, served_apart)
 
     @property
     def B(self) -> int:
@@ -87,7 +100,7 @@ class Collector:
 
     @property
     def worker_count(self) -> int:
-        return len(self._columns)
+        return len(self.columns)
 
     @property
     def storage(self) -> Storage:
@@ -101,24 +114,24 @@ class Collector:
     ) -> None:
         """Make the environments, and learn what the user did not declare. `listed` counts a list of factories."""
         self._plan, self._seeds = plan, seeds
-        if any(found := self._open_all(reseed=plan.quotas is not None)):
+        if any(found := self._open_all(reseed=plan.evaluating)):
             self._open_vectors(found, listed)
-        elif listed and not plan.quotas and listed != self._spec.B:
+        elif listed and not plan.evaluating and listed != self._spec.B:
             raise miscounted(listed, self._spec.B)
         self._is_open = True
         self.schema = self._ask_first(RolloutWorker.complete_schema, given, maxima, seeds)
-        self._add_storage(0)
+        self._add_storage(ORIGIN, 0)
         if self._serving:
             edges = {each.group: each.columns.stop for each in self._slices}.values()
             groups = [range(*pair) for pair in itertools.pairwise([0, *edges])]
-            self._server = Server(groups, self._signals, self._serving, state_optional=plan.quotas is not None)
+            self._server = Server(groups, self._signals, self._serving, plan.evaluating)
 
     def _open_all(self, reseed: bool = False) -> list[list[VectorTraits]]:
         """An evaluation's workers may have served before, and `reseed` their generators to play alike each time."""
-        self.workers.use(self._columns, self._seeds)
+        self.workers.use(self.columns, self._seeds)
         first = self.workers.indices.start
         return self._ask_each(
-            {w: self._opening(w, self._seeds.process(w - first) if reseed else None) for w in self._columns}
+            {w: self._opening(w, self._seeds.process(w - first) if reseed else None) for w in self.columns}
         )
 
     def _opening(self, worker: int, seed: int | None = None) -> Call:
@@ -132,8 +145,8 @@ class Collector:
         if not all(found):
             raise mixed_kinds()
         (T, B), first = self._spec, found[0][0]
-        count = min(listed, B) if listed and self._plan.quotas else -(-B // first.width)
-        if not self._plan.quotas and (count * first.width != B or listed not in (0, count)):
+        count = min(listed, B) if listed and self._plan.evaluating else -(-B // first.width)
+        if not self._plan.evaluating and (count * first.width != B or listed not in (0, count)):
             raise _misfit(first.width, listed, B)
         if first.lags and isinstance(self.workers, InPool) and self.workers.max_restarts is not None:
             raise cannot_reset_some('on_failure="restart"')
@@ -152,11 +165,18 @@ class Collector:
         """The calls that bring a restarted worker up to date: environments, memory, attributes, then a reset."""
         seeds, calls = self._seeds.fresh(self.count, life), list[Call]()
         if self._is_open:  # otherwise it will be asked to open, whatever it failed in
-            calls = [self._opening(worker), *(Call(RolloutWorker.attach, pair) for pair in enumerate(self._storages))]
+            calls = [self._opening(worker), *(Call(RolloutWorker.attach, pair) for pair in self._storages.items())]
             calls += [Call(RolloutWorker.each, (setting,)) for setting in self.settings.values()]
+            if self.options:
+                calls.append(Call(RolloutWorker.set_options, (self.options,)))
             if self._stagger is not None:
                 calls.append(Call(RolloutWorker.reset, (seeds, True, self._stagger, self.changes)))
         return seeds, Call(in_order, tuple(calls))
+
+    def set_options(self, options: list[ResetOptions]) -> None:
+        if self.options or any(each is not None for each in options):
+            self._ask(RolloutWorker.set_options, options)
+            self.options = options
 
     def reset(self, seeds: Seeds, reseed: bool, stagger: int = 0) -> None:
         self._seeds, self._stagger, self._latest = seeds, stagger, ORIGIN
@@ -193,26 +213,38 @@ class Collector:
 
     def reserve(self, count: int) -> None:
         """See that there are `count` storages for rollouts."""
-        while len(self._storages) <= count:
-            self._add_storage(self._spec.T)
+        for key in (FIRST, SECOND)[:count]:
+            if key not in self._storages:
+                self._add_storage(key, self._spec.T)
 
-    def _add_storage(self, T: int) -> None:
+    def _add_storage(self, key: int, T: int) -> None:
         is_local = isinstance(self.workers, InCaller) or self.workers.pool.is_local
         writers = len(self.workers.indices) if is_local else 0  # each costs a file, if some field has no maximum
         storage = Storage(self.schema, T, self._spec.B, self.workers.shared, workers=writers)
-        self._ask(RolloutWorker.attach, len(self._storages), storage)
-        self._storages.append(storage)
+        self._ask(RolloutWorker.attach, key, storage)
+        self._storages[key] = storage
 
     # Collecting.
 
     def prepare(self, snapshot: Snapshot, spare_latest: bool = False) -> Callable[[], Filled]:
         """Set a rollout up, into the latest one's storage unless that is to be spared. The result fills it."""
-        if self.vectors and self.vectors[0].lags and not self._plan.quotas:
+        if self.vectors and self.vectors[0].lags:
             return self._prepare_with_backlog(snapshot, spare_latest)
         key = self._spare_key if spare_latest else self._latest or FIRST
         self.reserve(key)
         fill, self._latest = self._filler(key, snapshot), key
         return fill
+
+    @property
+    def chunk_steps(self) -> int:
+        return min(self._spec.T, _CHUNK_STEPS)
+
+    def play(self, snapshot: Snapshot, orders: Mapping[int, Order]) -> Filled:
+        """One chunk of whole episodes, with an order for each worker. Before the next rollout, call `reset`."""
+        if CHUNKS not in self._storages:
+            self._add_storage(CHUNKS, self.chunk_steps)
+        fill, self._latest = self._filler(CHUNKS, snapshot, counts=False, orders=orders), CHUNKS
+        return fill()
 
     @property
     def _spare_key(self) -> int:
@@ -221,7 +253,7 @@ class Collector:
     def _prepare_with_backlog(self, snapshot: Snapshot, spare_latest: bool) -> Callable[[], Filled]:
         if self._backlog is None:
             self.reserve(FIRST)
-            self._add_storage(-(-self._spec.T // 8))
+            self._add_storage(SECOND, -(-self._spec.T // 8))
             self._backlog = Backlog(self.schema, *self._spec)
             self._backlog.clear(self._storages[ORIGIN])
         # The short runs belong to the same rollout, so the policy keeps in them what it has written to itself.
@@ -240,29 +272,32 @@ class Collector:
             self._calls[key] = last = Call(RolloutWorker.collect, (key, acting, self.changes), plain=True)
         return last
 
-    def _filler(self, key: int, snapshot: Snapshot, counts: bool = True) -> Callable[[], Filled]:
+    def _filler(
+        self, key: int, snapshot: Snapshot, counts: bool = True, orders: Mapping[int, Order] | None = None
+    ) -> Callable[[], Filled]:
         workers, server, storage = self.workers, self._server, self._storages[key]
         acting: Acting = snapshot
         callers_part: CallersPart | None = None
         if server and isinstance(snapshot, LocalPolicy):
-            previous = self._storages[self._latest]
+            target = Target(storage, self._storages[self._latest], key == CHUNKS)
             if isinstance(workers, InPool):
-                origin = self._storages[ORIGIN]
-                acting, callers_part = (
-                    _CALLER_ACTS,
-                    server.serving(workers, self._slices, snapshot, origin, previous, storage),
-                )
+                acting = _CALLER_ACTS
+                callers_part = server.serving(workers, self._slices, snapshot, self._storages[ORIGIN], target)
             else:
-                acting = CallerActs(server.in_same_process(previous, storage, snapshot))
-        call = None if isinstance(workers, InCaller) else self._call(key, acting)
+                acting = CallerActs(server.in_same_process(snapshot, target))
+        if isinstance(workers, InCaller):
+            order = orders[0] if orders else None
+        elif orders:
+            calls = {w: Call(RolloutWorker.collect, (key, acting, self.changes, own)) for w, own in orders.items()}
+        else:
+            calls = dict.fromkeys(self.columns, self._call(key, acting))
 
         def fill() -> Filled:
             self.count += counts
             began = time.perf_counter()
             if isinstance(workers, InCaller):
-                parts, restarts = [workers.worker.collect(key, acting, self.changes)], []
+                parts, restarts = [workers.worker.collect(key, acting, self.changes, order)], []
             else:
-                calls = dict.fromkeys(self._columns, call)
                 parts, restarts = (
                     self._ask_each(calls, callers_part=callers_part, fills=storage),
                     workers.take_restarts(),
@@ -273,6 +308,7 @@ class Collector:
 
     def _combined(self, storage: Storage, parts: list[Collected], restarts: list[Restart], seconds: float) -> Filled:
         ends, lost_writes, environments, policy = [], list[str](), 0.0, 0.0
+        segments: list[Segment] = []
         crops: dict[str, int] = {}
         if self._server:
             crops, policy = self._server.take_totals()
@@ -280,12 +316,13 @@ class Collector:
             environments += part.env_seconds / len(parts)
             policy += part.policy_seconds / len(parts)
             lost_writes += part.lost_writes
+            segments += part.segments
             if part.ends:
                 ends.append(part.ends)
             for path, count in part.crops.items():
                 crops[path] = crops.get(path, 0) + count
         times = Times(environments, policy, max(seconds - environments - policy, 0.0))
-        return Filled(storage, PackedEnds(ends) if ends else (), crops, restarts, times, None, lost_writes)
+        return Filled(storage, PackedEnds(ends) if ends else (), crops, restarts, times, None, lost_writes, segments)
 
     # Between rollouts.
 
@@ -315,13 +352,13 @@ class Collector:
         The others start new episodes, and the result says why.
         """
         self._seeds, self.count, self._latest = seeds, count, ORIGIN
-        fresh, same_workers = seeds.fresh(count, 0), len(generators) == len(self._columns)
+        fresh, same_workers = seeds.fresh(count, 0), len(generators) == len(self.columns)
         calls = {
             w: Call(
                 RolloutWorker.load,
                 ({b: envs[b] for b in own}, generators[i] if same_workers else None, fresh.process(w)),
             )
-            for i, (w, own) in enumerate(self._columns.items())
+            for i, (w, own) in enumerate(self.columns.items())
         }
         cut = {b: problem for reply in self._ask_each(calls) for b, problem in reply.items()}
         if cut and ahead:
@@ -349,15 +386,15 @@ class Collector:
         """Let go of the memory."""
         if self._server:
             self._server.close()
-        self._storages, self._server, self._calls, self._backlog = [], None, {}, None
+        self._storages, self._server, self._calls, self._backlog = {}, None, {}, None
         self._signals = Signals(self._slices, shared=False, spare_core=False)
 
     def _ask(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
         """`method` of every `RolloutWorker`. The options are those of `InPool.ask`."""
-        return self._ask_each(dict.fromkeys(self._columns, Call(method, arguments)), **options)
+        return self._ask_each(dict.fromkeys(self.columns, Call(method, arguments)), **options)
 
     def _ask_first(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        return self._ask_each({min(self._columns): Call(method, arguments)})[0]
+        return self._ask_each({min(self.columns): Call(method, arguments)})[0]
 
     def _ask_each(self, calls: Mapping[int, Any], **options: Any) -> list[Any]:
         return self.workers.ask(calls, self._catch_up, **options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rlbuffers.buffers.rollout import End, Episode
@@ -14,15 +14,15 @@ from rlbuffers.envs.seeds import Seeds
 from rlbuffers.envs.source import Env
 from rlbuffers.envs.vector.vendors import VectorAdapter
 from rlbuffers.sampling.collector import Collector
+from rlbuffers.sampling.episodes.dealer import Dealer
+from rlbuffers.sampling.episodes.player import EpisodeStart
 from rlbuffers.sampling.policy.module_globals import Changes
 from rlbuffers.sampling.policy.server import ServerConfig
 from rlbuffers.sampling.policy.tracker import PolicyTracker, warn_of_lost_writes
-from rlbuffers.sampling.spec import BatchSpec, split
+from rlbuffers.sampling.spec import BatchSpec
 from rlbuffers.sampling.worker import EnvPlan
 from rlbuffers.sampling.worker_groups import InCaller, InPool, given_up, log
 from rlbuffers.schema import Schema
-
-_STEPS = 32  # between looks at whether every quota is met
 
 
 class Evaluation:
@@ -41,10 +41,10 @@ class Evaluation:
         self._episodes, self._seeds = whole_number("episodes", episodes), seeds
         self._listed = len(make_env) if isinstance(make_env, list | tuple) else 0
         available = self._listed or spec.B
-        quotas = [len(share) for share in split(range(self._episodes), available)]
         self.factories = None if make_env is None else factories_for(make_env, available)
-        self._plan = EnvPlan(clip_actions, quotas, None if max_steps is None else whole_number("max_steps", max_steps))
-        self._spec = BatchSpec(min(spec.T, _STEPS), len(quotas))
+        self._plan = EnvPlan(clip_actions, evaluating=True)
+        self._max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
+        self._spec = BatchSpec(spec.T, min(self._episodes, available))
         self._schema = {**schema, "env_info": {}, "policy_info": {}}
         self.halt: Callable[[], None] = lambda: None  # for a sampler that is closed meanwhile
 
@@ -62,7 +62,7 @@ class Evaluation:
             collector.changes, self.halt = changes, collector.halt
             try:
                 ends = self._attempt(collector, tracker)
-                return [Episode(b, length, total) for _, b, _, length, total, _ in sorted(ends, key=lambda end: end[1])]
+                return [Episode.of(end) for end in sorted(ends, key=lambda end: end[1])]
             except WorkerError as error:
                 if max_restarts is None:
                     raise
@@ -77,7 +77,6 @@ class Evaluation:
         try:
             collector.open(self._plan, self._schema, {}, self._seeds, self._listed)
             self._check_statistics(collector, tracker)
-            collector.reset(self._seeds, True)
             ends = self._play(collector, tracker)
             collector.close_envs()
             return ends
@@ -99,31 +98,22 @@ class Evaluation:
             )
 
     def _play(self, collector: Collector, tracker: PolicyTracker) -> list[End]:
-        snapshot, ends = tracker.snapshot(), list[End]()
-
-        def play_on() -> list[End]:
-            filled = collector.prepare(snapshot)()
+        ends: dict[int, End] = {}
+        for filled, _ in Dealer(collector, self._starts(collector)).play(tracker.snapshot(), self._max_steps):
             warn_of_lost_writes(filled.lost_writes, tracker.warned)
-            return list(filled.ends)
+            ends |= {segment.number: segment.end for segment in filled.segments if segment.end}
+        return [end for _, end in sorted(ends.items())]
 
-        while len(ends) < self._episodes:
-            if collector.vectors:
-                ends += _first_of_each(play_on, min(self._episodes - len(ends), collector.B))
-                # Columns that played on while they waited have used up random numbers, as many as the policy made them.
-                collector.reset(self._seeds.fresh(len(ends), 0), True)
-            else:
-                ends += play_on()
-        return ends
-
-
-def _first_of_each(play_on: Callable[[], list[End]], count: int) -> list[End]:
-    """The first episode of each of `count` columns. Those of a vector environment cannot stand still after it."""
-    ends: dict[int, End] = {}
-    while len(ends) < count:
-        for end in sorted(play_on()):
-            if end[1] < count:
-                ends.setdefault(end[1], end)
-    return list(ends.values())
+    def _starts(self, collector: Collector) -> Iterator[tuple[int, EpisodeStart]]:
+        """Each column has a fixed share of the episodes, and is seeded for its first."""
+        for number in range(self._episodes):
+            wave, column = divmod(number, collector.B)
+            if wave and not collector.vectors:
+                yield column, EpisodeStart(number, column)
+                continue
+            # Columns that played on while they waited have used up random numbers, as many as the policy made them.
+            seeds = self._seeds.fresh(wave * collector.B, 0) if wave else self._seeds
+            yield column, EpisodeStart(number, column, seeds.environment(column), None, seeds.random_key(column))
 
 
 def _fresh_statistics(env: Env, columns: int | range) -> Any:

@@ -1,15 +1,14 @@
-"""The one rollout loop, its stop rules, and the flags by which its halves meet when they are in different processes."""
+"""The one rollout loop, and the flags by which its halves meet when they are in different processes."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from rlbuffers import native
 from rlbuffers.buffers.allocate import allocate
-from rlbuffers.envs.source import EnvSource
 from rlbuffers.sampling.spec import EnvSlice
 from rlbuffers.schema import Array
 from rlbuffers.workers.channel import Patience
@@ -26,7 +25,7 @@ Phases = list[tuple[int, Phase]]  # those of one step in order, each after what 
 def run(steps: Iterable[int], phases: Phases, signals: Signals) -> list[float]:
     """At each of `steps`, for each group: act, then step the environments.
 
-    `steps` is the stop rule: `range(T)`, or `until_episodes_end`. The result has the seconds of each kind of phase.
+    `steps` is the stop rule: `range(T)`, or `EpisodePlayer.steps`. The result has the seconds of each kind of phase.
     """
     stopped, clock = signals.stop.data, time.perf_counter
     seconds, before = [0.0, 0.0, 0.0], clock()
@@ -45,33 +44,33 @@ def run(steps: Iterable[int], phases: Phases, signals: Signals) -> list[float]:
     return seconds
 
 
-def until_episodes_end(T: int, sources: Sequence[EnvSource]) -> Iterator[int]:
-    """Steps until every source has played its episodes, or until a storage of `T` steps is full."""
-    for t in range(T):
-        if all(source.finished for source in sources):
-            return
-        yield t
-
-
 class Signals:
-    """Counters in a cache line each: a stop flag, the steps served to each group, and those ready in each slice."""
+    """Counters in a cache line each: a stop flag, the steps that are ready in each slice, and those that were served.
 
-    def __init__(self, slices: Sequence[EnvSlice], shared: bool, spare_core: bool) -> None:
-        self._slices, self._patience = list(slices), Patience.given(spare_core)
-        flags = allocate(Array(native.FLAG_WIDTH, "int32"), 2 + slices[-1].group + len(slices), shared=shared)
-        self.stop, self._ready, self._served = np.split(flags, [1, 1 + len(slices)])
+    The slices of a group share one count of steps served, unless they are `served_apart`. Then each also raises
+    `any_ready` with its own flag.
+    """
 
-    def served(self, group: int) -> np.ndarray:
-        return self._served[group : group + 1]
+    def __init__(self, slices: Sequence[EnvSlice], shared: bool, spare_core: bool, served_apart: bool = False) -> None:
+        self._slices, self._patience, self._served_apart = list(slices), Patience.given(spare_core), served_apart
+        flags = allocate(Array(native.FLAG_WIDTH, "int32"), 2 + 2 * len(slices), shared=shared)
+        self.stop, self.any_ready, self._ready, self._served = np.split(flags, [1, 2, 2 + len(slices)])
+
+    def served(self, group: int, worker: int | None = None) -> np.ndarray:
+        return self._served[self._rows(group, worker) if self._served_apart else slice(group, group + 1)]
 
     def ready(self, group: int, worker: int | None = None) -> np.ndarray:
         """The flags of a group's slices, or of one worker's slice in it."""
+        return self._ready[self._rows(group, worker)]
+
+    def _rows(self, group: int, worker: int | None) -> slice:
         rows = [i for i, each in enumerate(self._slices) if each.group == group and worker in (None, each.worker)]
-        return self._ready[rows[0] : rows[-1] + 1]
+        return slice(rows[0], rows[-1] + 1)
 
     def rewind(self) -> None:
         """Only between rollouts, when nobody waits."""
-        self._ready[:] = self._served[:] = 0  # the counts of sleepers too, which a killed worker leaves raised
+        # The counts of sleepers too, which a killed worker leaves raised.
+        self._ready[:] = self._served[:] = self.any_ready[:] = 0
 
     def halt(self) -> None:
         native.post(self.stop, 1)
@@ -90,8 +89,17 @@ class Signals:
 
         return phase
 
-    @staticmethod
-    def poster(flags: np.ndarray, ahead: int = 0) -> Phase:
-        """A phase that lets the waiters for step `t + ahead` go."""
-        post = native.post
-        return lambda t: post(flags, t + 1 + ahead)
+    def ready_poster(self, own: EnvSlice) -> Phase:
+        """A phase that tells the caller that a slice has the inputs of step `t + 1`."""
+        post, ready, any_ready = native.post, self.ready(own.group, own.worker), self.any_ready
+
+        def post_both(t: int) -> None:
+            post(ready, t + 2)
+            post(any_ready, 1)
+
+        return post_both if self._served_apart else lambda t: post(ready, t + 2)
+
+    def served_poster(self, group: int, worker: int | None = None) -> Phase:
+        """A phase that tells the workers that they have the actions of step `t`."""
+        post, served = native.post, self.served(group, worker)
+        return lambda t: post(served, t + 1)

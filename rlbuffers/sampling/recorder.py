@@ -36,7 +36,6 @@ class Episodes:
         self.starts = np.zeros(count, np.int64)  # the step of the current rollout at which each episode began
         self.resetting = np.zeros(count, bool)  # where columns lag, whether the next step is only a reset
         self.ends: list[Any] = []  # of this rollout, each in the form of `End`
-        self.at_limit: list[Any] = []  # those of `report_every_episode`, which have no final observation
 
     def resume(self, i: int, length: int, total_reward: float) -> None:
         """Column `i` is that far into its episode."""
@@ -44,9 +43,8 @@ class Episodes:
 
     def finish_rollout(self, T: int, ends: list[End]) -> None:
         """Move the episodes that ended in the rollout just made into `ends`."""
-        ends += self.ends + self.at_limit
+        ends += self.ends
         self.ends.clear()
-        self.at_limit.clear()
         self.starts -= T
 
 
@@ -54,8 +52,17 @@ class StorageRecorder:
     """The `BatchRecorder` for one source's columns of one storage. Each writer is compiled when it is first used."""
 
     def __init__(
-        self, storage: Storage, source: EnvSource, episodes: Episodes, clip_actions: bool, crops: Counter[str]
+        self,
+        storage: Storage,
+        source: EnvSource,
+        episodes: Episodes,
+        clip_actions: bool,
+        crops: Counter[str],
+        whole_episodes: bool = False,
     ) -> None:
+        self.ends = episodes.ends
+        # With whole episodes there is no backlog, and any vector environment's episode may be cut.
+        self._finals_in_next_row = source.finals_in_next_row or (whole_episodes and source.steps_together)
         self.schema, self._storage, self._source, self._episodes = storage.schema, storage, source, episodes
         self._clip_actions, self._crops, self._count = clip_actions, crops, len(source.columns)
         self.first_row, self.rows_per_step, self.observation_lead = source.columns.start, storage.B, storage.B
@@ -67,9 +74,9 @@ class StorageRecorder:
 
     # Actions.
 
-    def action_reader(self, spaces: Sequence[Any]) -> actions.ActionReader:
+    def action_reader(self, spaces: Sequence[Any], playing: list[int] | None) -> actions.ActionReader:
         field, stored = as_field(self.schema["action"]), self._storage.rows.action
-        return actions.for_single_envs(spaces, field, stored, self._source.columns, self._clip_actions)
+        return actions.for_single_envs(spaces, field, stored, self._source.columns, self._clip_actions, playing)
 
     def batch_action_reader(self, space: Any) -> actions.ActionReader:
         return actions.for_vector_env(space, as_field(self.schema["action"]), self._own.action, self._clip_actions)
@@ -118,7 +125,11 @@ class StorageRecorder:
         return self._last_observation_writer(merge_axes(self._storage.rows.observation))
 
     def _last_observation_writer(self, node: Any) -> native.Writer:
-        write, field = self._row_writer("observation", node), as_field(self.schema["observation"])
+        write, empty = (
+            self._row_writer("observation", node),
+            blank(as_field(self.schema["observation"]).layout(Site()), 1),
+        )
+        write_empty = native.row_copier(leaves(node), leaves(empty))
 
         def write_last(row: int, observation: Any) -> None:
             try:
@@ -126,7 +137,7 @@ class StorageRecorder:
             except SchemaError:
                 if observation is not None:  # which stands for an empty row
                     raise
-                native.row_copier(leaves(node), leaves(blank(field.layout(Site()), 1)))(row, 0, 1)
+                write_empty(row, 0, 1)
 
         return write_last
 
@@ -186,12 +197,6 @@ class StorageRecorder:
     def replace_final_observation(self, i: int, observation: Any) -> None:
         self._write_final(self._next_final_row - len(self._ended) + self._ended.index(i), observation)
 
-    def report_every_episode(self, t: int, length: int) -> None:
-        totals = (self._episodes.totals + self._rewards).tolist()
-        self._episodes.at_limit += [
-            (t, b, 0, length, total, True) for b, total in zip(self._source.columns, totals, strict=True)
-        ]
-
     # The end of a step, and the start of an episode or a rollout.
 
     @property
@@ -221,7 +226,7 @@ class StorageRecorder:
     def _compile_episode_ends(self) -> Callable[[int], list[int] | None]:
         storage, source, episodes = self._storage, self._source, self._episodes
         # At an end, these go from the next row to the finals. Where columns lag, the backlog takes them from the rows.
-        kept = () if source.lags else ("observation", "state") if source.finals_in_next_row else ("state",)
+        kept = ("observation", "state") if self._finals_in_next_row else () if source.lags else ("state",)
         rows, finals = storage.rows, leaves([storage.finals[name] for name in kept])
         keep_final = native.row_copier(finals, leaves([merge_axes(rows[name]) for name in kept])) if finals else None
         return native.episode_finisher(
@@ -249,12 +254,12 @@ class StorageRecorder:
             error.row, error.env = i, self._source.columns[i]
             raise
 
-    def start_episode(self, column: int) -> None:
-        """After a reset into a storage of no steps: the policy's inputs, but for the observation and the random key."""
+    def start_episode(self, column: int, t: int = 0) -> None:
+        """After a reset at step `t`: the policy's inputs, but for the observation and the random key."""
         self._clear_previous(column, 0, 1)
-        self._clear_state(column, 0, 1)
-        self._storage.rows.first[0, column] = True
-        self._episodes.resume(column - self.first_row, 0, 0.0)
+        self._clear_state(t * self.rows_per_step + column, 0, 1)
+        self._storage.rows.first[t, column] = True
+        self._episodes.resume(column - self.first_row, -t, 0.0)
 
     def compile_start(self, previous: Storage) -> Callable[[], None]:
         """The start of a rollout, from where the one in `previous` ended."""

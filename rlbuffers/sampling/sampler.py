@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, Literal, NamedTuple, Self
@@ -21,13 +21,14 @@ from rlbuffers.envs.agents.schema import one_agent
 from rlbuffers.envs.factories import Borrowed, MakeEnv
 from rlbuffers.envs.schemas import checked_schema
 from rlbuffers.envs.seeds import Seeds
-from rlbuffers.envs.source import EnvFunction, Observe
+from rlbuffers.envs.source import EnvFunction, Observe, ResetOptions
 from rlbuffers.envs.vector.layers import is_vector
-from rlbuffers.envs.vector.vendors import cannot_reset_some
+from rlbuffers.envs.vector.vendors import cannot_reset_some, check_options
 from rlbuffers.sampling import limits, state
 from rlbuffers.sampling.arguments import (
     checked_factories,
     checked_observe,
+    checked_options,
     checked_policy,
     checked_seed,
     checked_spec,
@@ -35,6 +36,9 @@ from rlbuffers.sampling.arguments import (
     checked_sync,
 )
 from rlbuffers.sampling.collector import Collector
+from rlbuffers.sampling.episodes.arguments import check_vector_seeds, checked_counts, checked_seeds, episode_starts
+from rlbuffers.sampling.episodes.assembler import Assembler
+from rlbuffers.sampling.episodes.dealer import Chunk, Dealer
 from rlbuffers.sampling.evaluation import Evaluation
 from rlbuffers.sampling.policy.module_globals import Changes, GlobalsWatcher
 from rlbuffers.sampling.policy.replica import Policy
@@ -128,6 +132,8 @@ class Sampler:
         self._rollout: Rollout | None = None
         self._ahead: _Started | None = None  # the rollout that a stream is collecting, or has collected
         self._evaluation: Evaluation | None = None
+        self._episode_calls = 0  # of `collect_episodes`, since the seed was set
+        self._is_idle = False  # whether that has left the environments without episodes
         self._lock, self._in_call, self._closed_by = threading.RLock(), False, ""
         # The parts of the schema that are taken from one example, each with what gave that.
         self._inferred = {} if "policy_info" in given else {"policy_info": "one trial call of the policy"}
@@ -172,7 +178,7 @@ class Sampler:
                 "timeout and restarts need a worker that can be killed, but a vector environment that exists already "
                 "steps in the caller. Give a function that makes it."
             )
-        self._config, self._serving = None, self._serving and self._serving._replace(groups=1)
+        self._config, self._serving = None, self._serving and self._serving._replace(groups=1, min_batch=None)
 
     def _make_pool(self, config: WorkerConfig, timeout: float | None) -> Pool:
         return ProcessPool(config, timeout)
@@ -215,6 +221,56 @@ class Sampler:
             started, self._ahead = self._ahead or self._start(background=False), None
             return self._finish(started)
 
+    def collect_episodes(
+        self,
+        n: int,
+        *,
+        seeds: Sequence[int] | None = None,
+        options: ResetOptions | Sequence[ResetOptions] = None,
+        repeats: int = 1,
+        max_steps: int | None = None,
+    ) -> Rollout:
+        """A rollout [longest, n * repeats] that you own, with one whole episode in each column.
+
+        `rollout.mask` marks the real rows. `n` may exceed B: a free environment takes the next episode. The episodes
+        that `collect()` left running are cut.
+
+        Args:
+            seeds: one for each episode, for its `reset`. By default they derive from the sampler's seed and the number
+                of this call.
+            options: for the resets: one dict, or one for each episode. By default, those of `sampler.reset`.
+            repeats: how often each episode is played. The copies are adjacent, start alike, differ in `step.random`,
+                and share `rollout.group`.
+            max_steps: truncates each episode.
+        """
+        n, repeats = checked_counts(n, repeats)
+        given_seeds, own_options = checked_seeds(seeds, n), checked_options(options, n, "episodes", bool(self._pool))
+        max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
+        collector = self._collector
+        check_vector_seeds(collector.vectors, given_seeds is not None, repeats)
+        check_options(collector.vectors, own_options, lasting=False)
+        with self._guard():
+            assembler = Assembler(self.schema, n * repeats)
+            self._drop_ahead()
+            (tracker := self._tracker).refresh()
+            snapshot, collector.changes = tracker.snapshot(), self._changed_globals(tracker)
+            starts = episode_starts(
+                Seeds(self.seed).for_episodes(self._episode_calls), given_seeds, own_options, repeats
+            )
+            index, tracker.used, self._is_idle = collector.count, True, True
+            collector.count, self._episode_calls = index + 1, self._episode_calls + 1
+            chunks = Dealer(collector, ((None, start) for start in starts)).play(snapshot, max_steps)
+            while chunk := self._next_chunk(chunks):
+                assembler.add(chunk)  # if this refuses the episodes' size, the sampler is still sound
+            filled, mask = assembler.finish([start.random_key for start in starts])
+            rollout = self._rollout_of(filled, index, tracker, tracker.version)
+            rollout._hold_episodes(mask, repeats)
+            return rollout
+
+    def _next_chunk(self, chunks: Iterator[Chunk]) -> Chunk | None:
+        with self._closing_on_failure():
+            return next(chunks, None)
+
     def stream(self) -> Iterator[Rollout]:
         """Rollouts without end, each collected while the caller works on the one before.
 
@@ -241,6 +297,8 @@ class Sampler:
             yield rollout
 
     def _start(self, background: bool) -> _Started:
+        if self._is_idle:
+            self._reset(reseed=False)
         tracker, collector = self._tracker, self._collector
         collector.changes, number = self._changed_globals(tracker), collector.count
         fill = collector.prepare(tracker.snapshot(frozen=background), spare_latest=background)
@@ -251,29 +309,23 @@ class Sampler:
     def _finish(self, started: _Started) -> Rollout:
         self._expire()
         try:
-            storage, ends, crops, restarts, times, stale, lost_writes = started.result()
+            filled = started.result()
         except BaseException as error:
             self._close_after(error)
             raise
-        self._rollout = rollout = Rollout(
-            storage,
-            ends,
-            crops,
-            self.source,
-            started.number,
-            started.version,
-            started.tracker.home,
-            restarts,
-            times,
-            stale,
-        )
+        self._rollout = self._rollout_of(filled, started.number, started.tracker, started.version)
+        return self._rollout
+
+    def _rollout_of(self, filled: Filled, index: int, tracker: PolicyTracker, version: int) -> Rollout:
+        storage, ends, crops, restarts, times, stale, lost_writes, _ = filled
+        rollout = Rollout(storage, ends, crops, self.source, index, version, tracker.home, restarts, times, stale)
         if lost_writes:
             warn_of_lost_writes(lost_writes, self._warned)
         if "reward" not in self._warned and rollout._has_bad_reward():
-            t, b = np.argwhere(~np.isfinite(storage.samples.reward))[0]
+            t, b, *_ = np.argwhere(~np.isfinite(storage.samples.reward))[0]
             self._tracker.warn_once(
                 "reward",
-                f"The reward of env {b} at step {t} of rollout {started.number} is {storage.samples.reward[t, b]}. It "
+                f"The reward of env {b} at step {t} of rollout {index} is {storage.samples.reward[t, b]}. It "
                 "was stored, and spoils every return that includes it. Correct it in the environment, or replace it "
                 "in a wrapper such as gymnasium.wrappers.TransformReward.",
             )
@@ -290,25 +342,39 @@ class Sampler:
             with self._closing_on_failure():
                 self._ahead.result()
 
-    def reset(self, seed: int | None = None) -> None:
+    def reset(self, seed: int | None = None, options: ResetOptions | Sequence[ResetOptions] = None) -> None:
         """Start new episodes. With a `seed`, collection goes on as a new sampler with that seed would begin.
 
+        `options`, a dict or a list of B, reaches this reset and every automatic one, until the next `reset`.
         A rollout that a stream has collected ahead is dropped, which leaves a gap in `index`.
         """
         if seed is not None and any(traits.fixed_seeds for traits in self._collector.vectors):
             raise ConfigError("This vector environment's seeds are fixed when it is made. Call reset() without one.")
+        own_options = checked_options(options, self.spec.B, "environments", bool(self._pool))
+        check_options(self._collector.vectors, own_options, lasting=True)
         with self._guard():
-            self.seed = self.seed if seed is None else checked_seed(seed)
+            if seed is not None:
+                self.seed, self._episode_calls = checked_seed(seed), 0
+            self._drop_ahead()
+            with self._closing_on_failure():
+                self._collector.set_options(own_options)
             self._reset(reseed=seed is not None)
 
-    def _reset(self, reseed: bool) -> None:
-        with self._closing_on_failure():
-            if self._ahead:
+    def _drop_ahead(self) -> None:
+        if self._ahead:
+            with self._closing_on_failure():
                 dropped, self._ahead = self._ahead.result(), None
-                if isinstance(workers := self._groups.training, InPool):
-                    workers.restarts[:0] = dropped.restarts
-            self._collector.changes = self._changed_globals(self._tracker)
-            self._collector.reset(Seeds(self.seed), reseed, self._stagger)
+            if isinstance(workers := self._groups.training, InPool):
+                workers.restarts[:0] = dropped.restarts
+
+    def _reset(self, reseed: bool) -> None:
+        self._drop_ahead()
+        seeds = Seeds(self.seed)
+        if self._is_idle and not reseed:  # repeats have left some environments with the same generator
+            seeds, reseed = seeds.fresh(self._collector.count, 0), True
+        with self._closing_on_failure():
+            self._collector.changes, self._is_idle = self._changed_globals(self._tracker), False
+            self._collector.reset(seeds, reseed, self._stagger)
 
     def set_policy(self, policy: Policy | None) -> None:
         """Replace the policy, from the next rollout to start."""
@@ -374,6 +440,8 @@ class Sampler:
         with self._guard():
             self._settle()
             self._tracker.refresh()
+            if self._is_idle:
+                self._reset(reseed=False)
             envs, generators = self._collector.save(switched_on("environments", environments))
             tracker, started, ahead = self._tracker, self._ahead, None
             if started and not any(env.data is None for env in envs):
@@ -382,12 +450,14 @@ class Sampler:
                 reason = "in a stream, every environment must be copied for any to go on"
                 envs = [env._replace(data=None, problem=reason) if env.data else env for env in envs]
             index = started.number if started else self._collector.count
-            settings = None
+            settings = options = None
+            if self._collector.options and environments:
+                options = cloudpickle.dumps(self._collector.options)
             if self._collector.settings and any(env.data for env in envs):
                 with contextlib.suppress(Exception):  # a SerialSampler takes values that no worker could
                     settings = cloudpickle.dumps(self._collector.settings)
             progress = self.source, self.seed, index, tracker.version, tracker.used
-            saved = state.State(*progress, envs, generators, ahead, settings)
+            saved = state.State(*progress, envs, generators, ahead, settings, options, self._episode_calls)
             return state.to_dict(saved, self.schema, self.spec.T)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Resumed:
@@ -406,6 +476,11 @@ class Sampler:
                     self._expire()
                 self.source, self.seed, self._ahead = saved.source, saved.seed, None
                 self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
+                self._episode_calls, self._is_idle = saved.episode_calls, False
+                if saved.options or any(env.data for env in saved.envs):
+                    self._collector.set_options(
+                        cloudpickle.loads(saved.options) if saved.options else [None] * self.spec.B
+                    )
                 index, seeds = saved.next_index, Seeds(self.seed)
                 cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
                 if len(cut) < self.spec.B:

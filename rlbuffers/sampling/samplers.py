@@ -70,6 +70,8 @@ class GpuSampler(Sampler):
         device: a CUDA device or "cpu". By default, CUDA where it is available.
         groups: with 2, one half of the environments steps while the other is served.
         cuda_graph: capture a module's call as a CUDA graph, and replay it. It has no effect on the CPU.
+        min_batch: for steps of uneven length. Serve whichever workers are ready, once that many environments wait or no
+            more can come; `step.env_id` says which they are. By default every step waits for all.
 
     See `CpuSampler` for `workers`, `start_method` and `pin`, and `Sampler` for the other arguments.
 
@@ -88,6 +90,7 @@ class GpuSampler(Sampler):
         device: Any = None,
         groups: int = 1,
         cuda_graph: bool = False,
+        min_batch: int | None = None,
         start_method: str = "spawn",
         pin: bool | Sequence[int] = False,
         **options: Unpack[Options],
@@ -95,8 +98,15 @@ class GpuSampler(Sampler):
         self.device = _device(device)
         self._config = WorkerConfig(served_cpus(workers, spec, pin), start_method)
         self._serving = ServerConfig(
-            self.device, whole_number("groups", groups), true_or_false("cuda_graph", cuda_graph)
+            self.device,
+            whole_number("groups", groups),
+            true_or_false("cuda_graph", cuda_graph),
+            None if min_batch is None else whole_number("min_batch", min_batch),
         )
+        if cuda_graph and min_batch is not None:
+            raise ConfigError(
+                "A CUDA graph needs a batch of one size, and with min_batch the size varies. Leave one of them out."
+            )
         super().__init__(make_env, policy, spec, **options)
 
 

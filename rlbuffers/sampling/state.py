@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbuffers.buffers.rollout import NO_TIME, End, Restart, Times
-from rlbuffers.buffers.storage import BOOTSTRAPPED, Storage, samples_schema
+from rlbuffers.buffers.storage import BOOTSTRAPPED, Storage, reward_shape, samples_schema
 from rlbuffers.core.checks import as_int
 from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, tree_map
+from rlbuffers.sampling.episodes.player import Segment
 from rlbuffers.sampling.saved_arrays import flattened, in_words, jagged_paths, restored
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.field import Site, row_of
@@ -45,7 +46,7 @@ class SavedEnv(NamedTuple):
     problem: str  # why there is none
     inputs: list[ArrayTree]  # the members of the policy's next step, each [1]
     length: int  # of the running episode
-    total_reward: float
+    total_reward: float | list[float]
     stagger: int
 
 
@@ -59,6 +60,7 @@ class Filled(NamedTuple):
     times: Times = NO_TIME
     stale: np.ndarray | None = None
     lost_writes: Sequence[str] = ()  # what the workers' copies of the policy have changed in themselves
+    segments: Sequence[Segment] = ()  # in a chunk of whole episodes
 
 
 class Ahead(NamedTuple):
@@ -87,6 +89,8 @@ class State(NamedTuple):
     generators: list[bytes]  # each worker's process-wide ones
     ahead: Ahead | None
     settings: bytes | None  # what `set_attr` gave, for environments that replace these
+    options: bytes | None  # what `reset` was given, if it was given any
+    episode_calls: int  # of `collect_episodes`, since the seed was set
 
 
 class _Part(NamedTuple):
@@ -128,12 +132,18 @@ def to_dict(state: State, schema: Mapping[str, Schema], T: int) -> dict[str, Any
         and {
             "arrays": flattened(ahead.parts),
             "ends": np.array([(*end[:4], end[5]) for end in ahead.ends], np.int64).reshape(-1, 5),
-            "total_rewards": np.array([end[4] for end in ahead.ends], np.float64),
+            "total_rewards": np.array([end[4] for end in ahead.ends], np.float64).reshape(-1, *reward_shape(schema)),
             "crops": dict(ahead.crops),
             "restarts": [[worker, list(columns), cause] for worker, columns, cause in ahead.restarts],
             "policy_version": ahead.policy_version,
         },
-        PICKLED: {"envs": [env.data for env in envs], "generators": state.generators, "settings": state.settings},
+        "episode_calls": state.episode_calls,
+        PICKLED: {
+            "envs": [env.data for env in envs],
+            "generators": state.generators,
+            "settings": state.settings,
+            "options": state.options,
+        },
     }
 
 
@@ -151,14 +161,14 @@ def from_dict(data: Any, storage: Storage) -> State:
         B, pickled = storage.B, data.get(PICKLED) or {"envs": [None] * storage.B, "generators": []}
         inputs = _restored(data, data["inputs"], _step_parts(storage))
         lengths, staggers = _like([data["lengths"], data["staggers"]], [np.zeros(B, np.int64)] * 2)
-        (totals,) = _like([data["total_rewards"]], [np.zeros(B)])
+        (totals,) = _like([data["total_rewards"]], [np.zeros((B, *reward_shape(storage.schema)))])
         envs = [
             SavedEnv(
                 _of_type(copy, bytes | None),
                 "" if copy else _of_type(problem, str) or NOT_SAVED,
                 [row_of(part, slice(b, b + 1)) for part in inputs],
                 _count(lengths[b]),
-                float(totals[b]),
+                totals[b].tolist(),
                 _count(staggers[b]),
             )
             for b, copy, problem in zip(range(B), pickled["envs"], data["not_copied"], strict=True)
@@ -183,8 +193,9 @@ def from_dict(data: Any, storage: Storage) -> State:
         seed, index, version = (_count(data[name]) for name in ("seed", "index", "policy_version"))
         generators = [_of_type(each, bytes) for each in pickled["generators"]]
         source, used = _of_type(data["source"], str), _of_type(data["policy_used"], bool)
-        settings = _of_type(pickled.get("settings"), bytes | None)
-        return State(source, seed, index, version, used, envs, generators, ahead, settings)
+        settings, options = (_of_type(pickled.get(name), bytes | None) for name in ("settings", "options"))
+        calls = _count(data.get("episode_calls", 0))
+        return State(source, seed, index, version, used, envs, generators, ahead, settings, options, calls)
 
 
 def _check_fit(data: Mapping[str, Any], storage: Storage) -> None:
@@ -196,6 +207,8 @@ def _check_fit(data: Mapping[str, Any], storage: Storage) -> None:
     for name in ("observation", "action", "state"):
         if not _has_same_arrays(data["layout"][name], layouts[name]):
             raise _misfit(name, data["layout"][name], layouts[name])
+    if (saved := data["layout"].get("reward", "one number")) != (own := layouts.get("reward", "one number")):
+        raise _misfit("reward", saved, own)
 
 
 def _has_same_arrays(saved: str, own: str) -> bool:
@@ -229,7 +242,8 @@ def _restored(state: Mapping[str, Any], arrays: Iterable[np.ndarray], parts: lis
 def _ahead(state: Mapping[str, Any], storage: Storage) -> Ahead:
     data = state["ahead"]
     count = len(data["ends"])
-    table, totals = _like([data["ends"], data["total_rewards"]], [np.zeros((count, 5), np.int64), np.zeros(count)])
+    patterns = [np.zeros((count, 5), np.int64), np.zeros((count, *reward_shape(storage.schema)))]
+    table, totals = _like([data["ends"], data["total_rewards"]], patterns)
     if ((table[:, :3] < 0) | (table[:, :3] >= [storage.T, storage.B, count])).any():
         raise ValueError("an episode ends outside its rollout")
     return Ahead(

@@ -20,12 +20,14 @@ from rlbuffers.envs.copies import layers_of_env
 from rlbuffers.envs.factories import Factory
 from rlbuffers.envs.opening import EnvMaker
 from rlbuffers.envs.seeds import Seeds
-from rlbuffers.envs.source import Env, EnvFunction, EnvSource, Observe, SavedCopy
+from rlbuffers.envs.source import Env, EnvFunction, EnvSource, Observe, ResetOptions, SavedCopy
 from rlbuffers.envs.vector.source import VectorSource
 from rlbuffers.envs.vector.vendors import VectorTraits
 from rlbuffers.sampling import loop
+from rlbuffers.sampling.episodes.player import EpisodePlayer, Order, Segment
 from rlbuffers.sampling.policy.actor import Actor, info_schema
 from rlbuffers.sampling.policy.module_globals import Changes, GlobalsFollower
+from rlbuffers.sampling.policy.partial import PartialActor, only_for_players, with_full_batches
 from rlbuffers.sampling.policy.random_actions import explaining_sizes, random_policy
 from rlbuffers.sampling.policy.replica import Policy, PolicyCopy, WorkerReplica
 from rlbuffers.sampling.policy.tracker import LocalPolicy
@@ -38,7 +40,8 @@ from rlbuffers.workers.lifetime import check_caller
 from rlbuffers.workers.status import Activity
 from rlbuffers.workers.worker import WorkerContext
 
-ORIGIN = 0  # the key of the storage of no steps, where resets go
+# The keys of the storages: one of no steps, where resets go; two for rollouts; one for the chunks of whole episodes.
+ORIGIN, FIRST, SECOND, CHUNKS = range(4)
 
 
 class CallerActs(NamedTuple):
@@ -54,8 +57,7 @@ class EnvPlan(NamedTuple):
     """How the environments are to be run."""
 
     clip_actions: bool = False
-    quotas: Sequence[int] | None = None  # for an evaluation, the episodes that each column is to play
-    max_steps: int | None = None  # of each of those
+    evaluating: bool = False
     width: int = 0  # the size of each vector environment, once they are known to be such
 
 
@@ -67,6 +69,7 @@ class Collected(NamedTuple):
     env_seconds: float
     policy_seconds: float
     lost_writes: Sequence[str]
+    segments: Sequence[Segment]  # of whole episodes
 
 
 class _EnvHalf(NamedTuple):
@@ -112,6 +115,8 @@ class RolloutWorker:
         self._env_halves: dict[tuple[int, int], _EnvHalf] = {}  # by the keys of the previous storage and this one
         self._programs: dict[tuple[int, int], _Program] = {}
         self._actors: dict[int, list[Actor]] = {}
+        self._partial_actor: PartialActor | None = None
+        self._player: EpisodePlayer | None = None
         self._replica = WorkerReplica(self._users_objects, self._globals)
         self._has_acted = False
 
@@ -139,9 +144,6 @@ class RolloutWorker:
             self._sources_by_slice = maker.sources([each.columns for each in slices], plan.width, self._observe)
         self._slices, self._signals, self._plan, self._maker = slices, signals, plan, None
         self._episodes = {source: Episodes(len(source.columns)) for own in self._sources_by_slice for source in own}
-        if plan.quotas is not None:
-            for source in self._episodes:
-                source.limit_episodes(plan.quotas[source.columns.start : source.columns.stop], plan.max_steps)
         return [source.adapter.traits for source in self._episodes if isinstance(source, VectorSource)]
 
     def complete_schema(
@@ -150,7 +152,7 @@ class RolloutWorker:
         source = self._sources_by_slice[0][0]
         first_columns = source.columns if self._plan.width else source.columns[:1]
         schema = source.complete_schema(given, maxima, [seeds.environment(column) for column in first_columns])
-        return {**schema, "env_info": {}} if self._plan.quotas and has_agents(schema) else schema
+        return {**schema, "env_info": {}} if self._plan.evaluating and has_agents(schema) else schema
 
     def attach(self, key: int, storage: Storage) -> None:
         self._storages[key] = storage
@@ -159,11 +161,18 @@ class RolloutWorker:
         if key == ORIGIN:
             for source in self._episodes:
                 source.use_schema(storage.schema, self._plan.clip_actions)
+        elif key == CHUNKS:
+            self._player = EpisodePlayer(storage, {source: self._recorder(source, key) for source in self._episodes})
 
     def _recorder(self, source: EnvSource, key: int) -> StorageRecorder:
         return StorageRecorder(
-            self._storages[key], source, self._episodes[source], self._plan.clip_actions, self._crops
+            self._storages[key], source, self._episodes[source], self._plan.clip_actions, self._crops, key == CHUNKS
         )
+
+    def set_options(self, options: Sequence[ResetOptions]) -> None:
+        """What each of the B columns is reset with from now on."""
+        for source in self._episodes:
+            source.options = list(options[source.columns.start : source.columns.stop])
 
     def reset(
         self, seeds: Seeds, reseed: bool, stagger: int, changes: Changes, only: Collection[int] | None = None
@@ -185,8 +194,8 @@ class RolloutWorker:
                 if reseed:
                     origin.carry.key[column] = seeds.random_key(column)
 
-    def collect(self, key: int, acting: Acting, changes: Changes) -> Collected:
-        """Fill this worker's columns of a storage."""
+    def collect(self, key: int, acting: Acting, changes: Changes, order: Order | None = None) -> Collected:
+        """Fill this worker's columns of a storage: with T steps, or with a chunk of the episodes of an `order`."""
         T, keys, self._latest = self._storages[key].T, (self._latest, key), key
         self._globals.apply(changes)
         policy = acting if acting is None or isinstance(acting, CallerActs) else self._open(acting)
@@ -196,11 +205,13 @@ class RolloutWorker:
         ):  # a random one has the spaces' bounds built in
             self._programs = {other: kept for other, kept in self._programs.items() if kept.policy is policy}
             program = self._programs[keys] = self._compile(*keys, policy)
+        player = order and self._player
+        if player and order:
+            player.take(order)
         for start in program.starts:
             start()
         # A worker that is served must go on for as long as the others do.
-        stops_early = self._plan.quotas is not None and not _is_served(policy)
-        stop_rule = loop.until_episodes_end(T, list(self._episodes)) if stops_early else range(T)
+        stop_rule = player.steps() if player and not _is_served(policy) else range(T)
         if policy is None:
             with explaining_sizes(as_field(self._storages[key].schema["action"])):
                 seconds = loop.run(stop_rule, program.phases, self._signals)
@@ -217,6 +228,7 @@ class RolloutWorker:
             seconds[loop.ENVIRONMENTS],
             seconds[loop.POLICY],
             lost_writes,
+            player.finish_chunk() if player else (),
         )
 
     def _compile(self, previous: int, key: int, policy: Policy | CallerActs | None) -> _Program:
@@ -226,13 +238,10 @@ class RolloutWorker:
         phases, signals = loop.Phases(), self._signals
         if _is_served(policy):  # wait for the caller's actions, step, and tell the caller
             for own, step in zip(self._slices, steps, strict=True):
-                wait, ready = (
-                    signals.waiter(signals.served(own.group), check_caller),
-                    signals.ready(own.group, own.worker),
-                )
-                starts = [*starts, partial(signals.poster(ready), 0)]
+                wait = signals.waiter(signals.served(own.group, own.worker), check_caller)
+                starts = [*starts, partial(signals.ready_poster(own), -1)]
                 phases += [(loop.WAITING, self._status.marking(wait, Activity.WAITING)), (loop.ENVIRONMENTS, step)]
-                phases.append((loop.WAITING, signals.poster(ready, ahead=1)))
+                phases.append((loop.WAITING, signals.ready_poster(own)))
         else:
             for act, step in zip(self._compile_acts(key, policy), steps, strict=True):
                 phases += [(loop.POLICY, act), (loop.ENVIRONMENTS, step)]
@@ -241,32 +250,39 @@ class RolloutWorker:
     def _compile_env_half(self, previous: int, key: int) -> _EnvHalf:
         recorders = {source: self._recorder(source, key) for source in self._episodes}
         starts = [recorder.compile_start(self._storages[previous]) for recorder in recorders.values()]
-        steps = [_in_turn([source.compile_step(recorders[source]) for source in own]) for own in self._sources_by_slice]
+        player = self._player if key == CHUNKS else None
+        compile_step = player.compile_step if player else lambda source: source.compile_step(recorders[source])
+        steps = [_in_turn(list(map(compile_step, own))) for own in self._sources_by_slice]
         if self._storages[key].heap:
             starts.append(
                 compile_heap_start(
                     self._storages[previous], self._storages[key], [each.columns for each in self._slices]
                 )
             )
-        return _EnvHalf(starts, steps)
+        return _EnvHalf([*starts, player.start_chunk] if player else starts, steps)
 
     def _compile_acts(self, key: int, policy: Policy | CallerActs | None) -> list[loop.Phase]:
         """The policy's phase for each slice."""
         if isinstance(policy, CallerActs):
             return [policy.phase] if policy.phase else []
-        storage, acts = self._storages[key], []
+        storage, acts, evaluating = self._storages[key], [], self._plan.evaluating
         if key not in self._actors:
-            evaluating = self._plan.quotas is not None  # where another policy, one without state, may be playing
+            # In an evaluation another policy, one without state, may be playing.
             self._actors[key] = [Actor(storage, each.columns, self._crops, evaluating) for each in self._slices]
         for actor, sources in zip(self._actors[key], self._sources_by_slice, strict=True):
             if policy is None:
                 envs = [env for source in sources for env in source.envs]
-                acts.append(
-                    actor.phase(actor.caller(random_policy(as_field(storage.schema["action"]), envs)), only_acts=True)
-                )
+                act = actor.phase(actor.caller(random_policy(as_field(storage.schema["action"]), envs)), only_acts=True)
             else:
-                acts.append(actor.phase(actor.caller(policy)))
-        return list(map(self._timed, acts))
+                act = actor.phase(actor.caller(policy))
+            if key == CHUNKS and (policy is None or evaluating):
+                act = with_full_batches(actor, act, own_env_ids=True)
+            elif key == CHUNKS:
+                width = max(len(each.columns) for each in self._slices)
+                self._partial_actor = self._partial_actor or PartialActor(storage, width, self._crops, False)
+                act = only_for_players(actor, act, self._partial_actor.compile(lambda some: some.caller(policy)))
+            acts.append(self._timed(act))
+        return acts
 
     def _forget_compiled(self) -> None:
         self._env_halves.clear()
@@ -308,7 +324,7 @@ class RolloutWorker:
             copies = source.save(generators) if with_copies else [SavedCopy(None)] * len(source.columns)
             for i, (column, copy) in enumerate(zip(source.columns, copies, strict=True)):
                 own, length = list(gathered(tree_map(np.array, inputs[column : column + 1]))), -int(episodes.starts[i])
-                saved[column] = SavedEnv(*copy, own, length, float(episodes.totals[i]), source.staggers[i])
+                saved[column] = SavedEnv(*copy, own, length, episodes.totals[i].tolist(), source.staggers[i])
         for column in _sharing_generators(generators):
             saved[column] = saved[column]._replace(data=None, problem="it shares a random generator with another")
         return saved, self._generators.save() if self._generators and with_copies else None
@@ -341,6 +357,7 @@ class RolloutWorker:
             for held in (self._env_halves, self._programs, self._actors, self._storages, self._episodes):
                 held.clear()
             self._sources_by_slice, self._maker, self._latest = [], None, ORIGIN
+            self._partial_actor = self._player = None
             self._replica = WorkerReplica(self._users_objects, self._globals)
 
 

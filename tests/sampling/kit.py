@@ -24,6 +24,7 @@ SAMPLERS = {
     "cpu2": partial(rb.CpuSampler, workers=2, start_method="fork"),
     "cpu3": partial(rb.CpuSampler, workers=3, start_method="fork"),
     "gpu": partial(rb.GpuSampler, workers=2, device="cpu", start_method="fork"),
+    "gpu-ready": partial(rb.GpuSampler, workers=3, min_batch=1, device="cpu", start_method="fork"),
     "gpu-groups": partial(rb.GpuSampler, workers=2, groups=2, device="cpu", start_method="fork"),
 }
 KINDS = ("serial", "cpu2", "gpu-groups")

@@ -147,7 +147,7 @@ class SamplerActor:
 
     def _pack(self, work: Work, report: Report) -> list[PackedColumns]:
         """The columns of the workers that have answered, in one piece for each run of neighbouring workers."""
-        if work.evaluating:  # only the episodes count, and the rows after the last of them were never written
+        if work.evaluating:  # only the episodes count
             return []
         if work.fills is None or (transfer := self._transfers.get(work.fills)) is None:
             return []

@@ -73,7 +73,7 @@ class ParallelEnvAdapter:
         self, given: Mapping[str, Schema], maxima: Mapping[str, Any], observe: Callable[..., Any] | None, seed: int
     ) -> dict[str, Schema]:
         def opening() -> tuple[Any, Any]:
-            self._peeked = self._peeked or [self._reset(seed)]
+            self._peeked = self._peeked or [self._reset(seed=seed)]
             return self._peeked[0]
 
         def spaces(name: str) -> list[Any]:
@@ -119,15 +119,15 @@ class ParallelEnvAdapter:
             spaces[slot] = SimpleNamespace(spaces={f"kind{kinds.index(space)}": space}) if kinds else space
         return spaces
 
-    def _reset(self, seed: int | None) -> tuple[Any, Any]:
-        result = self.env.reset() if seed is None else self.env.reset(seed=seed)
+    def _reset(self, **keywords: Any) -> tuple[Any, Any]:
+        result = self.env.reset(**keywords)
         _check_dicts(result, "reset", ("observations", "infos"))
         if not self.env.agents:
             raise SchemaError("left no agent in env.agents", "Start each episode with at least one.", "reset")
         return result
 
-    def reset(self, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        observations, infos = self._peeked.pop() if self._peeked else self._reset(seed)
+    def reset(self, **keywords: Any) -> tuple[Any, dict[str, Any]]:
+        observations, infos = self._peeked.pop() if self._peeked else self._reset(**keywords)
         self.slots, self._acting, self._gone = [None] * self._settings.count, {}, set()
         for agent, slot in (self._settings.fixed or {}).items():
             self.slots[slot] = agent

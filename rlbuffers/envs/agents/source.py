@@ -37,7 +37,8 @@ class ParallelEnvs(SingleEnvs):
         self.use_schema(self._schema, self._clip_actions)
         return problems
 
-    def _note_cut(self, observation: Any, info: Any) -> None:
+    def _cut_short(self, i: int, observation: Any, reward: Any, info: Any) -> tuple[Any, ...]:
         """The agents that would have gone on are truncated too."""
         info["truncated"] |= observation["mask"] & ~observation["first"]
         observation["mask"][:] = observation["first"][:] = False
+        return observation, reward, False, True, info

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +14,11 @@ from rlbuffers.core.text import describe
 from rlbuffers.envs.copies import NotCopyable, freeze, thaw
 from rlbuffers.envs.results import naming_envs
 from rlbuffers.envs.schemas import complete_schema
-from rlbuffers.envs.source import BatchRecorder, EnvFunction, EnvSource, Observe, SavedCopy, Step
+from rlbuffers.envs.source import BatchRecorder, EnvFunction, EnvSource, Observe, ResetOptions, SavedCopy, Step
 from rlbuffers.envs.vector.infos import final_info, has_every_row, info_row, truncation_watch
 from rlbuffers.envs.vector.layers import intercepted
 from rlbuffers.envs.vector.same_step import WrapperWatch, final_observation
-from rlbuffers.envs.vector.vendors import Autoreset, VectorAdapter, adapter_for
+from rlbuffers.envs.vector.vendors import Autoreset, OptionsSupport, VectorAdapter, adapter_for
 from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.record import Record
 from rlbuffers.workers.status import Activity, WorkerStatus
@@ -28,13 +30,13 @@ _NO_BACKLOG = "the steps by which its vector environment's columns are ahead of 
 class VectorSource(EnvSource):
     """Where its columns lag, the row after an episode's end is no transition, and holds the final observation."""
 
+    steps_together = True
+
     def __init__(self, adapter: VectorAdapter, columns: range, observe: Observe | None, status: WorkerStatus) -> None:
-        self.columns, self.staggers = columns, [0] * len(columns)
+        self.columns, self.staggers, self.options = columns, [0] * len(columns), [None] * len(columns)
         self._observe, self._status = observe, status
         self._staggering = False
         self._resetting: Sequence[int] = ()  # where columns lag, those whose next step is only a reset
-        self._steps_left: int | None = None  # in an evaluation, until every episode is reported as over
-        self._max_steps: int | None = None
         self._early_reset: list[tuple[Any, Any]] = []
         self._watch_infos: Callable[[Any], None] | None = None
         self._adopt(adapter)
@@ -47,7 +49,7 @@ class VectorSource(EnvSource):
         self._watch = WrapperWatch(adapter) if self._same_step and len(adapter.layers) > 1 else None
         self._final_info = final_info if self._watch is None else self._watch.final_info
 
-    def compile_step(self, recorder: BatchRecorder) -> Step:
+    def compile_step(self, recorder: BatchRecorder, playing: list[int] | None = None) -> Step:
         adapter, observe, same_step, lags = self.adapter, self._observe, self._same_step, self.lags
         write_infos = self._compile_infos(recorder) if recorder.write_info else None
         env_step = self._status.marking(self._env_step(recorder), Activity.STEP, self.columns.start)
@@ -55,6 +57,7 @@ class VectorSource(EnvSource):
         read_actions = recorder.batch_action_reader(adapter.action_space)
         write_observations = recorder.write_observations
         write_outcomes, finish_step, with_infos = recorder.write_outcomes, recorder.finish_step, observe is not None
+        options_each = adapter.traits.options is OptionsSupport.EACH
 
         def step(t: int) -> None:
             try:
@@ -71,7 +74,7 @@ class VectorSource(EnvSource):
                     self._write_rows(recorder, t + 1, range(adapter.width), observations, infos, False, last)
                 if write_infos is not None:
                     write_infos(t, infos)
-                cut = self._count_down(recorder, t) if self._staggering or self._steps_left else ()
+                cut = self._count_down(recorder, t) if self._staggering else ()
                 ended = finish_step(t, cut)
                 if lags:
                     if ended is None or (ended and type(infos) is dict and "final_obs" in infos):
@@ -80,7 +83,12 @@ class VectorSource(EnvSource):
                 elif ended:
                     if same_step:
                         self._write_finals(recorder, [i for i in ended if i not in cut], infos)
-                    if chosen := cut if same_step else ended:
+                    chosen = cut if same_step else ended
+                    if not chosen or (playing is not None and set(playing) <= set(ended)):
+                        return  # with whole episodes, the last end is followed by a reset of every column
+                    if options_each and any(self.options):
+                        self._reset_by_options(recorder, t + 1, {i: self.options[i] for i in chosen}, None)
+                    else:
                         self._write_rows(recorder, t + 1, chosen, *reset_some(chosen, with_infos))
             except BaseException:
                 with naming_envs(self.columns):
@@ -98,13 +106,7 @@ class VectorSource(EnvSource):
         return self._watch.compile_step(interceptors, reads_infos, stored_keys)
 
     def _count_down(self, recorder: BatchRecorder, t: int) -> list[int]:
-        """Take a step off the limit and the staggers. The result has the columns whose episodes that cuts."""
-        if self._steps_left:
-            self._steps_left -= 1
-            if not self._steps_left and self._max_steps:
-                recorder.report_every_episode(t, self._max_steps)
-        if not self._staggering:
-            return []
+        """Take a step off the staggers. The result has the columns whose episodes that cuts."""
         cut = [i for i, ended in enumerate(recorder.ended(t).tolist()) if self.staggers[i] == 1 and not ended]
         self.staggers = [max(steps - 1, 0) for steps in self.staggers]
         self._staggering = any(self.staggers)
@@ -198,30 +200,44 @@ class VectorSource(EnvSource):
 
         return complete_schema(given, maxima, self.adapter, first_observation if self._observe else None)
 
-    def reset(self, recorder: BatchRecorder, arguments: Mapping[int, Mapping[str, Any]]) -> None:
+    def reset(self, recorder: BatchRecorder, arguments: Mapping[int, Mapping[str, Any]], t: int = 0) -> None:
         """Of every column."""
-        seeds = [own["seed"] for own in arguments.values() if "seed" in own]
+        seeds = [own["seed"] for own in arguments.values() if "seed" in own] or None
+        options = [own.get("options", standing) for own, standing in zip(arguments.values(), self.options, strict=True)]
+        self._resetting = ()
         with naming_envs(self.columns):
-            observations, infos = self._early_reset.pop() if self._early_reset else self._reset(seeds or None)
+            if any(own is not options[0] for own in options):
+                self._reset_by_options(recorder, t, dict(enumerate(options)), seeds)
+                return
+            observations, infos = self._early_reset.pop() if self._early_reset else self._reset(seeds, options[0])
             if self._observe is None:
-                recorder.write_observations(0, observations)
+                recorder.write_observations(t, observations)
             else:
-                self._write_rows(recorder, 0, range(self.adapter.width), observations, infos, False)
-        self._steps_left, self._resetting = self._max_steps, ()
+                self._write_rows(recorder, t, range(self.adapter.width), observations, infos, False)
 
-    def _reset(self, seeds: list[int] | None) -> tuple[Any, Any]:
+    def _reset(self, seeds: list[int] | None, options: ResetOptions = None) -> tuple[Any, Any]:
         self._status.mark(Activity.RESET, self.columns.start)
-        result = self.adapter.reset(seeds)
+        result = self.adapter.reset(seeds, copy.deepcopy(options))
         self._status.mark(Activity.OTHER)
         return result
 
-    def set_staggers(self, staggers: Mapping[int, int]) -> None:
-        self.staggers = [staggers[column] for column in self.columns]
-        self._staggering = any(self.staggers)
+    def _reset_by_options(
+        self, recorder: BatchRecorder, t: int, options: Mapping[int, ResetOptions], seeds: list[int] | None
+    ) -> None:
+        """A reset takes one dict of options, so the columns that share a dict are reset together."""
+        sharing = defaultdict(list)
+        for i, own in options.items():
+            sharing[id(own)].append(i)
+        for chosen in sharing.values():
+            self._status.mark(Activity.RESET, self.columns.start)
+            result = self.adapter.reset_by_mask(chosen, seeds, copy.deepcopy(options[chosen[0]]))
+            self._write_rows(recorder, t, chosen, *result)
+        self._status.mark(Activity.OTHER)
 
-    def limit_episodes(self, quotas: Sequence[int], max_steps: int | None) -> None:
-        """The columns cannot stand still, so the caller takes the first episode of each, and then resets them all."""
-        self._max_steps = max_steps
+    def set_staggers(self, staggers: Mapping[int, int]) -> None:
+        for column, steps in staggers.items():
+            self.staggers[column - self.columns.start] = steps
+        self._staggering = any(self.staggers)
 
     def each(self, function: EnvFunction) -> dict[int, Any]:
         with naming_envs(self.columns):

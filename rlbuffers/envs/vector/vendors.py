@@ -13,7 +13,7 @@ from rlbuffers.core.checks import as_int
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.envs.results import checked_reset
-from rlbuffers.envs.source import Env
+from rlbuffers.envs.source import Env, ResetOptions
 from rlbuffers.envs.vector.infos import widening
 from rlbuffers.envs.vector.layers import intercepted, layers_of
 
@@ -34,6 +34,14 @@ class Autoreset(enum.Enum):
     NEXT_STEP = enum.auto()  # by spending a step, so that it falls behind the others
 
 
+class OptionsSupport(enum.Enum):
+    """Which `options` a reset can pass on."""
+
+    NONE = enum.auto()
+    SHARED = enum.auto()  # one dict for all columns
+    EACH = enum.auto()  # through resets of some columns at a time
+
+
 class VectorTraits(NamedTuple):
     """What a sampler must know of a vector environment before it can lay its columns out."""
 
@@ -41,6 +49,9 @@ class VectorTraits(NamedTuple):
     lags: bool
     resets_partially: bool
     fixed_seeds: tuple[int, ...]  # if they were given to its constructor, and a reset cannot change them
+    seeds_each: bool  # whether a reset takes a seed for each column
+    options: OptionsSupport
+    resets_itself: bool  # and so without options
 
     def is_like(self, other: VectorTraits) -> bool:
         return self._replace(fixed_seeds=()) == other._replace(fixed_seeds=())
@@ -55,7 +66,7 @@ class PartialReset(NamedTuple):
 class VectorAdapter:
     """Any vector environment, by Gymnasium's interface alone. One that is not `owned` is never closed."""
 
-    loses_final_info = False
+    loses_final_info = seeds_each = False
 
     def __init__(self, env: Env, owned: bool = True) -> None:
         self.env, self._owned, self.layers = env, owned, layers_of(env)
@@ -96,25 +107,40 @@ class VectorAdapter:
     def _seed_argument(self, seeds: list[int]) -> Any:
         return seeds[0] % (2**31 - self.width)
 
+    def _options_support(self) -> OptionsSupport:
+        return OptionsSupport.EACH if self.resets_partially else OptionsSupport.SHARED
+
     def reset_some(self, chosen: Sequence[int], with_infos: bool) -> PartialReset:
+        return self.reset_by_mask(chosen, None, None)
+
+    def reset_by_mask(self, chosen: Sequence[int], seeds: list[int] | None, options: ResetOptions) -> PartialReset:
+        """`seeds` has one for every column."""
         mask = np.zeros(self.width, bool)
         mask[list(chosen)] = True
         statistics = any(type(wrapper).__name__ == "RecordEpisodeStatistics" for wrapper in self._wrappers)
-        options = (_KeptOptions if statistics else dict)(reset_mask=mask)
-        return PartialReset(*_pair(self._exact.reset(options=options)), compact=False)
+        options = (_KeptOptions if statistics else dict)(options or {}, reset_mask=mask)
+        return PartialReset(*self.reset(seeds, options), compact=False)
 
     # The same for all.
 
     @property
     def traits(self) -> VectorTraits:
-        lags = self.autoreset is Autoreset.NEXT_STEP
-        return VectorTraits(self.width, lags, self.resets_partially, tuple(self._fixed_seeds()))
+        return VectorTraits(
+            self.width,
+            self.autoreset is Autoreset.NEXT_STEP,
+            self.resets_partially,
+            tuple(self._fixed_seeds()),
+            self.seeds_each,
+            self._options_support(),
+            self.autoreset is not Autoreset.ON_REQUEST,
+        )
 
-    def reset(self, seeds: list[int] | None) -> tuple[Any, Any]:
+    def reset(self, seeds: list[int] | None, options: ResetOptions = None) -> tuple[Any, Any]:
         """Reset every column. `seeds` has what each would get as a lone environment, where that can be given."""
-        if seeds is None or self._fixed_seeds():
-            return _pair(self._exact.reset())
-        return _pair(self._exact.reset(seed=self._seed_argument(seeds)))
+        keywords: dict[str, Any] = {} if options is None else {"options": options}
+        if seeds is not None and not self._fixed_seeds():
+            keywords["seed"] = self._seed_argument(seeds)
+        return _pair(self._exact.reset(**keywords))
 
     def pick(self, batch: Any, i: int) -> Any:
         """One environment's observation, from a batch or a list."""
@@ -137,6 +163,8 @@ class VectorAdapter:
 
 class _OfSingles(VectorAdapter):
     """`AsyncVectorEnv`, `rb.VectorEnv` and a wrapped `SyncVectorEnv`."""
+
+    seeds_each = True
 
     def _takes_mask(self) -> bool:
         return all(type(wrapper).__module__ in _SAFE_WRAPPERS for wrapper in self._wrappers)
@@ -164,6 +192,9 @@ class _Ale(_OfSingles):
     def _settings(self) -> Mapping[str, Any]:
         return vars(self.base)
 
+    def _options_support(self) -> OptionsSupport:
+        return OptionsSupport.NONE
+
     def _takes_mask(self) -> bool:
         return np.lib.NumpyVersion(sys.modules["ale_py"].__version__) >= "0.12.1" and super()._takes_mask()
 
@@ -174,6 +205,9 @@ class _Ale(_OfSingles):
 class _EnvPool(VectorAdapter):
     def _settings(self) -> Mapping[str, Any]:
         return dict(self.base.config)
+
+    def _options_support(self) -> OptionsSupport:
+        return OptionsSupport.NONE
 
     def _takes_mask(self) -> bool:
         return not self._wrappers  # its partial reset returns only those rows, which would confuse a wrapper
@@ -194,7 +228,10 @@ class _EnvPool(VectorAdapter):
 
 
 class _NativeCartPole(VectorAdapter):
-    """It ignores the mask, so this does what its own next step would do."""
+    """It ignores the mask, so this does what its own next step would do. It keeps the options of its last reset."""
+
+    def _options_support(self) -> OptionsSupport:
+        return OptionsSupport.SHARED
 
     def _takes_mask(self) -> bool:
         return not self._wrappers and vars(self.base).keys() >= {"state", "steps", "prev_done", "low", "high"}
@@ -225,6 +262,24 @@ def adapter_for(env: Env, owned: bool = True) -> VectorAdapter:
     if home == _CARTPOLE and type(env).__module__ != _CARTPOLE:
         home = ""
     return _VENDORS.get(home, VectorAdapter)(env, owned)
+
+
+def check_options(vectors: Sequence[VectorTraits], options: Sequence[ResetOptions], lasting: bool) -> None:
+    """Refuse the `options` of some columns or episodes if they would not arrive. `lasting` ones are for every reset."""
+    if not vectors or all(each is None for each in options):
+        return
+    if vectors[0].options is OptionsSupport.NONE:
+        raise ConfigError("This vector environment's reset takes no options. Leave them out.")
+    if lasting and vectors[0].resets_itself:
+        raise ConfigError(
+            "This vector environment resets its columns by itself, so options would not reach those resets. Make it "
+            "with the autoreset mode DISABLED, or give the sampler a function that makes single environments."
+        )
+    if vectors[0].options is OptionsSupport.SHARED and any(each is not options[0] for each in options):
+        raise ConfigError(
+            "This vector environment resets all its columns with the same options. Give one dict, or give the sampler "
+            "a function that makes single environments."
+        )
 
 
 def cannot_reset_some(option: str) -> ConfigError:

@@ -81,7 +81,7 @@ class StepRecorder:
     def clear_flags(self, row: int) -> None:
         self._terminated[row] = self._truncated[row] = False
 
-    def action_reader(self, spaces: Sequence[Space]) -> Callable[[int], Any]:
+    def action_reader(self, spaces: Sequence[Any], playing: list[int] | None) -> Callable[[int], Any]:
         return lambda t: self._actions
 
     def write_last_info(self, row: int, info: Info) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Actor:
 
     def __init__(self, storage: Storage, columns: range, crops: Counter[str], state_optional: bool = False) -> None:
         self.storage, self.columns, self._state_optional = storage, columns, state_optional
+        self.envs: Sequence[int] | np.ndarray = columns  # as errors name them
         self._slice = slice(columns.start, columns.stop)
         self._array_steps = _Steps(storage.inputs(self._slice, _read_only))
         self._writable_steps = _Steps(storage.inputs(self._slice))
@@ -97,7 +98,7 @@ class Actor:
             try:
                 action, info, state = answer if isinstance(answer := call(t), Decision) else (answer, None, None)
             except Exception as error:
-                error.add_note(f"Raised by the policy, acting for envs {self.columns[0]} to {self.columns[-1]}.")
+                error.add_note(f"Raised by the policy, acting for envs {self.envs[0]} to {self.envs[-1]}.")
                 raise
             try:
                 write_action(t, action)
@@ -111,7 +112,7 @@ class Actor:
                         raise SchemaError("is declared, but the policy returned none", fix, "state")
                     self._empty("state", t + 1)
             except SchemaError as error:
-                error.env = self.columns[error.row or 0]
+                error.env = int(self.envs[error.row or 0])
                 if action is None:
                     error.fix = "Return an action for each environment from the policy."
                 elif type(action) is tuple and not isinstance(self.storage.schema["action"], tuple):

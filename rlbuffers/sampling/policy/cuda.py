@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rlbuffers.buffers.cuda import PageLock, Uploader
+from rlbuffers.buffers.step import Step
 from rlbuffers.buffers.storage import Storage
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError
@@ -34,10 +35,10 @@ class CudaCalls:
         step = to_torch(gathered(storage.following[columns.start : columns.stop]), self._device)
         return call_module(module, step)
 
-    def caller(self, module: Any, identity: Any, actor: Actor, source: Storage | None) -> PolicyCall:
-        """`source` gives the inputs for a capture. Without one, the module is called in the ordinary way."""
+    def caller(self, module: Any, identity: Any, actor: Actor, example: Step | None) -> PolicyCall:
+        """`example` has the inputs for a capture. Without one, the module is called in the ordinary way."""
         if has_spans(actor.storage.following):
-            return self._caller_without_maximum(module, actor)
+            return self.caller_of_any_size(module, actor)
         stream, done, columns, steps = self._stream, self._done, actor.columns, actor.tensor_steps
         if actor.storage not in self._locks:
             self._locks[actor.storage] = PageLock(actor.storage.arena, self._device)
@@ -47,11 +48,10 @@ class CudaCalls:
         uploader, sources = self._uploaders[columns], self._sources
         stream.wait_stream(torch.cuda.current_stream(self._device))  # the learner's last update, or a replica's
         graph = outputs = None
-        if self._capture and source is not None:
+        if self._capture and example is not None:
             if identity is None or self._graphs.get(columns, (None,))[0] != identity:
                 self._graphs.pop(columns, None)
-                example = to_torch(source.following[columns.start : columns.stop])
-                self._graphs[columns] = (identity, *self._record(module, uploader, example))
+                self._graphs[columns] = (identity, *self._record(module, uploader, to_torch(example)))
             _, graph, outputs = self._graphs[columns]
 
         def call(t: int) -> Any:
@@ -72,7 +72,7 @@ class CudaCalls:
 
         return call
 
-    def _caller_without_maximum(self, module: Any, actor: Actor) -> PolicyCall:
+    def caller_of_any_size(self, module: Any, actor: Actor) -> PolicyCall:
         """The sizes differ at every step, so there are no fixed tensors to upload into."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
