@@ -11,6 +11,7 @@ import numpy as np
 from rlbuffers.buffers.step import Step
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import ConfigError
+from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree
 from rlbuffers.sampling.policy.random_actions import _bounds
 from rlbuffers.sampling.tensor.simulator import subspaces
@@ -22,6 +23,8 @@ def random_actions(field: Field, space: Any, device: Any) -> Callable[[Step], Ar
     """A policy that draws from `step.random`, within the bounds of `space`."""
     import torch
 
+    if space is not None and not hasattr(space, "np_random"):
+        raise ConfigError(f"policy=None needs a Gymnasium single_action_space, got {describe(space)}. Convert it.")
     if isinstance(field, Record):
         members = [
             random_actions(*member, device) for member in zip(field.fields, subspaces(field, space), strict=True)

@@ -112,16 +112,20 @@ class Simulator:
 
     def complete_schema(self, given: Mapping[str, Schema], observation: ArrayTree) -> dict[str, Schema]:
         """`observation` is the first that `reset` gave."""
+        from gymnasium import Space
+
         schema = {"observation": None, "action": None, "env_info": {}, "policy_info": {}, "state": None, **given}
         for name in ("observation", "action"):
             if name in given:
                 continue
             if name == "observation" and self._observe:
                 schema[name] = schema_of(observation, name)
-            elif (space := self.attribute(f"single_{name}_space")) is not None:
+            elif isinstance(space := self.attribute(f"single_{name}_space"), Space):
                 schema[name] = convert_space(space, name, {})
             else:
-                raise SchemaError(f"the simulator has no single_{name}_space", f"Give schema={{'{name}': ...}}.", name)
+                came = "None" if space is None else f"a {type(space).__module__}.{type(space).__name__}"
+                fix = f"Make it a Gymnasium space, or give schema={{'{name}': ...}}."
+                raise SchemaError(f"the simulator's single_{name}_space is {came}", fix, name)
         space = self.attribute("single_reward_space") or self.attribute("reward_space")
         if "reward" not in given and (objectives := (getattr(space, "shape", None) or (1,))[-1]) > 1:
             schema["reward"] = Array((objectives,))
@@ -141,10 +145,11 @@ class Simulator:
             return lambda action: field.join([form(part) for form, part in zip(forms, action, strict=True)])
         if not (clip and hasattr(space, "low")):
             return self.own_copy if type(field) is Array else lambda action: tree_map(self.own_copy, action)
-        if type(field) is Array and field.dtype == space.dtype and _is_uniform(space.low) and _is_uniform(space.high):
-            low, high = space.low.flat[0].item(), space.high.flat[0].item()  # many times as quick as tensors
+        low, high = np.array(space.low), np.array(space.high)
+        if type(field) is Array and field.dtype == low.dtype and np.unique(low).size == np.unique(high).size == 1:
+            low, high = low.flat[0].item(), high.flat[0].item()  # many times as quick as tensors
         else:
-            low, high = to_torch((space.low, space.high), self.device)
+            low, high = to_torch((low, high), self.device)
         convert = self.to_own_kind or (lambda tensor: tensor)
 
         def clipped(action: ArrayTree) -> Any:
@@ -160,7 +165,3 @@ def subspaces(field: Record, space: Any) -> list[Any]:
     parts = getattr(space, "spaces", {})
     named = parts if isinstance(parts, Mapping) else dict(zip(field.keys, parts, strict=False))
     return [named.get(key) for key in field.keys]
-
-
-def _is_uniform(bound: np.ndarray) -> bool:
-    return np.unique(bound).size == 1
