@@ -29,7 +29,7 @@ def chaos(arguments, sabotage=""):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("scenario", ["workers", "tables", "savers"])
+@pytest.mark.parametrize("scenario", ["workers", "tables", "updates", "savers"])
 def test_faults_do_no_harm(scenario):
     status, printed = chaos(f"--faults 12 --scenarios {scenario}")
     assert status == 0, printed
@@ -48,13 +48,19 @@ def test_faults_do_no_harm(scenario):
         ("workers", "rounds._ROUND_SECONDS = 2; process.WorkerProcess.kill_as_stuck = lambda *_: 0", "Hang: the round"),
         ("tables", "rb.Table._rebuild = rb.Replay._rebuild = lambda self: None", "Wrong: "),
         (
+            "updates",
+            "from rlbuffers.replay.storage.journal import Journal\n"
+            "Journal.write = lambda j, keys, new: j._store.mover(j._part, [*new]).scatter(keys, [*new.values()], 0)",
+            "Wrong: a row is part old and part new",
+        ),
+        (
             "savers",
             "import shutil; save = rb.Table.save\n"
             "rb.Table.save = rb.Replay.save = lambda t, folder: (shutil.rmtree(folder, True), save(t, folder))",
             "FormatError",
         ),
     ],
-    ids=["old seeds", "leak", "hang", "no repair", "save in place"],
+    ids=["old seeds", "leak", "hang", "no repair", "no journal", "save in place"],
 )
 def test_a_broken_library_is_caught(scenario, sabotage, finding):
     """It ends at the first finding. Only a few faults in a hundred strike where a repair is needed."""

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -41,7 +41,8 @@ from rlbuffers.replay.selectors import Selection, Selector, Uniform, checked_sel
 from rlbuffers.replay.storage import header
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator, BatchShape, OutArrays
 from rlbuffers.replay.storage.compression import Compress, chosen_codecs
-from rlbuffers.replay.storage.header import CLOSED, DIRTY, END, SAMPLED, START, Header
+from rlbuffers.replay.storage.header import CLEARED, CLOSED, DIRTY, END, INSERTED, SAMPLED, START, Header
+from rlbuffers.replay.storage.journal import Journal, journal_bytes
 from rlbuffers.replay.storage.lock import Lock, back_off, holds_any_lock
 from rlbuffers.replay.storage.memory import Memory, SharedMemory, anonymous_memory
 from rlbuffers.replay.storage.pool import Pool
@@ -49,6 +50,7 @@ from rlbuffers.replay.storage.rate_limit import ExceedsCapacity, RateLimiter, Wr
 from rlbuffers.replay.storage.records import RecordStore
 from rlbuffers.replay.storage.ring import moved
 from rlbuffers.replay.storage.trimming import TrimmedReader
+from rlbuffers.replay.storage.updates import UpdateValidator
 from rlbuffers.replay.storage.validate import as_keys, as_priorities
 from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.heap import gathered, in_heap, spans_in
@@ -88,6 +90,7 @@ class BaseTable(BatchSource[Drawn]):
 
     kind: ClassVar[str]
     _bound_attributes: ClassVar[tuple[str, ...]]  # the attributes that `_bind` sets
+    _read_only: ClassVar[tuple[str, ...]] = ()  # the fields that `update` refuses
     # `_attach` sets these two before the constructor runs.
     _memory: Memory
     _attaching = False
@@ -156,6 +159,7 @@ class BaseTable(BatchSource[Drawn]):
         self._header: Header = memoryview(arrays["header"])
         self._lock = Lock(self._memory.open_lock, self._header)
         self._store.bind(arrays, self._header, self._memory)
+        self._journal = Journal(self._store, self._header, self._memory, nbytes(slots))
         self._pool = Pool(arrays, self._header, self.capacity, self._options["seed"])
         self._bind(arrays)
         self._owner_pid = None if self._attaching else os.getpid()
@@ -178,7 +182,7 @@ class BaseTable(BatchSource[Drawn]):
 
     def _new_memory(self, slots: dict[str, Slot], shared: bool, path: PathLike | None, has_seed: bool) -> Memory:
         if path is None:
-            return anonymous_memory(slots, shared)
+            return anonymous_memory(slots, shared, journal_bytes(self._store))
         arguments = self._arguments()
         check = partial(settings.check_compatible, self.kind, arguments, path=path)
         memory = FileMemory(path, nbytes(slots), settings.to_data(self.kind, arguments), check, self._version())
@@ -236,6 +240,10 @@ class BaseTable(BatchSource[Drawn]):
     def _evict(self, new_start: int, end: int) -> None:
         """Drop the keys below `new_start`, to make room for the keys up to `end`. Only a `Table` defines it."""
         raise NotImplementedError
+
+    def _evict_all(self) -> None:
+        """Drop every key, and whatever later rows would continue."""
+        self._evict(self._header[END], self._header[END])
 
     def _rebuild(self) -> None:
         """Recompute the links, trees and counts from the published rows."""
@@ -383,6 +391,9 @@ class BaseTable(BatchSource[Drawn]):
     def _may_draw_ahead(self) -> bool:
         return self._locked(self._selector.may_draw_ahead, self._pool)
 
+    def _was_cleared(self, keys: np.ndarray) -> bool:
+        return bool(keys[0] < self._header[CLEARED])
+
     def _put_back(self, keys: np.ndarray) -> None:
         """Undo an unused draw. If the garbage collector calls this during another call, the next call undoes it."""
         self._unused_draws.append(keys)
@@ -460,14 +471,72 @@ class BaseTable(BatchSource[Drawn]):
         """
         keys = as_keys(keys)
         masses = self._selector.masses(as_priorities(priorities, keys.shape))
-        return self._locked(self._update, keys if keys.ndim == 1 else keys.reshape(-1), masses)
+        return self._locked(self._update_masses, keys if keys.ndim == 1 else keys.reshape(-1), masses)
 
-    def _update(self, keys: np.ndarray, masses: np.ndarray | None) -> int:
+    def _update_masses(self, keys: np.ndarray, masses: np.ndarray | None) -> int:
         if masses is None:
             return int(self._contains(keys, False).sum())
         count, highest = self._pool.set_masses(self._valid_keys(keys), masses)
         self._pool.raise_max_mass(highest)
         return count
+
+    def update(self, keys: ArrayLike, /, **fields: ArrayTree) -> int:
+        """Rewrite fields of the rows that are still in the table, and return how many keys were theirs.
+
+        For a repeated key the last value wins. If the writer is killed, each row is wholly old or wholly new.
+
+        Args:
+            keys: integers of any shape; -1 is skipped. In a `Replay`, any steps that it holds, drawable or not.
+            fields: arrays or tensors that begin with the shape of `keys`. A nest may lack members. A field must have a
+                fixed size, and not be compressed, nor be a `Replay`'s observation, reward or flag.
+
+        >>> import rlbuffers as rb
+        >>> table = rb.Table({"x": rb.Array(), "visits": rb.Array((), "int64")}, 10)
+        >>> keys = table.extend({"x": [0.5, 1.5], "visits": [0, 0]})
+        >>> table.update([keys[1], -1], visits=[7, 9])
+        1
+        >>> table.get(keys).visits.tolist()
+        [0, 7]
+        """
+        keys = as_keys(keys)
+        return self._locked(self._update, keys.reshape(-1), self._update_validator.columns(keys.shape, fields))
+
+    @cached_property
+    def _update_validator(self) -> UpdateValidator:
+        return self._new_update_validator(self._arguments(), self._site)
+
+    @classmethod
+    def _new_update_validator(cls, arguments: dict[str, Any], site: Site) -> UpdateValidator:
+        *_, last_part = cls._part_fields(arguments).values()
+        return UpdateValidator(last_part, site, cls._read_only)
+
+    def _update(self, keys: np.ndarray, columns: dict[int, np.ndarray]) -> int:
+        held = self._contains(keys, False)
+        self._journal.write(np.where(held, keys, -1), columns)
+        return int(np.count_nonzero(held))
+
+    def clear(self) -> None:
+        """Remove every row. The table goes on as a new one would, but keys and random draws are not repeated.
+
+        So the highest priority and the rate limit start again, and a stream's next step begins an episode.
+
+        >>> import rlbuffers as rb
+        >>> table = rb.Table(rb.Array((), "int64"), 10)
+        >>> keys = table.extend([4, 5])
+        >>> table.clear()
+        >>> len(table), table.add(6)
+        (0, 2)
+        """
+        self._locked(self._clear)
+
+    def _clear(self) -> None:
+        header = self._header
+        header[DIRTY] = 1
+        self._evict_all()
+        header[CLEARED], header[SAMPLED], header[INSERTED] = header[END], 0, 0
+        self._pool.max_mass, self._pool.selector_state = 0.0, 0
+        header[DIRTY] = 0
+        self._store.plan((), 0)  # which frees the heap
 
     def _valid_keys(self, keys: np.ndarray) -> np.ndarray:
         """`keys`, with -1 for each slot that holds no row, such as an episode's first observation."""
@@ -488,6 +557,7 @@ class BaseTable(BatchSource[Drawn]):
 
     def _save(self, writer: FolderWriter) -> dict[str, Any]:
         """Write the arrays, and return the rest of the manifest."""
+        self._journal.apply()
         state = write_rows(self._contents(), writer)
         saved = {**settings.to_data(self.kind, self._arguments()), "shared": isinstance(self._memory, SharedMemory)}
         return {"version": self._version(), "settings": saved, "state": state, "stats": self._stats()}
@@ -500,6 +570,7 @@ class BaseTable(BatchSource[Drawn]):
 
     def _copy_memory(self) -> sharing.CopiedMemory:
         def copy() -> sharing.CopiedMemory:
+            self._journal.apply()
             block = self._memory.block[: self._fixed_bytes].copy()
             if self._store.is_sparse:  # the copy is private, so its ring grows
                 return block, moved(self._store.ring, held := self._store.held_addresses(), len(held) + 1)
@@ -521,7 +592,7 @@ class BaseTable(BatchSource[Drawn]):
 
     def _release(self) -> None:
         self._header = list(self._header)
-        names = ("_memory", "_store", "_pool", "_trimmed", *self._bound_attributes)
+        names = ("_memory", "_store", "_journal", "_pool", "_trimmed", *self._bound_attributes)
         self.__dict__.update(dict.fromkeys(names, _Released()))
 
     def __enter__(self) -> Self:
@@ -574,12 +645,14 @@ class BaseTable(BatchSource[Drawn]):
             self._repair()
         while self._unused_draws:
             keys = self._unused_draws.pop(0)
-            self._header[SAMPLED] -= len(keys)
-            self._selector.put_back(self._pool, keys)
+            if len(keys) and not self._was_cleared(keys):
+                self._header[SAMPLED] -= len(keys)
+                self._selector.put_back(self._pool, keys)
         return function(*args)
 
     def _repair(self) -> None:
         self._header[END] = max(self._header[START], self._header[END])
+        self._journal.apply()
         self._rebuild()
         self._header[DIRTY] = 0
 

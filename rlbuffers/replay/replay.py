@@ -24,7 +24,7 @@ from rlbuffers.replay.episodes.streams import SourceName, Streams, source_id
 from rlbuffers.replay.files.saved_rows import TableContents
 from rlbuffers.replay.settings import Options
 from rlbuffers.replay.storage.batch_arrays import BatchShape
-from rlbuffers.replay.storage.header import END, START, STEPS
+from rlbuffers.replay.storage.header import END, START, STEPS, STREAM_CHANGES, STREAM_COUNT
 from rlbuffers.replay.storage.trimming import trimmed_reader
 from rlbuffers.replay.views import Episodes, Transitions, View, Windows
 from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site
@@ -58,6 +58,7 @@ class Replay(BaseTable):
     """
 
     kind, _bound_attributes = "Replay", ("_links", "_chain", "_steps", "_trimmed_steps", "_appender")
+    _read_only = ("observation", "next_observation", "reward", "terminated", "truncated", "first")
 
     def __init__(
         self,
@@ -318,6 +319,11 @@ class Replay(BaseTable):
 
     def _read_trimmed(self, keys: np.ndarray, columns: Columns) -> None:
         self._view.fill(self._trimmed_steps, keys, self._allocator.assemble(columns))
+
+    def _evict_all(self) -> None:
+        self._appender.evict(self._header[END])
+        self._header[STREAM_CHANGES] += 1
+        self._header[STREAM_COUNT] = 0
 
     def _rebuild(self) -> None:
         self._appender.rebuild()

@@ -8,11 +8,16 @@ import sys
 import time
 from collections.abc import Sequence
 
-from faults import savers, soak, tables, workers
+from faults import savers, soak, tables, updates, workers
 from faults.rounds import Scenario, Tally, play
 from rlbuffers.core.text import format_table
 
-SCENARIOS: dict[str, Scenario] = {"workers": workers.play, "tables": tables.play, "savers": savers.play}
+SCENARIOS: dict[str, Scenario] = {
+    "workers": workers.play,
+    "tables": tables.play,
+    "updates": updates.play,
+    "savers": savers.play,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -63,6 +63,9 @@ def test_a_served_table_does_what_a_local_one_does(cluster, tmp_path):
             lambda table: table.update_priorities([[0, 50], [60, 10**9]], [[1, 900], [0, 1]]),
             lambda table: table.update_priorities([70], 5),
             lambda table: table.update_priorities([70, 71], [-1, 2]),
+            lambda table: table.update([[70, -1], [71, 70]], reward=torch.tensor([[1, 2], [3, 4]])),
+            lambda table: table.update([70], tags=[[1]]),
+            lambda table: table.get([70, 71]),
             lambda table: table.sample(0),
             lambda table: table.sample(32),
             lambda table: setattr(table.selector, "beta", 0.9),
@@ -354,3 +357,30 @@ def test_only_a_detached_table_outlives_its_job(cluster):
     table = rb.connect("detached")
     assert len(table) == 1
     table.shutdown()
+
+
+def test_a_compressed_replay_is_updated_and_cleared_across_a_crash(cluster, tmp_path):
+    schema = {"observation": rb.Array((100,), "int64"), "action": NUMBER}
+
+    def add_episode(first):
+        return served.add_episode(np.arange(first, first + 4)[:, None].repeat(100, 1), [first] * 3, [0] * 3)
+
+    with serving(rb.Replay(schema, 50, compress="zstd"), checkpoint=tmp_path) as served:
+        kept = add_episode(10)
+        served.update(kept[:1], action=[11])
+        served.checkpoint()
+        lost = add_episode(20)
+        crash(served)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            new = add_episode(30)
+        assert served.update([*lost, -1, new[2]], action=[1, 2, 3, 4, 33]) == 1
+        rows = served.get(served.keys())
+        assert rows.action.tolist() == [11, 10, 10, 30, 30, 33] and served.compress == {"observation": "zstd"}
+        assert rows.next_observation[:, -1].tolist() == [11, 12, 13, 31, 32, 33]
+
+        drawn, other = served.sample(4), pickle.loads(pickle.dumps(served))
+        other.clear()
+        assert len(served) == 0 and add_episode(40).min() > new.max()
+        assert not served._was_cleared(served.sample(4).keys) and served._was_cleared(drawn.keys)
+        assert other._was_cleared(drawn.keys)

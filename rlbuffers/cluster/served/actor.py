@@ -37,7 +37,7 @@ from rlbuffers.core.errors import ClusterError, MissingKey, RLBuffersError, Rows
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import ArrayTree, leaves
 from rlbuffers.replay.drawn import Drawn
-from rlbuffers.replay.storage.header import CLOSED
+from rlbuffers.replay.storage.header import CLEARED, CLOSED
 from rlbuffers.replay.storage.packing import trimmed_layout, trimmed_widths
 from rlbuffers.sampling.worker_groups import log
 from rlbuffers.workers.pickling import dumps
@@ -195,6 +195,17 @@ class TableActor:
         self._unsaved = True
         return self._table.update_priorities(self._key_map.to_table(keys), priorities)
 
+    async def _do_update(self, keys: np.ndarray, columns: dict[int, np.ndarray]) -> int:
+        self._unsaved = True
+        return self._table._locked(self._table._update, self._key_map.to_table(keys), columns)
+
+    async def _do_clear(self) -> int:
+        await self._do_change("clear")
+        return self._cleared()
+
+    def _cleared(self) -> int:
+        return int(self._key_map.to_client(np.array(self._table._header[CLEARED])))
+
     async def _do_change(self, method: str, *arguments: Any) -> None:
         getattr(self._table, method)(*arguments)
         self._unsaved = True
@@ -237,7 +248,9 @@ class TableActor:
     def _packed(self, data: ArrayTree, trimmed: bool) -> PackedBatch:
         arrays, widths = leaves(data), trimmed_widths(self._layout, [data]) if trimmed else None
         wire = Wire(trimmed_layout(self._layout, widths)) if widths else self._wire
-        return PackedBatch(wire.pack(arrays), arrays[0].shape[: arrays[0].ndim - self._row_rank], widths)
+        return PackedBatch(
+            wire.pack(arrays), arrays[0].shape[: arrays[0].ndim - self._row_rank], widths, self._cleared()
+        )
 
     async def _do_may_draw_ahead(self) -> bool:
         return self._table._may_draw_ahead()

@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import time
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -30,7 +31,9 @@ from rlbuffers.replay.selectors import Selector
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator
 from rlbuffers.replay.storage.packing import trimmed_layout
 from rlbuffers.replay.storage.rate_limit import checked_timeout
+from rlbuffers.replay.storage.updates import UpdateValidator
 from rlbuffers.replay.storage.validate import Validator, as_keys, as_priorities, row_priority
+from rlbuffers.replay.table import Table
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field
 
@@ -54,7 +57,7 @@ class Client(BatchSource[Drawn]):
             Wire(layout),
             writes_for(self.kind, self.schema),
         )
-        self._site = Site()
+        self._site, self._cleared = Site(), 0  # the keys below that were gone at this client's last draw or clear
 
     @property
     def selector(self) -> Any:
@@ -119,6 +122,7 @@ class Client(BatchSource[Drawn]):
             arguments = n, self._client_options(), left if waits else None, trim
             drawn = self._call("sample", *arguments, once=once, timeout=timeout)
             if not isinstance(drawn, Retry):
+                self._cleared = max(self._cleared, drawn.data.cleared)
                 return drawn
             if not left:
                 raise RowsTimeout(f"Timed out after {timeout:g} s. {drawn.reason}")
@@ -130,6 +134,9 @@ class Client(BatchSource[Drawn]):
     def _may_draw_ahead(self) -> bool:
         always = type(self.selector).may_draw_ahead is Selector.may_draw_ahead
         return not self.selector.consumes and (always or self._call("may_draw_ahead"))
+
+    def _was_cleared(self, keys: np.ndarray) -> bool:
+        return bool(keys[0] < self._cleared)
 
     def _put_back(self, keys: np.ndarray) -> None:
         try:
@@ -157,6 +164,19 @@ class Client(BatchSource[Drawn]):
         keys = as_keys(keys)
         values = as_priorities(priorities, keys.shape).reshape(-1)
         return self._call("update_priorities", keys.reshape(-1), values if len(values) != 1 else values[0])
+
+    def update(self, keys: ArrayLike, /, **fields: ArrayTree) -> int:
+        """Rewrite fields of the rows that are still in the table, as `Table.update` does."""
+        keys = as_keys(keys)
+        return self._call("update", keys.reshape(-1), self._update_validator.columns(keys.shape, fields), once=True)
+
+    @cached_property
+    def _update_validator(self) -> UpdateValidator:
+        return (Replay if self.kind == "Replay" else Table)._new_update_validator(self._arguments, self._site)
+
+    def clear(self) -> None:
+        """Remove every row, as `Table.clear` does."""
+        self._cleared = self._call("clear", once=True)
 
     def _write(self, write: Write, timeout: float | None) -> np.ndarray:
         size, timeout = array_bytes(write), self._timeout(timeout)

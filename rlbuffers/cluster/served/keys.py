@@ -29,7 +29,7 @@ class KeyMap:
     def to_client(self, keys: np.ndarray) -> np.ndarray:
         if not self.restarts:
             return keys
-        return keys + (self._restarts[self._firsts.searchsorted(keys, "right") - 1] << _SHIFT)
+        return np.where(keys < 0, -1, keys + (self._restarts[self._firsts.searchsorted(keys, "right") - 1] << _SHIFT))
 
     def to_table(self, keys: np.ndarray) -> np.ndarray:
         """The table's own keys, with -1 for those of rows that were lost."""

@@ -48,6 +48,7 @@ class PackedBatch(NamedTuple):
     arrays: Packed
     batch_shape: tuple[int, ...]
     widths: Widths | None = None  # if the rows are trimmed
+    cleared: int = 0  # the keys below this went in a `clear`
 
 
 class Response(NamedTuple):

@@ -24,12 +24,11 @@ from rlbuffers.core.text import format_bytes
 from rlbuffers.replay.files.manifest import VERSION
 from rlbuffers.replay.storage.header import DIRTY, END, LOADING, START, Header
 from rlbuffers.replay.storage.lock import Lock
-from rlbuffers.replay.storage.memory import Memory, advise
+from rlbuffers.replay.storage.memory import Memory, advise, whole_pages
 
 MAX_DESCRIPTION = 16 << 20  # bytes of JSON
 _MAGIC = b"\x89rlbuffers table"
 _PREFIX = struct.Struct("<16sIII")  # the magic, the version, and the length and CRC-32 of the description
-_PAGE = 1 << 16  # the largest in use
 _RESERVATION = 1 << 24  # bytes claimed from the disk at a time
 _ADDRESS_SPACE = 1 << 47
 # Without MAP_NORESERVE, which Python names only from 3.13, Linux refuses a private mapping that exceeds its memory.
@@ -82,10 +81,10 @@ class FileMemory(Memory):
                     file.write(_PREFIX.pack(_MAGIC, version, len(text), zlib.crc32(text)) + text)
             self.description, described = read_description(self.path)
             check(self.description)
-            self._offset, found = _whole_pages(described), os.fstat(self._descriptor).st_size
+            self._offset, found = whole_pages(described), os.fstat(self._descriptor).st_size
             if found == described:  # new, or its creator died before it could set the size
                 os.ftruncate(self._descriptor, self._offset + size)
-            elif found != self._offset + size:
+            elif found != self._offset + size and found <= self._offset + whole_pages(size):  # or it has a journal
                 raise FormatError(f"{self.path} has {found:,} bytes, not {self._offset + size:,}: it is truncated.")
         except (OSError, OverflowError) as error:
             if self.is_new:
@@ -109,6 +108,20 @@ class FileMemory(Memory):
 
     def release(self, piece: np.ndarray) -> None:
         advise(self._mapping, "MADV_REMOVE", self.offset_of(piece), len(piece))
+
+    def journal(self, table_bytes: int, size: int) -> np.ndarray:
+        """The file gets its journal at the first update. A reader of version 1 would overlook that, and must refuse."""
+        start = whole_pages(table_bytes)
+        try:
+            if os.fstat(self._descriptor).st_size < self._offset + start + size:
+                os.lseek(self._descriptor, len(_MAGIC), os.SEEK_SET)
+                os.write(self._descriptor, VERSION.to_bytes(4, "little"))
+                os.ftruncate(self._descriptor, self._offset + start + size)
+            mapping = mmap.mmap(self._descriptor, size, offset=self._offset + start)
+        except OSError as error:
+            raise StorageError(f"{self.path} cannot take a journal for updates: {error.strerror}.") from None
+        self._allocate(start, size)
+        return np.frombuffer(mapping, np.uint8)
 
     def _allocate(self, start: int, size: int) -> None:
         try:
@@ -134,9 +147,9 @@ class FileSnapshot(Memory):
         self._path = path
         self.description, described = read_description(path)
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size <= _whole_pages(described):
+            if os.fstat(file.fileno()).st_size <= whole_pages(described):
                 raise FormatError(f"{path} is truncated: it has a description, but no table.")
-            self._mapping = mmap.mmap(file.fileno(), 0, offset=_whole_pages(described), **_COPY_ON_WRITE)
+            self._mapping = mmap.mmap(file.fileno(), 0, offset=whole_pages(described), **_COPY_ON_WRITE)
         self.block = np.frombuffer(self._mapping, np.uint8)
 
     def locked(self, work: Callable[[], None]) -> None:
@@ -145,10 +158,6 @@ class FileSnapshot(Memory):
             lock.hold(None, work)
         finally:
             lock.close()
-
-
-def _whole_pages(size: int) -> int:
-    return -(-size // _PAGE) * _PAGE
 
 
 def table_file(path: PathLike) -> Path:

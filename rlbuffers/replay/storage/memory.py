@@ -20,6 +20,8 @@ from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.schema.slots import Slot
 
+_PAGE = 1 << 16  # the largest in use
+
 
 class Memory:
     """Zeroed bytes that only this process sees."""
@@ -42,6 +44,11 @@ class Memory:
 
     def release(self, piece: np.ndarray) -> None:
         """Give back the pages of a piece of the block, where the system can."""
+
+    def journal(self, table_bytes: int, size: int) -> np.ndarray:
+        """`size` bytes after the table's own, which all who use the table see. A private table's may lie anywhere."""
+        tail = self.block[whole_pages(table_bytes) :][:size]
+        return tail if len(tail) == size else np.zeros(size, np.uint8)
 
     def offset_of(self, array: np.ndarray) -> int:
         return array.ctypes.data - self.block.ctypes.data
@@ -80,14 +87,19 @@ def advise(mapping: mmap.mmap, advice: str, *start_and_length: int) -> None:
         mapping.madvise(getattr(mmap, advice), *start_and_length)
 
 
-def anonymous_memory(slots: dict[str, Slot], shared: bool) -> Memory:
+def anonymous_memory(slots: dict[str, Slot], shared: bool, journal_bytes: int) -> Memory:
     """Zeroed memory for a table that has no file."""
     check_memory(
         {name: slot for name, slot in slots.items() if name != "sparse_heap"},
         'Lower capacity, shrink images with compress="lz4" and fields that vary with packed_bytes=, or keep the table '
         "in a file with path=.",
     )
-    return SharedMemory(new_memory(nbytes(slots), True)) if shared else Memory(nbytes(slots))
+    size = nbytes(slots)
+    return SharedMemory(new_memory(whole_pages(size) + journal_bytes, True)) if shared else Memory(size)
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
 
 
 def _unlink_from(pid: int, path: Path) -> None:

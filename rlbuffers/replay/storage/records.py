@@ -166,6 +166,9 @@ class RecordStore:
 
         return _Decoder(gather) if decoders else mover
 
+    def column_bytes(self, part: int, column: int) -> int:
+        return self._spans[part][column][1]
+
     def read_stored(self, part: int, keys: np.ndarray) -> Columns:
         """The rows of `keys` [n] as a write takes them, without decoding. They are valid until a write."""
         columns: list[Any] = [np.empty((len(keys), *slot.shape), slot.dtype) for slot in self._slots[part]]

@@ -176,7 +176,7 @@ def as_priorities(priorities: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """Contiguous floats: one for each of the rows of `shape`, or a single one for all."""
     if type(priorities) is np.ndarray and priorities.shape == shape and priorities.dtype in (_FLOAT64, _FLOAT32):
         return np.ascontiguousarray(priorities)
-    array = _numbers(priorities)
+    array = as_numbers(priorities)
     if array is None or array.dtype.kind not in "biuf":
         raise SchemaError(f"got {describe(priorities)}", "Give real numbers.", "priorities")
     count = math.prod(shape)
@@ -190,13 +190,13 @@ def as_keys(keys: ArrayLike) -> np.ndarray:
     """Int64 keys, in the shape that they came in."""
     if type(keys) is np.ndarray and keys.dtype == _INT64 and keys.ndim == 1:
         return np.ascontiguousarray(keys)
-    array = _numbers(keys)
+    array = as_numbers(keys)
     if array is None or (array.size and array.dtype.kind not in "iu"):
         raise ConfigError(f"keys must be integers, as drawn.keys are, got {describe(keys)}.")
     return np.array(array, _INT64, order="C")
 
 
-def _numbers(value: Any) -> np.ndarray | None:
+def as_numbers(value: Any) -> np.ndarray | None:
     try:
         if isinstance(value, list | tuple) and value and is_tensor(value[0]):
             value = [as_numpy(part) for part in value]
