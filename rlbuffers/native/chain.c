@@ -2,9 +2,14 @@
  * The links are shared memory, so no walk trusts them: each move goes one way, and stops at the span's edge. */
 #include "kernels.h"
 
-enum { ENDED = 1, TERMINATED = 2, LOST = 4, IS_HELD = 8, DRAWABLE = 16 };
+#include <stdlib.h>
+
+enum { ENDED = 1, TERMINATED = 2, LOST = 4, IS_HELD = 8, DRAWABLE = 16, NO_SUCCESSOR = 32, IN_STREAM = 64 };
 enum { NO_TAILS, ALL_TAILS, WHOLE_TAILS };
 #define LAST_POSITION (1 << 30)
+#define COUNT_SHIFT 7
+#define COUNT_LIMIT (1 << 24)
+#define COUNT_WRAP 14414400
 #define TRIES 16
 #define WALKS 64
 
@@ -12,13 +17,23 @@ typedef struct {
     int32_t back, next, position, flags;
 } Link;
 
+/* Where a step's key, and the first and last keys of its episode, are in a chain's `order`. */
+typedef struct {
+    uint32_t own, first, last;
+} Place;
+
 typedef struct {
     PyObject_HEAD
     Py_buffer links;
     PyObject *ranks, *masses; /* trees, or NULL */
     Ring ring;
-    int frames, behind, ahead, stride, tails;
+    int frames, behind, ahead, stride, tails, across;
+    int skipped;        /* NO_SUCCESSOR if the view passes over such steps, or else 0 */
     int64_t start, end; /* of the call in progress, which keeps the GIL */
+    /* This process's index of ended episodes, which never change. `order` has their keys, one episode after another,
+     * and `places` an entry for each slot. An entry is valid if `order` has its key there, below `used`. */
+    int64_t *order, used;
+    Place *places;
 } Chain;
 
 /* What a call has changed. The `keys` became `drawable`, or ceased to be, and the trees do not know that yet. */
@@ -36,25 +51,57 @@ static void dealloc(Chain *c) {
     drop_array(&c->links);
     Py_XDECREF(c->ranks);
     Py_XDECREF(c->masses);
+    PyMem_Free(c->order);
+    PyMem_Free(c->places);
     free_instance((PyObject *)c);
 }
 
 static inline Link *at(Chain *c, int64_t key) { return (Link *)c->links.buf + ring_slot(&c->ring, key); }
 static inline int inside(const Chain *c, int64_t key) { return key >= c->start && key < c->end; }
 
-/* A neighbour of a key that is inside the span, or -1. */
+/* The slot before or after a key that is inside the span, in its episode, or -1. */
 static inline int64_t previous(Chain *c, int64_t key) {
     int32_t back = at(c, key)->back;
     return back > 0 && key - back >= c->start ? key - back : -1;
 }
 
 static inline int64_t following(Chain *c, int64_t key) {
-    int32_t next = at(c, key)->next;
+    int64_t gap = llabs(at(c, key)->next);
+    return gap && key + gap < c->end && (!c->across || at(c, key + gap)->back == gap) ? key + gap : -1;
+}
+
+/* The step before or after, as the view sees them, or -1. */
+static inline int64_t earlier(Chain *c, int64_t key) {
+    do {
+        int64_t before = previous(c, key);
+        int64_t gap = before < 0 ? -1 : -1 - (int64_t)at(c, before)->position; /* negative unless that is a head */
+        key = gap < 0 ? before : c->across && gap && key - gap >= c->start ? key - gap : -1;
+    } while (key >= 0 && at(c, key)->flags & c->skipped);
+    return key;
+}
+
+static inline int64_t later(Chain *c, int64_t key) {
+    int64_t next = at(c, key)->next;
+    while (next < 0 && key - next < c->end) key -= next, next = at(c, key)->next;
     return next > 0 && key + next < c->end ? key + next : -1;
 }
 
+static inline int is_step(Chain *c, int64_t key) {
+    return inside(c, key) && (at(c, key)->flags & (IS_HELD | LOST | c->skipped)) == IS_HELD;
+}
+
+static inline int32_t stream_count(const Link *link) { return link->flags >> COUNT_SHIFT & (COUNT_LIMIT - 1); }
+static inline int32_t view_position(Chain *c, const Link *link) { return c->across ? stream_count(link) : link->position; }
+
+static inline int32_t next_count(const Chain *c, int32_t count) {
+    return count + 1 < COUNT_LIMIT ? count + 1 : COUNT_LIMIT - COUNT_WRAP + (c->across ? COUNT_WRAP % c->stride : 0);
+}
+
 static int64_t walk_back(Chain *c, int64_t key, int64_t steps) {
-    while (key >= 0 && steps-- > 0) key = previous(c, key);
+    if (c->across)
+        while (key >= 0 && steps-- > 0) key = earlier(c, key);
+    else
+        while (key >= 0 && steps-- > 0) key = previous(c, key);
     return key;
 }
 
@@ -110,25 +157,32 @@ static inline void put(Chain *c, int64_t key, int64_t back, int32_t position, in
 }
 
 /* Write the links of one step and its heads, and advance its stream. Returns 0 with an error set if it cannot. */
-static inline int link_step(Chain *c, int64_t key, int32_t heads, int terminated, int truncated, int64_t *last_key,
-                            int64_t *next_position) {
-    int64_t count = heads < 0 ? -(int64_t)heads : heads, before = *last_key, position = *next_position;
-    if (key < count || key >= KEY_LIMIT || count > c->frames || before < 0 || position < 0 || position > INT32_MAX) {
+static inline int link_step(Chain *c, int64_t key, int32_t heads, int flags, int64_t *last_key, int64_t *cursor) {
+    int64_t slots = llabs(heads), position = *cursor & UINT32_MAX;
+    int32_t count = *cursor >> 32 & (COUNT_LIMIT - 1);
+    if (key < slots || key >= KEY_LIMIT || slots > c->frames || *last_key <= -KEY_LIMIT || position > INT32_MAX) {
         PyErr_SetString(PyExc_ValueError, "a key, a last key, a position or a count of heads is out of range");
         return 0;
     }
-    for (int64_t j = count; j > 0; j--) put(c, key - j, j < count ? 1 : heads < 0 ? -1 : 0, -1, 0);
-    int flags = terminated ? ENDED | TERMINATED : truncated ? ENDED : 0;
-    put(c, key, count ? 1 : key - before, (int32_t)position, flags);
-    *last_key = flags ? 0 : key;
-    *next_position = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
+    int64_t gap = key - llabs(*last_key), stream_gap = !*last_key || gap < 0 ? 0 : gap < INT32_MAX ? gap : INT32_MAX;
+    for (int64_t j = slots; j > 0; j--)
+        put(c, key - j, j < slots ? 1 : heads < 0 ? -1 : 0, (int32_t)(j > 1 ? -1 : -1 - stream_gap), 0);
+    put(c, key, slots ? 1 : gap, (int32_t)position, flags | IN_STREAM | count << COUNT_SHIFT);
+    *last_key = flags ? -key : key;
+    position = flags ? 0 : position + 1 - (position >= LAST_POSITION ? c->stride : 0);
+    *cursor = (int64_t)(flags & c->skipped ? count : next_count(c, count)) << 32 | (uint32_t)position;
     return 1;
 }
 
+static inline int end_flags(int terminated, int truncated, int unknown) {
+    return terminated ? ENDED | TERMINATED : unknown ? ENDED | NO_SUCCESSOR : truncated ? ENDED : 0;
+}
+
 static PyObject *link_steps(Chain *c, PyObject *args) {
-    PyObject *o[7];
+    PyObject *o[8] = {[7] = Py_None};
     long long start, end;
-    if (!PyArg_ParseTuple(args, "LLOOOOOOO", &start, &end, o, o + 1, o + 2, o + 3, o + 4, o + 5, o + 6)) return NULL;
+    if (!PyArg_ParseTuple(args, "LLOOOOOOO|O", &start, &end, o, o + 1, o + 2, o + 3, o + 4, o + 5, o + 6, o + 7))
+        return NULL;
     HELD(held);
     const int64_t *keys = take(&held, o[0], 0, 'i', 8, ANY_COUNT);
     Py_ssize_t n = elements(&held, 0);
@@ -138,11 +192,13 @@ static PyObject *link_steps(Chain *c, PyObject *args) {
     int64_t *last_keys = take(&held, o[5], 1, 'i', 8, ANY_COUNT);
     Py_ssize_t width = elements(&held, 5);
     int64_t *positions = take(&held, o[6], 1, 'i', 8, width);
+    const char *unknown = o[7] == Py_None ? NULL : take(&held, o[7], 0, 'b', 1, n);
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, b = 0; !held.failed && width && i < n; i++, b = b + 1 < width ? b + 1 : 0) {
-        if (heads[i] && i >= width) positions[b] = 0;
-        first[i] = positions[b] == 0;
-        held.failed = !link_step(c, keys[i], heads[i], terminated[i], truncated[i], &last_keys[b], &positions[b]);
+        if (heads[i] && i >= width) positions[b] &= ~(int64_t)UINT32_MAX;
+        first[i] = !(positions[b] & UINT32_MAX);
+        int flags = end_flags(terminated[i], truncated[i], unknown && unknown[i]);
+        held.failed = !link_step(c, keys[i], heads[i], flags, &last_keys[b], &positions[b]);
     }
     drop_all(&held);
     return held.failed ? NULL : Py_NewRef(Py_None);
@@ -151,27 +207,41 @@ static PyObject *link_steps(Chain *c, PyObject *args) {
 static void admit(Chain *c, int64_t key, Changes *changes) {
     if (key < 0) return;
     Link *link = at(c, key);
-    if ((link->flags & (IS_HELD | DRAWABLE)) != IS_HELD || link->position % c->stride) return;
-    int64_t earliest = walk_back(c, key, link->position < c->behind ? link->position : c->behind);
+    int32_t position = view_position(c, link);
+    if ((link->flags & (IS_HELD | DRAWABLE)) != IS_HELD || position % c->stride) return;
+    int64_t earliest = walk_back(c, key, position < c->behind ? position : c->behind);
     if (earliest < 0 || !(at(c, earliest)->flags & IS_HELD)) return;
     link->flags |= DRAWABLE;
     note(c, changes, key);
 }
 
+/* Link a step to the episode before it, if it follows the head `before`, and count it as the view does. */
+static void join_stream(Chain *c, int64_t key, int64_t before, int sign) {
+    int64_t gap = before < 0 ? 0 : -1 - (int64_t)at(c, before)->position;
+    if (gap > 0 && key - gap >= c->start) at(c, key - gap)->next = (int32_t)(sign * gap);
+    if ((before = earlier(c, key)) < 0) return;
+    int32_t count = next_count(c, stream_count(at(c, before)));
+    at(c, key)->flags = (at(c, key)->flags & ((1 << COUNT_SHIFT) - 1)) | (count & (COUNT_LIMIT - 1)) << COUNT_SHIFT;
+}
+
 static void settle_slot(Chain *c, int64_t key, Changes *changes) {
     Link *link = at(c, key);
-    int64_t before = previous(c, key), position = link->position, start = position - (c->ahead - 1);
-    if (before >= 0) at(c, before)->next = (int32_t)(key - before);
-    if (position < 0) return;
+    int64_t before = previous(c, key);
+    int sign = link->flags & c->skipped ? -1 : 1;
+    if (before >= 0) at(c, before)->next = (int32_t)(sign * (key - before));
+    if (link->position < 0) return;
     if (!(link->flags & IS_HELD) && (link->flags & LOST || is_whole(c, before))) {
         link->flags |= IS_HELD;
         changes->steps++;
     }
     if (link->flags & LOST) return;
+    if (c->across) join_stream(c, key, before, sign);
+    if (sign < 0 && (key = earlier(c, key)) < 0) return; /* for the view, the step before ends the episode */
+    int64_t position = view_position(c, at(c, key)), start = position - (c->ahead - 1);
     if (start >= 0 && start % c->stride == 0) admit(c, walk_back(c, key, c->ahead - 1), changes);
     if (!(link->flags & ENDED)) return;
     if (c->tails == WHOLE_TAILS && start < 0) admit(c, walk_back(c, key, position), changes);
-    for (int i = 1; c->tails == ALL_TAILS && i < c->ahead && key >= 0; i++, key = previous(c, key))
+    for (int i = 1; c->tails == ALL_TAILS && i < c->ahead && key >= 0; i++, key = walk_back(c, key, 1))
         admit(c, key, changes);
 }
 
@@ -197,7 +267,8 @@ int is_chain(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)chain
 int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
                      int64_t *last_key, int64_t *position) {
     Chain *c = (Chain *)chain;
-    if (!enter(c, start, end) || !link_step(c, key, 0, terminated, truncated, last_key, position)) return -1;
+    if (!enter(c, start, end) || !link_step(c, key, 0, end_flags(terminated, truncated, 0), last_key, position))
+        return -1;
     CHANGES(changes, 1);
     if (inside(c, key)) settle_slot(c, key, &changes);
     update_trees(c, &changes);
@@ -210,13 +281,17 @@ static PyObject *evict(Chain *c, PyObject *args) {
     CHANGES(changes, 0);
     int last_keys = 0;
     for (int64_t oldest = start; oldest < new_start && oldest < end; oldest++) {
-        int64_t key = oldest;
-        for (int64_t i = 0; key >= 0 && i <= (int64_t)c->frames + c->behind; i++, key = following(c, key)) {
-            Link *link = at(c, key);
+        int64_t last = oldest;
+        for (int64_t i = 0, key = oldest; key >= 0 && i <= c->frames; i++, key = following(c, key)) {
+            Link *link = at(c, last = key);
             if (link->flags & DRAWABLE) note(c, &changes, key);
-            changes.steps += i <= c->frames && link->flags & IS_HELD;
+            changes.steps += (link->flags & IS_HELD) != 0;
             last_keys |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
-            link->flags &= ~(i <= c->frames ? DRAWABLE | IS_HELD : DRAWABLE);
+            link->flags &= ~(DRAWABLE | IS_HELD);
+        }
+        for (int i = 0; i < c->behind && (last = later(c, last)) >= 0 && view_position(c, at(c, last)) > i; i++) {
+            if (at(c, last)->flags & DRAWABLE) note(c, &changes, last);
+            at(c, last)->flags &= ~DRAWABLE;
         }
     }
     update_trees(c, &changes);
@@ -285,8 +360,9 @@ static ALWAYS_INLINE void prefetch_link(const Link *links, const Walk *walk, int
     if (may_move(walk, gap, end)) PREFETCH(links + slot_after(walk->slot, gap, size));
 }
 
-/* Move `gap` keys on, or end the walk with the key -1. */
-static inline void advance(Walk *walk, int64_t gap, int64_t end, int64_t capacity) {
+/* Move `gap` keys on, or end the walk with the key -1. A negative gap leads to a step that is passed over. */
+static inline void advance(Chain *c, Walk *walk, int64_t gap, int64_t end, int64_t capacity) {
+    if (gap < 0 && walk->key >= 0) gap = later(c, walk->key) - walk->key;
     if (may_move(walk, gap, end))
         *walk = (Walk){walk->key + gap, slot_after(walk->slot, gap, capacity), gap, walk->steady && gap == walk->gap};
     else walk->key = -1;
@@ -298,6 +374,7 @@ static void follow_ahead(Chain *c, int64_t *out, Py_ssize_t rows, Py_ssize_t n) 
     /* In locals, since the compiler must assume that a store to `out` changes whatever `c` points to. */
     const Link *const links = c->links.buf;
     const int64_t end = c->end, capacity = c->ring.capacity;
+    const int skipped = c->skipped;
     Walk walks[WALKS];
     for (Py_ssize_t from = 0; rows > 1 && from < n; from += WALKS, out += WALKS) {
         const Py_ssize_t count = n - from < WALKS ? n - from : WALKS;
@@ -309,13 +386,14 @@ static void follow_ahead(Chain *c, int64_t *out, Py_ssize_t rows, Py_ssize_t n) 
         for (Py_ssize_t row = 1; row < rows; row += 2)
             for (Py_ssize_t i = 0; i < count; i++) {
                 Walk walk = walks[i];
-                int guessed = walk.steady && may_move(&walk, walk.gap, end) &&
-                              links[slot_after(walk.slot, walk.gap, capacity)].back == walk.gap;
-                if (guessed) advance(&walk, walk.gap, end, capacity);
-                else advance(&walk, links[walk.slot].next, end, capacity);
+                const Link *guess = walk.steady && may_move(&walk, walk.gap, end)
+                                        ? links + slot_after(walk.slot, walk.gap, capacity) : NULL;
+                if (guess && guess->back == walk.gap && !(guess->flags & skipped))
+                    advance(c, &walk, walk.gap, end, capacity);
+                else advance(c, &walk, links[walk.slot].next, end, capacity);
                 out[row * n + i] = walk.key;
                 if (row + 1 == rows) continue;
-                advance(&walk, links[walk.slot].next, end, capacity);
+                advance(c, &walk, links[walk.slot].next, end, capacity);
                 out[(row + 1) * n + i] = walk.key;
                 prefetch_link(links, &walk, walk.gap, end, capacity);
                 if (!walk.steady) PREFETCH(links + walk.slot);
@@ -343,7 +421,7 @@ static PyObject *follow(Chain *c, PyObject *args) {
         follow_ahead(c, out + before * n, rows - before, n);
         for (Py_ssize_t i = before * n - 1; i >= 0; i--) {
             int64_t key = out[i + n];
-            key = inside(c, key) ? previous(c, key) : -1;
+            key = inside(c, key) ? earlier(c, key) : -1;
             out[i] = key >= 0 && at(c, key)->flags & IS_HELD ? key : -1;
         }
         for (Py_ssize_t i = 0; i < n; i++) signs |= out[i] | out[(rows - 1) * n + i];
@@ -362,8 +440,86 @@ static PyObject *lengths(Chain *c, PyObject *args) {
     held.failed = held.failed || !enter(c, start, end);
     for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
         int64_t length = 0;
-        for (int64_t key = keys[i]; inside(c, key); key = following(c, key)) length++;
+        for (int64_t key = keys[i]; inside(c, key); key = later(c, key)) length++;
         out[i] = length;
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
+static inline Place *indexed(Chain *c, int64_t key) {
+    Place *place = c->used ? c->places + ring_slot(&c->ring, key) : NULL;
+    return place && place->own < c->used && c->order[place->own] == key ? place : NULL;
+}
+
+/* Add the episode of `length` steps from `key` on to the index, which starts afresh when it is full. */
+static void index_episode(Chain *c, int64_t key, int64_t length) {
+    int64_t room = 2 * (int64_t)c->ring.capacity;
+    if (!c->order) c->order = PyMem_Calloc(room, sizeof *c->order);
+    if (!c->places) c->places = PyMem_Calloc(c->ring.capacity, sizeof *c->places);
+    if (!c->order || !c->places || room > UINT32_MAX) return; /* walks give the same answers */
+    if (c->used + length > room) c->used = 0; /* no episode is longer than the ring */
+    uint32_t first = (uint32_t)c->used;
+    for (; key >= 0 && c->used < first + length; key = later(c, key)) {
+        c->places[ring_slot(&c->ring, key)] = (Place){(uint32_t)c->used, first, (uint32_t)(first + length - 1)};
+        c->order[c->used++] = key;
+    }
+}
+
+static PyObject *extents(Chain *c, PyObject *args) {
+    PyObject *o[3];
+    long long start, end;
+    if (!PyArg_ParseTuple(args, "LLOOO", &start, &end, o, o + 1, o + 2)) return NULL;
+    HELD(held);
+    int64_t *preceding = take(&held, o[0], 1, 'i', 8, ANY_COUNT);
+    int64_t *remaining = take(&held, o[1], 1, 'i', 8, elements(&held, 0));
+    const int64_t *keys = take(&held, o[2], 0, 'i', 8, elements(&held, 0));
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
+        int64_t key = keys[i], before = 0, after = 0;
+        const Place *place = is_step(c, key) ? indexed(c, key) : NULL;
+        if (place) {
+            /* Eviction takes an episode's front, so a search finds its oldest step that is still held. */
+            int64_t low = place->first, high = is_step(c, c->order[low]) ? low : place->own;
+            while (low < high) {
+                int64_t middle = (low + high) / 2;
+                if (is_step(c, c->order[middle])) high = middle;
+                else low = middle + 1;
+            }
+            before = place->own - low, after = (int64_t)place->last - place->own + 1;
+        } else if (is_step(c, key)) {
+            int64_t first = key, last = key;
+            for (int64_t step = earlier(c, key); is_step(c, step); step = earlier(c, step)) first = step, before++;
+            for (int64_t step = key; step >= 0; step = later(c, step)) last = step, after++;
+            if (!c->across && (at(c, last)->flags & ENDED || at(c, last)->next < 0))
+                index_episode(c, first, before + after);
+        }
+        preceding[i] = before, remaining[i] = after;
+    }
+    drop_all(&held);
+    return held.failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *offset(Chain *c, PyObject *args) {
+    PyObject *o[3];
+    long long start, end;
+    if (!PyArg_ParseTuple(args, "LLOOO", &start, &end, o, o + 1, o + 2)) return NULL;
+    HELD(held);
+    int64_t *out = take(&held, o[0], 1, 'i', 8, ANY_COUNT);
+    const int64_t *keys = take(&held, o[1], 0, 'i', 8, elements(&held, 0));
+    const int64_t *offsets = take(&held, o[2], 0, 'i', 8, elements(&held, 0));
+    held.failed = held.failed || !enter(c, start, end);
+    for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
+        int64_t key = is_step(c, keys[i]) ? keys[i] : -1, steps = offsets[i];
+        const Place *place = key < 0 ? NULL : indexed(c, key);
+        if (place) {
+            int64_t own = place->own;
+            key = steps >= place->first - own && steps <= place->last - own ? c->order[own + steps] : -1;
+        } else {
+            for (int64_t j = 0; key >= 0 && j < steps; j++) key = later(c, key);
+            for (int64_t j = 0; key >= 0 && j > steps; j--) key = earlier(c, key);
+        }
+        out[i] = steps < 0 && !is_step(c, key) ? -1 : key;
     }
     drop_all(&held);
     return held.failed ? NULL : Py_NewRef(Py_None);
@@ -459,8 +615,8 @@ static PyObject *step_chain(PyObject *module, PyObject *args) {
     PyObject *links, *ranks = Py_None, *masses = Py_None;
     Chain *c = (Chain *)PyType_GenericAlloc((PyTypeObject *)chain_type, 0);
     if (!c) return NULL;
-    if (!PyArg_ParseTuple(args, "Oiiiii|OO", &links, &c->frames, &c->behind, &c->ahead, &c->stride, &c->tails, &ranks,
-                          &masses) ||
+    if (!PyArg_ParseTuple(args, "Oiiiii|OOpp", &links, &c->frames, &c->behind, &c->ahead, &c->stride, &c->tails,
+                          &ranks, &masses, &c->skipped, &c->across) ||
         hold_array(links, &c->links, 1, 'i', 4) < 0)
         Py_CLEAR(c);
     else if (!(c->ring.capacity = c->links.len / sizeof(Link)) || c->frames < 1 || c->behind < 0 || c->ahead < 1 ||
@@ -468,6 +624,7 @@ static PyObject *step_chain(PyObject *module, PyObject *args) {
         PyErr_SetString(PyExc_ValueError, "step_chain needs links [N, 4], positive sizes, and trees or None");
         Py_CLEAR(c);
     } else {
+        c->skipped = c->skipped ? NO_SUCCESSOR : 0;
         c->ranks = ranks == Py_None ? NULL : Py_NewRef(ranks);
         c->masses = masses == Py_None ? NULL : Py_NewRef(masses);
     }
@@ -483,6 +640,8 @@ static PyMethodDef methods[] = {
     {"draw", (PyCFunction)draw, METH_VARARGS, NULL},
     {"follow", (PyCFunction)follow, METH_VARARGS, NULL},
     {"lengths", (PyCFunction)lengths, METH_VARARGS, NULL},
+    {"extents", (PyCFunction)extents, METH_VARARGS, NULL},
+    {"offset", (PyCFunction)offset, METH_VARARGS, NULL},
     {"frames", (PyCFunction)frames, METH_VARARGS, NULL},
     {"single_steps", (PyCFunction)single_steps, METH_VARARGS, NULL},
     {"returns", (PyCFunction)returns, METH_VARARGS, NULL},

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlbuffers.buffers.rollout import Rollout
-from rlbuffers.core.checks import whole_number
-from rlbuffers.core.errors import ConfigError, SchemaError, warn
+from rlbuffers.core.checks import true_or_false, whole_number
+from rlbuffers.core.errors import ConfigError, MissingKey, SchemaError, warn
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, Columns, leaves
 from rlbuffers.native.twins import chain as link
@@ -20,14 +20,17 @@ from rlbuffers.replay.episodes.copied_rows import taking_stored_rows
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.episodes.step_batch import StepBatch, StepValidator, stored_schema
 from rlbuffers.replay.episodes.steps import OBSERVATION, STEP, TERMINATED, TRUNCATED, Steps
-from rlbuffers.replay.episodes.streams import SourceName, Streams, source_id
+from rlbuffers.replay.episodes.streams import WHOLE_EPISODES, SourceName, Streams, source_id
+from rlbuffers.replay.files.manifest import VERSION
 from rlbuffers.replay.files.saved_rows import TableContents
 from rlbuffers.replay.settings import Options
 from rlbuffers.replay.storage.batch_arrays import BatchShape
 from rlbuffers.replay.storage.header import END, START, STEPS, STREAM_CHANGES, STREAM_COUNT
 from rlbuffers.replay.storage.trimming import trimmed_reader
+from rlbuffers.replay.storage.validate import as_priorities
 from rlbuffers.replay.views import Episodes, Transitions, View, Windows
 from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site
+from rlbuffers.schema.heap import gathered
 from rlbuffers.schema.record import as_field
 from rlbuffers.schema.slots import Slot
 
@@ -109,7 +112,10 @@ class Replay(BaseTable):
             priorities: one for each step, or one for all. By default, the highest priority seen.
             source: the writer's name, under which its episodes continue. By default, the rollout's own.
             timeout: seconds to wait for the rate limit.
-            fields: [T, B, ...] for each field that the schema has and the rollout lacks.
+            fields: [T, B, ...] for each field that the schema has and the rollout lacks. Bool `successor_unknown`
+                marks steps whose next observation is only a placeholder, as `rollout.lost` does. Each ends its episode.
+
+        Of a result of `collect_episodes`, only the real rows are stored. The others have the key -1.
 
         >>> import gymnasium as gym
         >>> import rlbuffers as rb
@@ -123,8 +129,17 @@ class Replay(BaseTable):
                 return np.zeros(0, np.int64)
             batch = self._validator.rows(rows, fields)
             return self._append(batch, priorities, (batch.T,), source_id(source), None, timeout)
-        batch, source = self._validator.rollout(rows, fields), rows.source if source is None else source
-        return self._append(batch, priorities, (batch.T, batch.B), source_id(source), rows.index, timeout)
+        rollout: Any = rows.numpy() if type(rows) is not Rollout and hasattr(rows, "numpy") else rows
+        if not getattr(rollout, "_whole_episodes", False):
+            batch, source = self._validator.rollout(rollout, fields), rollout.source if source is None else source
+            return self._append(batch, priorities, (batch.T, batch.B), source_id(source), rollout.index, timeout)
+        keys, (b, t) = np.full(rollout.mask.shape, -1, np.int64), rollout.mask.T.nonzero()
+        batch = self._validator.rollout(rollout, fields, real := t * keys.shape[1] + b)
+        if priorities is not None:
+            priorities = np.broadcast_to(as_priorities(priorities, keys.shape).reshape(-1), keys.size)[real]
+        stream = WHOLE_EPISODES if source is None else source_id(source)
+        keys[t, b] = self._append(batch, priorities, real.shape, stream, None, timeout)
+        return keys
 
     def add(
         self,
@@ -146,7 +161,7 @@ class Replay(BaseTable):
             observation, action, reward, terminated, truncated: [B, ...] each.
             next_observation: [B, ...]. Where an episode ended, the true final observation, not the reset. Or
                 None there, in a list, for an empty one.
-            fields: [B, ...] for each of the schema's other fields, and optionally `first`.
+            fields: [B, ...] for each of the schema's other fields, and optionally `first` and `successor_unknown`.
             source, priorities, timeout: as for `extend`.
 
         >>> import rlbuffers as rb
@@ -167,6 +182,7 @@ class Replay(BaseTable):
         *,
         terminated: bool = False,
         truncated: bool | None = None,
+        successor_unknown: bool = False,
         priorities: ArrayLike | None = None,
         timeout: float | None = None,
         **fields: ArrayTree,
@@ -177,13 +193,15 @@ class Replay(BaseTable):
             observations: [L + 1, ...], ending with the final observation. In a list that may be None, for an empty one.
             actions, rewards, fields: [L, ...] each.
             terminated, truncated: how the last step ended. Unless it `terminated`, it was truncated.
+            successor_unknown: the final observation was not recorded, so `observations` are [L, ...].
             priorities, timeout: as for `extend`.
         """
         if clash := fields.keys() & {"action", "reward", "first"}:
             raise SchemaError("follows from add_episode's other arguments", "Leave it out.", clash.pop())
         fields.update(action=actions, reward=rewards)
-        batch = self._validator.episode(observations, terminated, truncated, fields)
-        return self._append(batch, priorities, (batch.T,), None, None, timeout)
+        unknown = true_or_false("successor_unknown", successor_unknown)
+        batch = self._validator.episode(observations, terminated, truncated, unknown, fields)
+        return self._append(batch, priorities, (batch.T,), WHOLE_EPISODES, None, timeout)
 
     def cut(self, source: SourceName = None) -> None:
         """End the open episodes of a source, or of all, as truncated, so that their last steps can be drawn."""
@@ -202,7 +220,7 @@ class Replay(BaseTable):
         batch: StepBatch,
         priorities: ArrayLike | None,
         shape: tuple[int, ...],
-        source: int | None,
+        source: int,
         index: int | None,
         timeout: float | None,
     ) -> np.ndarray:
@@ -217,8 +235,10 @@ class Replay(BaseTable):
         return keys.reshape(shape)
 
     def _episode_lengths(self, keys: np.ndarray) -> np.ndarray:
-        """How long each held step's episode is, up to and including that step."""
-        return self._links[keys[self._contains(keys, False)] % self.capacity, link.POSITION].astype(np.int64) + 1
+        """How long each held step's episode is, up to and including that step, if the view can read it."""
+        links = self._links[keys[self._contains(keys, False)] % self.capacity].astype(np.int64)
+        lengths = links[:, link.POSITION] + (links[:, link.FLAGS] & link.NO_SUCCESSOR * self._reach.successors == 0)
+        return lengths[lengths > 0]
 
     def _warn_of_missed_ends(self, lengths: np.ndarray) -> None:
         """`lengths` are those of ended episodes."""
@@ -238,8 +258,8 @@ class Replay(BaseTable):
     def _check_width(self, width: int) -> None:
         """A stream's slots lie `width` apart, so a small ring loses each step's start before its end has come."""
         self._appender.streams.check_width(width)
-        reach, frames = self._view.reach, self._stacks.size
-        span = frames if reach.ahead == MAX_LENGTH else frames + reach.ahead - 1
+        ahead, frames = self._reach.ahead or MAX_LENGTH, self._stacks.size
+        span = frames if ahead == MAX_LENGTH else frames + ahead - 1
         problem = f"capacity is {self.capacity}, too small for {width} environments under {self._view!r}"
         fix = f"It counts observations: make it well above {width * span}."
         if self.capacity <= width:
@@ -248,26 +268,27 @@ class Replay(BaseTable):
             warn(f"{problem}: most steps can never be drawn. {fix}")
         self._checked_width = width
 
-    def _insert(self, batch: StepBatch, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
+    def _insert(self, batch: StepBatch, masses: np.ndarray | None, source: int, index: int | None) -> np.ndarray:
         if self._rate_limiter:
             self._rate_limiter.check_writer(self._header, self._row_count(), len(self._pool))
         return self._appender.append(batch, masses, source, index)
 
     def _layouts(self) -> TableLayouts:
         added, reach = self._view.fields(self._stored_schema), self._view.reach
-        for name, least in (("ahead", 1), ("behind", 0), ("stride", 1)):
-            whole_number(f"The {name} of {type(self._view).__name__}'s reach", getattr(reach, name), least)
+        self._reach, ahead = reach, MAX_LENGTH if reach.ahead is None else reach.ahead
+        for name, value, least in (("ahead", ahead, 1), ("behind", reach.behind, 0), ("stride", reach.stride, 1)):
+            whole_number(f"The {name} of {type(self._view).__name__}'s reach", value, least)
         if reach.tails not in _TAILS:
             raise ConfigError(f"A reach's tails must be one of {list(_TAILS)}, got {reach.tails!r}.")
         if clash := added.keys() & self._stored_schema.keys():
             raise SchemaError(f"is a field that {self._view!r} adds", "Rename yours.", clash.pop())
-        least = self._stacks.size + (reach.ahead if reach.tails == "none" else 1)
+        least = self._stacks.size + (ahead if reach.tails == "none" else 1)
         if not least <= self.capacity <= MAX_LENGTH:
             raise ConfigError(
                 f"capacity is {self.capacity}, but must be from {least} to {MAX_LENGTH} for {self._view!r}. "
                 "It counts observations, and an episode's first one takes a slot."
             )
-        if max(reach.ahead, reach.behind, reach.stride * 4) > MAX_LENGTH:
+        if max(ahead, reach.behind, reach.stride * 4) > (link.LONGEST_ACROSS if reach.across_episodes else MAX_LENGTH):
             raise ConfigError(f"{self._view!r} reaches further than a Replay can hold.")
         self._validator = StepValidator(self._stored_schema, self._stacks, self._site)
         slots = {"streams": Streams.slot(self.capacity), "links": Slot((self.capacity, 4), np.dtype(np.int32))}
@@ -275,17 +296,31 @@ class Replay(BaseTable):
         return TableLayouts(parts, as_field({**self._stored_schema, **added}).layout(Site()), slots)
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
-        reach, stacks, self._links = self._view.reach, self._stacks, arrays["links"]
-        rule = stacks.size, reach.behind, reach.ahead, reach.stride, _TAILS[reach.tails]
-        self._chain = chain = self._pool.make_chain(self._links, rule)
-        layout = as_field(self._stored_schema).layout(Site())
-        self._steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity)
-        self._trimmed = None
+        reach, stacks, self._links = self._reach, self._stacks, arrays["links"]
+        rule = stacks.size, reach.behind, reach.ahead or MAX_LENGTH, reach.stride, _TAILS[reach.tails]
+        walks = bool(reach.successors), bool(reach.across_episodes)
+        self._chain = chain = self._pool.make_chain(self._links, rule, *walks)
+        self._pool.read_with(self._stored_steps)
+        layout, self._trimmed = as_field(self._stored_schema).layout(Site()), None
         if type(self._view) in _BUILT_IN_VIEWS:
-            self._trimmed = trimmed_reader(self._store, self._allocator.layout, [OBSERVATION, STEP, OBSERVATION])
-        self._trimmed_steps = Steps(self._store, chain, self._header, stacks, layout, self.capacity, self._trimmed)
+            parts = [OBSERVATION, STEP, OBSERVATION] if reach.successors else [OBSERVATION, STEP]
+            self._trimmed = trimmed_reader(self._store, self._allocator.layout, parts)
+        self._steps, self._trimmed_steps = (
+            Steps(self._store, chain, self._header, stacks, layout, self.capacity, self._pool.random, trimmed)
+            for trimmed in (None, self._trimmed)
+        )
         first_mass = self._first_mass if self._selector.has_masses else None
-        self._appender = Appender(arrays, self._header, self._store, self._pool, chain, self._steps, stacks, first_mass)
+        self._appender = Appender(
+            arrays, self._header, self._store, self._pool, chain, self._steps, stacks, first_mass, *walks
+        )
+
+    def _stored_steps(self, keys: np.ndarray) -> ArrayTree:
+        if not (found := self._contains(keys.ravel(), False)).all():
+            raise MissingKey(f"The key {keys.ravel()[~found][0]} is not that of a step which the Replay holds.")
+        return gathered(self._steps.get(keys))
+
+    def _version(self) -> int:
+        return VERSION  # version 1 has no links between a stream's episodes
 
     def _row_count(self) -> int:
         return max(self._header[STEPS], 0)
@@ -327,11 +362,17 @@ class Replay(BaseTable):
 
     def _rebuild(self) -> None:
         self._appender.rebuild()
+        marks = link.HELD | link.LOST | link.IN_STREAM
+        if self._reach.across_episodes and (self._links[: self._header[END], link.FLAGS] & marks == link.HELD).any():
+            raise ConfigError(
+                "These steps were stored in version 1 of the file format, which does not say which episode followed "
+                "which. Load them with a view that is not across_episodes."
+            )
 
     def _counts(self) -> dict[str, int]:
         flags, following = self._links[: self._header[END], link.FLAGS], self._links[: self._header[END], link.NEXT]
         lone = (flags & link.LOST == 0) | (self._links[: self._header[END], link.POSITION] == 0)
-        episodes = int(np.count_nonzero((flags & link.HELD > 0) & (following == 0) & lone))
+        episodes = int(np.count_nonzero((flags & link.HELD > 0) & ((following == 0) | (flags & link.ENDED > 0)) & lone))
         return {
             "episodes": episodes,
             "unreachable": self._row_count() - self._view.reachable(self._steps, self._keys()),

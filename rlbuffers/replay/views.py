@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,17 +15,23 @@ from rlbuffers.core.tree import ArrayTree
 from rlbuffers.replay.configurable import Configurable
 from rlbuffers.replay.episodes.steps import Steps
 from rlbuffers.schema.arrays import Array
-from rlbuffers.schema.field import MAX_LENGTH, Schema
+from rlbuffers.schema.field import Schema
+
+_WINDOW_FORMS = ("pad_mode", "across_episodes", "next_observation", "observation_length", "keys")
 
 
 class Reach(NamedTuple):
     """Which steps a view can start from.
 
     Args:
-        ahead: how many steps must have been stored from this step on, itself included.
+        ahead: how many steps must have been stored from this step on, itself included. None waits for the
+            episode's end.
         behind: how many steps before it must still be held, as far as its episode has them.
         stride: its place in its episode must be a multiple of this.
         tails: which steps are drawable too, where an ended episode has fewer than `ahead` steps left.
+        successors: whether the view reads next observations. If so, it never meets a step whose successor is unknown,
+            and the step before that one is its episode's last, and truncated.
+        across_episodes: count and walk along a step's stream, through its episodes' ends.
 
     The drawable steps of an ended episode of five steps:
 
@@ -37,10 +44,12 @@ class Reach(NamedTuple):
     `View` has an example.
     """
 
-    ahead: int = 1
+    ahead: int | None = 1
     behind: int = 0
     stride: int = 1
     tails: Literal["none", "all", "whole"] = "none"
+    successors: bool = True
+    across_episodes: bool = False
 
 
 class View(Configurable):
@@ -102,7 +111,10 @@ class Transitions(View):
 
     def __init__(self, n_step: int = 1, gamma: float = 0.99) -> None:
         self.n_step, self.gamma = whole_number("n_step", n_step), gamma
-        self.reach = Reach(self.n_step, tails="all")
+
+    @cached_property
+    def reach(self) -> Reach:  # type: ignore[override]
+        return Reach(self.n_step, tails="all")
 
     @property
     def gamma(self) -> float:
@@ -116,11 +128,11 @@ class Transitions(View):
         return {"next_observation": schema["observation"], "discount": Array((), "float32")}
 
     def fill(self, steps: Steps, keys: np.ndarray, data: ArrayTree) -> None:
-        steps.read_transitions(keys, self.reach.ahead, self._gamma, steps.columns_up_to(data, "discount"))
+        steps.read_transitions(keys, self.n_step, self._gamma, steps.columns_up_to(data, "discount"))
 
 
 class Windows(View):
-    """[burn_in + length, n]: consecutive steps of one episode, with `next_observation` and `mask`.
+    """[burn_in + length, n]: consecutive steps of an episode, with `next_observation` and `mask`.
 
     Args:
         length: the steps from a window's key on.
@@ -129,6 +141,13 @@ class Windows(View):
         pad: an episode shorter than `length` gives one window, masked at its end.
         tails: "all" also starts windows where fewer than `length` steps of an ended episode remain. With a stride of
             at most `length`, every step is then in some window.
+        pad_mode: masked rows are empty, or with "edge" repeat the episode's first or last row.
+        across_episodes: windows run on through the ends of a stream's episodes, and `first` marks each start. The
+            stride then counts from the stream's start.
+        next_observation: False leaves that field out. Steps whose successor is unknown are then drawn too.
+        observation_length: observations are read only for the burn-in and this many rows, so their first axis is
+            that much shorter.
+        keys: adds `step_key`, each row's key for `Replay.update`, or -1 where it is masked.
 
     >>> import rlbuffers as rb
     >>> schema = {"observation": rb.Array(), "action": rb.Array((), "int64")}
@@ -139,22 +158,49 @@ class Windows(View):
     ([[5, 6], [7, 0]], [[True, True], [True, False]])
     """
 
-    tails = "none"  # for a view that was pickled before it had this argument
+    # For a view that was pickled before it had these arguments.
+    tails, pad_mode, across_episodes, next_observation, keys, _is_plain = "none", "zeros", False, True, False, True
+    observation_length: int | None = None
 
     def __init__(
-        self, length: int, burn_in: int = 0, stride: int = 1, pad: bool = False, tails: Literal["none", "all"] = "none"
+        self,
+        length: int,
+        burn_in: int = 0,
+        stride: int = 1,
+        pad: bool = False,
+        tails: Literal["none", "all"] = "none",
+        pad_mode: Literal["zeros", "edge"] = "zeros",
+        across_episodes: bool = False,
+        next_observation: bool = True,
+        observation_length: int | None = None,
+        keys: bool = False,
     ) -> None:
-        if not isinstance(tails, str) or tails not in ("none", "all"):
-            raise ConfigError(f'tails must be "none" or "all", got {describe(tails)}.')
         self.length, self.burn_in = whole_number("length", length), whole_number("burn_in", burn_in, 0)
         self.stride, self.pad = whole_number("stride", stride), true_or_false("pad", pad)
-        self.tails = tails
-        self.reach = Reach(self.length, self.burn_in, self.stride, "whole" if self.pad and tails == "none" else tails)
+        self.tails, self.pad_mode = one_of("tails", tails, "none", "all"), one_of("pad_mode", pad_mode, "zeros", "edge")
+        self.across_episodes, self.keys = true_or_false("across_episodes", across_episodes), true_or_false("keys", keys)
+        self.next_observation = true_or_false("next_observation", next_observation)
+        if observation_length is not None:
+            self.observation_length = whole_number("observation_length", observation_length, 0)
+            if self.observation_length > self.length:
+                raise ConfigError(f"observation_length is {observation_length}, but must be at most length, {length}.")
+        admitted: Literal["none", "all", "whole"] = "whole" if self.pad and tails == "none" else tails
+        self.reach = Reach(
+            self.length, self.burn_in, self.stride, admitted, self.next_observation, self.across_episodes
+        )
+        self._is_plain = all(getattr(self, name) == getattr(Windows, name) for name in _WINDOW_FORMS)
+
+    def __repr__(self) -> str:
+        """Without those of the rarer arguments that have their default."""
+        config = self.config().items()
+        shown = [
+            (name, value) for name, value in config if name not in _WINDOW_FORMS or value != getattr(Windows, name)
+        ]
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown)})"
 
     def _may_miss_ends(self) -> bool:
-        return self.stride > (self.length if self.tails == "all" else 1) or (
-            self.reach.tails == "none" and self.length > 1
-        )
+        skips = self.stride > (self.length if self.tails == "all" else 1)
+        return not self.across_episodes and (skips or (self.reach.tails == "none" and self.length > 1))
 
     def _misses_ends(self, lengths: np.ndarray) -> np.ndarray:
         """For ended episodes of these `lengths`, whether no window has the last step."""
@@ -162,18 +208,33 @@ class Windows(View):
         return np.where(latest_start < 0, not self.pad, latest_start + self.length < lengths)
 
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
-        return _sequence_fields(schema)
+        fields = _sequence_fields(schema)
+        if not self.next_observation:
+            del fields["next_observation"]
+        return {**fields, "step_key": Array((), "int64")} if self.keys else fields
 
     def time_axes(self, steps: Steps, keys: np.ndarray | None) -> tuple[int | None, ...]:
-        return (self.reach.behind + self.reach.ahead,)
+        return (self.burn_in + self.length,)
 
     def fill(self, steps: Steps, keys: np.ndarray, data: ArrayTree) -> None:
-        steps.read_sequences(keys, self.reach.behind, data)
+        if self._is_plain:
+            steps.read_sequences(keys, self.burn_in, data)
+            return
+        window = steps.follow(keys, self.length, self.burn_in)
+        mask = np.greater_equal(window, 0, out=data.mask)
+        if self.keys:
+            data.step_key[...] = window
+        if self.pad_mode == "edge" and not mask.all():
+            # Keys rise along a window, and -1 is the greatest when it is read as unsigned.
+            firsts = window.view(np.uint64).min(axis=0).view(np.int64)
+            window = np.maximum(np.maximum.accumulate(window), firsts)
+        observed = self.length if self.observation_length is None else self.observation_length
+        steps.read_windows(window, data, self.burn_in + observed, self.next_observation)
 
     def reachable(self, steps: Steps, keys: np.ndarray) -> int:
         if not len(keys):
             return 0
-        ahead, behind = self.reach.ahead, self.reach.behind
+        ahead, behind = self.length, self.burn_in
         low = max(keys[0] - steps.capacity, 0)
         marks = np.zeros(2 * steps.capacity + 1, bool)  # the last is for the key -1
         marks[keys - low] = True
@@ -196,7 +257,7 @@ class Episodes(View):
     [[5, 6], [7, 0]]
     """
 
-    reach = Reach(MAX_LENGTH, tails="whole")
+    reach = Reach(None, tails="whole")
 
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
         return _sequence_fields(schema)
@@ -209,6 +270,20 @@ class Episodes(View):
 
     def reachable(self, steps: Steps, keys: np.ndarray) -> int:
         return int(steps.lengths(keys).sum())
+
+
+def one_of(name: str, value: str, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        listed = " or ".join(f'"{choice}"' for choice in choices)
+        raise ConfigError(f"{name} must be {listed}, got {describe(value)}.")
+    return value
+
+
+def observation_rows(view: View | None) -> int | None:
+    """The size of the first axis of a batch's observations, if that is not the batch's own."""
+    if isinstance(view, Windows) and view.observation_length is not None and view.observation_length < view.length:
+        return view.burn_in + view.observation_length
+    return None
 
 
 def _sequence_fields(schema: Mapping[str, Schema]) -> dict[str, Schema]:

@@ -8,7 +8,7 @@ import pytest
 import rlbuffers as rb
 from rlbuffers.core.tree import leaves
 from rlbuffers.native import twins
-from rlbuffers.native.twins.chain import BACK, LAST_POSITION, NEXT
+from rlbuffers.native.twins.chain import BACK, LAST_POSITION, NEXT, STREAM_PART
 from rlbuffers.native.twins.tree import tree_size
 
 kernels = pytest.importorskip("rlbuffers.native._kernels")
@@ -149,7 +149,8 @@ def test_an_endless_episode_keeps_its_stride(module):
     links, keys, no = np.zeros((20, 4), np.int32), np.arange(1, 11), np.zeros(10, bool)
     state = np.array([0]), np.array([LAST_POSITION - 2])
     module.step_chain(links, 1, 0, 1, 3, 0).link(0, 11, keys, (keys == 1).astype(np.int32), no, no, no.copy(), *state)
-    assert (links[1:11, 2] - LAST_POSITION).tolist() + (state[1] - LAST_POSITION).tolist() == [-2, -1, 0] * 3 + [-2, -1]
+    positions = np.append(links[1:11, 2], state[1] & ~STREAM_PART)
+    assert (positions - LAST_POSITION).tolist() == [-2, -1, 0] * 3 + [-2, -1]
 
 
 EXTREMES = [0, 1, -1, 2, 3, 7, 8, 64, 2**31 - 1, -(2**31), 2**62 - 1, 2**62, 2**63 - 1, -(2**63)]
@@ -202,8 +203,16 @@ class Fuzzer:
             return kernels.mass_tree(nodes, number(70))
 
         def chain():
-            links, trees = a("i4", 9, 4, most=5 if n % 2 else 32), [(), (tree(), tree()), (None, keys())][n % 5 % 3]
-            return kernels.step_chain(links, *map(number, (2, 1, 3, 2, n % 3)), *trees)
+            links, trees = a("i4", 9, 4, most=5 if n % 2 else 128), [(None, None), (tree(), tree()), (None, keys())]
+            links.flat[2::8] *= -1 if links.dtype.kind == "i" else 1
+            return kernels.step_chain(
+                links, *map(number, (2, 1, 3, 2, n % 3)), *trees[n % 5 % 3], *self.rng.integers(2, size=2)
+            )
+
+        def extents_then_offset():
+            (indexed := chain()).extents(*span(), keys(), keys(), keys())
+            indexed.extents(*span(), keys(), keys(), keys())
+            indexed.offset(*span(), keys(), keys(), keys() - 5)
 
         def appender():
             flag_spans = np.array([[0, 1], [1, 1], [2, 1]])
@@ -236,6 +245,7 @@ class Fuzzer:
             lambda: chain().draw(*span(), keys(), 1),
             lambda: chain().follow(*span(), keys(4, n), keys(), number(1)),
             lambda: chain().lengths(*span(), keys(), keys()),
+            extents_then_offset,
             lambda: chain().frames(*span(), keys(n, 2), keys(), n % 2),
             lambda: chain().single_steps(*span(), keys(), a("f4", n), keys(), 0.5),
             lambda: chain().returns(keys(), a("f4", n), a("f4", n, 2), keys(3, n), a("f4", 3, n, 2), 0.5),

@@ -11,7 +11,7 @@ from rlbuffers.native.twins.chain import StepChain
 from rlbuffers.replay.episodes import streams
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.episodes.step_batch import StepBatch
-from rlbuffers.replay.episodes.steps import FIRST, OBSERVATION, STEP, TERMINATED, TRUNCATED, Steps
+from rlbuffers.replay.episodes.steps import OBSERVATION, STEP, TERMINATED, TRUNCATED, Steps
 from rlbuffers.replay.storage.header import DIRTY, END, HEARTBEAT, INSERTED, START, STEPS, STREAM_CHANGES, Header
 from rlbuffers.replay.storage.pool import Pool
 from rlbuffers.replay.storage.records import RecordStore, Write
@@ -32,8 +32,11 @@ class Appender:
         steps: Steps,
         stacks: FrameStacks,
         first_mass: float | None,
+        successors: bool,
+        across: bool,
     ) -> None:
-        """`first_mass` is None if the selector has no masses."""
+        """`first_mass` is None if the selector has no masses. `successors` and `across` are as the `chain` has them."""
+        self._needs_successors, self._across = successors, across
         self._links, self.streams = arrays["links"], streams.Streams(arrays["streams"], header)
         self._header, self._store, self._pool, self._chain = header, store, pool, chain
         self._steps, self._stacks, self._first_mass = steps, stacks, first_mass
@@ -43,17 +46,17 @@ class Appender:
         if observation_mover and step_mover and not stacks.axes and not store.has_jagged:
             self._kernel = native.step_appender(chain, observation_mover, step_mover, self.streams.entries)
 
-    def append(self, batch: StepBatch, masses: np.ndarray | None, source: int | None, index: int | None) -> np.ndarray:
+    def append(self, batch: StepBatch, masses: np.ndarray | None, source: int, index: int | None) -> np.ndarray:
         """Store steps, and return their keys [T * B].
 
         Args:
             masses: [T * B], one for all, or None for the default.
-            source: whose streams the steps continue. With None they are a whole episode, which continues nothing.
+            source: whose streams the steps continue.
             index: the rollout's index. A gap since the source's last rollout cuts the source's episodes.
         """
         B = batch.B
-        stream_rows, complete = (np.full(B, -1, np.int64), False) if source is None else self.streams.look_up(source, B)
-        if complete and batch.T == 1:
+        stream_rows, complete = self.streams.look_up(source, B)
+        if complete and batch.T == 1 and batch.successor_unknown is None:
             continued = self._continue_episodes(batch, masses, stream_rows, -1 if index is None else index)
             if continued is not None:
                 return continued
@@ -81,27 +84,26 @@ class Appender:
         header[DIRTY] = 1
         if broken is not None:
             self._cut(last_keys[broken])
-            positions[broken] = 0
-        if source is not None and not complete:
-            self.streams.claim(source, stream_rows, self._cut)
+            positions[broken] &= link.STREAM_PART
+        if not complete:
+            self.streams.claim(source, stream_rows, self._cut, self._across)
         evicts_last_observations = self.evict(new_start) or new_start > end
-        steps = batch.steps
-        self._chain.link(
-            new_start, new_end, keys, heads, steps[TERMINATED], steps[TRUNCATED], steps[FIRST], last_keys, positions
-        )
+        (terminated, truncated, first), unknown = batch.steps[TERMINATED:], batch.successor_unknown
+        self._chain.link(new_start, new_end, keys, heads, terminated, truncated, first, last_keys, positions, unknown)
         self._store.write(writes, new_start, placement)
         if self._first_mass is not None:
             self._pool.add_masses(keys, masses, self._first_mass, new_start, new_end)
         header[END] = new_end
         self._settle(np.arange(max(new_start, end), new_end, dtype=np.int64) if head_count else keys)
-        if source is not None:
-            indices.fill(0 if index is None else index + 1)
-            self.streams.write(stream_rows, cursors)
-            if evicts_last_observations:
-                _, newest_frames = self._steps.successors(last_keys)
-                gone = np.flatnonzero((newest_frames < 0) & (last_keys > 0))
-                digests = streams.digests(batch.next_observations, gone - B)  # the batch's last B rows
-                self.streams.entries[stream_rows[gone], streams.DIGEST] = digests
+        if unknown is not None:
+            self._end_before(keys[unknown & (keys >= new_start)])
+        indices.fill(0 if index is None else index + 1)
+        self.streams.write(stream_rows, cursors)
+        if evicts_last_observations:
+            _, newest_frames = self._steps.successors(last_keys)
+            gone = np.flatnonzero((newest_frames < 0) & (last_keys > 0))
+            digests = streams.digests(batch.next_observations, gone - B)  # the batch's last B rows
+            self.streams.entries[stream_rows[gone], streams.DIGEST] = digests
         header[INSERTED] += count
         header[DIRTY] = 0
         return keys
@@ -177,7 +179,7 @@ class Appender:
         chosen = slice(None) if source is None else used[:, streams.SOURCE] == source
         self._header[DIRTY] = 1
         self._cut(used[chosen, streams.LAST_KEY])
-        used[chosen, streams.LAST_KEY : streams.POSITION + 1] = 0
+        self.streams.end_episodes(chosen)
         self._header[DIRTY] = 0
 
     def _cut(self, last_keys: np.ndarray) -> None:
@@ -185,6 +187,13 @@ class Appender:
         self._truncated.scatter(last_keys, [np.ones(len(last_keys), bool)], 0)
         self._links[last_keys % len(self._links), link.FLAGS] |= link.ENDED
         self._settle(last_keys)
+
+    def _end_before(self, keys: np.ndarray) -> None:
+        """The step before one that has no successor is truncated if the view needs successors, and only then."""
+        links = self._links[keys % len(self._links)]
+        before = (keys - links[:, link.BACK])[links[:, link.FLAGS] & link.NO_SUCCESSOR > 0]
+        before = before[self._links[before % len(self._links), link.POSITION] >= 0]
+        self._truncated.scatter(before, [np.full(len(before), self._needs_successors)], self._header[START])
 
     def _settle(self, keys: np.ndarray) -> None:
         """Link new or newly ended slots to their episodes, and mark the steps that have become drawable."""
@@ -226,16 +235,23 @@ class Appender:
             header[HEARTBEAT] += 1
         self._pool.rebuild(links[:, link.FLAGS] & link.DRAWABLE > 0)
 
-        slots = np.flatnonzero(
-            (links[:, link.POSITION] >= 0) & (links[:, link.FLAGS] & link.ENDED == 0) & (links[:, link.NEXT] == 0)
-        )
-        keys = start + (slots - start) % capacity
-        open_keys, used = keys[keys < end], self.streams.used
+        def keys_where(chosen: np.ndarray) -> np.ndarray:
+            keys = start + (np.flatnonzero(chosen) - start) % capacity
+            return keys[keys < end]
+
+        position, flags, is_last = links[:, link.POSITION], links[:, link.FLAGS], links[:, link.NEXT] == 0
+        self._end_before(keys_where(flags & link.NO_SUCCESSOR > 0))
+        open_keys, used = keys_where((position >= 0) & (flags & link.ENDED == 0) & is_last), self.streams.used
         truncated = np.empty(len(open_keys), bool)  # a cut sets this before it sets ENDED
         self._truncated.gather(open_keys, [truncated])
         last_keys = used[:, streams.LAST_KEY]
-        valid = np.isin(last_keys, open_keys[~truncated]) | ((last_keys > 0) & (last_keys < start))
-        used[~valid, streams.LAST_KEY : streams.POSITION + 1] = 0
+        is_open = np.isin(last_keys, open_keys[~truncated]) | ((last_keys > 0) & (last_keys < start))
+        self.streams.end_episodes(~is_open)
+        # A writer that died may have left an entry that is not its stream's last step. Such a stream starts anew.
+        heads, last = keys_where(position < -1), abs(last_keys)
+        is_stale = (last >= end) | np.isin(last, heads + 2 + position[heads % capacity])
+        is_stale |= (last >= start) & (self._links[last % capacity, link.NEXT] != 0)
+        used[is_stale, streams.LAST_KEY : streams.POSITION + 1] = 0
         header[STREAM_CHANGES] += 1
         self._cut(np.setdiff1d(open_keys, last_keys))
 

@@ -41,11 +41,13 @@ class FrameStacks:
             for i, column in enumerate(columns)
         ]
 
-    def check_shift(self, observations: Columns, successors: Columns) -> None:
-        """Refuse a next observation that is not its observation shifted by one frame."""
+    def check_shift(self, observations: Columns, successors: Columns, unknown: np.ndarray | None) -> None:
+        """Refuse a next observation that is not its observation shifted by one frame, unless it is `unknown`."""
         for i in self.axes:
             before, after = _bits(self._by_frame(observations, i)), _bits(self._by_frame(successors, i))
             wrong = (before[:, 1:] != after[:, :-1]).any(axis=tuple(range(1, before.ndim)))
+            if unknown is not None:
+                wrong &= ~unknown
             if wrong.any():
                 raise SchemaError(
                     "is not the observation before it shifted by one frame",

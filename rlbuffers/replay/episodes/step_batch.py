@@ -15,7 +15,7 @@ from rlbuffers.buffers.storage import Storage, samples_schema
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import ArrayTree, Columns, leaves, merge_axes
+from rlbuffers.core.tree import ArrayTree, Columns, leaves, merge_axes, tree_map
 from rlbuffers.replay.episodes.autoreset import AutoresetWatch
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.episodes.steps import FIRST, REWARD, TERMINATED, TRUNCATED
@@ -27,7 +27,7 @@ from rlbuffers.schema.record import Record, as_field
 
 FLAGS = ("terminated", "truncated", "first")
 _INFOS = ("env_info", "policy_info")
-_RESERVED = ("next_observation", "source", "priorities", "timeout")
+_RESERVED = ("next_observation", "source", "priorities", "timeout", "successor_unknown")
 
 
 @dataclass(slots=True)
@@ -40,6 +40,7 @@ class StepBatch:
     next_observations: Columns
     steps: Columns  # every other field, ending with reward, terminated, truncated and first
     starts: np.ndarray  # bool: the steps that are known to start an episode
+    successor_unknown: np.ndarray | None = None  # bool: the steps whose next observation is a placeholder
 
 
 class _RolloutColumns(NamedTuple):
@@ -75,6 +76,7 @@ class StepValidator:
         self._validators = {name: Validator(as_field(part, name), site.child(name)) for name, part in schema.items()}
         self._observation = self._validators.pop("observation")
         self._next_observation = Validator(self._observation.field, site.child("next_observation"))
+        self._successor_unknown = Validator(Array((), "bool"), site.child("successor_unknown"))
         layouts = {name: validator.field.layout(Site()) for name, validator in self._validators.items()}
         self._empty = {name for name, layout in layouts.items() if not leaves(layout)}
         self._optional = {
@@ -87,16 +89,17 @@ class StepValidator:
         count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
         observations = self._observation.columns(observation, count)
         successors, absent = self._with_absent(self._next_observation, successor, count)
-        steps = self._step_columns(1, count, fields)
+        unknown = self._unknown(fields, count) if "successor_unknown" in fields else None
+        batch = self._batch(1, count, observations, successors, self._step_columns(1, count, fields), None, unknown)
         if absent:
-            _check_ended(absent, steps)
-        batch = self._batch(1, count, observations, successors, steps)
+            _check_ended(absent, batch.steps)
         if self._watch.active:
             self._watch.check(observations, batch.next_observations, batch.steps[TERMINATED] | batch.steps[TRUNCATED])
         return batch
 
-    def rollout(self, rollout: Rollout, extra: dict[str, ArrayTree]) -> StepBatch:
-        storage = rollout._storage_without_ends() if type(rollout) is Rollout and not extra else None
+    def rollout(self, rollout: Rollout, extra: dict[str, ArrayTree], rows: np.ndarray | None = None) -> StepBatch:
+        """A rollout's steps; or as one stream, only its `rows`, which are numbered t * B + b."""
+        storage = rollout._storage_without_ends() if type(rollout) is Rollout and not extra and rows is None else None
         if storage is not None:
             try:
                 views = self._views[storage]
@@ -105,7 +108,7 @@ class StepValidator:
             if views is not None and (not self.checks_rewards or native.all_finite(views.steps[REWARD])):
                 return self._batch(storage.T, storage.B, views.observations, views.next_observations, list(views.steps))
         samples = rollout.samples
-        T, B = samples.reward.shape
+        T, B = samples.reward.shape[:2]
         if self.checks_rewards and isinstance(rollout, Rollout) and rollout._has_bad_reward():
             self.checks_rewards = False  # its sampler has warned
         fields = {
@@ -117,9 +120,24 @@ class StepValidator:
             if any(tuple(getattr(leaf, "shape", ())[:2]) != (T, B) for leaf in leaves(value)):
                 raise SchemaError(f"got {describe(value)}", f"Give arrays that begin with {(T, B)}.", name)
             fields[name] = merge_axes(value)
-        observations = self._observation.columns(merge_axes(samples.observation), T * B)
-        successors = self._next_observation.columns(merge_axes(rollout.next_observation()), T * B)
-        return self._batch(T, B, observations, successors, self._step_columns(T, B, fields))
+        fields["observation"], fields["next_observation"] = merge_axes(
+            [samples.observation, rollout.next_observation()]
+        )
+        if (lost := getattr(rollout, "__dict__", {}).get("lost")) is not None:  # so are its terminal rows' successors
+            fields["successor_unknown"] = merge_axes(lost | samples.terminated)
+        if rows is not None:
+            fields, T, B = tree_map(lambda column: column[rows], fields), len(rows), 1
+        observations = self._observation.columns(fields.pop("observation"), T * B)
+        successors = self._next_observation.columns(fields.pop("next_observation"), T * B)
+        unknown = self._unknown(fields, T * B)
+        return self._batch(T, B, observations, successors, self._step_columns(T, B, fields), None, unknown)
+
+    def _unknown(self, fields: dict[str, ArrayTree], count: int) -> np.ndarray | None:
+        """Take `successor_unknown` out of `fields`. The result is bool [count], or None if every successor is known."""
+        if (given := fields.pop("successor_unknown", None)) is None:
+            return None
+        (unknown,) = self._successor_unknown.columns(given, count)
+        return unknown if unknown.any() else None
 
     def _views_of(self, storage: Storage) -> _RolloutColumns | None:
         """The columns as views of a sampler's memory, or None if any field has to be converted or checked."""
@@ -141,29 +159,35 @@ class StepValidator:
         count = self._count(fields["reward"], "Give a rollout, or one stream's steps with one leading axis.")
         observations = self._observation.columns(fields.pop("observation"), count)
         successors, absent = self._with_absent(self._next_observation, fields.pop("next_observation"), count)
+        unknown = self._unknown(fields, count)
         steps, jumps = self._step_columns(count, 1, fields), np.zeros(count, bool)
         if absent:
-            _check_ended(absent, steps)
+            _check_ended(absent, steps, unknown)
         for observation, successor in zip(observations, successors, strict=True):
             mark_unequal(jumps[1:], observation[1:], successor[:-1])
-        return self._batch(count, 1, observations, successors, steps, jumps)
+        return self._batch(count, 1, observations, successors, steps, jumps, unknown)
 
     def episode(
-        self, observations: ArrayTree, terminated: bool, truncated: bool | None, fields: dict[str, ArrayTree]
+        self, observations: ArrayTree, terminated: bool, truncated: bool | None, unknown: bool, fields: dict[str, Any]
     ) -> StepBatch:
+        """If the last step's successor is `unknown`, the `observations` lack the final one."""
         count = self._count(fields["reward"], "Give a reward for each step.")
-        if not count or (given := self._observation.count(observations)) != count + 1:
+        if not count or (given := self._observation.count(observations)) != count + (not unknown):
             problem = f"got {given} for {count} steps" if count else "got an episode of no steps"
-            raise SchemaError(problem, "Give one for each step, and then the final one.", "observations")
+            fix = "Give one for each step, and then the final one; or leave that out, with successor_unknown=True."
+            raise SchemaError(problem, fix, "observations")
         flag, (terminals, truncations) = Array((), bool), np.zeros((2, count), bool)
         terminals[-1] = flag.fit(terminated, Site("terminated"))
         truncations[-1] = flag.fit(False if truncated is None else truncated, Site("truncated")) or not terminals[-1]
-        columns, absent = self._with_absent(self._observation, observations, count + 1)
+        columns, absent = self._with_absent(self._observation, observations, given)
         if absent and absent[0] < count:
             raise SchemaError("got None", "Only the final observation may be None.", "observations", absent[0])
         fields = {**fields, "terminated": terminals, "truncated": truncations}
         steps = self._step_columns(count, 1, fields)
-        return self._batch(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], steps)
+        if not unknown:
+            return self._batch(count, 1, [c[:-1] for c in columns], [c[1:] for c in columns], steps)
+        following = np.minimum(np.arange(count) + 1, count - 1)
+        return self._batch(count, 1, columns, [c[following] for c in columns], steps, None, terminals | truncations)
 
     def _with_absent(self, validator: Validator, batch: ArrayTree, count: int) -> tuple[Columns, list[int]]:
         """The columns of observations among which a final one may be None, and the rows of those, which are empty."""
@@ -209,17 +233,21 @@ class StepValidator:
         successors: Columns,
         steps: Columns,
         jumps: np.ndarray | None = None,
+        unknown: np.ndarray | None = None,
     ) -> StepBatch:
-        """Mark where episodes start. `jumps` [T * B] are steps whose observation does not follow from the last step."""
+        """Mark where episodes start. `jumps` [T * B] are steps whose observation does not follow from the last step,
+        and a step whose successor is `unknown` ends its episode."""
         if self._stacks.axes:
-            self._stacks.check_shift(observations, successors)
+            self._stacks.check_shift(observations, successors, unknown)
+        if unknown is not None:
+            steps[TRUNCATED] = steps[TRUNCATED] | (unknown & ~steps[TERMINATED])
         starts = steps[FIRST] if jumps is None else steps[FIRST] | jumps
         steps[FIRST] = np.empty(T * B, bool)  # filled in once the streams are known
         if T > 1:
             starts, steps[TRUNCATED] = starts.copy(), steps[TRUNCATED].copy()
             steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
             starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
-        return StepBatch(T, B, observations, successors, steps, starts)
+        return StepBatch(T, B, observations, successors, steps, starts, unknown)
 
     def _warn_of_bad_reward(self, rewards: np.ndarray, B: int) -> None:
         self.checks_rewards, place = False, tuple(np.argwhere(~np.isfinite(rewards))[0])
@@ -230,10 +258,10 @@ class StepValidator:
         )
 
 
-def _check_ended(absent: list[int], steps: Columns) -> None:
+def _check_ended(absent: list[int], steps: Columns, unknown: np.ndarray | None = None) -> None:
     """Refuse a next observation of None, unless its step ended an episode."""
     for row in absent:
-        if not (steps[TERMINATED][row] or steps[TRUNCATED][row]):
+        if not (steps[TERMINATED][row] or steps[TRUNCATED][row] or (unknown is not None and unknown[row])):
             fix = "Give the observation. It may be None only where the step is terminated or truncated."
             raise SchemaError("got None", fix, "next_observation", row)
 

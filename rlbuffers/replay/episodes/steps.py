@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers.core.tree import ArrayTree, Columns, leaves
-from rlbuffers.native.twins.chain import StepChain
+from rlbuffers.native.twins.chain import HELD, StepChain
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
+from rlbuffers.replay.episodes.named_fields import NamedFields, Part
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator
 from rlbuffers.replay.storage.header import END, START, Header
-from rlbuffers.replay.storage.records import RecordStore
+from rlbuffers.replay.storage.records import Reader, RecordStore
 from rlbuffers.replay.storage.trimming import TrimmedReader
 from rlbuffers.replay.storage.validate import unequal_rows
-from rlbuffers.schema.heap import exposed, in_heap
 from rlbuffers.schema.slots import Layout
 
 OBSERVATION, STEP = range(2)  # the parts of a slot
@@ -20,7 +23,10 @@ REWARD, TERMINATED, TRUNCATED, FIRST = range(-4, 0)  # the last columns of the s
 
 
 class Steps:
-    """A `Replay`'s steps, as a view reads them. Keys are int64 arrays of any shape, and -1 gives an empty row."""
+    """A `Replay`'s steps, as a view reads them. Keys are int64 arrays of any shape, and -1 gives an empty row.
+
+    A view's walks stay within a step's episode, unless its `Reach` is `across_episodes`.
+    """
 
     def __init__(
         self,
@@ -30,12 +36,14 @@ class Steps:
         stacks: FrameStacks,
         layout: Layout,
         capacity: int,
+        random: Callable[[int], np.ndarray],
         trimmed: TrimmedReader | None = None,
     ) -> None:
         """With `trimmed`, batches are read through that, and have its columns."""
         self._store, source = store, trimmed or store
         self._chain, self._header, self._stacks, self.capacity = chain, header, stacks, capacity
-        self._stored, self._observations = BatchAllocator(layout), BatchAllocator(layout.observation)
+        self._observations, self._random = BatchAllocator(layout.observation), random
+        self._named = NamedFields(store, layout, stacks)
         # A batch's columns are the observation's, then the step's other fields, then what the view adds.
         self._observation_end, self._step_end = len(leaves(store.layouts[OBSERVATION])), len(leaves(layout))
         width = self._step_end - self._observation_end
@@ -50,28 +58,74 @@ class Steps:
         self._read_rewards = store.mover(STEP, [width + REWARD]).gather
         self._read_ends = store.mover(STEP, [width + TERMINATED, width + TRUNCATED]).gather
 
+    def random(self, n: int) -> np.ndarray:
+        """[n] uniforms in (0, 1), from the generator that the table shares and saves."""
+        return self._random(n)
+
+    def remaining(self, keys: ArrayLike) -> np.ndarray:
+        """How many steps each key's episode has from that key on, itself included. Once this or `preceding` has met
+        an ended episode, neither they nor `at` take longer for a long episode than for a short one."""
+        return self._extents(keys)[1]
+
+    def preceding(self, keys: ArrayLike) -> np.ndarray:
+        """How many steps before each key, in its episode, are still held."""
+        return self._extents(keys)[0]
+
+    def _extents(self, keys: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        preceding, remaining = np.empty(np.shape(keys), np.int64), np.empty(np.shape(keys), np.int64)
+        self._chain.extents(self._header[START], self._header[END], preceding.ravel(), remaining.ravel(), _flat(keys))
+        return preceding, remaining
+
+    def at(self, keys: ArrayLike, offsets: ArrayLike) -> np.ndarray:
+        """The key that is `offsets` steps after each key, or before it if negative, and -1 beyond the episode. The two
+        are broadcast together."""
+        if np.shape(keys) != np.shape(offsets):
+            keys, offsets = np.broadcast_arrays(keys, offsets)
+        out = np.empty(np.shape(keys), np.int64)
+        self._chain.offset(self._header[START], self._header[END], out.ravel(), _flat(keys), _flat(offsets))
+        return out
+
     def follow(self, keys: np.ndarray, ahead: int, behind: int = 0) -> np.ndarray:
         """[behind + ahead, n]: the keys around each of `keys` [n] in its episode, and -1 beyond it."""
         out = np.empty((behind + ahead, len(keys)), np.int64)
         if out.size:
-            self._chain.follow(self._header[START], self._header[END], out, _contiguous(keys), behind)
+            self._chain.follow(self._header[START], self._header[END], out, _flat(keys), behind)
         return out
 
     def lengths(self, keys: np.ndarray) -> np.ndarray:
         """[n]: the steps of each key's episode from that key on."""
         out = np.empty(len(keys), np.int64)
-        self._chain.lengths(self._header[START], self._header[END], out, _contiguous(keys))
+        self._chain.lengths(self._header[START], self._header[END], out, _flat(keys))
         return out
 
-    def get(self, keys: np.ndarray) -> ArrayTree:
-        """The stored fields of some steps, in new arrays."""
-        data = self._stored.assemble(self._stored.allocate(keys.shape))
-        self.read(keys, data)
-        return exposed(in_heap(data, self._store.heap)) if self._store.has_jagged else data
+    def get(self, keys: ArrayLike, field: str | None = None) -> ArrayTree:
+        """The stored fields of some steps, in new arrays. Or only the `field` at a dotted path, which may begin with
+        `next_observation`."""
+        data = self._named.allocate(np.shape(keys), field)
+        self._read_named(keys, data, field or "")
+        return self._named.exposed(data)
 
-    def read(self, keys: np.ndarray, data: ArrayTree) -> None:
-        """Fill the stored fields of a batch."""
-        self._read_stored(_contiguous(keys), leaves(data))
+    def read(self, keys: ArrayLike, data: ArrayTree) -> None:
+        """Fill those fields of `data` that have the name of a stored field."""
+        self._read_named(keys, data, "")
+
+    def read_successors(self, keys: ArrayLike, observations: ArrayTree) -> None:
+        """Fill `observations`, which may lack some of an observation's fields, from each step's next observation."""
+        self._read_named(keys, observations, "next_observation")
+
+    def _read_named(self, given: ArrayLike, data: ArrayTree, path: str) -> None:
+        keys = np.empty(np.shape(given) or 1, np.int64)
+        self._chain.sift(self._header[START], self._header[END], keys.ravel(), _flat(given), HELD)
+        self._named.read(keys, data, path, self._read_part)
+
+    def _read_part(self, part: Part, keys: np.ndarray, columns: Columns, gather: Reader | None) -> None:
+        """Read all the columns of a part, or with `gather` only some."""
+        if part == "observation" and gather:
+            gather(self.frames(keys, False)[self._stacks.size - 1 :: self._stacks.size].copy(), columns)
+        elif part == "observation":
+            self._read_observations(keys, columns, False)
+        else:
+            (gather or (self._read_step if part == "step" else self._read_successors))(keys, columns)
 
     def read_transitions(self, keys: np.ndarray, n_step: int, gamma: float, batch: Columns) -> None:
         """Fill the columns of the stored fields, `next_observation` and `discount`, for `keys` [n]."""
@@ -124,6 +178,15 @@ class Steps:
         for column, successor in zip(observations, successors, strict=True):
             column[1:] = successor[:-1]
 
+    def read_windows(self, steps: np.ndarray, data: ArrayTree, observed: int, successors: bool) -> None:
+        """Fill the stored fields of a batch [L, n] with any `steps` [L, n], and `next_observation` if it has
+        `successors`. Observations are read for the first `observed` rows only."""
+        columns = leaves(data)
+        self._read_step(steps, columns[self._observation_end : self._step_end])
+        self._read_observations(steps[:observed], columns[: self._observation_end], False)
+        if successors:
+            self._read_successors(steps[:observed], leaves(data.next_observation))
+
     def columns_up_to(self, data: ArrayTree, last: str) -> Columns:
         """The arrays of the stored fields, `next_observation` and `last`, without those that a subclass has added."""
         columns = leaves(data)
@@ -139,10 +202,6 @@ class Steps:
         else:
             self._read_step(keys, columns[self._observation_end : self._step_end])
             self._read_observations(keys, columns[: self._observation_end], False)
-
-    def read_successors(self, keys: np.ndarray, observations: ArrayTree) -> None:
-        """Fill `observations` with each step's next observation."""
-        self._read_successors(_contiguous(keys), leaves(observations))
 
     def _read_successors(self, keys: np.ndarray, columns: Columns) -> None:
         if self._frame_readers:
@@ -190,6 +249,7 @@ class Steps:
         return newest
 
 
-def _contiguous(keys: np.ndarray) -> np.ndarray:
-    """A user's view may pass any slice of its keys."""
-    return np.ascontiguousarray(np.asarray(keys).astype(np.int64, casting="same_kind", copy=False))
+def _flat(numbers: ArrayLike) -> np.ndarray:
+    """A user's view may pass a list, or any slice of its keys."""
+    array = np.asarray(numbers)
+    return array.astype(np.int64, casting="same_kind" if array.size else "unsafe", copy=False).ravel()

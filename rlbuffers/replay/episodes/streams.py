@@ -14,22 +14,24 @@ from rlbuffers.core.checks import as_int
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import Columns
-from rlbuffers.replay.storage.header import STREAM_CHANGES, STREAM_COUNT, Header
+from rlbuffers.native.twins.chain import STREAM_PART
+from rlbuffers.replay.storage.header import START, STREAM_CHANGES, STREAM_COUNT, Header
 from rlbuffers.replay.storage.jagged import row_bytes
 from rlbuffers.schema.slots import Slot
 
 MAX_STREAMS = 1 << 16
 FEW_STREAMS = 256  # a list of this many is searched in no time
+WHOLE_EPISODES = 4  # the source of episodes that come whole; no name has this hash
 _INT = np.dtype(np.int64)
-_NEWEST = np.iinfo(np.int64).max
+_OPEN, _NEWEST = 1 << 62, np.iinfo(np.int64).max
 
 SourceName: TypeAlias = "str | int | tuple[SourceName, ...] | None"
 
 # The columns of an entry. `native.step_appender` relies on their order, and so does the file format.
 SOURCE = 0  # the hash of the source's name
 COLUMN = 1  # which of the source's environments
-LAST_KEY = 2  # the key of the open episode's last step, or 0 if no episode is open
-POSITION = 3  # the next step's place in that episode
+LAST_KEY = 2  # the key of the stream's last step, negated if that ended an episode, or 0
+POSITION = 3  # the next step's place in its episode, and in the high 32 bits its place in the stream
 NEXT_INDEX = 4  # the `index` that the source's next rollout should have
 DIGEST = 5  # a hash of the last observation, once that observation has been evicted
 
@@ -37,8 +39,8 @@ DIGEST = 5  # a hash of the last observation, once that observation has been evi
 class Streams:
     """A list of streams in the table's memory, so that any process can continue any stream.
 
-    A stream with no open episode needs no entry, so its entry may be reused. When every entry has an open episode, the
-    streams that have been silent for longest give up their entries, and their episodes are cut.
+    In a long list, the entry of a stream with no open episode may be reused, and the stream then starts anew. When the
+    list is full, the streams that have been silent for longest give up their entries, and their episodes are cut.
     """
 
     def __init__(self, entries: np.ndarray, header: Header) -> None:
@@ -90,26 +92,31 @@ class Streams:
         """The reverse of `read`."""
         self._cursors.scatter(rows, cursors, 0)
 
+    def end_episodes(self, rows: np.ndarray | slice) -> None:
+        """Note that these streams have no open episode."""
+        self.used[rows, LAST_KEY] = -abs(self.used[rows, LAST_KEY])
+        self.used[rows, POSITION] &= STREAM_PART
+
     def restore(self, saved: np.ndarray) -> None:
         """Fill an empty list with saved entries."""
-        if len(saved) > FEW_STREAMS:
-            saved = saved[saved[:, LAST_KEY] > 0]
         if len(saved) > len(self.entries):  # after a change of capacity; the episodes of the rest are cut
-            saved = saved[saved[:, LAST_KEY].argsort()[-len(self.entries) :]]
+            saved = saved[_worth(saved[:, LAST_KEY]).argsort()[-len(self.entries) :]]
         self.entries[: len(saved)], self._header[STREAM_COUNT] = saved, len(saved)
 
-    def claim(self, source: int, rows: np.ndarray, cut: Callable[[np.ndarray], None]) -> None:
-        """Give an entry to each column whose row is -1, and update `rows`. `cut` ends the episodes that lose theirs."""
+    def claim(self, source: int, rows: np.ndarray, cut: Callable[[np.ndarray], None], across: bool) -> None:
+        """Give an entry to each column whose row is -1, and update `rows`. `cut` ends the episodes that lose theirs.
+        For a view `across` episodes, a stream is idle only once all its steps have been evicted.
+        """
         count, columns = self._header[STREAM_COUNT], np.flatnonzero(rows < 0)
-        last_keys = self.used[:, LAST_KEY].copy()
-        last_keys[rows[rows >= 0]] = _NEWEST  # the source's own entries stay
-        idle = np.flatnonzero(last_keys == 0)
+        worth = _worth(self.used[:, LAST_KEY])
+        worth[rows[rows >= 0]] = _NEWEST  # the source's own entries stay
+        idle = np.flatnonzero(worth < (max(self._header[START], 1) if across else _OPEN))
         # Samplers whose columns are idle only for a moment should not take each other's entries at every write.
         reused = min(len(idle), len(columns)) if count >= FEW_STREAMS and 2 * len(idle) >= count else 0
         new = np.arange(count, min(count + len(columns) - reused, len(self.entries)))
         grown = count + len(new)
         if wanted := len(columns) - len(new):
-            taken = idle[:wanted] if wanted <= len(idle) else _smallest(last_keys, wanted)
+            taken = idle[:wanted] if wanted <= len(idle) else _smallest(worth, wanted)
             self._header[STREAM_CHANGES] += 1
             if wanted > len(idle):
                 cut(self.entries[taken, LAST_KEY])
@@ -118,6 +125,11 @@ class Streams:
         self.entries[new, COLUMN], self.entries[new, SOURCE] = columns, source
         self._header[STREAM_COUNT] = grown
         rows[columns] = new
+
+
+def _worth(last_keys: np.ndarray) -> np.ndarray:
+    """Ranks streams for keeping: those with an open episode above the rest, and then the latest first."""
+    return np.where(last_keys > 0, last_keys + _OPEN, -last_keys)
 
 
 def _smallest(values: np.ndarray, count: int) -> np.ndarray:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlbuffers import native
+from rlbuffers.core.tree import ArrayTree
 from rlbuffers.native.twins.chain import StepChain
 from rlbuffers.native.twins.tree import MassTree, tree_size
 from rlbuffers.replay.storage.header import DIRTY, END, MAX_MASS, RANDOM_COUNTER, SELECTOR_STATE, START, Header
+from rlbuffers.replay.storage.validate import as_keys
 from rlbuffers.schema.slots import Slot
 
 ACTIVE, UNCHANGED, INACTIVE = 1, 0, -1
@@ -37,10 +42,16 @@ class Pool:
         wanted = {"ranks": ranks, "masses": masses}
         return {name: Slot((tree_size(capacity),), np.dtype(np.float64)) for name in wanted if wanted[name]}
 
-    def make_chain(self, links: np.ndarray, rule: tuple[int, int, int, int, int]) -> StepChain:
+    def make_chain(
+        self, links: np.ndarray, rule: tuple[int, int, int, int, int], successors: bool, across: bool
+    ) -> StepChain:
         """A `Replay`'s chain kernel, which keeps the trees up to date with the steps that can be drawn."""
-        self._chain = native.step_chain(links, *rule, self._ranks, self._masses)
+        self._chain = native.step_chain(links, *rule, self._ranks, self._masses, successors, across)
         return self._chain
+
+    def read_with(self, method: Callable[[np.ndarray], ArrayTree]) -> None:
+        """Give `get` a method of the table. It is held weakly, so that a dropped table's memory is freed at once."""
+        self._read: Any = weakref.WeakMethod(method)
 
     # For selectors.
 
@@ -57,6 +68,10 @@ class Pool:
             return keys + self._header[START]
         self._ranks.find(keys, keys, self._header[START])
         return keys
+
+    def get(self, keys: ArrayLike) -> ArrayTree:
+        """The stored fields of the rows with these `keys` [n]: in a `Replay` those of single steps, under any view."""
+        return self._read()(as_keys(keys))
 
     def random(self, n: int) -> np.ndarray:
         """[n] uniforms in (0, 1), from the generator that the table shares and saves."""
