@@ -65,7 +65,7 @@ from rlbuffers.schema.binding import unpad
 if _typing.TYPE_CHECKING:
     from rlbuffers.cluster.sampler import RaySampler
     from rlbuffers.cluster.serving import connect, serve
-    from rlbuffers.datasets.load import load_dataset
+    from rlbuffers.datasets.load import load_arrays, load_dataset
     from rlbuffers.interop.tensordict import from_tensordict, to_tensordict
     from rlbuffers.interop.vector.env import VectorEnv
     from rlbuffers.learning.moments import RunningMoments
@@ -151,6 +151,7 @@ __all__ = [
     "gae",
     "handle",
     "load",
+    "load_arrays",
     "load_dataset",
     "masked_log_softmax",
     "masked_mean",
@@ -182,6 +183,7 @@ _LAZY = {
     "RaySampler": "cluster.sampler",
     "connect": "cluster.serving",
     "serve": "cluster.serving",
+    "load_arrays": "datasets.load",
     "load_dataset": "datasets.load",
     "from_tensordict": "interop.tensordict",
     "to_tensordict": "interop.tensordict",

@@ -9,6 +9,7 @@ import os
 import secrets
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ class Arena(mmap.mmap):
     @staticmethod
     def create(size: int) -> Arena:
         name, size = f"rlbuffers-{secrets.token_hex(8)}", max(size, 1)
-        try:
+        with explaining_refusal(f"A shared buffer of {format_bytes(size)}", "Lower the sizes"):
             if not USE_MEMFD:
                 return _open_named(name, size, create=True)
             descriptor = os.memfd_create(name)
@@ -55,13 +56,6 @@ class Arena(mmap.mmap):
                 os.close(descriptor)
                 raise
             return Arena.adopt(name, size, descriptor)
-        except OSError as error:
-            if error.errno not in (errno.ENOMEM, errno.EFBIG, errno.ENOSPC):
-                raise
-            raise MemoryLimitError(
-                f"A shared buffer of {format_bytes(size)} was refused: {error.strerror}. "
-                "Lower the sizes, or raise the limits that ulimit -v and ulimit -f show."
-            ) from None
 
     @staticmethod
     def open(locator: Locator) -> Arena:
@@ -108,6 +102,19 @@ class Arena(mmap.mmap):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arena.open, (self.locator,)
+
+
+@contextlib.contextmanager
+def explaining_refusal(memory: str, fix: str) -> Iterator[None]:
+    """Around the making or growing of shared memory."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOMEM, errno.EFBIG, errno.ENOSPC):
+            raise
+        raise MemoryLimitError(
+            f"{memory} was refused: {error.strerror}. {fix}, or raise the limits that ulimit -v and ulimit -f show."
+        ) from None
 
 
 def arena_at(address: int) -> Arena | None:

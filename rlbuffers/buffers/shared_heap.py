@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import mmap
 import os
 import sys
@@ -14,7 +13,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlbuffers.buffers import arena
-from rlbuffers.core.errors import MemoryLimitError
 from rlbuffers.core.text import format_bytes
 from rlbuffers.native.twins.heap import OFFSET_BITS, TAG
 from rlbuffers.schema.heap import Heap
@@ -68,15 +66,9 @@ class SharedHeap(Heap):
         return 0
 
     def _grown(self, size: int) -> np.ndarray:
-        try:
+        memory = f"Shared memory of {format_bytes(size)} for the fields with no maximum"
+        with arena.explaining_refusal(memory, "Hold fewer rows at once"):
             segment = self._map(self.paths[self._number], size, grow=True)
-        except OSError as error:
-            if error.errno not in (errno.ENOMEM, errno.EFBIG, errno.ENOSPC):
-                raise
-            raise MemoryLimitError(
-                f"Shared memory of {format_bytes(size)} for the fields with no maximum was refused: {error.strerror}. "
-                "Hold fewer rows at once, or raise the limits that ulimit -v and ulimit -f show."
-            ) from None
         self._segments[self._number], self._sizes[self._number] = segment, size
         return segment
 

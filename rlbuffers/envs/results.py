@@ -20,11 +20,24 @@ from rlbuffers.schema.field import Site
 REWARD, STORED_REWARD = Array((), "float64"), Array((), "float32")
 
 _FLOATS = (float, np.float32)
+_ONE_NUMBER = (
+    'Return one number; further signals go in the info. For k objectives, give schema={"reward": rb.Array((k,))}.'
+)
 
 
-def checked_reward(
-    reward: Any, whose: str = "", fix: str = "Return one number; further signals go in the info."
-) -> float:
+def fitted_reward(shape: tuple[int, ...], reward: Any) -> np.ndarray:
+    """One environment's reward, of the schema's `shape`, in float64."""
+    if not shape:
+        return np.array(checked_reward(reward))
+    site = Site("reward")
+    if isinstance(reward, int | float) and reward == 0:  # as in a step that is only a reset
+        return np.zeros(shape)
+    if reward is None or (array := to_numbers(reward, site)).shape != shape:
+        raise site.error(f"got {describe(reward)}", f"Return {shape[0]} numbers at every step, or correct the schema.")
+    return np.ascontiguousarray(Array(shape, "float64").fit(array, site))
+
+
+def checked_reward(reward: Any, whose: str = "", fix: str = _ONE_NUMBER) -> float:
     """`reward` as a float, if it is one real number in any form. `whose` follows the value in the error."""
     if isinstance(reward, _FLOATS) or (type(reward) is int and abs(reward) < 2**53):
         return float(reward)

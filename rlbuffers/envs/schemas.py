@@ -9,6 +9,8 @@ from typing import Any
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves
+from rlbuffers.envs.rewards import check_declared_reward, reward_part
+from rlbuffers.envs.vector.vendors import VectorAdapter
 from rlbuffers.schema import Schema, as_field, schema_from_examples
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.heap import blank
@@ -20,7 +22,7 @@ _MAXIMA = (*MAXIMA, "max_agents", "overflow")
 
 def checked_schema(schema: Any, maxima: Any) -> tuple[dict[str, Schema], dict[str, Any]]:
     """The `schema` and `maxima` arguments as dicts, refused if they have unknown keys."""
-    for name, given, known in (("schema", schema, PARTS), ("maxima", maxima, _MAXIMA)):
+    for name, given, known in (("schema", schema, (*PARTS, "reward")), ("maxima", maxima, _MAXIMA)):
         if given is not None and not isinstance(given, Mapping):
             raise ConfigError(f"{name} must be a dict with some of the keys {list(known)}, got {describe(given)}.")
         if unknown := [key for key in given or () if key not in known]:
@@ -28,6 +30,8 @@ def checked_schema(schema: Any, maxima: Any) -> tuple[dict[str, Schema], dict[st
     parts = {name: part for name, part in (schema or {}).items() if part is not None}
     for name, part in parts.items():
         as_field(part, name)
+    if "reward" in parts:
+        check_declared_reward(parts["reward"])
     return parts, dict(maxima or {})
 
 
@@ -45,6 +49,7 @@ def complete_schema(
             raise SchemaError(f"the environment has no {name}_space", f"Give schema={{'{name}': ...}}.", name)
         return convert_space(space, name, maxima)
 
+    reward = reward_part(given, env.env if isinstance(env, VectorAdapter) else env)
     schema = {"env_info": {}, "policy_info": {}, "state": None, **given}
     if "action" not in given:
         schema["action"] = from_space("action")
@@ -52,7 +57,7 @@ def complete_schema(
         schema["observation"] = from_space("observation")
     elif "observation" not in given and observed is not None:
         schema["observation"] = observed_schema(observed(), lambda: from_space("observation"))
-    return {name: schema[name] for name in PARTS}
+    return {name: schema[name] for name in PARTS} | reward
 
 
 def observed_schema(example: Any, from_space: Callable[[], Schema]) -> Schema:

@@ -203,7 +203,7 @@ class RunLog:
             row[EPISODES] = previous_total(EPISODES, 0) + len(stats.returns)
             row[RESTARTS] = previous_total(RESTARTS, 0) + stats.restarts
             row[names.NEW_EPISODES] = len(stats.returns)
-            row.update(as_row({"Return": stats.returns, "Length": stats.lengths}))
+            row.update(as_row({**stats.return_lists(), "Length": stats.lengths}))
         return {**row, **stats.time_columns(elapsed), **stats.fill_columns()}
 
     def _update_totals(self, row: Mapping[str, Any]) -> None:

@@ -74,14 +74,14 @@ class RolloutStats:
 
     def add(self, rollout: Rollout) -> None:
         samples = rollout.samples
-        self.steps += samples.reward.size
+        self.steps += int(rollout.mask.sum())
         self.restarts += len(rollout.restarts)
         for episode in rollout.episodes:
             self.returns.append(episode.total_reward)
             self.lengths.append(episode.length)
         for part, seconds in rollout.times._asdict().items():
             self.seconds[part] += seconds
-        for path, node, real in varying_fields(samples):
+        for path, node, real in varying_fields(samples[rollout.mask] if rollout._whole_episodes else samples):
             if isinstance(node, Jagged):
                 self._sizes[path].add(node.length[real])
             else:
@@ -94,6 +94,13 @@ class RolloutStats:
                     else:
                         self._fills[path].update_longest(node)
         self._crops.update(rollout.crops)
+
+    def return_lists(self) -> dict[str, list[float]]:
+        """`Return`. With vector rewards that is the sum, and each objective has a list of its own."""
+        if not self.returns or not np.ndim(self.returns[0]):
+            return {"Return": self.returns}
+        totals = np.array(self.returns)
+        return {"Return": totals.sum(1).tolist()} | {f"Return{i}": own.tolist() for i, own in enumerate(totals.T)}
 
     def time_columns(self, elapsed: float) -> dict[str, float]:
         """The `Time/` columns, with the rest of the `elapsed` seconds as `Time/other`."""

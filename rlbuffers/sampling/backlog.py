@@ -12,7 +12,7 @@ from rlbuffers import native
 from rlbuffers.buffers.allocate import check_memory, repeat
 from rlbuffers.buffers.rollout import End, Times
 from rlbuffers.buffers.step import KEY_STRIDE
-from rlbuffers.buffers.storage import Storage
+from rlbuffers.buffers.storage import Storage, reward_shape
 from rlbuffers.core.errors import warn
 from rlbuffers.core.tree import leaves, tree_map, with_leaves
 from rlbuffers.sampling.state import Filled
@@ -41,7 +41,8 @@ class Backlog:
         inputs, outcomes = first.inputs, first.outcomes
         self._slots = [Slot(leaf.shape[2:], leaf.dtype) for leaf in (*inputs, *outcomes)]
         # The last three say whether a row is a reset, and have the length and total of an episode that ends there.
-        self._slots += [Slot((), np.dtype(name)) for name in ("bool", "int64", "float64")]
+        self._slots += [Slot((), np.dtype(name)) for name in ("bool", "int64")]
+        self._slots.append(Slot(reward_shape(schema), np.dtype(np.float64)))
         self._inputs = slice(len(inputs))
         self._outcomes = slice(len(inputs), -3)
         # Where the leaves of a final observation and its state lie among the inputs: all but `first`.

@@ -17,7 +17,7 @@ from rlbuffers.buffers.storage import Storage, step_at
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import leaves, merge_axes
-from rlbuffers.envs.results import REWARD, STORED_REWARD, checked_flag, checked_reward
+from rlbuffers.envs.results import STORED_REWARD, checked_flag, fitted_reward
 from rlbuffers.envs.source import EnvSource
 from rlbuffers.sampling import actions
 from rlbuffers.sampling.policy.actor import batch_writer
@@ -31,13 +31,13 @@ _FLAG, _FLOAT32 = Array((), "bool"), np.dtype(np.float32)
 class Episodes:
     """The running episodes of one source's columns. Kernels hold these arrays, so they change only in place."""
 
-    def __init__(self, count: int) -> None:
-        self.totals = np.zeros(count)
+    def __init__(self, count: int, reward_shape: tuple[int, ...] = ()) -> None:
+        self.totals = np.zeros((count, *reward_shape))
         self.starts = np.zeros(count, np.int64)  # the step of the current rollout at which each episode began
         self.resetting = np.zeros(count, bool)  # where columns lag, whether the next step is only a reset
         self.ends: list[Any] = []  # of this rollout, each in the form of `End`
 
-    def resume(self, i: int, length: int, total_reward: float) -> None:
+    def resume(self, i: int, length: int, total_reward: float | list[float]) -> None:
         """Column `i` is that far into its episode."""
         self.starts[i], self.totals[i], self.resetting[i] = -length, total_reward, False
 
@@ -68,7 +68,7 @@ class StorageRecorder:
         self.first_row, self.rows_per_step, self.observation_lead = source.columns.start, storage.B, storage.B
         self._columns = slice(source.columns.start, source.columns.stop)
         self._own = storage.rows[:, self._columns]
-        self._rewards = np.zeros(self._count)  # of the current step, as the episodes' totals need them
+        self._rewards = np.zeros_like(episodes.totals)  # of the current step, as the episodes' totals need them
         self._finals_written = 0  # in the current step
         self._ended: Sequence[int] = ()
 
@@ -89,7 +89,7 @@ class StorageRecorder:
 
     @cached_property
     def write_reward(self) -> native.Writer:
-        return native.array_writer(self._rewards, lambda reward: np.array(checked_reward(reward)))
+        return native.array_writer(self._rewards, partial(fitted_reward, self._rewards.shape[1:]))
 
     @cached_property
     def write_info(self) -> native.Writer | None:
@@ -170,7 +170,7 @@ class StorageRecorder:
     @cached_property
     def write_outcomes(self) -> Callable[[int, Any, Any, Any], None]:
         count, own_rewards, shape = self._count, self._rewards, self._rewards.shape
-        write_rewards = native.array_writer(own_rewards[None], partial(_fit_rewards, count))
+        write_rewards = native.array_writer(own_rewards[None], partial(_fit_rewards, shape))
         write_terminated = batch_writer(_FLAG, self._own.terminated, count, Site("terminated"))
         write_truncated = batch_writer(_FLAG, self._own.truncated, count, Site("truncated"))
 
@@ -183,7 +183,8 @@ class StorageRecorder:
                 write_terminated(t, terminated)
                 write_truncated(t, truncated)
             except SchemaError as error:
-                _explain_outcome(error, {"reward": rewards, "terminated": terminated}.get(error.path, truncated), count)
+                value = {"reward": rewards, "terminated": terminated}.get(error.path, truncated)
+                _explain_outcome(error, value, shape if error.path == "reward" else (count,))
                 raise
 
         return write
@@ -204,11 +205,9 @@ class StorageRecorder:
         """Compiled at each reading, and not kept, since it refers to this recorder."""
         storage, start, count, ends = self._storage, self.first_row, self._count, self._episodes.ends
         rows, carry, B = storage.rows, storage.carry, storage.B
-        stored, keys = rows.reward.reshape(-1), carry.key[self._columns]
-        add_rewards = native.step_tally(self._rewards, self._episodes.totals, stored, keys, int(KEY_STRIDE))
+        add_rewards, finish_episodes = self._compile_totals()
         previous = leaves([carry.prev_action, carry.prev_reward])
         copy_previous = native.row_copier(previous, leaves(merge_axes([rows.action, rows.reward])))
-        finish_episodes = self._compile_episode_ends()
 
         def finish_step(t: int, cut: Sequence[int]) -> Sequence[int] | None:
             if (too_large := add_rewards(row := t * B + start)) >= 0:
@@ -223,7 +222,34 @@ class StorageRecorder:
 
         return finish_step
 
-    def _compile_episode_ends(self) -> Callable[[int], list[int] | None]:
+    def _compile_totals(self) -> tuple[Callable[[int], int], Callable[[int], list[int] | None]]:
+        """The kernels that add a step's rewards to the totals, and that end episodes with them."""
+        totals, ends, first = self._episodes.totals, self._episodes.ends, self._own.first
+        stored, keys = self._storage.rows.reward.reshape(-1), self._storage.carry.key[self._columns]
+        if totals.ndim == 1:
+            return native.step_tally(self._rewards, totals, stored, keys, int(KEY_STRIDE)), self._compile_ends(totals)
+        # The kernels know one number for each column, so each objective counts as a column in the first.
+        k, finish = totals.shape[1], self._compile_ends(np.zeros(self._count))
+        tally = native.step_tally(
+            self._rewards.reshape(-1), totals.reshape(-1), stored, np.zeros(totals.size, np.int64), 0
+        )
+
+        def add_vectors(row: int) -> int:
+            np.add(keys, KEY_STRIDE, keys)
+            return tally(row * k) // k
+
+        def finish_with_vectors(t: int) -> list[int] | None:
+            if (ended := finish(t)) is None:
+                return None
+            for place, i in enumerate(ended, -len(ended)):
+                *where, _, counts = ends[place]
+                ends[place] = (*where, totals[i].tolist(), counts)
+            totals[first[t + 1]] = 0
+            return ended
+
+        return add_vectors, finish_with_vectors
+
+    def _compile_ends(self, totals: np.ndarray) -> Callable[[int], list[int] | None]:
         storage, source, episodes = self._storage, self._source, self._episodes
         # At an end, these go from the next row to the finals. Where columns lag, the backlog takes them from the rows.
         kept = ("observation", "state") if self._finals_in_next_row else () if source.lags else ("state",)
@@ -232,7 +258,7 @@ class StorageRecorder:
         return native.episode_finisher(
             (rows.terminated, rows.truncated, rows.first),
             self.first_row,
-            (episodes.totals, episodes.starts, episodes.ends),
+            (totals, episodes.starts, episodes.ends),
             (keep_final, self._clear_previous, self._clear_state if leaves(rows.state) else None),
             (episodes.resetting if source.lags else None, storage.carry.key[self._columns], int(KEY_STRIDE)),
         )
@@ -240,7 +266,8 @@ class StorageRecorder:
     @cached_property
     def _clear_previous(self) -> native.Copier:
         """From an empty row, over a column's previous action and reward."""
-        carry, empty = self._storage.carry, [self._storage.blanks["action"], np.zeros(1, np.float32)]
+        carry = self._storage.carry
+        empty = [self._storage.blanks["action"], np.zeros_like(carry.prev_reward[:1])]
         return native.row_copier(leaves([carry.prev_action, carry.prev_reward]), leaves(empty))
 
     @cached_property
@@ -249,7 +276,8 @@ class StorageRecorder:
 
     def _refuse_reward(self, i: int) -> None:
         try:
-            STORED_REWARD.fit(self._rewards[i], Site("reward"))
+            for number in self._rewards[i].reshape(-1):
+                STORED_REWARD.fit(number, Site("reward"))
         except SchemaError as error:
             error.row, error.env = i, self._source.columns[i]
             raise
@@ -295,25 +323,28 @@ def compile_heap_start(previous: Storage, storage: Storage, slices: Sequence[ran
     return start_heap
 
 
-def _explain_outcome(error: SchemaError, value: Any, count: int) -> None:
+def _explain_outcome(error: SchemaError, value: Any, wanted: tuple[int, ...]) -> None:
     """Reword an error about rewards or flags, since the usual words are for fields that users declare."""
-    is_reward = error.path == "reward"
+    is_reward, count = error.path == "reward", wanted[0]
     try:
         shape = tuple(np.shape(value))
     except ValueError:  # the rows differ in length
         shape = None
-    if shape != (count,):
+    if shape != wanted:
         came = f"the shape {shape}" if shape else describe(value)
         error.problem, error.row = f"got {came} from a vector environment of {count}", None
     if error.row is None:
-        error.fix = f"Return an array of shape ({count},), with one {'number' if is_reward else 'bool'} for each."
-        if shape and shape[0] == count and math.prod(shape) > count:
+        each = "row" if wanted[1:] else "number" if is_reward else "bool"
+        error.fix = f"Return an array of shape {wanted}, with one {each} for each."
+        if shape and shape[0] == count and math.prod(shape) > count and not wanted[1:]:
             how = "a weighted sum" if is_reward else "any(axis=1)"
             error.fix += f" Combine an environment's values in a wrapper, as by {how}; the parts can go in the info."
+            if is_reward and len(shape) == 2:
+                error.fix += f' Or keep them, with schema={{"reward": rb.Array(({shape[1]},))}}.'
 
 
-def _fit_rewards(count: int, rewards: Any) -> np.ndarray:
-    if type(rewards) is np.ndarray and rewards.shape == (count,) and rewards.dtype.char in "fi":
-        return rewards.astype(np.float64)
-    REWARD.assign(fitted := np.empty(count), count, rewards, Site("reward"))
+def _fit_rewards(shape: tuple[int, ...], rewards: Any) -> np.ndarray:
+    if type(rewards) is np.ndarray and rewards.shape == shape and rewards.dtype.char in "fi":
+        return rewards.astype(np.float64, "C")
+    Array(shape[1:], "float64").assign(fitted := np.empty(shape), shape[0], rewards, Site("reward"))
     return fitted

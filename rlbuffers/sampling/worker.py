@@ -13,7 +13,7 @@ import numpy as np
 
 from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.shared_heap import SharedHeap
-from rlbuffers.buffers.storage import Storage
+from rlbuffers.buffers.storage import Storage, reward_shape
 from rlbuffers.core.tree import tree_map
 from rlbuffers.envs.agents.schema import has_agents
 from rlbuffers.envs.copies import layers_of_env
@@ -160,6 +160,7 @@ class RolloutWorker:
             storage.heap.claim(self._slices[0].worker)
         if key == ORIGIN:
             for source in self._episodes:
+                self._episodes[source] = Episodes(len(source.columns), reward_shape(storage.schema))
                 source.use_schema(storage.schema, self._plan.clip_actions)
         elif key == CHUNKS:
             self._player = EpisodePlayer(storage, {source: self._recorder(source, key) for source in self._episodes})

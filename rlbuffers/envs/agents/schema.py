@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlbuffers.buffers.agents import OBSERVATION, OUTCOME
+from rlbuffers.buffers.storage import reward_shape
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.envs.schemas import PARTS, observed_schema
@@ -53,6 +54,8 @@ def complete_agent_schema(
     observed: Callable[[], list[Any]] | None,
 ) -> dict[str, Schema]:
     """`given` describes one agent, or is a complete schema already. `observed` gives what `observe` makes."""
+    if reward_shape(given):
+        raise ConfigError("Vector rewards are for environments of one agent. Put each agent's objectives in its info.")
     maxima = dict(maxima)
     count = maxima.pop("max_agents", given["observation"]["values"].count if has_agents(given) else possible)
     if count is None:

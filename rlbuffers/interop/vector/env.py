@@ -33,7 +33,7 @@ from rlbuffers.interop.vector.spaces import (
     warn_of_unused_maxima,
 )
 from rlbuffers.interop.vector.worker import EnvDescription
-from rlbuffers.schema import Schema, as_field
+from rlbuffers.schema import Array, Schema, as_field
 from rlbuffers.schema.field import Site, plain_rows
 from rlbuffers.schema.space_forms import space_form
 from rlbuffers.schema.spaces import check_paths, convert_space
@@ -111,8 +111,10 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.context, self.shared_memory, self.daemon = context, shared_memory, daemon
         check_observation_mode(observation_mode)
         given, self._maxima = checked_schema(schema, maxima)
-        if unknown := [name for name in given if name not in ("observation", "action")]:
-            raise ConfigError(f"A vector environment's schema has only observation and action, got {unknown[0]!r}.")
+        if unknown := [name for name in given if name not in ("observation", "action", "reward")]:
+            raise ConfigError(
+                f"A vector environment's schema has only observation, action and reward, got {unknown[0]!r}."
+            )
         plan = checked_plan(env_fns, options, start_method or context, max_concurrency)
         self.env_fns, self.max_concurrency = plan.factories, max_concurrency
         self._pool = pool = StepPool(plan, self.autoreset_mode.name)
@@ -123,7 +125,11 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             space, declared = self.single_observation_space, given.get("observation")
             observations = ObservationBatch(space, declared, self._maxima, padded, self.num_envs, self.workers)
             self.schema = {"observation": observations.schema, "action": given.get("action")}
-            pool.attach(observations, copy)
+            if reward_shape := given["reward"].shape if "reward" in given else pool.reward_shape():
+                self.schema["reward"] = Array(reward_shape, "float32")
+                self.single_reward_space = spaces.Box(-np.inf, np.inf, reward_shape, np.float64)
+                self.reward_space = batch_space(self.single_reward_space, self.num_envs)
+            pool.attach(observations, copy, reward_shape)
 
     def _take_spaces(self, envs: Sequence[EnvDescription]) -> None:
         self.metadata = {**envs[0].metadata, "autoreset_mode": self.autoreset_mode}
@@ -183,7 +189,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             actions: [B, ...], in the form that `action_space.sample()` has. A tensor arrives as NumPy.
 
         Returns:
-            The observations [B, ...], rewards [B], terminations [B], truncations [B] and infos.
+            The observations [B, ...], rewards [B] or [B, k], terminations [B], truncations [B] and infos.
         """
         self.step_async(actions)
         return self.step_wait()

@@ -93,9 +93,16 @@ class StepPool:
             self.descriptions: list[EnvDescription] = [each for own in by_worker for each in own]
             pool.note_descendants()
 
-    def attach(self, observations: ObservationBatch, copy: bool) -> None:
+    def reward_shape(self) -> tuple[int, ...]:
+        """Of the first environment's rewards."""
+        self._pool.send({0: Call(StepWorker.reward_shape)})
+        return tuple(self._pool.gather([0], patient=False)[0])
+
+    def attach(self, observations: ObservationBatch, copy: bool, reward_shape: tuple[int, ...] = ()) -> None:
         action_space = self.descriptions[0].action_space
-        self._buffers = StepBuffers.create(observations, action_space, self.count, self._autoreset == "SAME_STEP")
+        self._buffers = StepBuffers.create(
+            observations, action_space, self.count, self._autoreset == "SAME_STEP", reward_shape
+        )
         self.set_copy(copy)
         self._ask_all(Call(StepWorker.attach, (self._buffers,)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from gymnasium import Space, spaces
 from rlbuffers import native
 from rlbuffers.buffers.allocate import allocate
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.envs.results import REWARD, checked_reward
+from rlbuffers.envs.results import fitted_reward
 from rlbuffers.interop.vector.infos import Info, InfoBlock, InfoPacker
 from rlbuffers.interop.vector.observations import ObservationBatch
 from rlbuffers.interop.vector.pickling import Pickled, pickle_result
@@ -43,11 +44,14 @@ class StepBuffers(NamedTuple):
     final_observations: np.ndarray | None  # in same-step mode, if one array can hold them
 
     @staticmethod
-    def create(observations: ObservationBatch, action_space: Space, count: int, same_step: bool) -> StepBuffers:
+    def create(
+        observations: ObservationBatch, action_space: Space, count: int, same_step: bool, reward_shape: tuple[int, ...]
+    ) -> StepBuffers:
         is_array = isinstance(action_space, _ARRAY_SPACES)
         action = Array(action_space.shape or (), np.dtype(action_space.dtype)) if is_array else None
         flag, final = Array((), "bool"), observations.array_field if same_step else None
-        return StepBuffers(observations, *allocate((action, REWARD, flag, flag, final), count, shared=True))
+        reward = Array(reward_shape, "float64")
+        return StepBuffers(observations, *allocate((action, reward, flag, flag, final), count, shared=True))
 
 
 class StepRecorder:
@@ -69,7 +73,7 @@ class StepRecorder:
         self.first_row = columns.start
         self.write_observation, self._unshared = buffers.observations.writer(self._crops)
         self.write_reward = native.array_writer(
-            buffers.rewards[self._own], lambda value: np.array(checked_reward(value))
+            buffers.rewards[self._own], partial(fitted_reward, buffers.rewards.shape[1:])
         )
         self.write_info = self._infos.add_quickly
 

@@ -14,6 +14,7 @@ from rlbuffers.core.text import describe
 from rlbuffers.envs.factories import CallersRegistry, Factory
 from rlbuffers.envs.opening import EnvMaker
 from rlbuffers.envs.results import explaining_interface, naming_env
+from rlbuffers.envs.rewards import returned_shape
 from rlbuffers.envs.seeds import Seeds
 from rlbuffers.envs.single import SingleEnvs, close_env
 from rlbuffers.envs.source import Env
@@ -76,6 +77,9 @@ class StepWorker:
             )
             for env in self._source.envs
         ]
+
+    def reward_shape(self) -> tuple[int, ...]:
+        return returned_shape(self._source.envs[0])
 
     def attach(self, buffers: StepBuffers) -> None:
         self._heap = buffers.observations.heap  # every step and reset writes all of this worker's observations anew
