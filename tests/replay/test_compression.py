@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -237,10 +238,13 @@ def test_no_damaged_byte_of_a_file_gives_other_rows(codec, tmp_path):
 @pytest.mark.parametrize("codec", CODECS)
 def test_bytes_never_decode_past_the_size_of_their_field(codec):
     encoded = np.frombuffer(CODECS[codec]().encode(np.zeros(1 << 24, np.uint8)), np.uint8)
-    assert len(CODECS[codec]().decode(encoded, 101)) == 101
     column = compression.CompressedColumn("camera", Slot((100,), np.dtype(np.uint8)), codec)
+    tracemalloc.start()
     with pytest.raises(rb.FormatError, match="another size"):
         column.decode(Jagged._unchecked(encoded, np.array([len(encoded)], np.int32)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
 
 
 @pytest.mark.parametrize("name", ["rows.length", "rows.lz4"])

@@ -14,8 +14,8 @@ class Codec(Protocol):
 
     def encode(self, row: np.ndarray) -> bytes: ...
 
-    def decode(self, encoded: np.ndarray, limit: int) -> bytes:
-        """The rows whose encodings lie end to end in `encoded`, but never more than `limit` bytes of them."""
+    def decode(self, encoded: np.ndarray, out: memoryview) -> bool:
+        """Decode rows that lie end to end, and return whether they fill `out` exactly. It stops one byte past that."""
 
 
 class Lz4:
@@ -35,9 +35,12 @@ class Lz4:
         )
         return frame[len(self._HEADER) : -len(self._END_MARK)]
 
-    def decode(self, encoded: np.ndarray, limit: int) -> bytes:
+    def decode(self, encoded: np.ndarray, out: memoryview) -> bool:
         frame = b"".join((self._HEADER, encoded.data, self._END_MARK))
-        return self._frame.decompress_chunk(self._frame.create_decompression_context(), frame, limit)[0]
+        decoded, _, _ = self._frame.decompress_chunk(self._frame.create_decompression_context(), frame, len(out) + 1)
+        if fits := len(decoded) == len(out):
+            out[:] = decoded
+        return fits
 
 
 class Zstd:
@@ -49,8 +52,9 @@ class Zstd:
         self.encode = zstandard.ZstdCompressor(write_checksum=True).compress
         self._decompressor = zstandard.ZstdDecompressor()
 
-    def decode(self, encoded: np.ndarray, limit: int) -> bytes:
-        return self._decompressor.stream_reader(encoded, read_across_frames=True).read(limit)
+    def decode(self, encoded: np.ndarray, out: memoryview) -> bool:
+        reader = self._decompressor.stream_reader(encoded, read_across_frames=True)
+        return reader.readinto(out) == len(out) and not reader.read(1)
 
 
 CODECS: dict[str, type[Codec]] = {"lz4": Lz4, "zstd": Zstd}

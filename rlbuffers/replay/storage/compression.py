@@ -45,16 +45,16 @@ class CompressedColumn:
         length = np.fromiter(map(len, encoded), np.int32, len(encoded))
         return Jagged._unchecked(np.frombuffer(b"".join(encoded), np.uint8), length)
 
-    def decode(self, rows: Jagged) -> np.ndarray:
-        """[n, ...], read-only."""
-        size = len(rows.length) * self._size
+    def decode(self, rows: Jagged, out: np.ndarray | None = None) -> np.ndarray:
+        """[n, ...], in a new array or in the contiguous `out`."""
+        out = np.empty((len(rows.length), *self.slot.shape), self.slot.dtype) if out is None else out
         try:
-            decoded = self._codec.decode(rows.values, size + 1)
+            fits = self._codec.decode(rows.values, out.reshape(-1).view(np.uint8).data)
         except self._codec.error as error:
             raise self._damaged(str(error)) from None
-        if len(decoded) != size:
+        if not fits:
             raise self._damaged("they decode to another size than the field's")
-        return np.frombuffer(decoded, self.slot.dtype).reshape(-1, *self.slot.shape)
+        return out
 
     def check_lengths(self, length: np.ndarray) -> None:
         if len(length) and not 0 < np.minimum.reduce(length) <= np.maximum.reduce(length) <= self.most_bytes:
@@ -80,16 +80,21 @@ class CompressedColumn:
 
     def read(self, heap: Heap, span_mover: Mover, keys: np.ndarray, rows: np.ndarray) -> None:
         """Fill contiguous `rows` as a mover's `gather` does. A key that repeats, as frames do, is decoded once."""
+
+        def fetch(keys: np.ndarray) -> Jagged:
+            span_mover.gather(keys, [spans := np.empty((len(keys), 2), np.int64)])
+            return self.fetch(heap, spans)
+
         keys, count = keys.reshape(-1), max(_CHUNK_BYTES // self._size, 1)
         rows = rows.reshape(len(keys), *self.slot.shape)
         for low in range(0, len(keys), count):
             some, target = keys[low : low + count], rows[low : low + count]
-            distinct = np.array(sorted(key for key in set(some.tolist()) if key >= 0), np.int64)
-            if len(distinct):
-                span_mover.gather(distinct, [spans := np.empty((len(distinct), 2), np.int64)])
-                native.gather([target], [self.decode(self.fetch(heap, spans))], distinct.searchsorted(some))
-            if len(distinct) < len(some):
-                target[some < 0] = self.slot.fill
+            if len(found := set(some.tolist())) == len(some) and min(found) >= 0:
+                self.decode(fetch(some), target)
+                continue
+            if len(distinct := np.array(sorted(key for key in found if key >= 0), np.int64)):
+                native.gather([target], [self.decode(fetch(distinct))], distinct.searchsorted(some))
+            target[some < 0] = self.slot.fill
 
     def _damaged(self, problem: str) -> FormatError:
         return FormatError(
