@@ -60,11 +60,16 @@ class Wire:
 
     def unpack(self, packed: Packed, *batch_shape: int, heap: Heap | None = None) -> Arrays:
         """New arrays, which unlike those from Ray's object store can be written to."""
-        slots = self._slots if heap is None else self._column_slots
-        arrays: Arrays = [np.empty((*batch_shape, *slot.shape), slot.dtype) for slot in slots]
-        if heap is not None:
-            self.unpack_into(arrays, packed, heap)
-            return arrays
+        if heap is None:
+            return self.unpack_each(packed, [batch_shape] * len(self._slots))
+        arrays = [np.empty((*batch_shape, *slot.shape), slot.dtype) for slot in self._column_slots]
+        self.unpack_into(arrays, packed, heap)
+        return arrays
+
+    def unpack_each(self, packed: Packed, leading: Sequence[tuple[int, ...]]) -> Arrays:
+        """`unpack` without a heap, where each array has a leading shape of its own."""
+        shapes = zip(leading, self._slots, strict=True)
+        arrays: Arrays = [np.empty((*shape, *slot.shape), slot.dtype) for shape, slot in shapes]
         self._unpack_fixed(arrays, packed)
         for i, rows in self._jagged(arrays, packed).items():
             arrays[i] = rows

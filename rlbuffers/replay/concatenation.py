@@ -17,7 +17,7 @@ Rows = tuple[slice, ...]  # of a batch's leading axes
 
 def concatenated(allocator: BatchAllocator, batches: Sequence[ArrayTree], axis: int, trim: bool) -> ArrayTree:
     """The `batches` side by side on `axis`, in the allocator's layout. Earlier axes are padded to the longest."""
-    shapes = [leaves(batch)[0].shape[: axis + 1] for batch in batches]
+    shapes = [leaves(batch)[-1].shape[: axis + 1] for batch in batches]
     shape = (*(max(own[i] for own in shapes) for i in range(axis)), sum(own[axis] for own in shapes))
     if trim:
         result = allocator.assemble(allocator.allocate_trimmed(shape, trimmed_widths(allocator.layout, batches)))

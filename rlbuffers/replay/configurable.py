@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from rlbuffers.core.errors import ConfigError
 
+_FUNCTION = {"unsaved": "function"}  # the data of an argument that is one
+
 
 class Configurable:
     """Keeps each argument of its constructor in an attribute of the same name, and none of a table's state."""
@@ -41,12 +43,33 @@ class Configurable:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.config().items())})"
 
 
+class UnsavedFunction:
+    """Stands for an argument that was a function, since files and handles hold no code."""
+
+    def __init__(self, owner: str, argument: str) -> None:
+        self.problem = (
+            f"The {argument} of the table's {owner} is a function, which is not saved. "
+            f"Supply it again: give rb.load a new {owner}(...) as view= or selector=."
+        )
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        raise ConfigError(self.problem)
+
+
+def check_functions(configured: Any) -> None:
+    """Refuse a selector or view from `config_from_data` that lacks a function."""
+    for value in configured.config().values() if isinstance(configured, Configurable) else ():
+        if isinstance(value, UnsavedFunction):
+            raise ConfigError(value.problem)
+
+
 def config_to_data(configured: Configurable) -> dict[str, Any]:
     name = type(configured).__name__
     if Configurable._types[name].__module__ != type(configured).__module__:
         raise ConfigError(f"{Configurable._types[name].__module__} has a class named {name} too. Rename yours.")
+    config = {argument: _FUNCTION if callable(value) else value for argument, value in configured.config().items()}
     try:
-        return {"type": name, **json.loads(json.dumps(configured.config(), allow_nan=False))}
+        return {"type": name, **json.loads(json.dumps(config, allow_nan=False))}
     except (TypeError, ValueError):
         raise ConfigError(f"{configured!r} cannot be stored. Give it arguments that JSON can hold.") from None
 
@@ -55,7 +78,8 @@ def config_from_data(data: dict[str, Any]) -> Configurable:
     arguments = dict(data)
     if (name := arguments.pop("type")) not in Configurable._types:
         raise ConfigError(f"The table has the selector or view {name!r}. Import its class first.")
-    return Configurable._types[name](**arguments)
+    functions = {key: UnsavedFunction(name, key) for key, value in arguments.items() if value == _FUNCTION}
+    return Configurable._types[name](**{**arguments, **functions})
 
 
 def is_compatible(configured: Configurable, data: dict[str, Any]) -> bool:

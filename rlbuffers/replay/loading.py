@@ -14,6 +14,7 @@ from rlbuffers.buffers.sharing import OPENERS
 from rlbuffers.core.errors import ConfigError, FormatError, RLBuffersError, StorageError, warn
 from rlbuffers.core.files import PathLike
 from rlbuffers.replay import settings, sharing
+from rlbuffers.replay.configurable import check_functions
 from rlbuffers.replay.files.manifest import MANIFEST, ArrayReader, as_folder, open_saved, read_manifest
 from rlbuffers.replay.files.mapped import FileSnapshot, check_header, is_table_file, read_description, table_file
 from rlbuffers.replay.files.saved_rows import read_rows
@@ -55,9 +56,7 @@ def load(folder: PathLike, *, schema: Schema = None, **options: Any) -> Any:
     if is_mapped and not is_saved and (target is None or (target.exists() and target.samefile(table_file(folder)))):
         if changes.get("shared") is False:
             warn(f"{folder} is a table's file, which is always shared. For a copy, give path=another_file.")
-        with _errors_about(folder):
-            kind, arguments = _constructor_call(read_description(table_file(folder))[0], changes)
-        return kind(**{**arguments, "path": folder})
+        return open_file(folder, changes, draws=True)
     if target is not None and target.exists() and target.stat().st_size:
         raise ConfigError(f"{target} exists, so it was left alone. Delete it, or open it with rb.load(path).")
     if is_mapped and is_saved:
@@ -68,6 +67,13 @@ def load(folder: PathLike, *, schema: Schema = None, **options: Any) -> Any:
     elif is_mapped and target is not None:
         return _copy_file(table_file(folder), target, changes)
     return _load_saved(folder, changes)
+
+
+def open_file(path: Path, changes: dict[str, Any], draws: bool) -> Table | Replay:
+    """The table in a `path=` file. Unless the caller `draws`, its view or selector may lack a function."""
+    with _errors_about(path):
+        kind, arguments = _constructor_call(read_description(table_file(path))[0], changes, draws)
+    return kind(**{**arguments, "path": path})
 
 
 def _load_saved(folder: Path, changes: dict[str, Any]) -> Table | Replay:
@@ -127,7 +133,7 @@ def _empty_table(manifest: dict[str, Any], changes: dict[str, Any]) -> Table | R
         raise ConfigError(f"A {saved['kind']} has no option {unknown[0]!r}.")
     if fixed := [name for name in _FIXED_OPTIONS if changes.get(name, saved.get(name)) != saved.get(name)]:
         raise ConfigError(f"The table was saved with {fixed[0]}={saved[fixed[0]]!r}, which cannot be changed.")
-    kind, arguments = _constructor_call(saved, changes)
+    kind, arguments = _constructor_call(saved, changes, draws=True)
     if not 0 <= state["start"] <= state["end"] < 1 << 61:
         raise ValueError("its keys are out of range")
     if isinstance(arguments["capacity"], int) and (slots := state["end"] - state["start"]) > arguments["capacity"]:
@@ -142,9 +148,14 @@ def _fill(table: Table | Replay, manifest: dict[str, Any], arrays: dict[str, Arr
     table._repair()
 
 
-def _constructor_call(data: dict[str, Any], changes: dict[str, Any]) -> tuple[type[Table | Replay], dict[str, Any]]:
+def _constructor_call(
+    data: dict[str, Any], changes: dict[str, Any], draws: bool = False
+) -> tuple[type[Table | Replay], dict[str, Any]]:
     """The class and the arguments of the table that `data` describes, with `changes` applied."""
-    return _KINDS[data["kind"]], settings.from_data(data, changes)
+    arguments = settings.from_data(data, changes)
+    for name in ("selector", "view") if draws else ():
+        check_functions(arguments.get(name))
+    return _KINDS[data["kind"]], arguments
 
 
 def _from_handle(data: dict[str, Any]) -> Table | Replay:

@@ -106,6 +106,7 @@ class Table(BaseTable):
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
         self._gather = self._store.reader(0)
+        self._pool.read_with(self.get)
         self._trimmed = trimmed_reader(self._store, self._allocator.layout, [0])
         self._gather_trimmed = (self._trimmed or self._store).reader(0)
 

@@ -76,8 +76,7 @@ class TableActor:
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         try:
-            self._classes = pickle.loads(self._settings.arguments)
-            table, state = checkpoint.restore(self._settings.identity)
+            table, state = checkpoint.restore(self._settings.identity, pickle.loads(self._settings.arguments))
             self._key_map, self._last_writes = state.key_map, OrderedDict(state.last_writes)
             table._header[CLOSED] = int(state.closed)
             self._set_table(table)
@@ -91,7 +90,7 @@ class TableActor:
     def _set_table(self, table: Any) -> None:
         self._table, self._writes = table, writes_for(table.kind, table.schema)
         self._layout = table._allocator.layout
-        self._wire, self._row_rank = Wire(self._layout), len(leaves(self._layout)[0].shape)
+        self._wire, self._batch_rank = Wire(self._layout), len(table._batch_shape(1, None))
 
     async def call(self, method: str, request_id: RequestId | None, *arguments: Any) -> Response:
         """Handle any request. A request with a `request_id` is carried out once, however often it comes."""
@@ -249,7 +248,7 @@ class TableActor:
         arrays, widths = leaves(data), trimmed_widths(self._layout, [data]) if trimmed else None
         wire = Wire(trimmed_layout(self._layout, widths)) if widths else self._wire
         return PackedBatch(
-            wire.pack(arrays), arrays[0].shape[: arrays[0].ndim - self._row_rank], widths, self._cleared()
+            wire.pack(arrays), [array.shape[: self._batch_rank] for array in arrays], widths, self._cleared()
         )
 
     async def _do_may_draw_ahead(self) -> bool:

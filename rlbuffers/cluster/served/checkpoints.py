@@ -74,8 +74,10 @@ class Checkpoint:
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def restore(self, identity: str) -> tuple[BaseTable, ServerState]:
-        table, state = loading.load(self.folder, shared=False), self._read()
+    def restore(self, identity: str, arguments: dict[str, Any]) -> tuple[BaseTable, ServerState]:
+        """The table's `arguments` supply its view and selector, whose functions a save lacks."""
+        given = {name: arguments[name] for name in ("selector", "view") if name in arguments}
+        table, state = loading.load(self.folder, shared=False, **given), self._read()
         if state.identity != identity:
             raise FormatError("another table has been saved there since.")
         self._lock_folder()  # on a file server, a lost node's lock can linger

@@ -34,6 +34,7 @@ from rlbuffers.replay.storage.rate_limit import checked_timeout
 from rlbuffers.replay.storage.updates import UpdateValidator
 from rlbuffers.replay.storage.validate import Validator, as_keys, as_priorities, row_priority
 from rlbuffers.replay.table import Table
+from rlbuffers.replay.views import observation_rows
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.record import as_field
 
@@ -53,7 +54,7 @@ class Client(BatchSource[Drawn]):
         self.name, self.schema, self.capacity = connection.name, self._arguments["schema"], self._arguments["capacity"]
         self.timeout = self._arguments["timeout"]
         self._allocator, self._wire, self._writes = (
-            BatchAllocator(layout),
+            BatchAllocator(layout, observation_rows(self._arguments.get("view"))),
             Wire(layout),
             writes_for(self.kind, self.schema),
         )
@@ -101,7 +102,7 @@ class Client(BatchSource[Drawn]):
                 raise ConfigError("A trimmed batch has shapes of its own, so give either out or trim.")
             out_arrays = self._allocator.accept(out, (*self._time_axes, None if self.selector.may_fall_short else n))
         packed, *beside_data = self._draw(n, trim, timeout)
-        if out_arrays is None or out_arrays.batch_shape != packed.batch_shape:
+        if out_arrays is None or out_arrays.batch_shape != packed.leading[-1]:
             return Drawn(self._unpacked(packed), *map(np.array, beside_data))
         self._wire.unpack_into(out_arrays.columns, packed.arrays)
         if type(out) is not Drawn:
@@ -111,7 +112,7 @@ class Client(BatchSource[Drawn]):
 
     def _unpacked(self, packed: PackedBatch) -> ArrayTree:
         wire = Wire(trimmed_layout(self._allocator.layout, packed.widths)) if packed.widths else self._wire
-        return wire.assemble(wire.unpack(packed.arrays, *packed.batch_shape))
+        return wire.assemble(wire.unpack_each(packed.arrays, packed.leading))
 
     def _draw(self, n: int, trim: bool, timeout: float | None) -> Drawn:
         """A draw whose `data` is still a `PackedBatch`."""

@@ -46,7 +46,7 @@ class PackedBatch(NamedTuple):
     """Drawn rows without their padding."""
 
     arrays: Packed
-    batch_shape: tuple[int, ...]
+    leading: list[tuple[int, ...]]  # each array's leading shape. The last is the batch's, as observations may be fewer
     widths: Widths | None = None  # if the rows are trimmed
     cleared: int = 0  # the keys below this went in a `clear`
 

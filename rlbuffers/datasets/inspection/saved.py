@@ -49,7 +49,10 @@ def summarise_saved(path: Path, report: Report) -> Summary:
     }
     summary.details |= {name: f"{settings[name]:,}" for name in ("frame_stack", "packed_bytes") if settings.get(name)}
     if not has_manifest(path):
-        summary.format, table = f"a {kind}'s path= file", loading.load(path)  # not closed: that would end others' waits
+        summary.format, table = (
+            f"a {kind}'s path= file",
+            loading.open_file(path, {}, False),
+        )  # not closed: that would end others' waits
         summary.steps, summary.memory_bytes = len(table), table._memory.block.nbytes
         if kind == "Replay":
             table._locked(_add_episodes, summary, _live_slots(table), frames)

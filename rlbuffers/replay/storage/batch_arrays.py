@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.buffers.allocate import check_memory, repeat
+from rlbuffers.buffers.allocate import check_memory
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import ArrayTree, Columns, assembler, leaves, named_leaves
@@ -37,10 +37,12 @@ class OutArrays(NamedTuple):
 class BatchAllocator:
     """Allocates the arrays of batches with one layout, or checks the arrays that a caller gives back.
 
-    `assemble(columns)` nests a batch's arrays in the form of the layout.
+    `assemble(columns)` nests a batch's arrays in the form of the layout. With `observation_rows`, that is the size of
+    the first axis of `observation` and `next_observation`, whatever the batch's is.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, observation_rows: int | None = None) -> None:
+        self.observation_rows = observation_rows
         self.layout, self._slots, self.assemble = layout, leaves(layout), assembler(layout)
         self.has_jagged = has_spans(layout)
         # Each remembers its last answer, since a learner asks for the same again and again.
@@ -50,16 +52,25 @@ class BatchAllocator:
     def allocate(self, batch_shape: BatchShape) -> Columns:
         known_shape, arrays = self._last_allocated
         if batch_shape != known_shape:
-            check_memory(repeat(self._slots, *batch_shape), "Draw fewer rows at once.")  # type: ignore[arg-type]
-            arrays = [((*batch_shape, *slot.shape), slot.dtype) for slot in self._slots]
+            check_memory(slots := self.batch_slots(batch_shape), "Draw fewer rows at once.")
+            arrays = [(slot.shape, slot.dtype) for slot in slots]
             self._last_allocated = batch_shape, arrays
         return list(itertools.starmap(np.empty, arrays))
 
     def allocate_trimmed(self, batch_shape: tuple[int, ...], widths: Widths) -> Columns:
         shapes = {padded.column: padded.trimmed_shape(widths) for padded in self._padded}
-        slots = [Slot(batch_shape + shapes.get(i, slot.shape), slot.dtype) for i, slot in enumerate(self._slots)]
-        check_memory(slots, "Draw fewer rows at once.")
+        check_memory(slots := self.batch_slots(batch_shape, shapes), "Draw fewer rows at once.")
         return [np.empty(slot.shape, slot.dtype) for slot in slots]
+
+    def batch_slots(self, batch_shape: Any, row_shapes: dict[int, tuple[int, ...]] | None = None) -> list[Slot]:
+        """The shape and dtype of each array of a batch. `row_shapes` replace the layout's, by column."""
+        slots = []
+        for column, (path, slot) in enumerate(named_leaves(self.layout)):
+            leading = batch_shape
+            if self.observation_rows is not None and path.partition(".")[0] in ("observation", "next_observation"):
+                leading = (self.observation_rows, *batch_shape[1:])
+            slots.append(Slot((*leading, *(row_shapes or {}).get(column, slot.shape)), slot.dtype))
+        return slots
 
     @cached_property
     def _padded(self) -> list[PaddedColumn]:
@@ -77,7 +88,7 @@ class BatchAllocator:
         if data is not known_data:
             columns = leaves(data)
             accepted = OutArrays(
-                tuple(getattr(columns[0], "shape", ())[: len(batch_shape)]) if columns else (), columns
+                tuple(getattr(columns[-1], "shape", ())[: len(batch_shape)]) if columns else (), columns
             )
             self._check_arrays(data, accepted.batch_shape)
             if _is_immutable(data):
@@ -95,11 +106,11 @@ class BatchAllocator:
         given, wanted = dict(named_leaves(data)), dict(named_leaves(self.layout))
         if list(given) != list(wanted):
             raise ConfigError(f"out has the arrays {list(given)}, but a draw has {list(wanted)}. {_FIX}")
-        for (path, array), slot in zip(given.items(), self._slots, strict=True):
-            if not _fits(array, (*batch_shape, *slot.shape), slot.dtype):
+        for (path, array), slot in zip(given.items(), self.batch_slots(batch_shape), strict=True):
+            if not _fits(array, slot.shape, slot.dtype):
                 raise ConfigError(
                     f"out.{path or 'data'} is {describe(array)}, but a draw needs a contiguous, writable NumPy array "
-                    f"of shape {(*batch_shape, *slot.shape)} and dtype {slot.dtype}. {_FIX}"
+                    f"of shape {slot.shape} and dtype {slot.dtype}. {_FIX}"
                 )
         by_address = sorted((array.ctypes.data, array.nbytes, path) for path, array in given.items() if array.size)
         for (address, size, path), (following, _, other) in itertools.pairwise(by_address):
