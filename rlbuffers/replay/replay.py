@@ -205,6 +205,7 @@ class Replay(BaseTable):
 
     def cut(self, source: SourceName = None) -> None:
         """End the open episodes of a source, or of all, as truncated, so that their last steps can be drawn."""
+        self._locked(self._memory.raise_version)
         self._locked(self._appender.cut, None if source is None else source_id(source))
 
     def note_lost(self, steps: int, episodes: int = 0) -> None:

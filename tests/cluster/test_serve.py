@@ -365,7 +365,9 @@ def test_a_compressed_replay_is_updated_and_cleared_across_a_crash(cluster, tmp_
     def add_episode(first):
         return served.add_episode(np.arange(first, first + 4)[:, None].repeat(100, 1), [first] * 3, [0] * 3)
 
-    with serving(rb.Replay(schema, 50, compress="zstd"), checkpoint=tmp_path) as served:
+    with serving(
+        rb.Replay(schema, 50, view=rb.Windows(2, tails="all", keys=True), compress="zstd"), checkpoint=tmp_path
+    ) as served:
         kept = add_episode(10)
         served.update(kept[:1], action=[11])
         served.checkpoint()
@@ -376,8 +378,9 @@ def test_a_compressed_replay_is_updated_and_cleared_across_a_crash(cluster, tmp_
             new = add_episode(30)
         assert served.update([*lost, -1, new[2]], action=[1, 2, 3, 4, 33]) == 1
         rows = served.get(served.keys())
-        assert rows.action.tolist() == [11, 10, 10, 30, 30, 33] and served.compress == {"observation": "zstd"}
-        assert rows.next_observation[:, -1].tolist() == [11, 12, 13, 31, 32, 33]
+        assert rows.step_key.tolist() == [[*kept, *new], [*kept[1:], -1, *new[1:], -1]]
+        assert rows.action[0].tolist() == [11, 10, 10, 30, 30, 33] and served.compress == {"observation": "zstd"}
+        assert rows.next_observation[0, :, -1].tolist() == [11, 12, 13, 31, 32, 33]
 
         drawn, other = served.sample(4), pickle.loads(pickle.dumps(served))
         other.clear()

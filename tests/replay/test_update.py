@@ -199,9 +199,12 @@ def version_of(file):
     return int.from_bytes(file.read_bytes()[16:20], "little")
 
 
-def test_a_file_of_version_1_becomes_version_2_only_when_it_is_updated(tmp_path):
+def test_a_file_of_version_1_becomes_version_2_only_when_a_write_needs_that(tmp_path):
     (file := tmp_path / "file").write_bytes(gzip.decompress((FORMAT_1 / "replay.rlbuffers.gz").read_bytes()))
-    check_is_the_sample(replay := rb.load(file))
+    replay = rb.load(file)
+    assert len(replay.get(replay.keys()).reward) and version_of(file) == 1
+    check_is_the_sample(replay)
+    assert version_of(file) == 2  # a new step has links that version 1 lacks
     replay.clear()
     step(replay, 11)
     assert len(rb.load(file)) == 1

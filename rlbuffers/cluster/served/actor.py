@@ -39,6 +39,7 @@ from rlbuffers.core.tree import ArrayTree, leaves
 from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.storage.header import CLEARED, CLOSED
 from rlbuffers.replay.storage.packing import trimmed_layout, trimmed_widths
+from rlbuffers.replay.views import Windows
 from rlbuffers.sampling.worker_groups import log
 from rlbuffers.workers.pickling import dumps
 
@@ -245,6 +246,8 @@ class TableActor:
             apply_options(self._table, before)
 
     def _packed(self, data: ArrayTree, trimmed: bool) -> PackedBatch:
+        if isinstance(view := getattr(self._table, "view", None), Windows) and view.keys:
+            data.step_key[...] = self._key_map.to_client(data.step_key)
         arrays, widths = leaves(data), trimmed_widths(self._layout, [data]) if trimmed else None
         wire = Wire(trimmed_layout(self._layout, widths)) if widths else self._wire
         return PackedBatch(

@@ -21,7 +21,7 @@ from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, St
 from rlbuffers.core.files import PathLike
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
-from rlbuffers.replay.files.manifest import VERSION
+from rlbuffers.replay.files.manifest import FIRST_VERSION, VERSION
 from rlbuffers.replay.storage.header import DIRTY, END, LOADING, START, Header
 from rlbuffers.replay.storage.lock import Lock
 from rlbuffers.replay.storage.memory import Memory, advise, whole_pages
@@ -61,6 +61,7 @@ class FileMemory(Memory):
         again = f"/proc/self/fd/{descriptor}" if os.path.isdir("/proc/self/fd") else path
         self.open_lock = lambda: os.open(again, os.O_RDWR)
         self._reserved: dict[int, int] = {}
+        self._table_version, self._file_version = version, FIRST_VERSION  # the least that the file is known to have
         lock = Lock(self.open_lock)
         lock.hold(None, self._prepare, size, description, check, version)
         lock.close()
@@ -112,16 +113,21 @@ class FileMemory(Memory):
     def journal(self, table_bytes: int, size: int) -> np.ndarray:
         """The file gets its journal at the first update. A reader of version 1 would overlook that, and must refuse."""
         start = whole_pages(table_bytes)
+        self.raise_version(VERSION)
         try:
             if os.fstat(self._descriptor).st_size < self._offset + start + size:
-                os.lseek(self._descriptor, len(_MAGIC), os.SEEK_SET)
-                os.write(self._descriptor, VERSION.to_bytes(4, "little"))
                 os.ftruncate(self._descriptor, self._offset + start + size)
             mapping = mmap.mmap(self._descriptor, size, offset=self._offset + start)
         except OSError as error:
             raise StorageError(f"{self.path} cannot take a journal for updates: {error.strerror}.") from None
         self._allocate(start, size)
         return np.frombuffer(mapping, np.uint8)
+
+    def raise_version(self, version: int | None = None) -> None:
+        if (version := version or self._table_version) > self._file_version:
+            os.lseek(self._descriptor, len(_MAGIC), os.SEEK_SET)
+            os.write(self._descriptor, version.to_bytes(4, "little"))
+            self._file_version = version
 
     def _allocate(self, start: int, size: int) -> None:
         try:

@@ -50,6 +50,9 @@ class Memory:
         tail = self.block[whole_pages(table_bytes) :][:size]
         return tail if len(tail) == size else np.zeros(size, np.uint8)
 
+    def raise_version(self, version: int | None = None) -> None:
+        """Make a file say that it has this format version, by default its table's, before a write that needs it."""
+
     def offset_of(self, array: np.ndarray) -> int:
         return array.ctypes.data - self.block.ctypes.data
 
