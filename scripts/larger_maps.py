@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import rlbuffers as rb
-from rlbuffers.cli.train import comparison
+from rlbuffers.cli.evaluation import comparison
 from rlbuffers.recipes.matching import make_agent
 from rlbuffers.recipes.routing import Routing
 

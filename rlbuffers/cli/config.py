@@ -37,6 +37,7 @@ class EnvSection:
     kwargs: dict = field(default_factory=dict)
     observe: str | None = None
     cost: str | None = None
+    success: str | None = None
 
 
 @dataclass(frozen=True)

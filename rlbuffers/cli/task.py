@@ -126,6 +126,8 @@ def _adapted_to_batch(env: Env, config: Config) -> Env:
 def _complete_schema(env: Env, config: Config, observe: Observe | None) -> dict[str, Schema]:
     """What `[schema]` declares, and the rest from the spaces or from an example of what `observe` returns."""
     given, maxima, seed = config.schema.declared(), config.schema.maxima(), config.sampler.seed
+    if config.env.success:
+        given["env_info"] = {config.env.success: Array((), "float32"), **given.get("env_info", {})}  # type: ignore[dict-item]
     if isinstance(env, ParallelEnvAdapter):
         return env.complete_schema(given, maxima, observe, seed)
     make_example = None if observe is None else lambda: observe(*_reset_first_column(env, seed))

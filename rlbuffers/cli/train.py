@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
 from rlbuffers.cli.display import echo, kernel_status, warn
+from rlbuffers.cli.evaluation import evaluate
 from rlbuffers.cli.learners import acts_live, choose_recipe, policy_info
 from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.samplers import open_sampler
@@ -22,14 +21,11 @@ from rlbuffers.cli.signals import StopSignals, make_env_ignoring_sigterm
 from rlbuffers.cli.task import Task, load_task, refuse_agents
 from rlbuffers.cli.training import Training
 from rlbuffers.core.errors import ConfigError
-from rlbuffers.core.text import format_table
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.settings import CloningSettings
 from rlbuffers.runs.names import RESTARTS
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
-
-_MAX_EVALUATION_STEPS = 10_000  # a policy may never end an episode that has no time limit
 
 
 def run(config: Config, out: str | None = None) -> None:
@@ -64,7 +60,7 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         label = f"{config.env.id.split(':')[-1]}-{settings.algorithm}"
         folder = folder or stack.enter_context(RunFolder.create_default(label))
 
-        weights = sum(parameter.numel() for parameter in agent.parameters())
+        weights = sum(parameter.numel() for parameter in agent.parameters() if parameter.requires_grad)
         echo(f"{config.env.id}: {settings.algorithm}, {type(agent).__name__} of {weights:,} weights")
         echo(f"{_describe(sampler)}; {kernel_status()}")
         echo(f"Checkpoints and the log are in {folder.name}")
@@ -73,26 +69,9 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
         if restarts := training.log.totals.get(RESTARTS):
             echo(f"Workers restarted: {restarts:,}")
 
-        returns = {}
-        for name, policy in (("learned", agent.eval()), ("random", agent.random_policy)):
-            sampler.set_policy(policy)
-            episodes = sampler.evaluate(settings.eval_episodes, max_steps=_MAX_EVALUATION_STEPS, seed=seed)
-            returns[name] = np.array([episode.total_reward for episode in episodes])
+        result = evaluate(config, sampler, agent)
     echo()
-    echo(comparison(returns["learned"], returns["random"], config.env.cost))
-
-
-def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str:
-    """A table of two policies' returns on the same instances. `cost` is a name for minus the return."""
-    rows = [("policy", f"mean {cost or 'return'}", "standard error")]
-    for name, returns in (("learned", learned), ("random", random)):
-        error = returns.std(ddof=1) / math.sqrt(len(returns))
-        rows.append((name, f"{-returns.mean() if cost else returns.mean():.2f}", f"{error:.2f}"))
-    wins, losses = (learned > random).sum(), (learned < random).sum()
-    return (
-        f"On {len(learned)} unseen instances:\n{format_table(rows)}\n"
-        f"The learned policy is better on {wins}, equal on {len(learned) - wins - losses} and worse on {losses}."
-    )
+    echo(result)
 
 
 def _check_trainable(config: Config, task: Task) -> None:

@@ -12,6 +12,7 @@ from tests.cli.test_train import trained
 TINY = ("learner.hidden=8", "learner.minibatch=16", "learner.eval_episodes=4")
 SHORT = {
     "sac": ("learner.steps=450", "learner.warmup=380"),
+    "grpo": ("learner.steps=50", "learner.groups=4", "learner.repeats=4", "batch.B=6"),
 }
 
 
@@ -36,9 +37,10 @@ def test_sac_takes_a_gradient_step_for_each_step_and_logs_a_row_for_many(command
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
-def test_sac_acts_with_its_latest_weights_under_other_samplers(command, kind):
+@pytest.mark.parametrize("name", SHORT)
+def test_other_samplers_train_the_same_weights(command, name, kind):
     for each in ("serial", kind):
-        trained(command, *start("sac", f"sampler.kind={each}", "sampler.device=cpu"), "--out", each)
+        trained(command, *start(name, f"sampler.kind={each}", "sampler.device=cpu", "sampler.workers=1"), "--out", each)
     assert_same("serial", kind)
 
 
@@ -47,6 +49,9 @@ def test_sac_acts_with_its_latest_weights_under_other_samplers(command, kind):
     [
         ("sac", ["env.id=CartPole-v1"], "SAC needs observations of fixed size and a Box"),
         ("sac", ["learner.hindsight=0.8"], "Pendulum-v1 has no compute_reward"),
+        ("grpo", ["env.id=CartPole-v1"], "a Sequence of the same Discrete tokens"),
+        ("grpo", ["schema.max_length=30"], "GRPO needs an observation of tokens with no maximum"),
+        ("grpo", ["learner.hidden=10"], "multiple of the transformer's 4 heads"),
     ],
 )
 def test_a_recipe_says_what_it_needs_before_any_step(command, name, assignments, expected):
@@ -55,6 +60,6 @@ def test_a_recipe_says_what_it_needs_before_any_step(command, name, assignments,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "least"), [("sac", -200)])
+@pytest.mark.parametrize(("name", "least"), [("sac", -200), ("grpo", 3.7)])
 def test_a_config_solves_its_task(command, name, least):
     assert trained(command, CONFIGS / f"{name}.toml")[0] >= least

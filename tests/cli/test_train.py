@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlbuffers.cli.train import comparison
+from rlbuffers.cli.evaluation import comparison
 from rlbuffers.runs.reader import read_run
 from tests.cli.commands import CONFIGS, demonstrations, row, sets
 
