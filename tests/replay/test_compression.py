@@ -23,6 +23,10 @@ from rlbuffers.schema.slots import Slot
 NUMBER, IMAGE = rb.Array((), "int64"), rb.Array((32, 32), "uint8")
 STORAGES = ["private", "shared", "path", "packed"]
 VIEWS = [rb.Transitions(), rb.Transitions(3), rb.Windows(3, burn_in=2, tails="all"), rb.Episodes()]
+OTHER_VIEWS = [
+    rb.Windows(4, burn_in=1, across_episodes=True, keys=True),
+    rb.Windows(4, tails="all", pad_mode="edge", next_observation=False, observation_length=2),
+]
 
 
 class PreviousImage(rb.View):
@@ -66,7 +70,7 @@ def assert_alike(table, twin):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("view", [*VIEWS, PreviousImage()], ids=repr)
+@pytest.mark.parametrize("view", [*VIEWS, *OTHER_VIEWS, PreviousImage()], ids=repr)
 def test_a_replay_draws_what_its_twin_draws(view, storage, tmp_path, monkeypatch):
     monkeypatch.setattr(compression, "_CHUNK_BYTES", 20_000)
     rng = np.random.default_rng(zlib.crc32(f"{view!r}{storage}".encode()))
@@ -132,6 +136,20 @@ def test_a_save_loads_under_any_codec_or_none(tmp_path):
             loaded = rb.load(tmp_path, compress=compress)
             assert loaded.compress == rb.Table(schema, 1, compress=compress).compress
             assert contents(loaded.get(keys)) == contents(table.get(keys))
+
+
+@pytest.mark.parametrize("capacity", [7, 99])
+def test_lost_steps_have_no_bytes_to_decode(capacity, tmp_path):
+    schema = {"observation": IMAGE, "action": IMAGE}
+    replay, twin = rb.Replay(schema, capacity, compress="lz4"), rb.Replay(schema, capacity)
+    for t in range(6):
+        for each in (replay, twin):
+            each.note_lost(t % 3 + 1)
+            each.add([image(t)], [image(t + 2)], [t], [image(t + 1)], [t == 3], [False])
+        assert contents(replay.get(replay.keys())) == contents(twin.get(twin.keys()))
+    for each in (replay, twin):
+        each.save(tmp_path)
+        assert contents(rb.load(tmp_path, compress="zstd").get(twin.keys())) == contents(twin.get(twin.keys()))
 
 
 def test_which_arrays_are_compressed():

@@ -212,7 +212,7 @@ class Steps:
     def successors(self, keys: np.ndarray) -> tuple[Columns, np.ndarray]:
         """Each step's next observation, and the slot of its newest frame, which is -1 if any frame has been evicted."""
         columns = self._observations.allocate(keys.shape)
-        newest = self._read_observations(keys, columns, True)
+        newest = self._read_observations(np.where(keys > 0, keys, -1), columns, True)  # the key 0 is no step's
         return self._store.with_entries(OBSERVATION, columns), newest
 
     def mark_changed(self, marks: np.ndarray, last_keys: np.ndarray, observations: Columns) -> None:
