@@ -35,6 +35,7 @@ from rlbuffers.learning.masked import masked_log_softmax, masked_mean, masked_so
 from rlbuffers.learning.minibatches import minibatches
 from rlbuffers.learning.take import take
 from rlbuffers.replay.drawn import Drawn
+from rlbuffers.replay.hindsight import Hindsight
 from rlbuffers.replay.loading import load
 from rlbuffers.replay.mixture import Mixed, Mixture
 from rlbuffers.replay.replay import Replay
@@ -100,6 +101,7 @@ __all__ = [
     "GpuSampler",
     "Graph",
     "HeteroGraph",
+    "Hindsight",
     "Jagged",
     "Maybe",
     "MemoryLimitError",

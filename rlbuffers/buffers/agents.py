@@ -39,7 +39,7 @@ class Agents:
     def __init__(self, rollout: JointRollout) -> None:
         self._rollout, samples = rollout, rollout.samples
         if [getattr(part, "_fields", ()) for part in (samples.observation, samples.env_info)] != [OBSERVATION, OUTCOME]:
-            raise ConfigError("This rollout has no agent axis. That needs a PettingZoo parallel environment.")
+            raise ConfigError("This rollout has no agent axis. That needs a PettingZoo environment.")
 
     @property
     def samples(self) -> ArrayTree:

@@ -15,6 +15,7 @@ from rlbuffers.buffers.agents import Agents
 from rlbuffers.buffers.step import KEY_STRIDE, Step
 from rlbuffers.buffers.storage import Storage, live_storages
 from rlbuffers.buffers.tensors import device_of, to_torch
+from rlbuffers.buffers.turns import OpenFields, Turns, has_turns
 from rlbuffers.core.arraytuple import namedarraytuple
 from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.tree import as_numpy, is_module, is_tensor, tree_map
@@ -123,6 +124,7 @@ class Rollout:
     """
 
     _whole_episodes = False  # whether `collect_episodes` made it
+    _open_fields: OpenFields  # the sampler's, for a turn-based game
 
     def __init__(
         self,
@@ -231,9 +233,9 @@ class Rollout:
         return sorted(episodes, key=lambda episode: episode.env_id) if self._whole_episodes else episodes
 
     @property
-    def agents(self) -> Agents:
-        """Each agent's own steps, [T, B, A], where the environment has several."""
-        return Agents(self)
+    def agents(self) -> Any:
+        """Each agent's own steps: `Agents` [T, B, A] of a parallel environment, or `Turns` [T, B] of a game."""
+        return Turns(self) if has_turns(self.samples) else Agents(self)
 
     def final_observations(self) -> Any:
         """`t`, `b` and the true last `observation` of each episode that ended, in order of time."""
@@ -263,10 +265,18 @@ class Rollout:
             result[samples.first | ~self.mask] = empty
             return result
 
+        if has_turns(samples):
+            kept = contents.action, contents.opening.prev_action, contents.no_action
+            prev_action, prev_reward = Turns(self)._previous(*contents.own(kept), contents.opening.prev_reward)
+        else:
+            prev_action = contents.own(
+                tree_map(previous, contents.action, contents.opening.prev_action, contents.no_action)
+            )
+            prev_reward = previous(contents.reward, contents.opening.prev_reward, 0)
         return Step(
             samples.observation,
-            contents.own(tree_map(previous, contents.action, contents.opening.prev_action, contents.no_action)),
-            previous(contents.reward, contents.opening.prev_reward, 0),
+            prev_action,
+            prev_reward,
             samples.first,
             samples.state,
             np.tile(np.arange(B, dtype=np.int64), (T, 1)),
@@ -279,26 +289,37 @@ class Rollout:
         `value_fn(step)` returns [n] values, and is called only for the bootstrap and the final observations.
         It gets tensors, without gradients, if it or the policy is a module. The result is of `value`'s kind.
         """
-        contents, values = self._contents, as_numpy(value)
-        if values.shape[:2] != self.mask.shape:
-            problem = f"got the shape {values.shape}, but the rollout is {self.mask.shape}"
-            raise SchemaError(problem, "Give a value for each row.", "value")
-        result = np.empty(values.shape, values.dtype if values.dtype.kind == "f" else np.float64)
+        contents, values = self._contents, self._checked_values(value)
+        result = np.empty(values.shape, values.dtype)
         result[:-1] = values[1:]
         if self._whole_episodes:  # there is nothing to bootstrap from
             result[~self.mask] = 0
         else:
-            result[-1] = self._evaluate(value_fn, _copy(contents.bootstrap), values.shape[2:])
+            result[-1] = self._evaluate(value_fn, self._bootstrap_step(), values.shape[2:])
         t, b, rows = contents.places
         if len(t):
             observation, state = (row_of(contents.finals[name], rows) for name in ("observation", "state"))
             first, keys = np.zeros(len(t), bool), self._keys(t + 1, b)
             step = Step(observation, contents.action[t, b], contents.reward[t, b], first, state, b.copy(), keys)
-            result[t, b] = self._evaluate(value_fn, step, values.shape[2:])
+            result[t, b] = self._evaluate(value_fn, contents.own(step), values.shape[2:])
         return to_torch(result, value.device) if is_tensor(value) else result
 
+    def _checked_values(self, value: Any, name: str = "value") -> np.ndarray:
+        """As floats."""
+        if (values := as_numpy(value)).shape[:2] != self.mask.shape:
+            problem = f"got the shape {values.shape}, but the rollout is {self.mask.shape}"
+            raise SchemaError(problem, "Give a value for each row.", name)
+        return values if values.dtype.kind == "f" else values.astype(np.float64)
+
+    def _bootstrap_step(self) -> Step:
+        return self._contents.own(_copy(self._contents.bootstrap))
+
+    def _cut_rows(self) -> list[tuple[int, int]]:
+        """Where `stagger` has ended an episode."""
+        return [(t, b) for t, b, *_, counts in self._contents.ends if not counts]
+
     def _evaluate(self, value_fn: Callable[[Step], Any], step: Step, trailing: tuple[int, ...]) -> np.ndarray:
-        owner, device, step = getattr(value_fn, "__self__", value_fn), self._policy_device, self._contents.own(step)
+        owner, device = getattr(value_fn, "__self__", value_fn), self._policy_device
         if is_module(owner):
             device = device_of(owner) or device or "cpu"
         if device is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 
@@ -299,6 +299,18 @@ def spread(entries: ArrayOrTensor | Jagged, mask: ArrayOrTensor, pad: Any = 0) -
     result = entries.new_full(shape, pad) if is_tensor(entries) else np.full(shape, pad, entries.dtype)
     put(result, mask, entries)
     return result
+
+
+def joined(*batches: ArrayTree) -> ArrayTree:
+    """The rows of several NumPy batches [n, ...] of one form, one after another, in new arrays."""
+
+    def join(*parts: np.ndarray | Jagged) -> np.ndarray | Jagged:
+        if not isinstance(parts[0], Jagged):
+            return np.concatenate(cast("tuple[np.ndarray, ...]", parts))
+        values, lengths = zip(*parts, strict=True)
+        return parts[0]._like(joined(*values), np.concatenate(lengths))
+
+    return tree_map(join, *batches)
 
 
 def select(entries: ArrayOrTensor | Jagged, places: ArrayOrTensor | slice) -> ArrayOrTensor | Jagged:

@@ -4,7 +4,7 @@ Plain pickling often succeeds and loses the state: `EzPickle` keeps only the con
 leaves the simulator out, an array that was a view of another becomes a copy.
 
 Saved states name `_view`, `_set_attributes` and `_live_class` in this module, so they cannot be renamed. The same holds
-for `ParallelEnvAdapter`, its `_Settings`, and `attributes.put`. `sampling/old_paths.py` has their old paths.
+for the adapters in `agents/` with their settings, and `attributes.put`. `sampling/old_paths.py` has their old paths.
 """
 
 from __future__ import annotations

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
-from rlbuffers.envs.agents.parallel import ParallelEnvAdapter, is_multi_agent
-from rlbuffers.envs.agents.source import ParallelEnvs
+from rlbuffers.envs.agents.adapter import is_multi_agent, mixed_with_pettingzoo
+from rlbuffers.envs.agents.parallel import ParallelEnvAdapter
+from rlbuffers.envs.agents.source import ParallelEnvs, TurnBasedEnvs
+from rlbuffers.envs.agents.turns import TurnBasedAdapter
 from rlbuffers.envs.factories import Borrowed, Factory
 from rlbuffers.envs.results import naming_env, naming_envs
 from rlbuffers.envs.single import SingleEnvs, close_env
@@ -18,22 +21,26 @@ from rlbuffers.envs.vector.source import VectorSource
 from rlbuffers.envs.vector.vendors import VectorAdapter, adapter_for
 from rlbuffers.workers.status import Activity, WorkerStatus
 
+_SOURCES: dict[type, Any] = {ParallelEnvAdapter: ParallelEnvs, TurnBasedAdapter: TurnBasedEnvs}
+
 
 def adapted(env: Env, owned: bool = True) -> Env:
     """A single environment as it is, and any other kind inside its adapter. One that is not `owned` is never closed."""
     if is_vector(env):
         return adapter_for(env, owned)
-    return ParallelEnvAdapter(env) if is_multi_agent(env) else env
+    if not is_multi_agent(env):
+        return env
+    return TurnBasedAdapter(env) if hasattr(env, "agent_iter") else ParallelEnvAdapter(env)
 
 
 def source_for(envs: list[Env], columns: range, observe: Observe | None, status: WorkerStatus) -> EnvSource:
     """`envs` are adapted: one vector environment, or a single one for each column."""
     if isinstance(envs[0], VectorAdapter):
         return VectorSource(envs[0], columns, observe, status)
-    kinds = {isinstance(env, ParallelEnvAdapter) for env in envs}
+    kinds = {_SOURCES.get(type(env), SingleEnvs) for env in envs}
     if len(kinds) > 1:
-        raise ConfigError("make_env gave a PettingZoo environment beside one that is not. Give one kind only.")
-    return (ParallelEnvs if kinds.pop() else SingleEnvs)(envs, columns, observe, status)
+        raise mixed_with_pettingzoo()
+    return kinds.pop()(envs, columns, observe, status)
 
 
 def mixed_kinds() -> ConfigError:

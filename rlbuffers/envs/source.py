@@ -60,9 +60,19 @@ class Recorder(Protocol):
 
 
 class BatchRecorder(Recorder, Protocol):
-    """A recorder that takes whole batches too."""
+    """A sampler's recorder, which takes whole batches too, and can be read."""
 
     schema: dict[str, Schema]
+    length: int  # in steps
+
+    def reader(self, name: str) -> Callable[[int], Any]:
+        """Compile the reading of a row's `observation`, `action` or `state`, as a plain value of its own."""
+
+    def write_memory(self, i: int, row: int, prev_action: Any, prev_reward: float, state: Any) -> None:
+        """Replace what the policy will be reminded of at `row`, which is environment `i`'s next."""
+
+    def clear_memory(self, i: int, row: int) -> None:
+        """`write_memory` with what an episode starts from."""
 
     @property
     def write_observations(self) -> Writer:

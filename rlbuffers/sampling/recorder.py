@@ -60,7 +60,7 @@ class StorageRecorder:
         crops: Counter[str],
         whole_episodes: bool = False,
     ) -> None:
-        self.ends = episodes.ends
+        self.ends, self.length = episodes.ends, storage.T
         # With whole episodes there is no backlog, and any vector environment's episode may be cut.
         self._finals_in_next_row = source.finals_in_next_row or (whole_episodes and source.steps_together)
         self.schema, self._storage, self._source, self._episodes = storage.schema, storage, source, episodes
@@ -154,6 +154,28 @@ class StorageRecorder:
 
     def _site(self, name: str) -> Site:
         return Site(name, self._crops, lenient=name == "env_info")
+
+    # What the policy remembers, which in a turn-based game is each player's own.
+
+    def reader(self, name: str) -> Callable[[int], Any]:
+        return as_field(self.schema[name]).reader(merge_axes(self._storage.rows[name]))
+
+    @cached_property
+    def write_memory(self) -> Callable[[int, int, Any, float, Any], None]:
+        carry, first_row = self._storage.carry, self.first_row
+        write_action, rewards = self._row_writer("action", carry.prev_action), carry.prev_reward
+        write_state = self._row_writer("state", merge_axes(self._storage.rows.state))
+
+        def write(i: int, row: int, prev_action: Any, prev_reward: float, state: Any) -> None:
+            write_action(first_row + i, prev_action)
+            rewards[first_row + i] = prev_reward
+            write_state(row, state)
+
+        return write
+
+    def clear_memory(self, i: int, row: int) -> None:
+        self._clear_previous(self.first_row + i, 0, 1)
+        self._clear_state(row, 0, 1)
 
     # A vector environment's results.
 
@@ -284,8 +306,7 @@ class StorageRecorder:
 
     def start_episode(self, column: int, t: int = 0) -> None:
         """After a reset at step `t`: the policy's inputs, but for the observation and the random key."""
-        self._clear_previous(column, 0, 1)
-        self._clear_state(t * self.rows_per_step + column, 0, 1)
+        self.clear_memory(column - self.first_row, t * self.rows_per_step + column)
         self._storage.rows.first[t, column] = True
         self._episodes.resume(column - self.first_row, -t, 0.0)
 

@@ -14,6 +14,7 @@ import cloudpickle
 import numpy as np
 
 from rlbuffers.buffers.rollout import Episode, Rollout
+from rlbuffers.buffers.turns import OpenFields
 from rlbuffers.core.checks import switched_on, true_or_false, whole_number
 from rlbuffers.core.errors import ConfigError, RLBuffersError, SchemaError, warn
 from rlbuffers.envs import attributes
@@ -67,7 +68,7 @@ class Sampler:
 
     Args:
         make_env: a Gymnasium id, a callable that makes an environment, or a list of B of those. It may make a
-            PettingZoo parallel environment, and it may make or be a Gymnasium vector environment.
+            PettingZoo environment of either kind, and it may make or be a Gymnasium vector environment.
         policy: `policy(step)` returns actions or a `Decision`. A `torch.nn.Module` gets tensors, any other
             callable gets NumPy arrays, and None acts at random.
         spec: the rollout's size.
@@ -133,6 +134,7 @@ class Sampler:
         self._ahead: _Started | None = None  # the rollout that a stream is collecting, or has collected
         self._evaluation: Evaluation | None = None
         self._episode_calls = 0  # of `collect_episodes`, since the seed was set
+        self._open_fields: OpenFields = {}
         self._is_idle = False  # whether that has left the environments without episodes
         self._lock, self._in_call, self._closed_by = threading.RLock(), False, ""
         # The parts of the schema that are taken from one example, each with what gave that.
@@ -319,6 +321,7 @@ class Sampler:
     def _rollout_of(self, filled: Filled, index: int, tracker: PolicyTracker, version: int) -> Rollout:
         storage, ends, crops, restarts, times, stale, lost_writes, _ = filled
         rollout = Rollout(storage, ends, crops, self.source, index, version, tracker.home, restarts, times, stale)
+        rollout._open_fields = self._open_fields
         if lost_writes:
             warn_of_lost_writes(lost_writes, self._warned)
         if "reward" not in self._warned and rollout._has_bad_reward():

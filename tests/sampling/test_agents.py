@@ -270,7 +270,6 @@ def stranger(env, observations, *rest):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"make_env": lambda: pettingzoo.utils.parallel_to_aec(Party())}, "take turns"),
         ({"make_env": partial(Party, named=False)}, "max_agents: the environment has no possible_agents"),
         ({"maxima": {"max_agents": 2}}, "no free slot, since max_agents is 2"),
         ({"make_env": "CartPole-v1", "maxima": {"max_agents": 2}}, "max_agents is for a PettingZoo"),

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rlbuffers.buffers.step import Step
 from rlbuffers.core.errors import ConfigError, RLBuffersError
+from rlbuffers.envs.agents.turns import TurnBasedAdapter
 from rlbuffers.schema import AnyShape, Array, Field, Graph, HeteroGraph, Maybe, OneOf, Ragged, Text
 from rlbuffers.schema import Sequence as SequenceField
 from rlbuffers.schema.field import limit_of
@@ -30,6 +32,11 @@ def random_policy(field: Field, envs: Sequence[Any]) -> Callable[[Step], Any]:
         keys = step.random_key.view(np.uint64).tolist()
         return [_value(field, space_of(i), np.random.default_rng(key)) for i, key in enumerate(keys)]
 
+    def legal_moves(step: Step) -> list[Any]:
+        return list(map(partial(_legal_move, field), envs, step.random()[:, 0].tolist()))
+
+    if isinstance(envs[0], TurnBasedAdapter):
+        return legal_moves
     if type(field) is not Array or not _is_numeric(space_of(0)):
         return any_values
     shape, dtype, size = field.shape, field.dtype, math.prod(field.shape)
@@ -43,6 +50,23 @@ def random_policy(field: Field, envs: Sequence[Any]) -> Callable[[Step], Any]:
         return _spread(step.random(size).reshape(low.shape), low, high, whole).astype(dtype)
 
     return numbers
+
+
+def _legal_move(field: Field, game: TurnBasedAdapter, uniform: float) -> Any:
+    """An action of the player whose turn it is, within the `action_mask` if there is one."""
+    stored_space, space, mask = game.choices()
+    seed = int(uniform * 2**52)
+    if mask is None:
+        return _value(field, stored_space, np.random.default_rng(seed))
+    if isinstance(getattr(space, "n", None), int | np.integer) and not space.shape:
+        legal = np.flatnonzero(mask)
+        action = getattr(space, "start", 0) + (legal[int(uniform * len(legal))] if len(legal) else 0)
+    else:
+        space.seed(seed)
+        action = space.sample(mask)
+    if stored_space is space:
+        return action
+    return _value(field, None, np.random.default_rng(seed)) | dict.fromkeys(stored_space.spaces, action)
 
 
 @contextlib.contextmanager
