@@ -56,10 +56,17 @@ def canonical_name(column: str) -> str:
 
 
 def foreign_names(columns: Collection[str]) -> dict[str, str]:
-    """Our name for each column of another library, unless the log has a column of our name too.
+    """Our names for the columns of another library's log, which is one that counts its steps under that library's name.
 
-    >>> foreign_names(["rollout/ep_rew_mean", "time/fps", "Diagnostics/StepsPerSecond"])
-    {'rollout/ep_rew_mean': 'ReturnAverage'}
+    >>> foreign_names(["Time/Total Timesteps", "train/loss"])
+    {'Time/Total Timesteps': 'Diagnostics/CumSteps', 'train/loss': 'lossAverage'}
+    >>> foreign_names(["Diagnostics/CumSteps", "train/loss"])
+    {}
     """
-    found = {ours: [name for name in theirs if name in columns] for ours, theirs in _FOREIGN.items()}
-    return {theirs[0]: ours for ours, theirs in found.items() if theirs and ours not in columns}
+    spelled = {_normalized(column): column for column in columns}
+    renames = {}
+    for ours, theirs in _FOREIGN.items():
+        found = [spelled[name] for name in map(_normalized, theirs) if name in spelled]
+        if found and ours not in columns:
+            renames[found[0]] = ours
+    return renames if STEPS in renames.values() else {}

@@ -29,11 +29,15 @@ def page_parameters(runs: Sequence[Run], labels: Sequence[str]) -> list[dict[str
     logged = []
     for name in sorted({name for run in runs for name in run.params}):
         values = [run.params.get(name, ...) for run in runs]
-        unseeded = {_SEED_IN_NAME.sub("", repr(value)) for value in values}
+        # Beside a run with no parameters every setting differs, but only a name is worth grouping by.
+        names_runs = _role(name, values) in _NAMING_PARAMS
+        known = [value for run, value in zip(runs, values, strict=True) if run.params or names_runs]
+        unseeded = {_SEED_IN_NAME.sub("", repr(value)) for value in known}
         logged.append(_parameter(name, values, not _REPLICATE_PARAM.search(name) and len(unseeded) > 1))
     experiments = list(map(_experiment_folder, labels))
-    if all(run.params for run in runs) or _only_folders_differ(runs, experiments):
-        folder = _parameter("(folder)", experiments, groups=_only_folders_differ(runs, experiments))
+    unlogged_difference = _only_folders_differ(runs, experiments)
+    if unlogged_difference or all(run.params for run in runs):
+        folder = _parameter("(folder)", experiments, groups=unlogged_difference)
     else:  # a run with no parameters must not pass for a repeat of another, and the others need no folder
         unknown = [... if run.params else experiment for run, experiment in zip(runs, experiments, strict=True)]
         folder = _parameter("(folder)", unknown, groups=True)
@@ -67,7 +71,8 @@ def _experiment_folder(label: str) -> str:
 def _parameter(name: str, values: Sequence[Any], groups: bool) -> dict[str, Any]:
     """A parameter's distinct `values` as sorted texts, each run's index into them (`of`), and whether it `groups`.
 
-    The argument `values` has each run's value, and `...` for a run that lacks the parameter.
+    The argument `values` has each run's value, and `...` for a run that lacks the parameter. `unset` is the index
+    of that missing value.
     """
     exact = [
         UNSET if value is ... else json.dumps(_floats_as_ints(value), ensure_ascii=False, sort_keys=True)

@@ -15,7 +15,10 @@ from rlbuffers.runs.reader import Run
 
 SIGNATURE = '<meta name="generator" content="rlbuffers report">'
 # They run as one script, in this order.
-_SCRIPTS = "text curves data view groups charts pictures curve_cards bar_cards table controls page".split()
+_SCRIPTS = (
+    *("text.js", "curves.js", "data.js", "view.js", "groups.js"),  # what is shown
+    *("charts.js", "pictures.js", "curve_cards.js", "bar_cards.js", "table.js", "controls.js", "page.js"),  # and how
+)
 
 
 def plotly_script() -> str:
@@ -25,7 +28,7 @@ def plotly_script() -> str:
 def render(runs: Sequence[Run], notes: Sequence[str] = (), points: int = 1000) -> str:
     """The page's HTML. All text from the runs is in one block of JSON, in which every `<` is escaped."""
     page = resources.files("rlbuffers.runs") / "page"
-    page_script = "\n".join(['"use strict";', *((page / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)])
+    page_script = "\n".join(['"use strict";', *((page / name).read_text("utf-8") for name in _SCRIPTS)])
     # A browser normalises line ends before it hashes a script.
     scripts = [re.sub(r"\r\n?", "\n", script) for script in (plotly_script(), page_script)]
     hashes = (f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" for script in scripts)

@@ -1,67 +1,12 @@
 """The report in a headless browser, opened as a local file. The checks are on what Plotly was given and drew."""
 
 import json
-import os
-import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-import rlbuffers as rb
-from rlbuffers.cli.main import main
-
-STEPS = "Diagnostics/CumSteps"
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """With RLBUFFERS_BROWSER set, as in CI, whatever is missing is a failure."""
-    if not (program := os.environ.get("RLBUFFERS_BROWSER")):
-        pytest.importorskip("plotly"), pytest.importorskip("playwright")
-        program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not program:
-        pytest.skip("needs Chromium or Chrome: put it on PATH, or name it in RLBUFFERS_BROWSER")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens the report of the runs under `tmp_path`. The page may ask for nothing else, and raise no error."""
-    context, trouble = browser.new_context(offline=True, viewport={"width": 1400, "height": 1000}), []
-
-    def open_report(*options):
-        out = tmp_path / "report.html"
-        assert main(["report", str(tmp_path), "--out", str(out), *options]) == 0
-        page = context.new_page()
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-        page.on("request", lambda r: r.url.startswith((out.as_uri(), "blob:", "data:")) or trouble.append(r.url))
-        page.goto(out.as_uri())
-        return page
-
-    yield open_report
-    context.close()
-    assert trouble == []
-
-
-def write(folder, params, steps, returns, **more):
-    with rb.RunLog(folder, params, tensorboard=False) as log:
-        for step, value in zip(steps, returns, strict=True):
-            log.write({STEPS: step, "ReturnAverage": value, **more})
-
-
-def traces(page, kind="mean", plots="#curves .card:first-child .plot"):
-    """For each panel, each trace's (x, y) by its name."""
-    panels = page.eval_on_selector_all(plots, "all => all.map(p => p.data.map(t => [t.meta, t.name, t.x, t.y]))")
-    return [{name: (x, y) for meta, name, x, y in panel if meta == kind} for panel in panels]
-
-
-def table(page, name):
-    return page.eval_on_selector_all(f"#{name} tr", "rows => rows.map(row => [...row.cells].map(c => c.textContent))")
+from tests.runs.pages import legend, table, traces, write
 
 
 def test_the_controls_group_split_filter_and_smooth(show, tmp_path):
@@ -233,7 +178,7 @@ def test_names_and_values_stay_text(show, tmp_path):
     for text in texts:
         page.locator("#groups").get_by_role("checkbox", name=text, exact=True).uncheck()
     labels = {f"k = {text}" for text in texts}
-    assert set(page.locator("#legend button span:nth-child(2)").all_inner_texts()) == labels
+    assert set(legend(page)) == labels
     assert set(page.locator("#time .ytick").all_text_contents()) == labels
     assert set(page.locator("#time .key > span").all_text_contents()) == set(texts)
     assert set(page.locator("#fill .ytick").all_text_contents()) == set(texts)
@@ -241,9 +186,17 @@ def test_names_and_values_stay_text(show, tmp_path):
     page.wait_for_selector("#curves .hoverlayer .legendtext")
     assert {text.rpartition(" : ")[0] for text in page.locator("#curves .legendtext").all_text_contents()} == labels
 
+    page.hover("#curves .plot")
+    with page.expect_download() as download:
+        page.locator("#curves [data-title='Save as SVG']").first.click()
+    picture = ElementTree.parse(download.value.path()).getroot()
+    assert {f"■ {label} (1 run)" for label in labels} <= {"".join(text.itertext()) for text in picture.iter()}
+    assert download.value.suggested_filename == "img-src-x-error-ran-1-ReturnAverage-against-CumSteps.svg"
+
     page.get_by_label("Against").select_option(label=texts[2])
     page.get_by_label("Add a column").select_option(label=texts[2])
     page.get_by_label("Split by").select_option(label="k")
+    page.reload()  # the names come back from the address
     card = page.locator("#curves .card").last
     shown = [card.locator(part).text_content() for part in ("h2", "h3", ".xtitle")]
     assert shown == [texts[2], f"k = {texts[2]}", texts[2]]

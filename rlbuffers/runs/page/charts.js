@@ -4,7 +4,13 @@ const FONT = { family: getComputedStyle(document.body).fontFamily, size: 12, col
 
 /** `picture` is what `savePicture` needs beside the figure. */
 function draw(plot, data, layout, picture) {
-  const axis = { gridcolor: "#edf0f5", zerolinecolor: "#d5dae5", linecolor: "#d5dae5", automargin: true, ticklabelstandoff: 5 };
+  const axis = {
+    gridcolor: "#edf0f5",
+    zerolinecolor: "#d5dae5",
+    linecolor: "#d5dae5",
+    automargin: true,
+    ticklabelstandoff: 5,
+  };
   layout = {
     font: FONT,
     margin: { l: 8, r: 12, t: 14, b: 8 },
@@ -22,6 +28,11 @@ function draw(plot, data, layout, picture) {
   // Plotly's own reset would return to the zoom that the figure was drawn with.
   const unzoom = () => Plotly.relayout(plot, { "xaxis.autorange": true, "yaxis.autorange": true });
   const zooming = layout.xaxis.fixedrange ? [] : ["zoom2d", "pan2d", button("Reset axes", "home", unzoom)];
-  const config = { responsive: true, displaylogo: false, doubleClick: "autosize", modeBarButtons: [[...saving, ...zooming]] };
+  const config = {
+    responsive: true,
+    displaylogo: false,
+    doubleClick: "autosize",
+    modeBarButtons: [[...saving, ...zooming]],
+  };
   Plotly.react(plot, data, layout, config);
 }

@@ -6,14 +6,17 @@ const zoomsBut = (key, value) => view.zooms.filter((zoom) => zoom[key] !== value
 function connectControls() {
   const axes = [...new Set([...DATA.axes, ROW, ...DATA.columns])];
   $("#axis").append(...axes.map((column) => columnOption(column, columnLabel(column))));
-  $("#split").append(new Option("nothing", ""), ...VARYING.map((parameter, place) => new Option(parameter.name, place)));
+  $("#split").append(
+    new Option("nothing", ""),
+    ...VARYING.map((parameter, place) => new Option(parameter.name, place)),
+  );
   $("#axis").onchange = () => change({ axis: DATA.columns[$("#axis").value] ?? ROW, zooms: [], at: null });
   $("#band").onchange = () => change({ band: $("#band").value });
   $("#smooth").oninput = () => ($("#window").textContent = `${$("#smooth").value}%`);
   $("#smooth").onchange = () => change({ smooth: $("#smooth").valueAsNumber });
   $("#split").onchange = () => change({ split: VARYING[$("#split").value]?.name ?? null, muted: [] });
   $("#log").onchange = () => change({ log: $("#log").checked, zooms: zoomsBut("axis", "yaxis") });
-  $("#at").onchange = () => change({ at: $("#at").value ? $("#at").valueAsNumber : null });
+  $("#at").onchange = () => change({ at: $("#at").value ? $("#at").valueAsNumber : null }, showTables);
   $("#reset").onclick = () => change(structuredClone(DEFAULT_VIEW));
   connectAdding();
   $("#groups").hidden = $("#filters").hidden = !VARYING.length;
@@ -68,9 +71,13 @@ function addParameterControls(parameter) {
   $("#groups").append(element("label", { className: "check" }, box, shortened(name, 120)));
 
   const filterOf = (value) => ({ parameter: name, value });
-  const only = (value) => [...view.excluded.filter((each) => each.parameter !== name), ...toggled(values, value).map(filterOf)];
+  const only = (value) => [
+    ...view.excluded.filter((each) => each.parameter !== name),
+    ...toggled(values, value).map(filterOf),
+  ];
   const chips = values.map((value) => {
-    const onclick = (event) => change({ excluded: event.shiftKey ? only(value) : toggled(view.excluded, filterOf(value)) });
+    const onclick = (event) =>
+      change({ excluded: event.shiftKey ? only(value) : toggled(view.excluded, filterOf(value)) });
     return element("button", { title: `${value}\nShift-click for only this value`, onclick }, value);
   });
   const filter = element("div", { className: "filter", role: "group", ariaLabel: name });
@@ -82,7 +89,8 @@ const PARAMETER_CONTROLS = [...VARYING].sort((a, b) => b.groups - a.groups).map(
 
 function showLegend(groups) {
   const entries = groups.map(({ label, colour, runs, muted, names }) => {
-    const onclick = () => change({ muted: muted ? view.muted.filter((name) => !names.includes(name)) : [...view.muted, names[0]] });
+    const onclick = () =>
+      change({ muted: muted ? view.muted.filter((name) => !names.includes(name)) : [...view.muted, names[0]] });
     const parts = [swatch(colour), element("span", {}, label), element("small", {}, counted(runs.length, "run"))];
     return element("button", { title: "Hide or show", ariaPressed: !muted, onclick }, ...parts);
   });

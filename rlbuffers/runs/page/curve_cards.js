@@ -12,7 +12,9 @@ function curveCaption(groups) {
   const several = groups.some((group) => group.runs.length > 1);
   const filters = VARYING.filter((parameter) => excludedValues(parameter).size);
   return [
-    several ? `A line is the mean of a group's runs. ${BAND_MEANINGS[view.band] ?? ""}`.trim() : "Each line is one run.",
+    several
+      ? `A line is the mean of a group's runs. ${BAND_MEANINGS[view.band] ?? ""}`.trim()
+      : "Each line is one run.",
     ...(view.smooth ? [`The smoothing window is ${view.smooth}% of the horizontal axis.`] : []),
     ...filters.map((parameter) => `Only ${shortened(`${parameter.name} = ${listed(keptValues(parameter), 6)}`, 160)}.`),
   ];
@@ -35,22 +37,30 @@ function addCard(column, panels, first) {
   const [name, against] = [columnLabel(column), columnLabel(view.axis)];
 
   const figures = panels.flatMap((panel) => {
-    const groups = panel.groups.map((group) => ({ ...group, runs: group.runs.filter((run) => raw.has(run)) })).filter((group) => group.runs.length);
+    const groups = panel.groups
+      .map((group) => ({ ...group, runs: group.runs.filter((run) => raw.has(run)) }))
+      .filter((group) => group.runs.length);
     const curves = (group) => group.runs.map((run) => smoothed(raw.get(run), width));
     const traces = groups.flatMap((group) => curveTraces({ ...group, curves: curves(group) }, view.band, view.log));
-    return groups.length ? [{ heading: panel.heading, groups, traces, plot: element("div", { className: "plot" }) }] : [];
+    return groups.length
+      ? [{ heading: panel.heading, groups, traces, plot: element("div", { className: "plot" }) }]
+      : [];
   });
 
   const traces = figures.flatMap((figure) => figure.traces);
   const valuesOf = (some) => some.flatMap((trace) => trace.y).filter(Number.isFinite);
   const values = valuesOf(traces);
   const drawn = view.log ? values.filter((y) => y > 0).map(Math.log10) : values;
-  const [means, solid] = ["mean", "whole"].map((meta) => valuesOf(traces.filter((trace) => trace.meta === meta)).length);
+  const [means, solid] = ["mean", "whole"].map(
+    (meta) => valuesOf(traces.filter((trace) => trace.meta === meta)).length,
+  );
   const missing = runs.filter((run) => !raw.has(run)).map((run) => shortened(run.name, 40));
   const unsmoothed = view.smooth ? [...raw.values()].filter((curve) => !canSmooth(curve, width)).length : 0;
   const hints = [
-    missing.length && `${counted(missing.length, "run")} of ${runs.length} with no values against ${against}: ${listed(missing, 3)}.`,
-    unsmoothed && `Smoothing has no effect on ${counted(unsmoothed, "run")} of ${raw.size}: the window holds only one point.`,
+    missing.length &&
+      `${counted(missing.length, "run")} of ${runs.length} with no values against ${against}: ${listed(missing, 3)}.`,
+    unsmoothed &&
+      `Smoothing has no effect on ${counted(unsmoothed, "run")} of ${raw.size}: the window holds only one point.`,
     drawn.length < values.length && "Values of 0 or less are off the logarithmic scale.",
     solid < means && "A line is dotted where only some of its runs reach.",
   ].filter(Boolean);
@@ -58,7 +68,8 @@ function addCard(column, panels, first) {
   const cells = figures.map(({ heading, plot }) => element("div", {}, heading && element("h3", {}, heading), plot));
   $("#curves").append(
     element(
-      "section", { className: first || figures.length > 1 ? "card wide" : "card" },
+      "section",
+      { className: first || figures.length > 1 ? "card wide" : "card" },
       element("h2", {}, name),
       element("p", { className: "hint" }, hints.join(" ")),
       element("div", { className: "panels" }, ...cells),
@@ -70,7 +81,7 @@ function addCard(column, panels, first) {
     const [low, high] = [least(numbers), most(numbers)];
     const shared = figures.length > 1 && low < high && [low - (high - low) * room, high + (high - low) * room];
     const range = view.zooms.find((zoom) => zoom.column === column && zoom.axis === axis)?.range ?? shared;
-    return { exponentformat: "SI", ...(range && { range: [...range] }) };
+    return { exponentformat: "SI", minorloglabels: "complete", ...(range && { range: [...range] }) };
   };
   const drawPlots = () => {
     for (const { heading, groups, traces, plot } of figures) {
@@ -90,26 +101,33 @@ function addCard(column, panels, first) {
   };
   return () => {
     drawPlots();
-    for (const { plot } of figures) plot.on("plotly_relayout", (changes) => keepZoom(column, plot, changes) && figures.length > 1 && drawPlots());
+    for (const { plot } of figures) {
+      plot.on("plotly_relayout", (changes) => {
+        if (keepZoom(column, plot, changes) && figures.length > 1) drawPlots();
+      });
+    }
   };
 }
 
 /** Puts the ranges that a drag or a reset has changed into the view. Returns whether there were any. */
 function keepZoom(column, plot, changes) {
   const axes = ["xaxis", "yaxis"].filter((axis) => Object.keys(changes).some((key) => key.startsWith(axis)));
+  if (!axes.length) return false;
   view.zooms = [
     ...view.zooms.filter((zoom) => zoom.column !== column || !axes.includes(zoom.axis)),
-    ...axes.filter((axis) => !plot.layout[axis].autorange).map((axis) => ({ column, axis, range: [...plot.layout[axis].range] })),
+    ...axes
+      .filter((axis) => !plot.layout[axis].autorange)
+      .map((axis) => ({ column, axis, range: [...plot.layout[axis].range] })),
   ];
   writeAddress();
-  return axes.length > 0;
+  return true;
 }
 
 /** One group's mean, which is dotted where some of its runs are missing, and its band or its runs. */
 function curveTraces({ label, colour, curves }, band, logarithmic) {
   const points = across(curves, band);
   const column = (key) => points.map((point) => point[key]);
-  const name = literal(label);
+  const name = literal(shortened(label, 160));
   const quiet = { type: "scatter", mode: "lines", hoverinfo: "skip", name };
   const [x, whole] = [column("x"), (point) => point?.count === curves.length];
   const traces = [];
@@ -122,7 +140,11 @@ function curveTraces({ label, colour, curves }, band, logarithmic) {
       else pieces.push([]);
     }
     // Plotly closes a shape at each null.
-    const around = (piece) => [[null, null], ...piece.map((point) => [point.x, point.high]), ...piece.map(low).reverse()];
+    const around = (piece) => [
+      [null, null],
+      ...piece.map((point) => [point.x, point.high]),
+      ...piece.map(low).reverse(),
+    ];
     const corners = pieces.flatMap(around).slice(1);
     const outline = { x: corners.map(([at]) => at), y: corners.map(([, y]) => y) };
     const line = { width: 0, simplify: false };
@@ -139,11 +161,20 @@ function curveTraces({ label, colour, curves }, band, logarithmic) {
   const alone = points.map((point, place) => point.count > 0 && !points[place - 1]?.count && !points[place + 1]?.count);
   const mode = few ? "lines+markers" : "lines";
   traces.push({
-    ...quiet, x, y: column("y"), meta: "mean", line: { color: colour, width: 1.5, dash: "dot" },
+    ...quiet,
+    x,
+    y: column("y"),
+    meta: "mean",
+    line: { color: colour, width: 1.5, dash: "dot" },
     // A point between two gaps has no line to show it.
-    ...(alone.includes(true) && { mode: "lines+markers", marker: { size: alone.map((is) => (is ? 5 : 0)), line: { width: 0 } } }),
+    ...(alone.includes(true) && {
+      mode: "lines+markers",
+      marker: { size: alone.map((is) => (is ? 5 : 0)), line: { width: 0 } },
+    }),
     hoverinfo: "all",
-    text: points.map(({ y, count }) => `${count ? number(y) : ""}${curves.length > 1 ? ` (${count} of ${curves.length} runs)` : ""}`),
+    text: points.map(
+      ({ y, count }) => `${count ? number(y) : ""}${curves.length > 1 ? ` (${count} of ${curves.length} runs)` : ""}`,
+    ),
     hovertemplate: "%{text}",
   });
   traces.push({ ...quiet, x, y: solid, meta: "whole", mode, line: { color: colour, width: 2 }, marker: { size: 5 } });

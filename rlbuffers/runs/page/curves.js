@@ -102,10 +102,16 @@ function commonEnd(groups) {
   const median = lengths[Math.floor(lengths.length / 2)];
   const longest = groups.map((curves) => most(curves.map(lengthOf)));
   const goal = least([median, ...longest.filter((length) => length >= median / 2)]);
-  return least(groups.flat().filter((curve) => lengthOf(curve) >= 0.8 * goal).map(({ x }) => x.at(-1)));
+  return least(
+    groups
+      .flat()
+      .filter((curve) => lengthOf(curve) >= 0.8 * goal)
+      .map(({ x }) => x.at(-1)),
+  );
 }
 
-/** Each curve's mean over the last tenth before `end`, all read at the same places. NaN if it has no value there or ends before. */
+/** Each curve's mean over the last tenth before `end`, all read at the same places. NaN if it has no value there or
+ *  ends before. */
 function finalValues(curves, end) {
   const from = end - (end - least(curves.map(({ x }) => x[0]))) / 10;
   const reaches = ({ x }) => x.at(-1) >= end;

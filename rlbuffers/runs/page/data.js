@@ -12,7 +12,9 @@ const textIn = (run, parameter) => parameter.values[valueIn(run, parameter)];
 const isSetIn = (run, parameter) => valueIn(run, parameter) !== parameter.unset;
 const differsIn = (runs, parameter) => new Set(runs.map((run) => valueIn(run, parameter))).size > 1;
 /** The runs in lists that agree in all of `parameters`. */
-const partition = (runs, parameters) => [...gather(runs, (run) => parameters.map((each) => valueIn(run, each)).join()).values()];
+const partition = (runs, parameters) => [
+  ...gather(runs, (run) => parameters.map((each) => valueIn(run, each)).join()).values(),
+];
 
 function columnLabel(column) {
   const short = column?.replace(/^Diagnostics\//, "") ?? "Row";

@@ -1,13 +1,14 @@
 // Draws the whole page from the view: at the start, after each change, and for printing.
 
-function change(settings) {
+function change(settings, redraw = showPage) {
   Object.assign(view, settings);
   $("#address").hidden = true;
-  keepingPlace(showPage);
+  keepingPlace(redraw);
   writeAddress();
 }
 
-/** Keeps the focus and the scrolling while buttons and plots are replaced. A removed button's neighbour gets its focus. */
+/** Keeps the focus and the scrolling while buttons and plots are replaced. A removed button's neighbour gets its
+ *  focus. */
 function keepingPlace(redraw) {
   const holder = document.activeElement.closest("#shown, #legend, #differ");
   const buttons = () => [...(holder?.querySelectorAll("button") ?? [])];
@@ -24,11 +25,13 @@ function whyEmpty(groups, runs) {
 }
 
 function showPage() {
-  const { groups, naming } = groupRuns();
-  const panels = panelsOf(groups.filter((group) => !group.muted));
+  const { groups } = groupRuns();
+  const panels = panelsOf(groups);
   const [runs, lines] = [runsIn(panels), panels.flatMap((panel) => panel.groups)];
 
-  const thinned = RUNS.some((run) => run.rows > DATA.points) ? `; long logs are averaged down to ${counted(DATA.points, "point")}` : "";
+  const thinned = RUNS.some((run) => run.rows > DATA.points)
+    ? `; long logs are averaged down to ${counted(DATA.points, "point")}`
+    : "";
   const share = runs.length < RUNS.length ? `${runs.length} of ` : "";
   $("#count").textContent = `${share}${counted(RUNS.length, "run")} in ${counted(lines.length, "group")}${thinned}`;
   $("#empty").textContent = whyEmpty(groups, runs);
@@ -38,7 +41,7 @@ function showPage() {
   showLegend(groups);
   showCurves(panels);
   for (const drawing of [addTimes(panels), addFills(runs)]) drawing();
-  showTables(panels, naming);
+  showTables();
 }
 
 function showAddress() {
@@ -48,9 +51,11 @@ function showAddress() {
   showPage();
 }
 
-/** Plotly draws at a fixed size, so the page takes the paper's width and is drawn again before the browser prints it. */
+/** Plotly draws at a fixed size, so the page takes the paper's width and is drawn again before the browser prints
+ *  it. */
 function setPrinting(on) {
   document.body.classList.toggle("printing", on);
+  if (on) $("#notes").open = true;
   showPage();
 }
 

@@ -4,10 +4,11 @@ const PICTURE = { width: 1100, plotHeight: 460, edge: 20, top: 56, axis: 58, lin
 const RULER = Object.assign(element("canvas").getContext("2d"), { font: `${FONT.size}px ${FONT.family}` });
 
 const widest = (texts) => Math.ceil(most([0, ...texts.map((text) => RULER.measureText(text).width)]));
-const fileName = (title) => [...`${DATA.title} ${title}`.match(/[\p{L}\p{M}\p{N}]+(\.\d+)?/gu).join("-")].slice(0, 80).join("");
+const fileName = (title) =>
+  [...`${shortened(DATA.title, 24)} ${title}`.match(/[\p{L}\p{M}\p{N}]+(\.\d+)?/gu).join("-")].slice(0, 80).join("");
 
-/** `key` has [text, colour, shape] for each entry, `caption` a sentence for each line, and `labels` the rows of a bar chart.
- *  The key is made of annotations, since Plotly's legend cuts off the entries that it would scroll to. */
+/** `key` has [text, colour, shape] for each entry, `caption` a sentence for each line, and `labels` the rows of a bar
+ *  chart. The key is made of annotations, since Plotly's legend cuts off the entries that it would scroll to. */
 function savePicture(plot, { title, key, caption, labels }, format) {
   const { edge, top, axis, line } = PICTURE;
   const left = edge + (labels ? widest(labels) + 10 : 50);
@@ -17,11 +18,24 @@ function savePicture(plot, { title, key, caption, labels }, format) {
   const keyRows = Math.ceil(key.length / Math.floor((width - 2 * edge) / entryWidth));
 
   const below = (text, column, row) => ({
-    text, showarrow: false, xref: "paper", yref: "paper", x: 0, y: 0, xanchor: "left", yanchor: "top",
-    xshift: edge - left + column * entryWidth, yshift: -axis - row * line,
+    text,
+    showarrow: false,
+    xref: "paper",
+    yref: "paper",
+    x: 0,
+    y: 0,
+    xanchor: "left",
+    yanchor: "top",
+    xshift: edge - left + column * entryWidth,
+    yshift: -axis - row * line,
   });
   const entries = key.map(([text, colour, shape], place) =>
-    below(`<span style="color:${colour}">${shape ? "◆" : "■"}</span> ${literal(text)}`, Math.floor(place / keyRows), place % keyRows));
+    below(
+      `<span style="color:${colour}">${shape ? "◆" : "■"}</span> ${literal(text)}`,
+      Math.floor(place / keyRows),
+      place % keyRows,
+    ),
+  );
   const sentences = caption.map((sentence, place) => below(literal(sentence), 0, keyRows + 0.5 + place));
   const bottom = Math.ceil(axis + (keyRows + 0.5 + caption.length) * line + edge);
 
@@ -34,5 +48,8 @@ function savePicture(plot, { title, key, caption, labels }, format) {
     annotations: [...(plot.layout.annotations ?? []), ...entries, ...sentences],
   };
   const height = top + (labels ? Math.max(28 * labels.length, 70) : PICTURE.plotHeight) + bottom;
-  Plotly.downloadImage({ data: plot.data, layout }, { format, width, height, scale: format === "png" ? 2 : 1, filename: fileName(title) });
+  Plotly.downloadImage(
+    { data: plot.data, layout },
+    { format, width, height, scale: format === "png" ? 2 : 1, filename: fileName(title) },
+  );
 }

@@ -1,5 +1,6 @@
 // The view: all that the reader has chosen. Controls and plots are drawn from it, and the address's fragment keeps it.
-// It is plain JSON that holds names, not indexes, so an address still fits when the report is made again with more runs.
+// It is plain JSON that holds names, not indexes, so an address still fits when the report is made again with more
+// runs.
 
 const DEFAULT_VIEW = {
   shown: DATA.first,
@@ -29,14 +30,18 @@ const FITS = {
   excluded: (filter) => parameterNamed(filter?.parameter)?.values.includes(filter.value),
   muted: (name) => RUNS.some((run) => run.name === name),
   zooms: (zoom) =>
-    FITS.shown(zoom?.column) && ["xaxis", "yaxis"].includes(zoom.axis) &&
-    Array.isArray(zoom.range) && zoom.range.length === 2 && zoom.range.every(Number.isFinite),
+    FITS.shown(zoom?.column) &&
+    ["xaxis", "yaxis"].includes(zoom.axis) &&
+    Array.isArray(zoom.range) &&
+    zoom.range.length === 2 &&
+    zoom.range.every(Number.isFinite),
   at: Number.isFinite,
   sort: (sort) => typeof sort?.by === "string",
 };
 
 const equal = (a, b) => JSON.stringify(a) === JSON.stringify(b);
-const toggled = (list, item) => (list.some((other) => equal(other, item)) ? list.filter((other) => !equal(other, item)) : [...list, item]);
+const toggled = (list, item) =>
+  list.some((other) => equal(other, item)) ? list.filter((other) => !equal(other, item)) : [...list, item];
 
 /** Writes what differs from the default. The entry in the history is replaced, so Back leaves the page. */
 function writeAddress() {
