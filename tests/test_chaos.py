@@ -29,7 +29,7 @@ def chaos(arguments, sabotage=""):
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("scenario", ["workers", "tables", "updates", "savers"])
+@pytest.mark.parametrize("scenario", ["workers", "episodes", "tables", "updates", "savers"])
 def test_faults_do_no_harm(scenario):
     status, printed = chaos(f"--faults 12 --scenarios {scenario}")
     assert status == 0, printed
@@ -46,6 +46,11 @@ def test_faults_do_no_harm(scenario):
             "Leak: left behind: {'descriptors'",
         ),
         ("workers", "rounds._ROUND_SECONDS = 2; process.WorkerProcess.kill_as_stuck = lambda *_: 0", "Hang: the round"),
+        (
+            "episodes",
+            "from rlbuffers.sampling.episodes.assembler import Assembler; Assembler._forget = lambda *_: None",
+            "Wrong: a fault changed the episodes",
+        ),
         ("tables", "rb.Table._rebuild = rb.Replay._rebuild = lambda self: None", "Wrong: "),
         (
             "updates",
@@ -60,7 +65,7 @@ def test_faults_do_no_harm(scenario):
             "FormatError",
         ),
     ],
-    ids=["old seeds", "leak", "hang", "no repair", "no journal", "save in place"],
+    ids=["old seeds", "leak", "hang", "kept rows", "no repair", "no journal", "save in place"],
 )
 def test_a_broken_library_is_caught(scenario, sabotage, finding):
     """It ends at the first finding. Only a few faults in a hundred strike where a repair is needed."""

@@ -8,12 +8,13 @@ import sys
 import time
 from collections.abc import Sequence
 
-from faults import savers, soak, tables, updates, workers
+from faults import episodes, savers, soak, tables, updates, workers
 from faults.rounds import Scenario, Tally, play
 from rlbuffers.core.text import format_table
 
 SCENARIOS: dict[str, Scenario] = {
     "workers": workers.play,
+    "episodes": episodes.play,
     "tables": tables.play,
     "updates": updates.play,
     "savers": savers.play,

@@ -23,7 +23,7 @@ from rlbuffers.buffers import arena
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.core.tree import leaves
 
-_TIMEOUT = 0.25
+TIMEOUT = 0.25
 _NOTICE = 1.0  # seconds within which a death must be raised
 
 
@@ -33,7 +33,7 @@ def play(round: Round) -> None:
         "workers": round.pick(2, 3, 4),
         "start_method": round.pick(*["fork"] * 15, "spawn"),
         "on_failure": round.pick("restart", "restart", "raise"),
-        **round.pick({}, {}, {"device": "cpu"}, {"device": "cpu", "groups": 2}),
+        **round.pick({}, {}, {"device": "cpu"}, {"device": "cpu", "groups": 2}, {"device": "cpu", "min_batch": 2}),
     }
     streaming, memfd, helpers = round.pick(False, True), round.pick(True, True, False), round.pick(*[False] * 5, True)
     maxima = round.pick(True, False)
@@ -45,7 +45,7 @@ def play(round: Round) -> None:
     with (
         mock.patch.object(arena, "USE_MEMFD", memfd),
         rb.SerialSampler(Ledger, Policy(), spec, **common) as undisturbed,
-        kind(make, Policy(), spec, timeout=_TIMEOUT, max_restarts=8, **common, **options) as sampler,
+        kind(make, Policy(), spec, timeout=TIMEOUT, max_restarts=8, **common, **options) as sampler,
     ):
         audit = _Audit(round, sampler.stream().__next__ if streaming else sampler.collect, undisturbed)
         if options["on_failure"] == "restart":
@@ -76,7 +76,7 @@ class _Audit:
         expect(rollout.index == model.index, "a rollout is missing")
         cut = np.isin(np.arange(len(self._intact)), [b for restart in rollout.restarts for b in restart.envs])
         self._intact &= ~cut
-        for ours, theirs in zip(_arrays(rollout.samples), _arrays(model.samples), strict=True):
+        for ours, theirs in zip(padded_arrays(rollout.samples), padded_arrays(model.samples), strict=True):
             expect(ours[:, self._intact] == theirs[:, self._intact], "a fault changed another worker's column")
         serial, keys = rollout.samples.observation.serial[0], rollout.inputs().random_key[0]
         seeds = serial // (STEPS * EPISODES)
@@ -100,8 +100,11 @@ class _Audit:
         expect((rows.terminated | rows.truncated) != np.isin(serial + 1, serial), "a cut is no truncation in replay")
 
 
-def _arrays(samples: Any) -> list[np.ndarray]:
-    return leaves([leaf.padded(ledger.WIDTH) if isinstance(leaf, rb.Jagged) else leaf for leaf in leaves(samples)])
+def padded_arrays(samples: Any) -> list[np.ndarray]:
+    nests = (
+        padded_arrays(leaf.padded(ledger.WIDTH)) if isinstance(leaf, rb.Jagged) else [leaf] for leaf in leaves(samples)
+    )
+    return [array for arrays in nests for array in arrays]
 
 
 def _survive(round: Round, audit: _Audit, sampler: Any, fuses: Any, streaming: bool) -> None:
@@ -116,7 +119,7 @@ def _survive(round: Round, audit: _Audit, sampler: Any, fuses: Any, streaming: b
         place = round.pick(
             "step", "step", "reset", "constructor", *["growth"] * ("ballast" in sampler.schema["env_info"])
         )
-        _arm(round, fuses, column, fault, place)
+        arm(round, fuses, column, fault, place)
         if place == "constructor":  # which is reached in a replacement
             with _signal_soon(int(fuses.pid[column]), "kill", 0):
                 round.tally.faults["kill"] += 1
@@ -142,7 +145,7 @@ def _evaluate_twice(sampler: Any, fuses: Any, column: int) -> bool:
 def _report(round: Round, audit: _Audit, fuses: Any) -> None:
     fault, column = round.pick(*FAULTS), int(round.rng.integers(len(fuses.calls)))
     audit.step()
-    _arm(round, fuses, column, fault, place := round.pick("step", "reset"))
+    arm(round, fuses, column, fault, place := round.pick("step", "reset"))
     try:
         while True:
             began = time.monotonic()
@@ -153,11 +156,11 @@ def _report(round: Round, audit: _Audit, fuses: Any) -> None:
     words = {"kill": "SIGKILL", "stop": "SIGSTOP", "raise": "Injected", "hang": "in strike"}[fault]
     named = f"env {column} raised" if fault == "raise" else f"{place} of env {column}"
     expect(words in text and named in text, f"the error for {fault} in the {place} of env {column} is: {text}")
-    if waited > _NOTICE + _TIMEOUT * (fault in ("stop", "hang")):
+    if waited > _NOTICE + TIMEOUT * (fault in ("stop", "hang")):
         raise Hang(f"{fault} was raised after {waited:.2f} s")
 
 
-def _arm(round: Round, fuses: Any, column: int, fault: str, place: str) -> None:
+def arm(round: Round, fuses: Any, column: int, fault: str, place: str) -> None:
     fuses.fault[column], fuses.place[column] = FAULTS.index(fault), PLACES.index(place)
     fuses.calls[column] = round.rng.integers(1, {"step": 20, "reset": 4, "constructor": 2, "growth": 2}[place])
 

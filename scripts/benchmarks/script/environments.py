@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 import gymnasium as gym
@@ -76,6 +77,36 @@ class TenfoldHeavyTail(HeavyTail):
     scale = 10
 
 
+class Sleepy(gym.Env[Any, Any]):
+    """A step sleeps 1 ms, or 100 ms one time in twenty, and pays those seconds."""
+
+    observation_space, action_space = spaces.Box(0, 1, (4,)), spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        time.sleep(seconds := 0.1 if self.np_random.random() < 0.05 else 0.001)
+        return np.zeros(4, np.float32), seconds, False, False, {}
+
+
+class ShortCheetah(gym.Wrapper[Any, Any, Any, Any]):
+    """HalfCheetah, for as many steps as the option `length` says."""
+
+    def __init__(self) -> None:
+        super().__init__(halfcheetah())
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._left = options["length"] if options else 1000
+        return self.env.reset(seed=seed)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, _, info = self.env.step(action)
+        self._left -= 1
+        return observation, reward, terminated, not self._left, info
+
+
 class WithoutInfo(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, **options: Any) -> Any:
         return self.env.reset(**options)[0], {}  # TorchRL expects a reset's keys at every episode's end
@@ -103,3 +134,9 @@ def pong() -> gym.Env[Any, Any]:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     env = gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1))
     return gym.wrappers.FrameStackObservation(env, 4)
+
+
+def connect_four() -> Any:
+    from pettingzoo.classic.connect_four import connect_four
+
+    return connect_four.env()

@@ -35,3 +35,7 @@ class RandomActions:
     def __call__(self, _: Any = None) -> np.ndarray:
         self.count += 1
         return self.actions[self.count % len(self.actions)]
+
+
+def first_legal(step: Any) -> np.ndarray:
+    return step.observation.values.action_mask.argmax(1)
