@@ -107,7 +107,7 @@ def main() -> None:
     if arguments.large:
         cameras["observation.images.side"] = "video"
         cameras |= {"observation.raw_depth": "depth image"} if is_version_3() else {}
-    lengths, size = ([70, 2, 33, 1, 120, 16, 41], (96, 128)) if arguments.large else ([5, 3, 4], (32, 48))
+    lengths, size = ([70, 3, 33, 5, 120, 16, 41], (96, 128)) if arguments.large else ([5, 3, 4], (32, 48))
     folder = arguments.folder.absolute() / ("v3" if is_version_3() else "v2.1")
     write(folder, lengths, size, cameras)
     read_back(folder, windows_of_cameras=arguments.large)

@@ -15,14 +15,15 @@ from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, SchemaError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
-from rlbuffers.core.tree import ArrayTree, leaves, tree_map
 from rlbuffers.datasets.progress import Report
 from rlbuffers.datasets.reader import Block, Counts, Reader, SurveyProgress, errors_about
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.storage.header import LOADING
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site
-from rlbuffers.schema.heap import blank, gathered
+
+_LINK_BYTES = 16  # what every slot takes at least
+_TELLING_BYTES = 8 << 20  # of compressed rows: enough to judge the rest by
 
 
 def survey(path: Path, reader: Reader, progress: SurveyProgress) -> Counts:
@@ -49,18 +50,31 @@ class CapacityCheck(SurveyProgress):
         options = self._options
         schema = merge_schemas(schema, self._overrides)
         needed = nbytes(repeat(as_field(schema).layout(Site()), steps)) // (extra_frames(options) + 1)
-        if options.get("packed_bytes") is not None:
-            needed = steps
-        declared = f"{self._path} declares {steps:,} steps or more, which take {format_bytes(needed)}"
-        if options.get("path") is None:
-            if needed > (free := available_memory()):
-                raise MemoryLimitError(
-                    f"{declared}, but {format_bytes(free)} of memory is available. Give path= to keep them in a file."
-                )
-            return
+        if options.get("packed_bytes") is not None or options.get("compress"):
+            needed = steps * _LINK_BYTES  # the rest depends on the data
+        _check_room(f"{self._path} declares {steps:,} steps or more, which take", needed, options)
+
+
+def _check_room(claim: str, needed: int, options: Mapping[str, Any]) -> None:
+    if options.get("path") is None:
+        free, fix = available_memory(), "path= to keep them in a file"
+        room = f"{format_bytes(free)} of memory is available"
+    else:
         folder = next(folder for folder in options["path"].parents if folder.exists())
-        if needed > (free := shutil.disk_usage(folder).free):
-            raise MemoryLimitError(f"{declared}, but {folder} has {format_bytes(free)} free. Give another path=.")
+        free, fix = shutil.disk_usage(folder).free, "another path="
+        room = f"{folder} has {format_bytes(free)} free"
+    if needed > free:
+        compress = "" if options.get("compress") else ', compress="zstd" to shrink images'
+        raise MemoryLimitError(
+            f"{claim} {format_bytes(needed)}, but {room}. Give {fix}{compress}, or fields= to keep fewer observations."
+        )
+
+
+def _check_growth(path: Path, grown: int, done: int, steps: int, options: Mapping[str, Any]) -> None:
+    """Refuse the rest of a dataset whose first `done` steps have taken `grown` bytes, compressed."""
+    if grown >= _TELLING_BYTES:
+        claim = f"Judged by its first {done:,} steps, the other {steps - done:,} in {path} compress to about"
+        _check_room(claim, grown * (steps - done) // done, options)
 
 
 def fill_replay(
@@ -70,18 +84,18 @@ def fill_replay(
     try:
         replay = Replay(schema, capacity, **options)
         replay._header[LOADING] = 1  # so that the file of a load that was killed is not taken for the dataset
-        if counts.lost:  # first, so that these slots are the first that later additions take
-            replay.note_lost(counts.lost, episodes=counts.lost_episodes)
-        done, bad_reward = 0, None
+        done, bad_reward, empty_bytes, judged = 0, None, replay.stats()["nbytes"], 0
         replay._validator.checks_rewards = False  # its own warning would count steps from the start of a block
         for block in blocks(path, reader):
-            bad_reward = bad_reward or _first_bad_reward(block, done)
+            bad_reward = bad_reward or _first_bad_reward(block, done, replay.view.reach.successors)
             try:
-                _add(replay, block, options)
+                replay.extend(block.rows, successor_unknown=block.unknown)
             except SchemaError as error:
                 place = f"steps {done:,} to {done + len(block.unknown) - 1:,}"
                 raise SchemaError(f"{error.problem} ({path}, {place})", error.fix, error.path) from None
             report("Loading", done := done + len(block.unknown), counts.steps)
+            if options.get("compress") and done >= 2 * judged:
+                _check_growth(path, replay.stats()["nbytes"] - empty_bytes, judged := done, counts.steps, options)
         if done != counts.steps:
             raise FormatError(f"{path}: it changed while it was being read.")
         if (held := replay.stats()["rows"]) != counts.steps:
@@ -103,36 +117,11 @@ def fill_replay(
     return replay
 
 
-def _first_bad_reward(block: Block, start: int) -> str | None:
-    """A message about the first reward that is NaN or infinite. A lost step is never drawn, and does not count."""
+def _first_bad_reward(block: Block, start: int, needs_successors: bool) -> str | None:
+    """A message about the first reward that is NaN or infinite. A step that the view never draws does not count."""
     rewards = block.rows["reward"]
-    bad = np.flatnonzero(~np.isfinite(rewards) & (block.rows["terminated"] | ~block.unknown))
+    bad = np.flatnonzero(~np.isfinite(rewards) & (block.rows["terminated"] | ~(block.unknown & needs_successors)))
     return f"The reward of step {start + bad[0]:,} is {rewards[bad[0]]}" if len(bad) else None
-
-
-def _add(replay: Replay, block: Block, options: Mapping[str, Any]) -> None:
-    rows, unknown = block
-    if extra_frames(options) and unknown.any():
-        rows["next_observation"] = _with_shifted_stacks(replay, rows["next_observation"], unknown)
-    if (lost := unknown & ~rows["terminated"]).any():
-        if lost[0]:  # the step before it went in with the last block
-            replay.cut()
-        rows["truncated"][:-1] |= lost[1:] & ~rows["terminated"][:-1]
-        kept = np.flatnonzero(~lost)
-        rows = tree_map(lambda column: column.take(kept, 0), rows)
-    if len(rows["terminated"]):
-        replay.extend(rows)
-
-
-def _with_shifted_stacks(replay: Replay, successors: ArrayTree, unknown: np.ndarray) -> ArrayTree:
-    """A stack's successor must be the stack shifted by one frame, so an unknown successor repeats the newest frame."""
-    field, site = as_field(replay.schema["observation"]), Site("observation")
-    field.assign(node := blank(field.layout(site), len(unknown)), len(unknown), successors, site)
-    for place, axis in replay._stacks.axes.items():
-        stacks = leaves(node)[place]
-        frames = stacks.shape[axis + 1]
-        stacks[unknown] = stacks[unknown].take(np.minimum(np.arange(frames) + 1, frames - 1), axis + 1)
-    return gathered(node)
 
 
 def extra_frames(options: Mapping[str, Any]) -> int:

@@ -111,17 +111,16 @@ class FlatReader(Reader):
         if self._episode_ends is not None:
             self._stops = _checked_stops(self._episode_ends, self._steps)
         self._describe(measure_text=True)
-        counts, ended, last_end = Counts(self._steps, flagged=self._has_terminals), np.ones(1, bool), -1
+        counts, last_end = Counts(self._steps, flagged=self._has_terminals), -1
         for start, stop in self._ranges():
             continuous = self._read_observations(start, stop).continuous if self._successors else None
             terminated, truncated, ambiguous = self._ends(start, stop, continuous)
-            ended = np.concatenate([ended[-1:], terminated | truncated])
-            end_rows = np.append(last_end, start + np.flatnonzero(ended[1:]))
-            counts.add_ends(np.diff(end_rows), ambiguous[ended[1:]])
+            ended = terminated | truncated
+            end_rows = np.append(last_end, start + np.flatnonzero(ended))
+            counts.add_ends(np.diff(end_rows), ambiguous[ended])
             counts.episodes, last_end = counts.episodes + len(end_rows) - 1, end_rows[-1]
             if not self._successors:
-                counts.lost += int((lost := truncated & ~terminated).sum())
-                counts.lost_episodes += int((lost & ended[:-1]).sum())
+                counts.lost += int((truncated & ~terminated).sum())
             progress.advance(stop, self._steps)
         if self._stray_terminals:
             flag = next(name for name in self._flags if _ROLES[name] in ("terminal", "done"))

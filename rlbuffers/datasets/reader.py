@@ -16,6 +16,7 @@ from rlbuffers.schema import Schema
 
 BLOCK_BYTES = 4 << 20
 BLOCK_ROWS = 1 << 16
+_FEW_ROWS = 8
 
 Infos = bool | Collection[str]  # all, none, or some by name
 Ends = Literal["truncated", "terminated"] | None  # what an ambiguous end counts as; by default, terminated if flagged
@@ -42,7 +43,6 @@ class Counts:
     steps: int = 0
     episodes: int = 0
     lost: int = 0  # steps whose successor is unknown, and matters
-    lost_episodes: int = 0  # episodes of nothing but such a step
     # An end is ambiguous where its flag means either a true termination or a time limit, or the file has no flag.
     ambiguous_ends: int = 0
     flagged: bool = True  # whether the file has one
@@ -53,7 +53,7 @@ class Counts:
 
     @property
     def slots(self) -> int:
-        return self.steps + self.episodes - self.lost_episodes
+        return self.steps + self.episodes
 
     def add_ends(self, lengths: np.ndarray, ambiguous: np.ndarray) -> None:
         """Formats that can have ambiguous ends give each episode's length, and whether its end is ambiguous."""
@@ -104,7 +104,9 @@ class Reader:
 
 
 def block_rows(row_bytes: int) -> int:
-    return min(max(BLOCK_BYTES // max(row_bytes, 1), 1), BLOCK_ROWS)
+    """Each block reads one observation twice, so a block of large images may take several times the usual bytes."""
+    rows = BLOCK_BYTES / max(row_bytes, 1)
+    return min(int(max(rows, min(_FEW_ROWS * rows, _FEW_ROWS), 1)), BLOCK_ROWS)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from rlbuffers.datasets.minari.metadata import MAIN_FILE, METADATA, SPACES, read
 from rlbuffers.datasets.minari.root import minari_root
 from rlbuffers.datasets.npz import ZIP_STARTS, Npz
 from rlbuffers.datasets.reader import Reader, ReadOptions
-from rlbuffers.datasets.robomimic import is_robomimic, open_robomimic
+from rlbuffers.datasets.robomimic import demo_names, is_robomimic, open_robomimic
 from rlbuffers.datasets.unknown import describe_members, describe_start, unknown_format
 
 _MINARI_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -147,7 +147,7 @@ def _unknown_arrays(container: str, file: ArrayFile) -> FormatError:
         seen += f" For D4RL's layout, {missing[0]} is missing."
     elif isinstance(file, Npz) and len(missing := [name for name in IMITATION_ARRAYS if name not in file.top]) == 1:
         seen += f" An archive of imitation's also has {missing[0]}."
-    elif isinstance(file, Hdf5) and "data" in file.top and "demo_0" in file.names_below(("data",)):
+    elif isinstance(file, Hdf5) and demo_names(file):
         seen += " For robomimic's layout, demos need actions and obs, which its dataset_states_to_obs.py adds."
     return unknown_format(seen)
 

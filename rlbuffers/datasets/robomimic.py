@@ -22,14 +22,14 @@ _NOT_BY_STEP = "initial_state"  # Isaac Lab's
 
 
 def is_robomimic(file: Hdf5) -> bool:
-    return any({"actions", "obs"} <= set(file.names_below(("data", demo))) for demo in _demos(file))
+    return any({"actions", "obs"} <= set(file.names_below(("data", demo))) for demo in demo_names(file))
 
 
 def open_robomimic(path: Path, file: Hdf5, options: ReadOptions) -> FlatReader:
     data, lengths, notes = file.open(file.root, "data"), dict[str, int](), list[str]()
     forms: dict[Key, tuple[tuple[int, ...], np.dtype]] = {}  # each array's rows, in the widest dtype of any demo
     places: dict[Key, Key] = {}
-    for demo in _demos(file):
+    for demo in demo_names(file):
         with errors_about(demo):
             if not (found := _arrays(file, file.open(data, demo), options)):
                 continue
@@ -69,7 +69,7 @@ def open_robomimic(path: Path, file: Hdf5, options: ReadOptions) -> FlatReader:
     return reader
 
 
-def _demos(file: Hdf5) -> list[str]:
+def demo_names(file: Hdf5) -> list[str]:
     names = file.names_below(("data",)) if "data" in file.top else []
     return sorted((name for name in names if re.fullmatch(r"demo_\d+", name)), key=lambda name: int(name[5:]))
 

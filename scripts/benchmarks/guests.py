@@ -51,10 +51,10 @@ def borrow(package: str) -> None:
 
 
 class Guest:
-    """An interpreter, in the environment of `package` or else in this one, that holds one side at a time."""
+    """An interpreter, in the environment of `package` or of `python` or else this one, that holds a side at a time."""
 
-    def __init__(self, package: str | None = None) -> None:
-        python = environment_of(package) / "bin/python" if package else sys.executable
+    def __init__(self, package: str | None = None, python: str = sys.executable) -> None:
+        python = str(environment_of(package) / "bin/python") if package else python
         self._pipe, theirs = multiprocessing.Pipe()
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         variables = {"PYTHONPATH": os.pathsep.join(map(str, (_SCRIPTS, _SCRIPTS.parent)))}

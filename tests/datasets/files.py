@@ -134,3 +134,8 @@ def assert_equals_minari(replay, folder):
         assert steps.first.tolist() == [True] + [False] * (len(episode) - 1)
         start += len(episode)
     assert counts(replay) == (start, dataset.total_episodes, 0) and start == dataset.total_steps
+
+
+def steps_of(*source, load=rb.load_dataset, **options):
+    """Every step of a dataset, also those whose successor is unknown."""
+    return everything(load(*source, view=rb.Windows(1, next_observation=False), **options))[0]

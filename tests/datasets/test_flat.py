@@ -74,7 +74,7 @@ def test_random_files_agree_with_a_list_of_episodes(tmp_path, any_block_size, st
     replay = load_dataset(path, view=rb.Transitions(n_step=1))
     assert transitions(replay) == expected
     assert counts(replay) == (len(values), 12, lost)
-    assert replay.capacity == len(expected) + sum(row[4] or row[5] for row in expected) + lost
+    assert replay.capacity == len(values) + 12
     assert len(load_dataset(path, view=rb.Transitions(n_step=3)).keys()) == len(expected), "an episode was left open"
 
 

@@ -48,12 +48,12 @@ def summarise_saved(path: Path, report: Report) -> Summary:
         name: _describe_configurable(settings[name]) for name in ("selector", "view") if name in settings
     }
     summary.details |= {name: f"{settings[name]:,}" for name in ("frame_stack", "packed_bytes") if settings.get(name)}
+    if codecs := settings.get("compress"):
+        summary.details["compress"] = ", ".join(f"{name or 'row'} ({codec})" for name, codec in codecs.items())
     if not has_manifest(path):
-        summary.format, table = (
-            f"a {kind}'s path= file",
-            loading.open_file(path, {}, False),
-        )  # not closed: that would end others' waits
-        summary.steps, summary.memory_bytes = len(table), table._memory.block.nbytes
+        summary.format = f"a {kind}'s path= file"
+        table = loading.open_file(path, {}, False)  # not closed: that would end others' waits
+        summary.steps, summary.memory_bytes = len(table), table._nbytes()
         if kind == "Replay":
             table._locked(_add_episodes, summary, _live_slots(table), frames)
         return summary
@@ -122,6 +122,7 @@ def _add_episodes(summary: Summary, slots: Iterable[Slots], frames: int) -> None
             )
             if position >= 0 and missing_frames <= 0:
                 length, total = length + 1, total + reward
+                summary.lost += flags & (link.NO_SUCCESSOR | link.TERMINATED) == link.NO_SUCCESSOR
             if not flags & link.ENDED:
                 open_episodes[place] = _OpenEpisode(missing_frames - 1, length, total)
             elif length:
