@@ -35,8 +35,8 @@ class Recording:
     def __init__(self, schema: Mapping[str, Schema], steps: int, width: int, scratch: Path) -> None:
         self.schema = {name: part for name, part in schema.items() if part is not None and part != {}}
         self.steps, self.lengths = steps, [len(range(b, steps, width)) for b in range(width)]
-        flag = Array((), "bool")
-        more = {"reward": Array(), "terminated": flag, "truncated": flag, "next_observation": schema["observation"]}
+        flag, reward = Array((), "bool"), self.schema.get("reward", Array())
+        more = {"reward": reward, "terminated": flag, "truncated": flag, "next_observation": schema["observation"]}
         slots = repeat(as_field(self.schema | more).layout(Site()), width, self.lengths[0])
         self._fixed_bytes, self._heap, self._time = nbytes(slots), Heap(), 0
         self.in_memory = 3 * self.nbytes < available_memory()  # a Replay of the same steps comes next

@@ -23,7 +23,6 @@ def read_frames(path: Path, seconds: np.ndarray, depths: np.ndarray | None) -> P
     # With the format given, the file's content cannot make FFmpeg open other files or addresses.
     with av.open(str(path.absolute()), format="mp4") as container:
         stream, reformatter = container.streams.video[0], av.video.reformatter.VideoReformatter()
-        stream.codec_context.options = {"err_detect": "explode"}  # where FFmpeg would paint over the damage
         tolerance = 0.5 / float(max(stream.average_rate or 1, stream.guessed_rate or 1))
         frames, frame = _decoded(container, stream), None
         for time in seconds.tolist():
@@ -34,6 +33,8 @@ def read_frames(path: Path, seconds: np.ndarray, depths: np.ndarray | None) -> P
                 frame = next((later for later in frames if later.time > time - tolerance), None)
             if frame is None or frame.time > time + tolerance:
                 raise FormatError(f"it has no frame at {time:.3f} s, so it is cut short or is another episode's.")
+            if frame.is_corrupt:  # FFmpeg paints over the damage
+                raise FormatError(f"its frame at {time:.3f} s is damaged.")
             if depths is None:
                 yield reformatter.reformat(frame, format="rgb24").to_ndarray()[None]
             else:
