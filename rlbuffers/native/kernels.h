@@ -73,7 +73,8 @@ static inline uint64_t ring_slot(Ring *ring, uint64_t key) {
 }
 
 #if defined(__GNUC__)
-#define PREFETCH(address) __builtin_prefetch(address)
+/* Into the second-level cache, which can wait for far more lines at once than the first. */
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #else
 #define ALWAYS_INLINE inline
