@@ -21,6 +21,7 @@ from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.prefetch import BatchSource
 from rlbuffers.replay.storage.batch_arrays import BatchAllocator
 from rlbuffers.replay.storage.validate import as_keys, as_priorities
+from rlbuffers.replay.views import Windows, observation_rows
 from rlbuffers.schema.binding import binding_of
 from rlbuffers.schema.field import Field, Site
 from rlbuffers.schema.record import as_field
@@ -31,7 +32,7 @@ class Mixed(NamedTuple):
 
     Attributes:
         data: the rows, [n, ...] or [T, n, ...].
-        keys: int64 [n], the mixture's own, for its `update_priorities`.
+        keys: int64 [n], the mixture's own, for its `update_priorities` and `update`. So is any `data.step_key`.
         weights: float32 [n], each buffer's. They correct for a buffer's priorities, but not for its share.
         probabilities: float64 [n], each buffer's times its share.
         source: int64 [n], the index of each row's buffer.
@@ -80,7 +81,7 @@ class Mixture(BatchSource[Mixed]):
         self._time_axes = _common_time_axes(self.buffers)
         drawn = [_drawn_field(buffer) for buffer in self.buffers]
         self.schema = common_schema(drawn, {ignore} if isinstance(ignore, str) else set(ignore))
-        self._allocator = BatchAllocator(as_field(self.schema).layout(Site()))
+        self._allocator = self._new_allocator()
         # A queue cannot take back what it gave, so it is asked once the others have answered.
         self._order = sorted(range(len(drawn)), key=lambda source: self.buffers[source].selector.consumes)
 
@@ -121,6 +122,8 @@ class Mixture(BatchSource[Mixed]):
         weights = np.concatenate([drawn.weights for _, drawn in parts])
         probabilities = np.concatenate([drawn.probabilities for _, drawn in parts])
         data = concatenated(self._allocator, [drawn.data for _, drawn in parts], len(self._time_axes), trim)
+        if isinstance(view := getattr(self.buffers[0], "view", None), Windows) and view.keys and "step_key" in data:
+            data.step_key[...] = np.where(data.step_key < 0, -1, data.step_key * len(counts) + source)
         return Mixed(data, keys * len(counts) + source, weights, probabilities * shares[source], source)
 
     def _draw(self, counts: list[int], trim: bool, timeout: float | None) -> list[_Share]:
@@ -153,6 +156,15 @@ class Mixture(BatchSource[Mixed]):
             buffer.selector.masses(np.where(chosen, values, 0))  # in place, so that an error gives the caller's row
         return sum(buffer.update_priorities(own, values[chosen]) for buffer, chosen, own in routes)
 
+    def update(self, keys: ArrayLike, /, **fields: ArrayTree) -> int:
+        """`Table.update` on each row's buffer. `keys` are this mixture's: a draw's `keys`, or its `step_key`."""
+        own, sources = np.divmod(as_keys(keys), len(self.buffers))
+        routes = [(buffer, np.where(sources == source, own, -1)) for source, buffer in enumerate(self.buffers)]
+        routes = [(buffer, chosen) for buffer, chosen in routes if (chosen >= 0).any()]
+        for buffer, chosen in routes[1:]:  # so that what any buffer refuses changes none
+            buffer.update(np.full_like(chosen, -1), **fields)
+        return sum(buffer.update(chosen, **fields) for buffer, chosen in routes)
+
     def _routes(self, keys: np.ndarray) -> Iterator[tuple[BaseTable, np.ndarray, np.ndarray]]:
         """Each buffer that some of the keys belong to, a mask of those keys, and the buffer's own keys for them."""
         own, sources = np.divmod(keys, len(self.buffers))
@@ -165,6 +177,9 @@ class Mixture(BatchSource[Mixed]):
         sharing = [buffer for buffer, share in zip(self.buffers, self._shares, strict=True) if share]
         return all(not buffer.selector.may_fall_short and buffer._may_draw_ahead() for buffer in sharing)
 
+    def _was_cleared(self, keys: np.ndarray) -> bool:
+        return any(buffer._was_cleared(own) for buffer, _, own in self._routes(keys))
+
     def _put_back(self, keys: np.ndarray) -> None:
         for buffer, _, own in self._routes(keys):
             buffer._put_back(own)
@@ -173,7 +188,11 @@ class Mixture(BatchSource[Mixed]):
         return {name: value for name, value in self.__dict__.items() if name != "_allocator"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _allocator=BatchAllocator(as_field(state["schema"]).layout(Site())))
+        self.__dict__.update(state)
+        self._allocator = self._new_allocator()
+
+    def _new_allocator(self) -> BatchAllocator:
+        return BatchAllocator(as_field(self.schema).layout(Site()), self.buffers[0]._allocator.observation_rows)
 
     def __repr__(self) -> str:
         parts = (f"  {share:.3g} from {buffer!r}" for buffer, share in zip(self.buffers, self.weights, strict=True))
@@ -197,13 +216,16 @@ def _common_time_axes(buffers: Sequence[BaseTable]) -> tuple[int | None, ...]:
     """The axes before the batch's, with None for an axis that varies."""
     views = [getattr(buffer, "view", None) for buffer in buffers]
     axes = [buffer._batch_shape(1, None)[:-1] for buffer in buffers]
-    forms = [(own, view.reach.behind if view and own else 0) for own, view in zip(axes, views, strict=True)]
+    forms = [
+        (own, view.reach.behind if view and own else 0, observation_rows(view))
+        for own, view in zip(axes, views, strict=True)
+    ]
     for source, form in enumerate(forms):
         if form != forms[0]:
             first, other = (views[i] or "a table's rows" for i in (0, source))
             raise ConfigError(
                 f"Buffer 0 draws {first}, but buffer {source} draws {other}, and those do not line up in one batch. "
-                "Give them the same kind of view, and windows the same length and burn_in."
+                "Give them the same kind of view, and windows the same length, burn_in and observation_length."
             )
     return axes[0]
 

@@ -34,6 +34,10 @@ class BatchSource(Generic[Batch]):
         """Whether a draw made now could be put back."""
         raise NotImplementedError
 
+    def _was_cleared(self, keys: np.ndarray) -> bool:
+        """Whether a table has been cleared since it gave this draw."""
+        raise NotImplementedError
+
     def _put_back(self, keys: np.ndarray) -> None:
         """Undo a draw that nobody used."""
         raise NotImplementedError
@@ -53,7 +57,7 @@ class BatchSource(Generic[Batch]):
         Args:
             n: rows in each draw.
             device: where the tensors go; the CPU by default.
-            prefetch: how many batches a thread draws ahead. Those miss the latest rows, priorities and weights.
+            prefetch: how many batches a thread draws ahead. Those miss the latest rows, updates and weights.
             count: how many draws; by default there is no end.
             trim, timeout: as for `sample`.
 
@@ -106,7 +110,10 @@ def _prefetched(
             batch = None
             while batch is None and pending:
                 batch = pending[0].result()
-                pending.popleft()
+                future = pending.popleft()
+                if batch is not None and source._was_cleared(batch.keys):
+                    put_back(future)  # for a mixture's other tables
+                    batch = None
             batch = draw(timeout) if batch is None else batch
             while len(pending) < (prefetch if count is None else min(prefetch, count - made)):
                 pending.append(thread.submit(draw_ahead))

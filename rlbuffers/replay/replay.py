@@ -24,11 +24,11 @@ from rlbuffers.replay.episodes.streams import WHOLE_EPISODES, SourceName, Stream
 from rlbuffers.replay.files.manifest import VERSION
 from rlbuffers.replay.files.saved_rows import TableContents
 from rlbuffers.replay.settings import Options
-from rlbuffers.replay.storage.batch_arrays import BatchShape
+from rlbuffers.replay.storage.batch_arrays import BatchAllocator, BatchShape
 from rlbuffers.replay.storage.header import END, START, STEPS, STREAM_CHANGES, STREAM_COUNT
 from rlbuffers.replay.storage.trimming import trimmed_reader
 from rlbuffers.replay.storage.validate import as_priorities
-from rlbuffers.replay.views import Episodes, Transitions, View, Windows
+from rlbuffers.replay.views import Episodes, Transitions, View, Windows, observation_rows
 from rlbuffers.schema.field import MAX_LENGTH, Field, Schema, Site
 from rlbuffers.schema.heap import gathered
 from rlbuffers.schema.record import as_field
@@ -303,7 +303,9 @@ class Replay(BaseTable):
         self._chain = chain = self._pool.make_chain(self._links, rule, *walks)
         self._pool.read_with(self._stored_steps)
         layout, self._trimmed = as_field(self._stored_schema).layout(Site()), None
-        if type(self._view) in _BUILT_IN_VIEWS:
+        if (rows := observation_rows(self._view)) is not None:
+            self._allocator = BatchAllocator(self._allocator.layout, rows)
+        elif type(self._view) in _BUILT_IN_VIEWS:
             parts = [OBSERVATION, STEP, OBSERVATION] if reach.successors else [OBSERVATION, STEP]
             self._trimmed = trimmed_reader(self._store, self._allocator.layout, parts)
         self._steps, self._trimmed_steps = (

@@ -4,13 +4,14 @@ It follows the documentation, not the implementation. Where the documentation le
 """
 
 import collections
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers.core.tree import leaves, named_leaves
+from rlbuffers.core.tree import leaves, named_leaves, tree_map
 
 FLAG, NUMBER = rb.Array((), "bool"), rb.Array((), "float32")
 
@@ -23,13 +24,17 @@ def assert_rows(data, schema, rows):
     assert_equal_batches(data, expected)
 
 
-def assert_runs(data, schema, runs):
-    """That a batch [T, n] holds these lists of plain rows, and is empty where they have None or have ended."""
+def assert_runs(data, schema, runs, observed=None):
+    """That a batch [T, n] holds these lists of plain rows, and is empty where they have None or have ended. Its
+    observations have only the first `observed` rows."""
     expected = rb.allocate(schema, (max(map(len, runs)), len(runs)))
     for i, run in enumerate(runs):
         for t, row in enumerate(run):
             if row is not None:
-                expected[t, i] = row
+                expected[t, i] = {name: row[name] for name in schema}
+    expected = expected._asdict()
+    for name in expected.keys() & {"observation", "next_observation"}:
+        expected[name] = tree_map(lambda array: array[:observed], expected[name])
     assert_equal_batches(data, expected)
 
 
@@ -112,6 +117,7 @@ class Step:
     truncated: bool
     first: bool = False  # whether the writer said so
     key: int = -1
+    successor_unknown: bool = False
 
 
 @dataclass
@@ -132,6 +138,28 @@ class Episode:
             "first": t == 0,
         }
 
+    @property
+    def ends(self):
+        return [len(self.steps) - 1] * self.ended
+
+    def with_successors(self):
+        """The episode as a view that needs next observations has it."""
+        last = self.steps[-1]
+        return replace(self, steps=self.steps[:-1]) if last.successor_unknown and not last.terminated else self
+
+
+class Stream:
+    """Episodes end to end."""
+
+    def __init__(self, episodes):
+        self.places = [(episode, t) for episode in episodes for t in range(len(episode.steps))]
+        self.steps = [episode.steps[t] for episode, t in self.places]
+        self.ends = [i for i, (episode, t) in enumerate(self.places) if t in episode.ends]
+
+    def row(self, i):
+        episode, t = self.places[i]
+        return episode.row(t)
+
 
 def same(a, b):
     a, b = list(named_leaves(a)), list(named_leaves(b))
@@ -149,6 +177,7 @@ class Episodes:
     def __init__(self, capacity, frame_stack=1, least_room=None):
         self.capacity, self.least_room = capacity, least_room or capacity  # less, where a budget of bytes evicts
         self.frame_stack, self.episodes, self.open = frame_stack, [], {}
+        self.streams = collections.defaultdict(list)
         self.least_slots, self.most_slots = [0], [0]  # before each write, and after the last
 
     def write(self, source, steps, is_padded=lambda observation: True):
@@ -159,12 +188,13 @@ class Episodes:
                 episode.ended = True
             if episode is None or episode.ended:
                 self.episodes.append(episode := Episode(writes=[number]))
+                self.streams[source, column].append(episode)
                 slots, spare = slots + 1, spare + (0 if is_padded(step.observation) else self.frame_stack - 1)
             elif not self._surely_holds(episode, len(episode.steps)):
                 episode.renewals[len(episode.steps)], spare = number, spare + self.frame_stack
             episode.steps.append(step)
             episode.writes.append(number)
-            episode.ended = step.terminated or step.truncated
+            episode.ended = step.terminated or step.truncated or step.successor_unknown
             if not episode.ended:
                 self.open[source, column] = episode
         self.least_slots.append(self.least_slots[-1] + slots)
@@ -174,6 +204,9 @@ class Episodes:
         """End the open episodes of these sources, or of all."""
         for stream in [stream for stream in self.open if not sources or stream[0] in sources]:
             self.open.pop(stream).ended = True
+
+    def clear(self):
+        self.episodes, self.open, self.streams = [], {}, collections.defaultdict(list)
 
     def _oldest_frame(self, episode, t):
         return episode.writes[max(0, t - self.frame_stack + 1)]
@@ -192,17 +225,25 @@ class Episodes:
             {key for episode, t, key in steps if holds(episode, t)} for holds in (self._surely_holds, self._may_hold)
         ]
 
-    def holding(self, held):
-        """Each episode with a step among the keys `held`, and the first such step. Episodes lose their fronts only."""
-        for episode in self.episodes:
+    def holding(self, held, successors=False, across=False):
+        """Each episode or stream with a step among the keys `held`, and the first such step. They lose their fronts
+        only."""
+        streams = [[each.with_successors() if successors else each for each in own] for own in self.streams.values()]
+        for episode in map(Stream, streams) if across else itertools.chain(*streams):
             kept = [step.key in held for step in episode.steps]
             assert kept == sorted(kept)
-            if kept[-1]:
+            if any(kept):
                 yield episode, kept.index(True)
 
 
+class View:
+    """`starts` gives the drawable steps of an episode, or of a stream, whose first held step is `oldest`."""
+
+    next_observation, across_episodes = True, False
+
+
 @dataclass(frozen=True)
-class Transitions:
+class Transitions(View):
     n_step: int = 1
     gamma: float = 0.5  # sums of small integers are then exact
 
@@ -215,45 +256,100 @@ class Transitions:
     def reach(self, episode, start):
         return [start], range(start, min(start + self.n_step, len(episode.steps)))
 
-    def check(self, data, schema, places):
-        rows = []
+    def check(self, data, schema, places, held):
+        assert_rows(data, {**drawn_schema(schema), "discount": NUMBER}, list(self.rows(places)))
+
+    def rows(self, places):
         for episode, start in places:
             run = [episode.row(t) for t in self.reach(episode, start)[1]]
             last = {name: run[-1][name] for name in ("next_observation", "terminated", "truncated")}
             reward = sum(self.gamma**k * row["reward"] for k, row in enumerate(run))
             discount = 0.0 if last["terminated"] else self.gamma ** len(run)
-            rows.append({**run[0], **last, "reward": reward, "discount": discount})
-        assert data.discount.dtype.kind == "f"
-        assert_rows(data, {**drawn_schema(schema), "discount": rb.Array((), data.discount.dtype)}, rows)
+            yield {**run[0], **last, "reward": reward, "discount": discount}
 
 
 @dataclass(frozen=True)
-class Windows:
+class Hindsight(Transitions):
+    """The achieved goal is an observation's `id`, and the desired one its `goal`."""
+
+    strategy: str = "future"
+
+    @staticmethod
+    def reward(achieved, goal, info):
+        return achieved % 7 + goal % 5 * 8
+
+    def view(self):
+        return rb.Hindsight(self.reward, self.strategy, 0.7, "id", "goal", self.gamma)
+
+    def starts(self, episode, oldest):
+        return range(oldest, len(episode.steps) * episode.ended)
+
+    def rows(self, places, goals, held):
+        for row, (episode, t), goal in zip(super().rows(places), places, goals, strict=True):
+            if goal != row["observation"]["goal"]:
+                steps = {"future": episode.steps[t:], "final": episode.steps[-1:], "episode": episode.steps}
+                assert goal in [step.next_observation["id"] for step in steps[self.strategy] if step.key in held]
+                row |= {name: {**row[name], "goal": goal} for name in ("observation", "next_observation")}
+                row["reward"] = self.reward(row["next_observation"]["id"], goal, None)
+            yield row
+
+    def check(self, data, schema, places, held):
+        rows = list(self.rows(places, data.observation.goal.tolist(), held))
+        assert_rows(data, {**drawn_schema(schema), "discount": NUMBER}, rows)
+
+
+@dataclass(frozen=True)
+class Windows(View):
     length: int
     burn_in: int = 0
     stride: int = 1
     pad: bool = False
+    tails: str = "none"
+    pad_mode: str = "zeros"
+    across_episodes: bool = False
+    next_observation: bool = True
+    observation_length: int | None = None
+    keys: bool = False
 
     def view(self):
-        return rb.Windows(self.length, burn_in=self.burn_in, stride=self.stride, pad=self.pad)
+        return rb.Windows(**asdict(self))
+
+    def __repr__(self):
+        return repr(self.view())
 
     def starts(self, episode, oldest):
         last = len(episode.steps) - self.length
-        starts = [0] if self.pad and episode.ended and last < 0 else range(0, last + 1, self.stride)
-        return [start for start in starts if max(0, start - self.burn_in) >= oldest]
+        if episode.ends:
+            last = max(last, episode.ends[-1] if self.tails == "all" else 0 if self.pad else last)
+        return [start for start in range(0, last + 1, self.stride) if max(0, start - self.burn_in) >= oldest]
 
     def reach(self, episode, start):
         """The steps that a draw is for, and those that it touches."""
         end = min(start + self.length, len(episode.steps))
         return range(start, end), range(max(0, start - self.burn_in), end)
 
-    def check(self, data, schema, places):
-        runs = [masked(episode, range(start - self.burn_in, start + self.length)) for episode, start in places]
-        assert_runs(data, {**drawn_schema(schema), "mask": FLAG}, runs)
+    def check(self, data, schema, places, held):
+        schema, runs = {**drawn_schema(schema), "mask": FLAG}, []
+        if not self.next_observation:
+            del schema["next_observation"]
+        step_keys = np.full((self.burn_in + self.length, len(places)), -1)
+        for i, (episode, start) in enumerate(places):
+            runs.append(run := masked(episode, times := range(start - self.burn_in, start + self.length)))
+            for row, t in enumerate(times):
+                if run[row]:
+                    step_keys[row, i] = episode.steps[t].key
+                elif self.pad_mode == "edge":
+                    run[row] = {**episode.row(0 if t < 0 else len(episode.steps) - 1), "mask": False}
+        data = data._asdict()
+        if self.keys:
+            np.testing.assert_array_equal(data.pop("step_key"), step_keys, strict=True)
+        assert_runs(
+            data, schema, runs, None if self.observation_length is None else self.burn_in + self.observation_length
+        )
 
 
 @dataclass(frozen=True)
-class WholeEpisodes:
+class WholeEpisodes(View):
     def view(self):
         return rb.Episodes()
 
@@ -263,7 +359,7 @@ class WholeEpisodes:
     def reach(self, episode, start):
         return range(len(episode.steps)), range(len(episode.steps))
 
-    def check(self, data, schema, places):
+    def check(self, data, schema, places, held):
         runs = [masked(episode, range(len(episode.steps))) for episode, _ in places]
         assert_runs(data, {**drawn_schema(schema), "mask": FLAG}, runs)
 

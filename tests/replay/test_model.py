@@ -18,7 +18,7 @@ from tests.replay import model
 
 SEEDS = range(int(os.environ.get("RLBUFFERS_MODEL_SEEDS", "1")))
 SELECTORS = ("uniform", "distinct", "stratified", "epochs", "prioritized")
-STORAGES = ("private", "shared", "path", "packed", "roomy")  # the last is packed too, in a budget that never binds
+STORAGES = ("private", "shared", "path", "compressed", "packed", "roomy")  # "roomy" is packed, and never short of room
 VIEWS = (
     model.Transitions(),
     model.Transitions(n_step=3),
@@ -27,7 +27,17 @@ VIEWS = (
     model.Windows(4, burn_in=1, stride=3, pad=True),
     model.WholeEpisodes(),
 )
-ID = rb.Array((), "int64")
+MORE_VIEWS = (
+    model.Windows(4, burn_in=1, stride=3, tails="all", pad_mode="edge", keys=True),
+    model.Windows(3, burn_in=1, tails="all", pad_mode="edge", next_observation=False, observation_length=1),
+    model.Windows(4, across_episodes=True),
+    model.Windows(3, burn_in=3, stride=2, across_episodes=True, next_observation=False, keys=True),
+    model.Windows(5, burn_in=2, stride=3, tails="all", across_episodes=True, observation_length=2),
+    model.Hindsight(),
+    model.Hindsight(strategy="episode"),
+    model.Hindsight(strategy="final"),
+)
+ID, IMAGE = rb.Array((), "int64"), rb.Array((3, 2), "uint8")
 
 
 @pytest.fixture
@@ -42,12 +52,14 @@ def stack():
 
 
 class Run:
-    """The operations that tables and replays share. A subclass gives `drawable`, `check_data` and `check`."""
+    """The operations that tables and replays share. A subclass gives `drawable`, `check_data`, `check`, the path of
+    an array to have `compressed`, and what `rewrite` and `clear` do to its model."""
 
     def __init__(self, rng, stack, folder, selector, storage, schema, capacity):
         self.rng, self.stack, self.folder, self.storage = rng, stack, folder, storage
         self.schema, self.capacity, self.selection = schema, capacity, model.Selection(selector)
         self.names, self.all_keys, self.drawn_keys = itertools.count(), set(), []
+        self.has_priorities = False
         self.room = capacity // 4 + 2 if storage == "packed" else capacity + 2  # in rows of the largest size
 
     def options(self):
@@ -56,7 +68,12 @@ class Run:
         if self.storage == "path":
             self.file = self.folder / f"table{next(self.names)}"
             return {"path": self.file}
+        if self.storage == "compressed":
+            return {"compress": {self.compressed: str(self.rng.choice(["lz4", "zstd"]))}}
         return {"shared": self.storage == "shared"}
+
+    def loaded(self, source, **options):
+        return self.stack.enter_context(rb.load(source, **options))
 
     def least_held(self):
         return min(self.capacity, self.room - 2)  # a packed ring may waste the end of its budget
@@ -70,7 +87,7 @@ class Run:
         self.read()
 
     def priorities(self, *shape):
-        kind = self.rng.integers(0 if self.all_keys else 1, 4)
+        kind = self.rng.integers(0 if self.has_priorities else 1, 4)
         if kind == 0:
             return None
         # Now and then the highest so far, or 0.
@@ -83,7 +100,7 @@ class Run:
         assert keys.shape == shape and keys.dtype == np.int64
         fresh = set(keys.ravel().tolist())
         assert len(fresh) == keys.size and not fresh & self.all_keys
-        self.all_keys |= fresh
+        self.all_keys, self.has_priorities = self.all_keys | fresh, True
         self.selection.set(keys, priorities)
 
     def draw(self):
@@ -109,6 +126,20 @@ class Run:
         if gone := sorted(self.all_keys - self.held()):
             with pytest.raises(rb.MissingKey):
                 self.table.get([*drawable[:1], gone[-1]])
+
+    def rewrite(self):
+        """`update`, with keys that repeat, are gone or are -1."""
+        held = self.held()
+        keys = self.rng.choice([-1, *held, *sorted(self.all_keys - held)[-4:]], (2, 3))
+        values = self.rng.random((2, 3, 2), np.float32)
+        assert self.table.update(keys, action=values) == sum(key in held for key in keys.flat)
+        for key, value in zip(keys.ravel().tolist(), values.reshape(-1, 2), strict=True):
+            if key in held:
+                self.fields_of(key)["action"] = value
+
+    def clear(self):
+        self.table.clear()
+        self.selection.highest, self.drawn_keys, self.has_priorities = 0.0, [], False
 
     def update(self):
         """Late, so that some of the keys are gone, and with repeats."""
@@ -137,7 +168,7 @@ class Run:
         folder = self.folder / f"saved{next(self.names)}"
         self.table.save(folder)
         options = {} if self.storage in ("packed", "roomy") else self.options()
-        self.table = self.stack.enter_context(rb.load(folder, **options))
+        self.table = self.loaded(folder, **options)
         for _ in range(3):
             if n := min(3, len(self.drawable())):
                 drawn = self.table.sample(n)
@@ -148,17 +179,21 @@ class Run:
     def reopen(self):
         if self.storage == "path":
             self.table.close()
-            self.table = self.stack.enter_context(rb.load(self.file))
+            self.table = self.loaded(self.file)
             if self.selection.name == "prioritized":
                 self.table.selector.beta = self.selection.beta  # a change to it is the handle's, not the file's
 
 
 SHARED_OPERATIONS = {"draw": 14, "update": 5, "read": 2, "refuse_update": 1, "change_beta": 1, "reload": 1, "reopen": 1}
+SHARED_OPERATIONS |= {"rewrite": 2, "clear": 0.3}
 
 
 class TableRun(Run):
+    compressed = "image"
+
     def __init__(self, rng, stack, folder, selector, storage):
         schema = {"id": ID, "value": random_schema(rng), "tail": rb.Ragged((40,), "int16", pad=-1)}
+        schema |= {"action": rb.Array((2,)), "image": IMAGE}
         super().__init__(rng, stack, folder, selector, storage, schema, int(rng.choice([1, 2, 8, 9, 23, 65])))
         if storage == "packed":
             self.room += 1
@@ -171,6 +206,13 @@ class TableRun(Run):
 
     def held(self):
         return set(self.rows)
+
+    def fields_of(self, key):
+        return self.rows[key]
+
+    def clear(self):
+        super().clear()
+        self.rows = {}
 
     def new_rows(self, count):
         return [{**random_value(self.schema, self.rng), "id": next(self.names)} for _ in range(count)]
@@ -232,6 +274,7 @@ class World:
     def __init__(self, rng, frames=None, axis=0, field=None):
         self.frames, self.axis, self.field = frames, axis, field
         observation = {"id": ID, "value": random_schema(rng, 2), "tail": rb.Ragged((40,), "int16", pad=-1)}
+        observation |= {"goal": ID, "image": IMAGE}
         if frames:
             stack = rb.Array((frames, 2) if axis == 0 else (2, frames), "int32")
             observation = {**observation, field: stack} if field else stack
@@ -277,6 +320,7 @@ class Env:
             self.observation = stack
         else:
             self.observation = {**random_value(world.schema["observation"], self.rng), "id": int(self.frames[-1][0])}
+            self.observation["goal"] = -int(self.frames[-1][1])
             self.observation.update({world.field: stack} if world.field else {})
         return self.observation
 
@@ -307,6 +351,7 @@ class ReplayRun(Run):
     def __init__(self, rng, stack, folder, selector, storage, view, world, widths=(3, 1), capacity=None):
         capacity = capacity or int(rng.choice([23, 32, 41])) + 4 * (world.frames or 0)
         super().__init__(rng, stack, folder, selector, storage, world.schema, capacity)
+        self.compressed = f"observation.{world.field or 'image'}" if world.field or not world.frames else "observation"
         if storage == "packed":
             self.room = capacity // 2
         self.view, self.world, self.model = view, world, model.Episodes(capacity, world.frames or 1, self.least_held())
@@ -315,10 +360,23 @@ class ReplayRun(Run):
             self.schema, capacity, view=view.view(), selector=self.selection.selector(), seed=0, **options
         )
         self.table = stack.enter_context(table)
-        self.witness = rb.Replay(self.schema, capacity, **{k: v for k, v in options.items() if k != "path"})
+        options = {**options, "path": None, "view": rb.Windows(1, next_observation=False)}
+        self.witness, self.steps = rb.Replay(self.schema, capacity, **options), {}
         self.vectors = {source: self.envs(B) for source, B in zip([None, "other"], widths, strict=False)}
         self.single, self.samplers, self.witness_keys = self.envs(1)[0], [], {}
         self.check()
+
+    def loaded(self, source, **options):
+        has_function = isinstance(self.view, model.Hindsight)
+        return super().loaded(source, **options, **({"view": self.view.view()} if has_function else {}))
+
+    def fields_of(self, key):
+        return self.steps[key].fields
+
+    def clear(self):
+        super().clear()
+        self.witness.clear()
+        self.model.clear()
 
     def envs(self, count):
         return [Env(self.world, seed) for seed in self.rng.integers(2**32, size=count)]
@@ -336,7 +394,7 @@ class ReplayRun(Run):
         self.note(keys, priorities, shape)
         self.witness_keys.update(zip(write(self.witness, None).ravel().tolist(), keys.ravel().tolist(), strict=True))
         for step, key in zip(itertools.chain(*steps), keys.ravel().tolist(), strict=True):
-            step.key = key
+            step.key, self.steps[key] = key, step
         for row in steps:
             self.model.write(source, row, self.world.is_padded)
 
@@ -354,8 +412,18 @@ class ReplayRun(Run):
             flags["first"] = self.rng.random(len(envs)) < 0.5
             for step, first in zip(steps, flags["first"], strict=True):
                 step.first = first
+        if self.rng.random() < 0.1:
+            flags["successor_unknown"] = self.lose_successors(steps, 0.5)
         given = {**columns(steps), **flags, "source": source}
         self.written(source, [steps], lambda replay, p: replay.add(**given, priorities=p), (len(envs),))
+
+    def lose_successors(self, steps, chance):
+        unknown = self.rng.random(len(steps)) < chance
+        for step in itertools.compress(steps, unknown):
+            step.successor_unknown = True
+            if not step.terminated:
+                step.next_observation = self.envs(1)[0].observation  # which no draw may show
+        return unknown
 
     def rows(self):
         """Consecutive steps of one stream, sometimes with a reset in between that no flag tells of."""
@@ -364,9 +432,10 @@ class ReplayRun(Run):
             if self.rng.random() < 0.1:
                 self.single.reset()
             steps.append(self.single.advance())
+        unknown = self.lose_successors(steps, 0.15)
 
         def write(replay, priorities):
-            return replay.extend(columns(steps), priorities=priorities, source="rows")
+            return replay.extend(columns(steps), priorities=priorities, source="rows", successor_unknown=unknown)
 
         self.written("rows", [[step] for step in steps], write, (len(steps),))
 
@@ -377,6 +446,8 @@ class ReplayRun(Run):
         given = columns(steps)
         observations = [*given["observation"], steps[-1].next_observation]
         rest = {"terminated": steps[-1].terminated, "truncated": steps[-1].truncated, "env_info": given["env_info"]}
+        if not steps[-1].terminated and self.lose_successors(steps[-1:], 0.5).any():
+            observations, rest["successor_unknown"] = observations[:-1], True
 
         def write(replay, priorities):
             return replay.add_episode(observations, given["action"], given["reward"], priorities=priorities, **rest)
@@ -446,23 +517,31 @@ class ReplayRun(Run):
         return self.held_keys
 
     def check_data(self, data, keys):
-        self.view.check(data, self.schema, [self.places[key] for key in keys])
+        self.view.check(data, self.schema, [self.places[key] for key in keys], self.held_keys)
 
     def check(self):
         self.held_keys = {self.witness_keys[key] for key in self.witness.keys().tolist()}
         must, may = self.model.bounds()
         assert not must - self.held_keys and not self.held_keys - may
-        holding = list(self.model.holding(self.held_keys))
+        holding = self.model.holding(self.held_keys, self.view.next_observation, self.view.across_episodes)
         self.places = {
             episode.steps[start].key: (episode, start)
             for episode, oldest in holding
             for start in self.view.starts(episode, oldest)
         }
         assert sorted(self.table.keys().tolist()) == sorted(self.places)
-        writes = [episode.writes[start + 1] for episode, start in map(self.places.get, self.table.keys().tolist())]
+        written = {
+            step.key: write
+            for each in self.model.episodes
+            for step, write in zip(each.steps, each.writes[1:], strict=True)
+        }
+        writes = [written[key] for key in self.table.keys().tolist()]
         assert writes == sorted(writes)  # oldest first
         stats = self.table.stats()
-        assert (stats["rows"], stats["episodes"]) == (len(self.held_keys), len(holding))
+        assert (stats["rows"], stats["episodes"]) == (
+            len(self.held_keys),
+            len(list(self.model.holding(self.held_keys))),
+        )
         if not self.model.open:  # a step of an open episode may yet come within reach
             reach = [(id(episode), self.view.reach(episode, start)) for episode, start in self.places.values()]
             drawn, touched = ({(episode, t) for episode, both in reach for t in both[i]} for i in (0, 1))
@@ -490,10 +569,44 @@ def test_every_view_with_every_selector(rng, stack, tmp_path, view, selector, se
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("setting", ["plain", "stacks", "short ring"])
+@pytest.mark.parametrize("view", MORE_VIEWS, ids=repr)
+@pytest.mark.filterwarnings("ignore:capacity is")
+def test_windows_of_every_form_and_hindsight(rng, stack, tmp_path, view, setting, seed):
+    storage = "private" if setting == "short ring" else STORAGES[(MORE_VIEWS.index(view) + len(setting) + seed) % 6]
+    world, capacity = (
+        World(rng, 3, 0, "screen") if setting == "stacks" else World(rng),
+        9 if setting == "short ring" else None,
+    )
+    run = ReplayRun(rng, stack, tmp_path, str(rng.choice(SELECTORS)), storage, view, world, capacity=capacity)
+    run.add_sampler(rb.SerialSampler, 3, 2)
+    run.play({**WRITES, "rollout": 3, **SHARED_OPERATIONS}, 25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60 * len(SEEDS)))
+@pytest.mark.filterwarnings("ignore:capacity is")
+def test_any_combination_of_a_windows_arguments(rng, stack, tmp_path, seed):
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    length, switches = (
+        pick(1, 2, 3, 6),
+        {name: pick(False, True) for name in ("across_episodes", "next_observation", "keys")},
+    )
+    forms = pick(False, True), pick("none", "all"), pick("zeros", "edge")
+    view = model.Windows(length, pick(0, 1, 4), pick(1, 2, 5), *forms, observation_length=pick(None, 0, 1), **switches)
+    world = World(rng, *pick((), (3, -1, "screen")))
+    run = ReplayRun(rng, stack, tmp_path, pick(*SELECTORS), pick(*STORAGES), view, world)
+    run.add_sampler(rb.SerialSampler, 3, 2)
+    run.play({**WRITES, "rollout": 3, **SHARED_OPERATIONS}, 40)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("stacking", [(4, 0, None), (3, -1, "screen"), (2, 0, "screen")], ids=repr)
 @pytest.mark.parametrize("view", VIEWS[1::2], ids=repr)
 def test_frame_stacks(rng, stack, tmp_path, view, stacking, seed):
-    storage = str(rng.choice(STORAGES if stacking[2] else STORAGES[:3]))
+    storage = str(rng.choice(STORAGES if stacking[2] else STORAGES[:4]))
     run = ReplayRun(rng, stack, tmp_path, str(rng.choice(SELECTORS)), storage, view, World(rng, *stacking))
     run.add_sampler(rb.SerialSampler, 3, 2)
     run.play({**WRITES, "rollout": 6, **SHARED_OPERATIONS}, 20)

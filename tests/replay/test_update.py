@@ -2,13 +2,14 @@
 
 import gzip
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import rlbuffers as rb
-from rlbuffers.replay.storage import journal
+from rlbuffers.replay.storage import header, journal
 from tests.replay.test_compression import STORAGES, VIEWS, contents, options
 from tests.replay.test_files import FORMAT_1, check_is_the_sample, step
 
@@ -216,3 +217,17 @@ def test_a_file_of_version_1_becomes_version_2_only_when_a_write_needs_that(tmp_
     other.update(keys[0], x=5)
     for each in (table, rb.load(file), rb.load(file, path=tmp_path / "copy")):
         assert each.get(keys).x.tolist() == [5, 4]
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_batches_drawn_ahead_of_a_clear_are_dropped(mixed):
+    table, other = rb.Table(NUMBER, 9), rb.Table(NUMBER, 9)
+    table.add(1), other.add(2)
+    batches = (rb.Mixture([(other, 1), (table, 1)]) if mixed else table).batches(4, count=5)
+    next(batches)
+    deadline = time.monotonic() + 20
+    while table._header[header.SAMPLED] < (6 if mixed else 12) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    table.clear()
+    table.add(2)
+    assert [batch.data.tolist() for batch in batches] == [[2] * 4] * 4
