@@ -140,7 +140,7 @@ class Episode:
 
     @property
     def ends(self):
-        return [len(self.steps) - 1] * self.ended
+        return [len(self.steps) - 1] if self.ended else []
 
     def with_successors(self):
         """The episode as a view that needs next observations has it."""
