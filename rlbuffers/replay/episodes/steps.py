@@ -139,7 +139,17 @@ class Steps:
             self._transition_mover.gather_steps(keys, origins, columns, self._observation_end)
         else:
             self._read_stored(keys, columns)
-            self._read_successors(keys, columns[self._step_end :])
+            self._read_shifted(keys, columns[: self._observation_end], columns[self._step_end :])
+
+    def _read_shifted(self, keys: np.ndarray, observations: Columns, successors: Columns) -> None:
+        """`_read_successors`, given the steps' observations. So the frames that both have are decoded only once."""
+        if any(self._stacks.axes.values()):  # strided copies would cost more than they save
+            self._read_successors(keys, successors)
+            return
+        self._read_unstacked(keys, successors)
+        for i, read in self._frame_readers.items():
+            read(keys, [newest := np.empty_like(successors[i][:, -1], order="C")])
+            successors[i][:, :-1], successors[i][:, -1] = observations[i][:, 1:], newest
 
     def _read_returns(
         self, keys: np.ndarray, n_step: int, gamma: float, columns: Columns, discount: np.ndarray
