@@ -52,7 +52,7 @@ class D4rlReader(FlatReader):
             )
         return counts
 
-    def _check_written(self) -> None:
+    def _check_written(self, progress: SurveyProgress) -> None:
         for key, column in self._stored.items():
             if not column.is_written():
                 problem = f"{name_of(key)} declares {self._steps:,} rows, but some or all were never written"

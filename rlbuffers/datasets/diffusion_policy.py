@@ -16,7 +16,7 @@ from rlbuffers.core.checks import require
 from rlbuffers.core.errors import FormatError
 from rlbuffers.datasets.columns import Column, Key, chosen
 from rlbuffers.datasets.flat import FlatReader
-from rlbuffers.datasets.reader import Fields, ReadOptions, errors_about
+from rlbuffers.datasets.reader import Fields, ReadOptions, SurveyProgress, errors_about
 from rlbuffers.datasets.streamed import Pieces, StreamedColumn, in_pieces
 
 _MARKERS = ("meta/episode_ends/.zarray", "meta/episode_ends/zarr.json")  # in zarr's formats 2 and 3
@@ -71,9 +71,10 @@ class DiffusionPolicyReader(FlatReader):
         else:
             self._arrays[place] = key, node
 
-    def _check_written(self) -> None:
+    def _check_written(self, progress: SurveyProgress) -> None:
         """zarr fills in a chunk that is missing, and Blosc, the usual codec, decodes a cut chunk to wrong numbers."""
-        for place, (key, array) in self._arrays.items():
+        for done, (place, (key, array)) in enumerate(self._arrays.items()):
+            progress.advance(done, len(self._arrays))
             grid = [-(-size // chunk) for size, chunk in zip(array.shape, array.shards or array.chunks, strict=True)]
             is_blosc, absent = not array.shards and "Blosc" in repr(array.compressors[-1:]), 0
             for chunk in (f"{place}/{array.metadata.encode_chunk_key(index)}" for index in np.ndindex(*grid)):
@@ -103,7 +104,7 @@ def _keys(names: list[str], fields: Fields) -> dict[str, Key]:
 
 def _members(folder: Path | zipfile.Path) -> list[str]:
     """zarr's own list passes over a member that has lost its description, and fails on any unknown codec."""
-    found = folder.iterdir() if folder.is_dir() else []
+    found: Iterable[Path | zipfile.Path] = folder.iterdir() if folder.is_dir() else []
     return sorted(member.name for member in found if member.is_dir() and not member.name.startswith("."))
 
 

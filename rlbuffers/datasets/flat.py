@@ -107,7 +107,7 @@ class FlatReader(Reader):
     def survey(self, progress: SurveyProgress) -> Counts:
         self._describe(measure_text=False)
         progress.check_size(self._steps, self.schema)
-        self._check_written()
+        self._check_written(progress)
         if self._episode_ends is not None:
             self._stops = _checked_stops(self._episode_ends, self._steps)
         self._describe(measure_text=True)
@@ -136,7 +136,7 @@ class FlatReader(Reader):
             )
         return counts
 
-    def _check_written(self) -> None:
+    def _check_written(self, progress: SurveyProgress) -> None:
         """Called once the declared size is known to fit, and before any row is read."""
 
     def blocks(self) -> Iterator[Block]:

@@ -18,6 +18,9 @@ Pieces = Generator[np.ndarray, None, None]  # consecutive ranges of a column's r
 class StreamedColumn:
     """A `Column` that keeps only the rows being read. A range that starts before the last one starts it again."""
 
+    _start: int  # the number of the first row that is held
+    _held: np.ndarray
+
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype, pieces: Callable[[], Pieces]) -> None:
         self.shape, self.dtype = shape, TEXT if dtype.kind in "OSTU" else dtype.newbyteorder("=")
         self._name, self._pieces = name, pieces

@@ -54,7 +54,7 @@ def summarise_saved(path: Path, report: Report) -> Summary:
         summary.format = f"a {kind}'s path= file"
         table = loading.open_file(path, {}, False)  # not closed: that would end others' waits
         summary.steps, summary.memory_bytes = len(table), table._nbytes()
-        if kind == "Replay":
+        if isinstance(table, Replay):
             table._locked(_add_episodes, summary, _live_slots(table), frames)
         return summary
     if is_table_file(path):
