@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -38,6 +39,11 @@ def cloned(tree: ArrayTree) -> ArrayTree:
     return tree_map(lambda leaf: leaf.clone(), tree)
 
 
+def key_offset(steps: int) -> int:
+    """What that many steps add to a `random_key`, wrapped as int64 wraps."""
+    return (steps * int(KEY_STRIDE) + 2**63) % 2**64 - 2**63
+
+
 def places_of(mask: Tensor) -> tuple[Tensor, ...]:
     """The indices where `mask` is true, which waits for its device. The `meta` device holds no values, so has none."""
     return (mask.new_empty(0).long(),) * mask.ndim if mask.is_meta else mask.nonzero(as_tuple=True)
@@ -54,27 +60,16 @@ class Running(NamedTuple):
         """For new episodes, given any rewards [B, ...]."""
         return cls(reward.new_zeros(len(reward)).long(), reward.new_zeros(reward.shape).double())
 
-    def after(self, reward: Tensor, ended: Tensor) -> Running:
-        """Further on by these rows [T, B]."""
-        torch, T = sys.modules["torch"], len(ended)
-        numbers = torch.arange(1, T + 1, dtype=torch.int32, device=ended.device)[:, None]
-        done = (numbers * ended.view(torch.uint8)).amax(0)  # how many rows belong to episodes that have ended
-        # All bits set in the later rows. Clearing a reward's bits takes a fraction of the time of `where` on a CPU.
-        later = (done - numbers).bitwise_right_shift_(31).reshape(*ended.shape, *[1] * (reward.ndim - 2))
-        total = (reward.view(torch.int32) & later).view(torch.float32).sum(0, dtype=torch.float64)
-        return Running(T - done + where(done > 0, 0, self.length), total + where(done > 0, 0.0, self.total))
-
 
 class Recording(NamedTuple):
-    """What a `TensorRollout` holds. Only `samples` is the user's to write to."""
+    """What a `TensorRollout` holds."""
 
     samples: ArrayTree
-    action: ArrayTree  # [T + 1, B], beginning with the one before the rollout
-    reward: Tensor  # likewise
+    action: ArrayTree  # [T + 1, B], beginning with the one before the rollout. It may be `samples`' own
+    reward: Tensor  # likewise, but always a copy
     ended: Tensor  # [T, B]
-    final_observation: ArrayTree  # [T, B], which counts only where `ended`
-    final_state: ArrayTree  # likewise
-    following: Step  # the next rollout's first step
+    finals: dict[str, ArrayTree]  # the `observation` and the `state` [T, B] after each row, which count where `ended`
+    bootstrap: dict[str, ArrayTree]  # those [B] that the next rollout starts from
     key: Tensor  # [B]: `random_key` at row 0
     running: Running  # before row 0
     no_action: ArrayTree  # one empty row
@@ -106,7 +101,7 @@ class TensorRollout(Rollout):
 
     def _has_bad_reward(self) -> bool:
         reward = self._recording.reward[1:]
-        return not (reward.is_meta or reward.sum().isfinite() or reward.isfinite().all())  # the sum is far quicker
+        return not (reward.is_meta or math.isfinite(reward.sum()) or reward.isfinite().all())  # the sum is far quicker
 
     def _storage_without_ends(self) -> None:
         return None
@@ -130,12 +125,19 @@ class TensorRollout(Rollout):
     @cached_property
     def group(self) -> Tensor:
         """[B]: columns that started alike share a number."""
-        return self._recording.following.env_id.clone()
+        return self._columns()
+
+    def _columns(self) -> Tensor:
+        return sys.modules["torch"].arange(self._width, device=self._recording.ended.device)
+
+    def _hold_episodes(self, mask: Tensor, repeats: int) -> None:
+        super()._hold_episodes(mask, repeats)
+        _in_samplers.discard(self)
 
     @property
     def bootstrap_observation(self) -> Any:
         """[B]: where the next rollout starts."""
-        return self._recording.following.observation
+        return self._recording.bootstrap["observation"]
 
     @cached_property
     def _places(self) -> tuple[Tensor, ...]:
@@ -151,8 +153,8 @@ class TensorRollout(Rollout):
         for t, (reward, ended) in enumerate(zip(*to_numpy((recording.reward[1:], recording.ended)), strict=True)):
             total += reward
             columns = ended.nonzero()[0]
-            totals = total[columns].tolist() if total.ndim == 1 else list(total[columns])
-            for b, steps, paid in zip(columns.tolist(), (length[columns] + t + 1).tolist(), totals, strict=True):
+            lengths, totals = (length[columns] + t + 1).tolist(), total[columns].tolist()
+            for b, steps, paid in zip(columns.tolist(), lengths, totals, strict=True):
                 ends.append((t, b, len(ends), steps, paid, True))
             length[columns], total[columns] = -t - 1, 0
         return ends
@@ -162,23 +164,23 @@ class TensorRollout(Rollout):
         """The episodes that ended in this rollout, in order of time. Those of `collect_episodes` go by column."""
         self._check_current()
         ends = sorted(self._ends, key=lambda end: end[1]) if self._whole_episodes else self._ends
-        return [Episode(b, length, total) for _, b, _, length, total, _ in ends]
+        return list(map(Episode.of, ends))
 
     def final_observations(self) -> Any:
         """`t`, `b` and the last `observation` of each episode that ended, in order of time.
 
         Where the simulator loses it, the observation before it stands in.
         """
-        return FinalObservations(*cloned(self._places), self._recording.final_observation[self._places])
+        return FinalObservations(*cloned(self._places), self._recording.finals["observation"][self._places])
 
     def next_observation(self) -> Any:
         """[T, B], newly built: what each action really led to. Where that is lost, the row's own observation."""
         recording = self._recording
-        following = tree_map(_one_later, recording.samples.observation, recording.following.observation)
-        return where(recording.ended, recording.final_observation, following)
+        following = tree_map(_one_later, recording.samples.observation, self.bootstrap_observation)
+        return where(recording.ended, recording.finals["observation"], following)
 
     def inputs(self) -> Step:
-        """[T, B]: the step that the policy saw. Its `observation`, `first` and `state` are `samples`' own."""
+        """[T, B]: the step that the policy saw. All but `prev_reward` follows any writes to `samples`."""
         recording, samples = self._recording, self.samples
         empty, (T, B) = samples.first | ~self.mask, samples.first.shape
         steps = sys.modules["torch"].arange(T, device=empty.device)[:, None]
@@ -188,7 +190,7 @@ class TensorRollout(Rollout):
             where(empty, 0.0, recording.reward[:-1]),
             samples.first,
             samples.state,
-            recording.following.env_id.expand(T, B).clone(),
+            self._columns().expand(T, B).clone(),
             recording.key + steps * int(KEY_STRIDE),
         )
 
@@ -204,24 +206,36 @@ class TensorRollout(Rollout):
             problem = f"got the shape {tuple(value.shape)}, but the rollout is {tuple(recording.ended.shape)}"
             raise SchemaError(problem, "Give a value for each row.", "value")
         value = value if value.is_floating_point() else value.double()
-        result = _one_later(value, _values_of(value_fn, cloned(recording.following), value))
+        if self._whole_episodes:  # there is nothing to bootstrap from
+            result = where(~self.mask, 0.0, value.roll(-1, 0))
+        else:
+            result = _one_later(value, _values_of(value_fn, self._following(), value))
         if len(t):
             step = Step(
-                recording.final_observation[t, b],
+                recording.finals["observation"][t, b],
                 recording.action[t + 1, b],
                 recording.reward[t + 1, b],
                 recording.ended.new_zeros(len(t)),
-                row_of(recording.final_state, (t, b)),
+                row_of(recording.finals["state"], (t, b)),
                 b.clone(),
                 recording.key[b] + (t + 1) * int(KEY_STRIDE),
             )
             result[t, b] = _values_of(value_fn, step, value)
         return result if recording.lost is None else where(recording.lost, value, result)
 
+    def _following(self) -> Step:
+        """The next rollout's first step, in memory of its own."""
+        recording = self._recording
+        (observation, state), first = cloned(recording.bootstrap).values(), recording.ended[-1].clone()
+        action, reward = where(first, (recording.no_action, 0.0), (recording.action[-1], recording.reward[-1]))
+        key = recording.key + key_offset(len(recording.ended))
+        return Step(observation, action, reward, first, state, self._columns(), key)
+
     def copy(self) -> TensorRollout:
         """A rollout that the caller owns, on the same device, which later collection leaves alone."""
         other = object.__new__(TensorRollout)
-        other.__dict__.update(self.__dict__, _held=cloned(self._recording))
+        own = {name: vars(self)[name] for name in ("mask", "lost", "group") if name in vars(self)}
+        other.__dict__.update(self.__dict__, **cloned({**own, "_held": self._recording}))
         return other
 
     def numpy(self) -> Rollout:
@@ -232,12 +246,11 @@ class TensorRollout(Rollout):
         if self._whole_episodes:
             rollout.mask, rollout.group = _on_host((self.mask, self.group))
         if recording.lost is not None:
-            rollout.lost = _on_host(recording.lost)
+            rollout.lost, rollout._loses_finals = _on_host(recording.lost), True
         opening = _Opening(recording.action[0], recording.reward[0], recording.key)
-        finals = {"observation": recording.final_observation, "state": recording.final_state}
-        finals = {name: row_of(rows, self._places) for name, rows in finals.items()}
+        finals = {name: row_of(rows, self._places) for name, rows in recording.finals.items()}
         arrays = recording.samples, recording.action[1:], recording.reward[1:], recording.no_action[None], opening
-        rollout._held = _Contents(*_on_host((*arrays, recording.following, finals)), self._ends)  # type: ignore[call-arg]
+        rollout._held = _Contents(*_on_host((*arrays, self._following(), finals)), self._ends)  # type: ignore[call-arg]
         return rollout
 
 

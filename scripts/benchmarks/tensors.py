@@ -13,8 +13,9 @@ import rlbuffers as rb
 from benchmarks.checks import WrongData
 from benchmarks.results import Results
 from benchmarks.timing import Timing, progress, repeated
+from benchmarks.workloads import T
 
-T, B = 32, 4096
+B = 4096
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -68,7 +69,7 @@ ROWS: dict[str, tuple[Callable[[], Any], float]] = {"vmas": (Vmas, 0.95), "free"
 
 
 class BareLoop:
-    """It keeps the last observations too, which a truncated episode needs. It counts no episodes, and checks nothing."""
+    """It keeps the last observations too, which a truncated episode needs. It counts and checks nothing."""
 
     def __init__(self, env: Any, action: torch.Tensor) -> None:
         self.env, self.action, self.observation = env, action, env.reset()[0]

@@ -2,50 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.buffers.step import Step
 from rlbuffers.buffers.tensor_rollout import Recording, Running, Tensor, cloned, where
 from rlbuffers.core.errors import MemoryLimitError, warn
 from rlbuffers.core.machine import UNCHECKED_BYTES, available_memory
 from rlbuffers.core.text import format_bytes
 from rlbuffers.core.tree import ArrayTree, leaves, namespace, put, tree_map
-from rlbuffers.envs.seeds import Seeds
+from rlbuffers.envs.source import ResetOptions
 from rlbuffers.schema.field import row_of
 
 STEPS_BETWEEN_WAITS = 16  # a wave looks this often whether its episodes have ended
 
 
 class Wave(NamedTuple):
-    """One reset of the simulator. Its first columns play the result's `columns`, and the rest are ignored."""
+    """One reset of the simulator."""
 
-    columns: np.ndarray
+    columns: np.ndarray  # [B]: the result's column that each of the simulator's plays
+    used: int  # how many of those count. The rest only fill the batch
     seed: int | list[int]
-    options: Any
-
-    def filled(self, B: int) -> np.ndarray:
-        """A column of the result for each of the simulator's."""
-        return np.pad(self.columns, (0, B - len(self.columns)), "edge")
+    options: list[ResetOptions]
 
 
-def waves(n: int, repeats: int, B: int, seeds: Sequence[int] | None, options: Any, derived: Seeds) -> Iterator[Wave]:
-    """Without `seeds`, a reset gets one seed for the batch. Copies then start alike only in waves of that same seed."""
-    if seeds is None:
-        starts = [(start, copy) for start in range(0, n, B) for copy in range(repeats)]
-        parts = [np.arange(start, min(start + B, n)) * repeats + copy for start, copy in starts]
-    else:
-        parts = np.split(np.arange(n * repeats), range(B, n * repeats, B))
-    for columns in parts:
-        wave = Wave(columns, derived.environment(int(columns[0]) // repeats), options)
-        episodes = (wave.filled(B) // repeats).tolist()
-        if seeds is not None:
-            wave = wave._replace(seed=[seeds[i] for i in episodes])
-        if isinstance(options, list):
-            wave = wave._replace(options=[options[i] for i in episodes])
-        yield wave
+def waves(B: int, repeats: int, seeds: list[int], seeds_each: bool, options: list[ResetOptions]) -> Iterator[Wave]:
+    """`seeds` and `options` have an item for each episode.
+
+    Unless `seeds_each`, a reset gets one seed for the batch, so copies start alike only in separate waves of that seed.
+    """
+    columns = np.arange(len(seeds) * repeats)
+    for run in [columns] if seeds_each else columns.reshape(-1, repeats).T:
+        for part in np.split(run, range(B, len(run), B)):
+            filled = np.pad(part, (0, B - len(part)), "edge")
+            episodes = (filled // repeats).tolist()
+            seed = [seeds[i] for i in episodes] if seeds_each else seeds[episodes[0]]
+            yield Wave(filled, len(part), seed, [options[i] for i in episodes])
 
 
 class _Rows(NamedTuple):
@@ -65,27 +58,27 @@ class WholeEpisodes:
         self._ends: list[_Rows] = []
         self._longest = 0
 
-    def play(self, wave: Wave, B: int, record: Callable[[int], Recording]) -> None:
+    def play(self, wave: Wave, record: Callable[[int], Recording]) -> None:
         """After the wave's reset. `record` takes that many steps."""
         torch, device = namespace(self._blank.first), self._blank.first.device
-        columns = torch.as_tensor(wave.filled(B), device=device)
-        playing, taken = torch.arange(B, device=device) < len(wave.columns), 0
+        columns = torch.as_tensor(wave.columns, device=device)
+        playing, taken = torch.arange(len(columns), device=device) < wave.used, 0
         while playing.any():
             count = min(STEPS_BETWEEN_WAITS, (self._max_steps or np.inf) - taken)
             recording = record(int(count))
-            samples, ended, finals = recording.samples, recording.ended, recording.final_observation
+            samples, ended, finals = recording.samples, recording.ended, recording.finals
             if taken + count == self._max_steps:
                 cut = torch.zeros_like(ended)
                 cut[-1] = ~ended[-1]
                 samples.truncated.logical_or_(cut)
-                ended, finals = ended | cut, where(cut, recording.following.observation, finals)
+                ended, finals = ended | cut, where(cut, recording.bootstrap, finals)
             real = playing & (ended.cumsum(0) == ended)
             t, b = real.nonzero(as_tuple=True)
             self._rows.append(_Rows(t + taken, columns[b], samples[t, b]))
             self._longest = max(self._longest, taken + int(t[-1]) + 1)
             self._check_memory()
             t, b = (real & ended).nonzero(as_tuple=True)
-            last = [row_of(rows, (t, b)) for rows in (finals, recording.final_state, recording.lost)]
+            last = [row_of(rows, (t, b)) for rows in (*finals.values(), recording.lost)]
             self._ends.append(_Rows(t + taken, columns[b], last))
             playing, taken = playing & ~ended.any(0), taken + len(ended)
 
@@ -104,8 +97,8 @@ class WholeEpisodes:
                 f"{format_bytes(needed)}, but {format_bytes(free)} is available. Give max_steps, or collect fewer."
             )
 
-    def finish(self, keys: np.ndarray, repeats: int) -> tuple[Recording, Tensor]:
-        """The recording, and its mask. `keys` has each column's first `random_key`."""
+    def finish(self, keys: np.ndarray, repeats: int) -> tuple[Tensor, Recording]:
+        """The mask of real rows, and the recording. `keys` has each column's first `random_key`."""
         blank, shape = self._blank, (self._longest, self._width)
         torch, device = namespace(blank.first), blank.first.device
         samples, mask = _repeated(blank, *shape), blank.first.new_zeros(shape)
@@ -120,19 +113,24 @@ class WholeEpisodes:
         observation, state, lost = tree_map(lambda leaf: leaf.expand(self._longest, *leaf.shape), last)
         _warn_unless_alike(samples.observation[0], repeats)
 
-        none, key = _repeated(blank, self._width), torch.as_tensor(keys, device=device)
-        env_id = torch.arange(self._width, device=device)
-        following = Step(none.observation, none.action, none.reward, ~none.first, none.state, env_id, key.clone())
-        action, reward = tree_map(
+        none = _repeated(blank, self._width)
+        previous = tree_map(
             lambda before, rows: torch.cat([before[None], rows]),
             (none.action, none.reward),
             (samples.action, samples.reward),
         )
-        lost = None if lost is None else lost & ended
-        running = Running.none(none.reward)
-        return Recording(
-            samples, action, reward, ended, observation, state, following, key, running, blank.action, lost
-        ), mask
+        return mask, Recording(
+            samples,
+            previous[0],
+            previous[1],
+            ended,
+            {"observation": observation, "state": state},
+            {"observation": none.observation, "state": none.state},
+            torch.as_tensor(keys, device=device),
+            Running.none(none.reward),
+            blank.action,
+            None if lost is None else lost & ended,
+        )
 
 
 def _repeated(row: ArrayTree, *counts: int) -> ArrayTree:

@@ -9,19 +9,21 @@ import numpy as np
 
 from rlbuffers.buffers.allocate import check_memory, repeat
 from rlbuffers.buffers.rollout import Times
-from rlbuffers.buffers.step import KEY_STRIDE, Decision, Step
-from rlbuffers.buffers.storage import samples_schema
-from rlbuffers.buffers.tensor_rollout import Recording, Running, Tensor, cloned, where
-from rlbuffers.core.errors import ConfigError, SchemaError, warn
+from rlbuffers.buffers.step import Decision, Step
+from rlbuffers.buffers.storage import BOOTSTRAPPED, samples_schema
+from rlbuffers.buffers.tensor_rollout import Recording, Running, Tensor, cloned, key_offset, where
+from rlbuffers.core.errors import ConfigError, RLBuffersError, SchemaError, warn
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import ArrayTree, leaves
+from rlbuffers.core.tree import ArrayTree, leaves, named_leaves, tree_map
 from rlbuffers.sampling import loop
-from rlbuffers.sampling.policy.actor import call_module
 from rlbuffers.sampling.tensor.fields import Faults, Writer, copy_into, empty_rows, writer
 from rlbuffers.sampling.tensor.simulator import FINAL_OBSERVATION_CHOICES, Simulator
 from rlbuffers.sampling.tensor.step import LazyStep
-from rlbuffers.schema import Array, Schema, as_field
-from rlbuffers.schema.field import Site, row_of
+from rlbuffers.schema import Schema, as_field
+from rlbuffers.schema.field import Site
+
+# The policy sees row t of these at step t, and the next rollout starts from row T. So step t's action is in row t + 1.
+_SEEN = (*BOOTSTRAPPED, "action")
 
 
 class TensorRecorder:
@@ -36,36 +38,37 @@ class TensorRecorder:
 
         self.T, self._simulator, self._schema, self._faults = T, simulator, schema, Faults()
         B, device = simulator.B, simulator.device
-        row = as_field({**samples_schema(schema), "reward": schema.get("reward", Array())}).layout(Site())
+        row = as_field(samples_schema(schema)).layout(Site())
         loses_finals = not (simulator.final_keys or simulator.reset_some)
         slots = {
-            "rows": repeat(row, T + 1, B),
+            "samples": row._like(repeat(part, T + (name in _SEEN), B) for name, part in row._items()),
+            "reward": repeat(row.reward, T + 1, B),  # users often scale `samples.reward` in place, so that is a copy
             "finals": repeat({"observation": None if loses_finals else row.observation, "state": row.state}, T, B),
-            "keys": repeat(Array((), "int64").layout(Site()), T + 1, B),
             "spare": repeat({"observation": row.observation, "env_info": row.env_info}, 1, B),
         }
         if device.type == "cpu":
             check_memory(slots)
-        rows, self._finals, self._keys, self._spare = empty_rows(slots, device).values()
+        rows, reward, self._finals, self._spare = empty_rows(slots, device).values()
         self.blank = empty_rows(row, device)  # one empty row, with no leading axes
-        # Row T of what the policy sees is where the next rollout starts. So that holds for the previous action and
-        # reward too, which puts step t's own in row t + 1.
-        env_id = torch.arange(B, device=device).expand(T + 1, B)  # every row is the same memory
-        self._inputs = Step(rows.observation, rows.action, rows.reward, rows.first, rows.state, env_id, self._keys)
-        self._samples = rows[:T]._replace(action=rows.action[1:], reward=rows.reward[1:])
+        self._env_id, self._key = torch.arange(B, device=device), torch.zeros(B, dtype=torch.int64, device=device)
+        env_id, keys = self._env_id.expand(T + 1, B), self._key.expand(T + 1, B)
+        self._inputs = Step(rows.observation, rows.action, reward, rows.first, rows.state, env_id, keys)
+        self._samples = rows[:T]._replace(action=rows.action[1:])
         self._stored_steps = [self._inputs[t] for t in range(T + 1)]
-        self._steps = [LazyStep.over(step, self.blank.action)._rewound() for step in self._stored_steps]
-        self._strides = torch.arange(T + 1, device=device)[:, None] * int(KEY_STRIDE)
-        self._running = Running.none(rows.reward[0])
+        self._steps = [LazyStep.over(step, t, self.blank.action) for t, step in enumerate(self._stored_steps)]
+        self._running = Running.none(reward[0])
+        self._row_numbers = torch.arange(1, T + 1, dtype=torch.uint8 if T < 255 else torch.int32, device=device)[
+            :, None
+        ]
         self._last = 0  # the row that the next rollout starts from
-        self._previous = self.blank.action, self.blank.reward  # its action and reward, out of the user's reach
+        self._last_action = self.blank.action  # a copy, since that row of the actions is the user's to write to
         self._no_final: list[int] = []  # the steps of this rollout whose info had no final observation,
         self._overwritten: list[int] = []  # and those where that was the very array that the step returned
         self._step_simulator = self._compile_step(clip_actions)
 
     def _writer(self, name: str, node: ArrayTree, path: str = "") -> Writer:
-        schema = self._schema.get(name, Array() if name == "reward" else Array((), "bool"))
-        return writer(schema, node, Site(path or name, lenient=name.endswith("_info")), self._faults)
+        site = Site(path or name, lenient=name.endswith("_info"))
+        return writer(samples_schema(self._schema)[name], node, site, self._faults)
 
     def start_episodes(self, observation: ArrayTree, keys: np.ndarray | None, env_id: np.ndarray | None = None) -> None:
         """After a reset. It writes only row T, so the last rollout stays whole. Without `keys`, they go on."""
@@ -76,14 +79,15 @@ class TensorRecorder:
         self._faults.check()
         step.first.fill_(True)
         copy_into(step.state, self.blank.state)
-        for target, numbers in ((step.random_key, keys), (step.env_id, env_id)):
+        for target, numbers in ((self._key, keys), (self._env_id, env_id)):
             if numbers is not None:
                 target.copy_(torch.from_numpy(numbers))
-        self._running = Running.none(step.prev_reward)
+        for counts in self._running:
+            counts.zero_()
 
     def try_policy(self, policy: Callable[[Step], Any]) -> Any:
         """Its answer to the next step, which is not stored."""
-        return call_module(policy, self._steps[self._last], leaves(self._inputs))
+        return policy(self._steps[self._last]._rewound())
 
     def compile_act(self, policy: Callable[[Step], Any]) -> loop.Phase:
         """The policy's phase."""
@@ -94,7 +98,10 @@ class TensorRecorder:
         has_info, has_state = bool(leaves(self._samples.policy_info)), bool(leaves(self._samples.state))
 
         def act(t: int) -> None:
-            answer = call_module(policy, steps[t], watched)
+            versions = [leaf._version for leaf in watched]
+            answer = policy(steps[t]._rewound())
+            if versions != [leaf._version for leaf in watched]:
+                raise self._changed_in_place(versions)
             action, info, state = answer if isinstance(answer, Decision) else (answer, None, None)
             write_action(t, action)
             if has_info:
@@ -107,6 +114,13 @@ class TensorRecorder:
 
         return act
 
+    def _changed_in_place(self, versions: list[int]) -> RLBuffersError:
+        counts = zip(named_leaves(self._inputs), versions, strict=True)
+        path = next(path for (path, leaf), version in counts if leaf._version != version)
+        return RLBuffersError(
+            f"The policy changed step.{path} in place, which is the rollout's own memory. Clone it first."
+        )
+
     def _compile_step(self, clip_actions: bool) -> loop.Phase:
         """The simulator's phase. All that it returns is copied before it is called again, as it may write in place."""
         import torch
@@ -114,12 +128,11 @@ class TensorRecorder:
         simulator, samples, steps = self._simulator, self._samples, self._stored_steps
         form = simulator.action_form(as_field(self._schema["action"]), simulator.action_space, clip_actions)
         actions = [step.prev_action for step in steps[1:]]
-        write_reward, write_terminated, write_truncated = (
-            self._writer(name, samples[name]) for name in ("reward", "terminated", "truncated")
-        )
-        # As bytes, on which the CPU's kernel is several times as quick.
-        flags = [flag.view(torch.uint8) for flag in (samples.terminated, samples.truncated, self._inputs.first[1:])]
-        flags = list(zip(*flags, strict=True))
+        write_reward = self._writer("reward", self._inputs.prev_reward[1:])
+        write_terminated, write_truncated = (self._writer(name, samples[name]) for name in ("terminated", "truncated"))
+        rewards, firsts, total = self._inputs.prev_reward[1:], self._inputs.first[1:], self._running.total
+        by_objective = firsts if total.ndim == 1 else firsts[..., None]
+        outcomes = list(zip(rewards, samples.terminated, samples.truncated, firsts, by_objective, strict=True))
         write_info = self._compile_infos() if leaves(samples.env_info) else None
         write_observations = self._compile_resets() if simulator.reset_some else self._compile_same_step()
         states, no_state = self._finals["state"], self.blank.state
@@ -127,15 +140,16 @@ class TensorRecorder:
 
         def step(t: int) -> None:
             result = simulator.env.step(form(actions[t]))
-            if not isinstance(result, tuple | list) or len(result) != 5:
+            if not isinstance(result, (tuple, list)) or len(result) != 5:
                 fix = "Return (observation, reward, terminated, truncated, info)."
                 raise SchemaError(f"returned {describe(result)}", fix, "step")
             observation, reward, terminated, truncated, info = result
             write_reward(t, reward)
             write_terminated(t, terminated)
             write_truncated(t, truncated)
-            terminated, truncated, ended = flags[t]
+            reward, terminated, truncated, ended, ended_totals = outcomes[t]
             torch.bitwise_or(terminated, truncated, out=ended)
+            total.add_(reward).masked_fill_(ended_totals, 0)
             if write_info:
                 write_info(t, info)
             write_observations(t, observation, info)
@@ -161,22 +175,21 @@ class TensorRecorder:
 
     def _compile_same_step(self) -> Callable[[int, Any, Any], None]:
         """For a simulator that resets itself."""
-        keys, observed = self._simulator.final_keys, self._simulator.observed
+        keys, observe = self._simulator.final_keys, self._simulator.observe
         no_final, overwritten = self._no_final, self._overwritten
         write = self._writer("observation", self._inputs.observation)
-        if not keys:
-            return lambda t, observation, info: write(t + 1, observed(observation, info))
-        write_final = self._writer("observation", self._finals["observation"], "final_observation")
+        write_final = self._writer("observation", self._finals["observation"], "final_observation") if keys else write
 
         def write_observations(t: int, observation: Any, info: Any) -> None:
-            write(t + 1, observed(observation, info))
-            for key in keys if isinstance(info, Mapping) else ():
+            write(t + 1, observation if observe is None else observe(observation, info))
+            for key in keys if hasattr(info, "get") else ():
                 if (final := info.get(key)) is not None:
-                    write_final(t, observed(final, _with_final_info(info)))
+                    write_final(t, final if observe is None else observe(final, _with_final_info(info)))
                     if final is observation:
                         overwritten.append(t)
                     return
-            no_final.append(t)
+            if keys:
+                no_final.append(t)
 
         return write_observations
 
@@ -203,30 +216,36 @@ class TensorRecorder:
         """Take `count` steps, and then wait for the device once, to check them."""
         import torch
 
-        opening, (action, reward) = self._stored_steps[self._last], self._previous
-        copy_into(self._stored_steps[0], Step(opening.observation, action, reward, *tuple(opening)[3:]))
-        torch.add(self._keys[0], self._strides[1:], out=self._keys[1:])
+        inputs, steps = self._inputs, self._stored_steps
+        observation, _, reward, first, state, *_ = steps[self._last]
+        copy_into(tuple(steps[0])[:5], (observation, self._last_action, reward, first, state))
+        running = cloned(self._running)
         self._no_final.clear()
         self._overwritten.clear()
         seconds = loop.run(range(count), [(loop.POLICY, act), (loop.ENVIRONMENTS, self._step_simulator)], signals)
-        self._last = count
+        self._last, self._last_action = count, cloned(steps[count].prev_action)
 
-        samples = self._samples if count == self.T else self._samples[:count]
-        final_observation, final_state = (row_of(rows, slice(count)) for rows in self._finals.values())
+        samples, finals = self._samples, self._finals
+        if count < self.T:
+            samples, inputs, finals = samples[:count], inputs[: count + 1], tree_map(lambda rows: rows[:count], finals)
+        reward, loses_finals = inputs.prev_reward[1:], finals["observation"] is None
+        samples.reward.copy_(reward)
         recording = Recording(
             samples,
-            # Copies, so that writing to `samples` changes neither `episodes` nor `inputs()`.
-            *cloned((self._inputs.prev_action[: count + 1], self._inputs.prev_reward[: count + 1])),
-            self._inputs.first[1 : count + 1].clone(),
-            samples.observation if final_observation is None else final_observation,
-            final_state,
-            *cloned((self._steps[count], self._keys[0])),
-            self._running,
+            inputs.prev_action,
+            inputs.prev_reward,
+            inputs.first[1:].clone(),
+            {**finals, "observation": samples.observation} if loses_finals else finals,
+            cloned({"observation": steps[count].observation, "state": steps[count].state}),
+            self._key.clone(),
+            running,
             self.blank.action,
-            samples.truncated & ~samples.terminated if final_observation is None else None,
+            samples.truncated & ~samples.terminated if loses_finals else None,
         )
-        self._previous = recording.action[-1], recording.reward[-1]
-        self._running = self._running.after(recording.reward[1:], recording.ended)
+        self._key += key_offset(count)
+        # Each column's rows up to its last end. As bytes, this takes a fraction of the time of counting at each step.
+        finished = (recording.ended.view(torch.uint8) * self._row_numbers[:count]).amax(0)
+        self._running.length.masked_fill_(finished > 0, 0).add_(count).sub_(finished)
         if not recording.ended.is_meta:
             self._check(recording.ended)
         return recording, Times(seconds[loop.ENVIRONMENTS], seconds[loop.POLICY], 0.0)

@@ -14,13 +14,13 @@ from rlbuffers.buffers.rollout import Times
 from rlbuffers.buffers.step import Decision
 from rlbuffers.buffers.tensor_rollout import Recording, TensorRollout, places_of
 from rlbuffers.core.checks import true_or_false, whole_number
-from rlbuffers.core.errors import ConfigError, RLBuffersError, SchemaError, warn
-from rlbuffers.core.text import describe
+from rlbuffers.core.errors import ConfigError, RLBuffersError, warn
 from rlbuffers.core.tree import ArrayTree, tree_map
 from rlbuffers.envs.schemas import checked_schema
 from rlbuffers.envs.seeds import Seeds
-from rlbuffers.envs.source import Env, Observe
-from rlbuffers.sampling.arguments import checked_observe, checked_policy, checked_seed, checked_spec
+from rlbuffers.envs.source import Env, Observe, ResetOptions
+from rlbuffers.sampling.arguments import checked_observe, checked_options, checked_policy, checked_seed, checked_spec
+from rlbuffers.sampling.episodes.arguments import checked_counts, checked_seeds
 from rlbuffers.sampling.loop import Phase, Signals
 from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.spec import BatchSpec, EnvSlice
@@ -29,11 +29,11 @@ from rlbuffers.sampling.tensor.fields import check_field, schema_of
 from rlbuffers.sampling.tensor.random_actions import random_actions
 from rlbuffers.sampling.tensor.recorder import TensorRecorder
 from rlbuffers.sampling.tensor.simulator import FinalObservation, Simulator
-from rlbuffers.schema import Array, Schema, as_field
+from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.workers.messages import Stopped
 
-Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+Options = ResetOptions | Sequence[ResetOptions]
 
 
 class TensorSampler:
@@ -70,16 +70,17 @@ class TensorSampler:
     ) -> None:
         self.spec, self.seed, self.source = checked_spec(spec), checked_seed(seed), uuid.uuid4().hex
         self._policy, self._clip_actions = checked_policy(policy), true_or_false("clip_actions", clip_actions)
-        given = _checked_schema(schema)
+        given = checked_schema(schema, None)[0]
         self._simulator = Simulator(env, self.spec.B, final_observation, checked_observe(observe))
         self._signals = Signals([EnvSlice(0, 0, range(self.spec.B))], shared=False, spare_core=False)
         self._lock, self._in_call, self._closed_by = threading.RLock(), False, ""
         self._rollout: TensorRollout | None = None
         self._count, self._warned_of_reward = 0, False
-        self._options: Options = None
+        self._episode_calls = 0  # of `collect_episodes`, since the seed was set
+        self._options: list[ResetOptions] = [None] * self.spec.B
         self._was_cut = False  # whether `collect_episodes` has used the simulator since its last reset
         with self._guard():
-            observation = self._simulator.reset(Seeds(self.seed).environment(0), None)
+            observation = self._simulator.reset(Seeds(self.seed).environment(0), self._options)
             self.device = self._simulator.device
             self._schema = self._simulator.complete_schema(given, observation)
             if policy is not None and "policy_info" not in given:
@@ -142,20 +143,20 @@ class TensorSampler:
         Args:
             n: the number of different episodes.
             seeds: one for each. The simulator's `reset` must then take a list of B. By default it gets one number.
-            options: for the simulator's `reset`: a dict, or a list of n, of which it gets a list of B.
+            options: for the simulator's `reset`: a dict, or a list of n, of which it gets a list of B. By
+                default, those of `sampler.reset`.
             repeats: adjacent copies of each episode, which start alike and differ in `step.random`.
             max_steps: truncates each episode.
         """
-        n, repeats, B = whole_number("n", n), whole_number("repeats", repeats), self.spec.B
+        n, repeats = checked_counts(n, repeats)
+        seeds, own_options = checked_seeds(seeds, n), checked_options(options, n, "episodes", for_workers=False)
         max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
-        if seeds is not None:
-            seeds = [whole_number("A seed", seed, 0) for seed in _one_for_each("seeds", seeds, n, "episode")]
-        options = _checked_options(options, n, "episode")
-        if options is None and isinstance(self._options, Mapping):
-            options = self._options
         with self._guard():
-            recorder, derived = self._new_recorder(STEPS_BETWEEN_WAITS), Seeds(self.seed).fresh(self._count, 1)
-            act, keys = self._compile_act(self._policy, recorder), _keys(derived, n * repeats)
+            recorder, derived = (
+                self._new_recorder(STEPS_BETWEEN_WAITS),
+                Seeds(self.seed).for_episodes(self._episode_calls),
+            )
+            act, keys = self._compile_act(self._policy, recorder), np.array(derived.random_keys(n * repeats))
             episodes, seconds = WholeEpisodes(n * repeats, max_steps, recorder.blank), np.zeros(3)
 
             def record(count: int) -> Recording:
@@ -163,14 +164,14 @@ class TensorSampler:
                 seconds[:] += times
                 return recording
 
-            self._was_cut = True  # so a failure here leaves the sampler usable
-            for wave in waves(n, repeats, B, seeds, options, derived):
-                columns = wave.filled(B)
-                recorder.start_episodes(self._simulator.reset(wave.seed, wave.options), keys[columns], columns)
-                episodes.play(wave, B, record)
-            recording, mask = episodes.finish(keys, repeats)
+            self._was_cut, self._episode_calls = True, self._episode_calls + 1  # so a failure leaves the sampler usable
+            for wave in waves(self.spec.B, repeats, seeds or derived.environments(n), bool(seeds), own_options):
+                observation = self._simulator.reset(wave.seed, self._options if options is None else wave.options)
+                recorder.start_episodes(observation, keys[wave.columns], wave.columns)
+                episodes.play(wave, record)
+            mask, recording = episodes.finish(keys, repeats)
             rollout = self._finish(recording, Times(*seconds.tolist()))
-            rollout._whole_episodes, rollout.mask, rollout.group = True, mask, recording.following.env_id // repeats
+            rollout._hold_episodes(mask, repeats)
             return rollout
 
     def _finish(self, recording: Recording, times: Times) -> TensorRollout:
@@ -192,14 +193,14 @@ class TensorSampler:
         `options` is a dict or a list of B, and goes to the simulator's `reset` as it is. The sampler cannot hand it
         to the resets that come after an episode's end, so the simulator must keep it.
         """
-        options = _checked_options(options, self.spec.B, "environment")
+        own_options = checked_options(options, self.spec.B, "environments", for_workers=False)
         seeds = None if seed is None else Seeds(checked_seed(seed))
         with self._guard(), self._closing_on_failure():
-            self._options = options
+            self._options = own_options
             if seeds is None:
                 self._reset(None, None)
             else:
-                self.seed = seeds.entropy
+                self.seed, self._episode_calls = seeds.entropy, 0
                 self._reset(seeds.environment(0), _keys(seeds, self.spec.B))
 
     def _reset(self, seed: int | None, keys: np.ndarray | None) -> None:
@@ -274,33 +275,3 @@ class TensorSampler:
 
 def _keys(seeds: Seeds, count: int) -> np.ndarray:
     return np.array([seeds.random_key(column) for column in range(count)], np.int64)
-
-
-def _checked_schema(schema: Any) -> dict[str, Schema]:
-    parts = dict(schema) if isinstance(schema, Mapping) else schema
-    reward = parts.pop("reward", None) if isinstance(parts, dict) else None
-    given = checked_schema(parts, None)[0]
-    if reward is not None:
-        if type(reward) is not Array or len(reward.shape) > 1 or reward.dtype.kind != "f":
-            raise SchemaError(f"got {reward!r}", "Give rb.Array((k,)) for k objectives.", "reward")
-        given["reward"] = Array(reward.shape)
-    for name, part in given.items():
-        check_field(as_field(part), Site(name))
-    return given
-
-
-def _checked_options(options: Any, count: int, unit: str) -> Options:
-    if options is None or isinstance(options, Mapping):
-        return options
-    options = _one_for_each("options", options, count, unit)
-    if wrong := [each for each in options if not isinstance(each, Mapping | None)]:
-        raise ConfigError(f"options must be a dict, or a list of dicts, got {describe(wrong[0])} in the list.")
-    return options
-
-
-def _one_for_each(name: str, values: Any, count: int, unit: str) -> list[Any]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, str) or not isinstance(values, Sequence) or len(values) != count:
-        came = len(values) if isinstance(values, list | tuple | range) else describe(values)
-        raise ConfigError(f"{name} must be a list of {count}, one for each {unit}, got {came}.")
-    return list(values)

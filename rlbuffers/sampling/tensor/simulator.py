@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from rlbuffers.core.tree import ArrayTree, is_tensor, leaves, namespace, tree_ma
 from rlbuffers.core.varying import Padded
 from rlbuffers.envs import attributes
 from rlbuffers.envs.results import checked_reset
-from rlbuffers.envs.source import Env, Observe
+from rlbuffers.envs.source import Env, Observe, ResetOptions
 from rlbuffers.sampling.tensor.fields import as_tensor, check_field, schema_of
 from rlbuffers.schema import Array, Field, Schema, as_field
 from rlbuffers.schema.field import Site
@@ -38,7 +39,7 @@ class Simulator:
     """
 
     def __init__(self, env: Env, B: int, final_observation: FinalObservation, observe: Observe | None) -> None:
-        self.env, self.B, self._observe = env, B, observe
+        self.env, self.B, self.observe = env, B, observe
         if isinstance(env, type) or not (hasattr(env, "step") and hasattr(env, "reset")):
             raise ConfigError(f"env must be the simulator itself, with reset and step, got {describe(env)}.")
         if (width := self.attribute("num_envs")) is None:
@@ -67,9 +68,11 @@ class Simulator:
         except AttributeError:
             return None
 
-    def reset(self, seed: Any, options: Any) -> ArrayTree:
-        """Start an episode in every column, and return the observation to store."""
-        arguments = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
+    def reset(self, seed: int | list[int] | None, options: list[ResetOptions]) -> ArrayTree:
+        """Start an episode in every column, and return the observation to store. Columns may share one dict."""
+        shared = all(each is options[0] for each in options)
+        given = {"seed": seed, "options": copy.deepcopy(options[0] if shared else options)}
+        arguments = {name: value for name, value in given.items() if value is not None}
         try:
             result = self.env.reset(**arguments)
         except Exception as error:
@@ -83,7 +86,7 @@ class Simulator:
         return self.observed(observation, info)
 
     def observed(self, observation: Any, info: Any) -> ArrayTree:
-        return observation if self._observe is None else self._observe(observation, info)
+        return observation if self.observe is None else self.observe(observation, info)
 
     def _learn_kind(self, observation: Any) -> None:
         arrays = [leaf for leaf in leaves(observation) if hasattr(leaf, "__dlpack__") and type(leaf) is not np.ndarray]
@@ -118,7 +121,7 @@ class Simulator:
         for name in ("observation", "action"):
             if name in given:
                 continue
-            if name == "observation" and self._observe:
+            if name == "observation" and self.observe:
                 schema[name] = schema_of(observation, name)
             elif isinstance(space := self.attribute(f"single_{name}_space"), Space):
                 schema[name] = convert_space(space, name, {})
@@ -126,9 +129,12 @@ class Simulator:
                 came = "None" if space is None else f"a {type(space).__module__}.{type(space).__name__}"
                 fix = f"Make it a Gymnasium space, or give schema={{'{name}': ...}}."
                 raise SchemaError(f"the simulator's single_{name}_space is {came}", fix, name)
-        space = self.attribute("single_reward_space") or self.attribute("reward_space")
-        if "reward" not in given and (objectives := (getattr(space, "shape", None) or (1,))[-1]) > 1:
-            schema["reward"] = Array((objectives,))
+        if "reward" not in given:
+            space = self.attribute("single_reward_space") or self.attribute("reward_space")
+            objectives = (getattr(space, "shape", None) or (1,))[-1]
+            schema["reward"] = Array((objectives,) if objectives > 1 else ())
+        if not schema["reward"].shape:
+            del schema["reward"]
         for name, part in schema.items():
             check_field(as_field(part), Site(name))
         return schema

@@ -6,21 +6,21 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rlbuffers.buffers.step import Step
-from rlbuffers.buffers.tensor_rollout import where
+from rlbuffers.buffers.tensor_rollout import key_offset, where
 from rlbuffers.core.tree import ArrayTree
 
 
 class LazyStep(Step):
-    """A step whose `prev_action` and `prev_reward` are emptied where `first` only when they are read.
+    """A step whose `prev_action`, `prev_reward` and `random_key` are computed only when they are read.
 
-    Most policies read neither, and emptying them costs as much as all the rest of recording a step. The tuple itself
-    holds the rows before, as they were stored, so every way of reading a member is overridden.
+    Most policies read none, and they cost as much as all the rest of recording a step. The tuple itself holds the
+    previous rows as they were stored, and the rollout's first key, so every way of reading a member is overridden.
     """
 
     @classmethod
-    def over(cls, step: Step, no_action: ArrayTree) -> LazyStep:
+    def over(cls, step: Step, t: int, no_action: ArrayTree) -> LazyStep:
         lazy = tuple.__new__(cls, step)
-        lazy.__dict__.update(_stored=step, _no_action=no_action)
+        lazy.__dict__.update(_stored=step, _no_action=no_action, _key_offset=key_offset(t))
         return lazy
 
     @property
@@ -30,6 +30,10 @@ class LazyStep(Step):
     @property
     def prev_reward(self) -> ArrayTree:
         return where(self.first, 0.0, self._stored.prev_reward)
+
+    @property
+    def random_key(self) -> ArrayTree:
+        return self._stored.random_key + self._key_offset
 
     def __iter__(self) -> Iterator[Any]:
         return iter([getattr(self, name) for name in self._fields])
