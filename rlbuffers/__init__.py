@@ -76,6 +76,7 @@ if _typing.TYPE_CHECKING:
     from rlbuffers.sampling.samplers import CpuSampler, GpuSampler, SerialSampler
     from rlbuffers.sampling.spec import BatchSpec
     from rlbuffers.sampling.state import Resumed
+    from rlbuffers.sampling.tensor.sampler import TensorSampler
 
 __version__ = "0.1.0"
 
@@ -136,6 +137,7 @@ __all__ = [
     "Stratified",
     "Table",
     "TableClosed",
+    "TensorSampler",
     "Text",
     "Transitions",
     "Uniform",
@@ -199,6 +201,7 @@ _LAZY = {
     "SerialSampler": "sampling.samplers",
     "BatchSpec": "sampling.spec",
     "Resumed": "sampling.state",
+    "TensorSampler": "sampling.tensor.sampler",
 }
 
 

@@ -35,10 +35,10 @@ class Episode(NamedTuple):
     length: int
     total_reward: float
 
-    @staticmethod
-    def of(end: End) -> Episode:
-        _, column, _, length, total, _ = end
-        return Episode(column, length, np.array(total) if type(total) is list else total)  # type: ignore[arg-type]
+
+def episode_of(end: End) -> Episode:
+    _, column, _, length, total, _ = end
+    return Episode(column, length, np.array(total) if type(total) is list else total)  # type: ignore[arg-type]
 
 
 class Restart(NamedTuple):
@@ -229,7 +229,7 @@ class Rollout:
     @property
     def episodes(self) -> list[Episode]:
         """The episodes that ended in this rollout, in order of time. After `collect_episodes`, one for each column."""
-        episodes = [Episode.of(end) for end in self._contents.ends if end[-1]]
+        episodes = [episode_of(end) for end in self._contents.ends if end[-1]]
         return sorted(episodes, key=lambda episode: episode.env_id) if self._whole_episodes else episodes
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rlbuffers.buffers.rollout import End, Episode
+from rlbuffers.buffers.rollout import End, Episode, episode_of
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import WorkerError
 from rlbuffers.envs.copies import layers_of_env
@@ -62,7 +62,7 @@ class Evaluation:
             collector.changes, self.halt = changes, collector.halt
             try:
                 ends = self._attempt(collector, tracker)
-                return [Episode.of(end) for end in sorted(ends, key=lambda end: end[1])]
+                return [episode_of(end) for end in sorted(ends, key=lambda end: end[1])]
             except WorkerError as error:
                 if max_restarts is None:
                     raise

@@ -15,7 +15,9 @@ from rlbuffers.cluster.workers.transfer import Transfer
 from rlbuffers.native.twins.heap import USED
 from tests.cluster.kit import actor_of
 from tests.random_schemas import assert_same
+from tests.sampling.games import Odd
 from tests.sampling.jagged_kit import Drawing, Growing, drawing_policy, everything, schemas
+from tests.sampling.test_episodes import SPEECH, Dialogue, Task, contents, speaking
 from tests.sampling.test_jagged_agents import Visitors
 from tests.sampling.test_jagged_agents import drawing_policy as agent_policy
 from tests.sampling.test_jagged_agents import schemas as agent_schemas
@@ -112,3 +114,27 @@ def test_agents_and_columns_that_lag_match_a_serial_sampler(cluster):
         ):
             for _ in range(3):
                 assert_same(everything(sampler.collect()), everything(serial.collect()))
+
+
+class Prices(Task):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, [reward, self.steps], *rest
+
+
+def test_whole_episodes_games_and_vector_rewards_agree_with_a_serial_sampler(cluster):
+    def pair(make_env, policy, **options):
+        arguments = make_env, policy, rb.BatchSpec(3, 4)
+        remote = rb.RaySampler(*arguments, seed=0, actors=2, workers=1, **options)
+        return rb.SerialSampler(*arguments, seed=0, **options), remote
+
+    for make_env, policy, options in [
+        (Dialogue, speaking, {"schema": SPEECH}),
+        (Odd, None, {}),
+        (Prices, None, {"schema": {"reward": rb.Array((2,))}}),
+    ]:
+        serial, sampler = pair(make_env, policy, **options)
+        with serial, sampler:
+            for take in (lambda each: each.collect_episodes(7, repeats=2), *[lambda each: each.collect()] * 3):
+                ours, theirs = (contents(take(each)) for each in (sampler, serial))
+                assert ours[0] == theirs[0] and str(ours[1]) == str(theirs[1])

@@ -241,3 +241,13 @@ def test_a_worker_is_replaced(groups, cuda_graph):
         expected = np.arange(SPEC.T)[:, None] + SPEC.T * ~np.isin(range(SPEC.B), rollout.restarts[0].envs)
         np.testing.assert_array_equal(rollout.next_observation().echo, expected)
         np.testing.assert_array_equal(sampler.collect().samples.action, expected + SPEC.T)
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": 2}, {"cuda_graph": True}, {"min_batch": 1}], ids=str)
+def test_whole_episodes_and_ready_workers_give_the_serial_samplers_bytes(options):
+    def collected(sampler):
+        with sampler:
+            return [as_bytes(sampler.collect_episodes(7, repeats=2)), as_bytes(sampler.collect())]
+
+    expected = collected(rb.SerialSampler(graph_env(), PerNode(), SPEC, seed=3, schema=GRAPHS))
+    assert collected(on_gpu(graph_env, PerNode(), GRAPHS, **options)) == expected

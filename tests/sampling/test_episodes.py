@@ -11,6 +11,7 @@ import torch
 
 import rlbuffers as rb
 from rlbuffers.buffers import allocate
+from rlbuffers.core.tree import tree_map
 from rlbuffers.sampling.episodes import assembler
 from tests.sampling.kit import NUMBER, SAMPLERS, as_bytes, remembering, whole
 
@@ -133,10 +134,11 @@ def test_the_bytes_depend_on_neither_the_sampler_nor_its_size(task):
 
 
 def contents(rollout):
+    def arrays(leaf):
+        return tree_map(arrays, tuple(leaf)) if isinstance(leaf, rb.Jagged) else leaf
+
     parts = rollout.samples, rollout.inputs(), rollout.next_observation(), rollout.final_observations()
-    return as_bytes(
-        rb.core.tree.tree_map(lambda x: tuple(x) if isinstance(x, rb.Jagged) else x, parts)
-    ), rollout.episodes
+    return as_bytes(tree_map(arrays, parts)), rollout.episodes
 
 
 @pytest.mark.parametrize(
