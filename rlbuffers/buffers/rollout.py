@@ -124,6 +124,7 @@ class Rollout:
     """
 
     _whole_episodes = False  # whether `collect_episodes` made it
+    _loses_finals = False  # whether the simulator does, so that every final observation is a stand-in
     _open_fields: OpenFields  # the sampler's, for a turn-based game
 
     def __init__(
@@ -302,6 +303,8 @@ class Rollout:
             first, keys = np.zeros(len(t), bool), self._keys(t + 1, b)
             step = Step(observation, contents.action[t, b], contents.reward[t, b], first, state, b.copy(), keys)
             result[t, b] = self._evaluate(value_fn, contents.own(step), values.shape[2:])
+        if self._loses_finals:
+            result[self.lost] = values[self.lost]
         return to_torch(result, value.device) if is_tensor(value) else result
 
     def _checked_values(self, value: Any, name: str = "value") -> np.ndarray:

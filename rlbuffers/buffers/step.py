@@ -47,7 +47,7 @@ class Step(_StepFields):
     def _random_from(self, keys: ArrayOrTensor, k: int) -> ArrayOrTensor:
         """[..., k]: one call of `random`, for keys [...] that were derived from `random_key`."""
         call = next(self.__dict__.setdefault("_calls", itertools.count()))
-        if is_tensor(keys) and keys.is_cuda:
+        if is_tensor(keys) and (keys.is_cuda or keys.is_meta):
             return _below_one(_uniform_on_device(keys, k, call))
         out = np.empty((math.prod(keys.shape), k))
         native.uniform(out, np.ascontiguousarray(as_numpy(keys)).reshape(-1), call)

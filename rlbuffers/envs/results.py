@@ -19,6 +19,8 @@ from rlbuffers.schema.field import Site
 # Episodes are summed in the first, and rollouts hold the second.
 REWARD, STORED_REWARD = Array((), "float64"), Array((), "float32")
 
+TENSOR_SAMPLER = "A batched simulator that takes torch tensors or JAX arrays needs rb.TensorSampler."
+
 _FLOATS = (float, np.float32)
 _ONE_NUMBER = (
     'Return one number; further signals go in the info. For k objectives, give schema={"reward": rb.Array((k,))}.'
@@ -87,6 +89,8 @@ def _other_interface(env: Any, problem: str) -> str:
             "This environment has the dm_env interface, and rlbuffers needs Gymnasium's. Convert it with the shimmy "
             "package: shimmy.DmControlCompatibilityV0(env)."
         )
+    if hasattr(getattr(env, "unwrapped", env), "num_envs"):
+        return f"This environment has num_envs, but was stepped as a single one. {TENSOR_SAMPLER}"
     signs = ("unexpected keyword argument 'seed'", "(expected 5, got 4)", "Return (observation, info).")
     if any(sign in problem for sign in signs):
         return (

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.buffers.sizes import varying_fields
+from rlbuffers.buffers.tensor_rollout import TensorRollout
 from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.runs.names import CROPS, FILL, TIME
 
@@ -73,6 +74,8 @@ class RolloutStats:
         self._crops: Counter[str] = Counter()
 
     def add(self, rollout: Rollout) -> None:
+        if isinstance(rollout, TensorRollout) and any(varying_fields(rollout.samples)):
+            rollout = rollout.numpy()  # lengths are measured on the host
         samples = rollout.samples
         self.steps += int(rollout.mask.sum())
         self.restarts += len(rollout.restarts)

@@ -43,6 +43,7 @@ SUITES = {
     "usage": Suite(["start", "mlp", "graphnet", "ppo"], ["mlp", "graphnet"], 7, 0.2),
     "cluster": Suite(["halfcheetah", "traffic", "costs", "table"], [], 11, 0.4),
     "sources": Suite(["sync", "async", "native", "ale", "envpool"], [], 7, 0.15),
+    "tensors": Suite(["vmas", "free"], [], 11, 0.3),
     "gpu": Suite(["uploads", "pixels", "pong"], ["uploads"], 11, 0.25),
 }
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
+from rlbuffers.core.tree import leaves
 from rlbuffers.envs.copies import NotCopyable, freeze, thaw
-from rlbuffers.envs.results import naming_envs
+from rlbuffers.envs.results import TENSOR_SAMPLER, naming_envs
 from rlbuffers.envs.schemas import complete_schema
 from rlbuffers.envs.source import BatchRecorder, EnvFunction, EnvSource, Observe, ResetOptions, SavedCopy, Step
 from rlbuffers.envs.vector.infos import final_info, has_every_row, info_row, truncation_watch
@@ -35,7 +36,7 @@ class VectorSource(EnvSource):
     def __init__(self, adapter: VectorAdapter, columns: range, observe: Observe | None, status: WorkerStatus) -> None:
         self.columns, self.staggers, self.options = columns, [0] * len(columns), [None] * len(columns)
         self._observe, self._status = observe, status
-        self._staggering = False
+        self._staggering = self._gives_tensors = False
         self._resetting: Sequence[int] = ()  # where columns lag, those whose next step is only a reset
         self._early_reset: list[tuple[Any, Any]] = []
         self._watch_infos: Callable[[Any], None] | None = None
@@ -90,7 +91,9 @@ class VectorSource(EnvSource):
                         self._reset_by_options(recorder, t + 1, {i: self.options[i] for i in chosen}, None)
                     else:
                         self._write_rows(recorder, t + 1, chosen, *reset_some(chosen, with_infos))
-            except BaseException:
+            except BaseException as error:
+                if self._gives_tensors:
+                    error.add_note(f"This environment returns tensors, but got NumPy actions. {TENSOR_SAMPLER}")
                 with naming_envs(self.columns):
                     raise
 
@@ -219,6 +222,7 @@ class VectorSource(EnvSource):
         self._status.mark(Activity.RESET, self.columns.start)
         result = self.adapter.reset(seeds, copy.deepcopy(options))
         self._status.mark(Activity.OTHER)
+        self._gives_tensors = any(hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray) for x in leaves(result[0]))
         return result
 
     def _reset_by_options(

@@ -12,7 +12,7 @@ import numpy as np
 from rlbuffers.core.checks import as_int
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
-from rlbuffers.envs.results import checked_reset
+from rlbuffers.envs.results import TENSOR_SAMPLER, checked_reset
 from rlbuffers.envs.source import Env, ResetOptions
 from rlbuffers.envs.vector.infos import widening
 from rlbuffers.envs.vector.layers import intercepted, layers_of
@@ -306,7 +306,8 @@ def _declared_mode(env: Any, base: Any) -> str:
     if (name := getattr(mode, "value", mode)) not in ("NextStep", "SameStep", "Disabled"):
         raise ConfigError(
             f"{type(base).__name__} does not say when it resets its environments: its autoreset mode is {mode!r}. "
-            "Set env.metadata = {'autoreset_mode': gymnasium.vector.AutoresetMode.NEXT_STEP}, or whichever is true."
+            "Set env.metadata = {'autoreset_mode': gymnasium.vector.AutoresetMode.NEXT_STEP}, or whichever is true. "
+            + TENSOR_SAMPLER
         )
     return name
 
