@@ -62,7 +62,7 @@ class CompressedColumn:
 
     def store(self, ring: np.ndarray, addresses: np.ndarray, rows: Any) -> np.ndarray:
         """Copy encoded rows to their `addresses` [n] in the ring, and return their spans. The addresses advance."""
-        spans = np.stack([addresses, rows.length], axis=1)
+        spans = np.array([addresses, rows.length]).T.copy()
         native.move_spans(rows.values, [ring], rows.length, spans, _ADDRESS, True)
         addresses += rows.length
         return spans

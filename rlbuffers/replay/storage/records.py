@@ -288,10 +288,10 @@ class RecordStore:
                 columns = [column[stays] for column in columns]
             cursors = placement.places[keys - end, part]
             # A row has its runs, then its compressed arrays, and then its entries.
-            addresses, columns = cursors + sum(each.sum(axis=1) for each in counts), list(columns)
-            for column, compressed in self.compressed[part].items():
-                columns[column] = compressed.store(self.ring, addresses, columns[column])
-            if self.jagged[part]:
+            if self.compressed[part] or self.jagged[part]:
+                addresses, columns = cursors + sum(each.sum(axis=1) for each in counts), list(columns)
+                for column, compressed in self.compressed[part].items():
+                    columns[column] = compressed.store(self.ring, addresses, columns[column])
                 columns = self.jagged[part].write(self.ring, addresses, columns)
             self._movers[part].scatter(keys, [columns[column] for column in self._spans[part]], new_start)
             for padded, byte_counts in zip(self._padded[part], counts, strict=True):
