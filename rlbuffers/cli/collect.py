@@ -31,6 +31,15 @@ def run(config: Config, steps: int, out: str, format: str = "replay", policy: st
     with StopSignals(), DatasetFolder(out) as folder, progress_bar() as report:
         task = load_task(config)
         refuse_agents(config, task, "collect")  # a Recording would not mark the agents of an episode that it cuts
+        if task.seats:
+            raise ConfigError(
+                f"env.id: {config.env.id!r} is a turn-based game, whose rows are not one player's transitions, so "
+                "collect does not take it. Give rollout.agents.streams() to a Replay, as docs/multi-agent.md shows."
+            )
+        if format == "minari" and "reward" in task.schema:
+            raise ConfigError(
+                f"env.id: {config.env.id!r} has vector rewards, and Minari has none. Use --format replay."
+            )
         spaces = {"observation": task.observation_space, "action": task.action_space}
         minari = MinariWriter(task.schema, spaces, _env_spec(task)) if format == "minari" else None
         place = minari_place(out)

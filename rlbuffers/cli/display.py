@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rlbuffers import native
-from rlbuffers.buffers.rollout import Episode
 
 _RECENT_EPISODES = 100  # episodes in the mean return
 _PLAIN_LINES = 10
@@ -35,19 +34,19 @@ def warn(text: str) -> None:
 
 
 @contextlib.contextmanager
-def status_line(first_step: int, total: int) -> Iterator[Callable[[int, list[Episode]], None]]:
-    """Yields `show(steps, episodes)`, which moves a progress bar on a terminal, and prints a few lines elsewhere."""
-    returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
+def status_line(first_step: int, total: int) -> Iterator[Callable[[int, list[float]], None]]:
+    """Yields `show(steps, returns)`, which moves a progress bar on a terminal, and prints a few lines elsewhere."""
+    recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
     start, printed_steps, width = time.perf_counter(), first_step, len(f"{total:,}")
 
-    def status(steps: int, episodes: list[Episode]) -> str:
-        returns.extend(episode.total_reward for episode in episodes)
-        rate, mean = (steps - first_step) / (time.perf_counter() - start), f"{fmean(returns):.2f}" if returns else "-"
+    def status(steps: int, returns: list[float]) -> str:
+        recent.extend(returns)
+        rate, mean = (steps - first_step) / (time.perf_counter() - start), f"{fmean(recent):.2f}" if recent else "-"
         return f"{steps:>{width},}/{total:,} steps  {rate:6,.0f} steps/s  mean return {mean}"
 
-    def show_plainly(steps: int, episodes: list[Episode]) -> None:
+    def show_plainly(steps: int, returns: list[float]) -> None:
         nonlocal printed_steps
-        text = status(steps, episodes)
+        text = status(steps, returns)
         if steps * _PLAIN_LINES // total > printed_steps * _PLAIN_LINES // total:
             printed_steps = steps
             echo(text)
@@ -62,4 +61,4 @@ def status_line(first_step: int, total: int) -> Iterator[Callable[[int, list[Epi
     )
     with Progress(*columns, console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty()) as progress:
         bar = progress.add_task("starting", total=total, completed=first_step)
-        yield lambda steps, episodes: progress.update(bar, completed=steps, description=status(steps, episodes))
+        yield lambda steps, returns: progress.update(bar, completed=steps, description=status(steps, returns))

@@ -11,6 +11,7 @@ from rlbuffers.cli.config import Config
 from rlbuffers.core.text import format_table
 from rlbuffers.envs.seeds import Seeds
 from rlbuffers.recipes.agent import Agent
+from rlbuffers.recipes.selfplay import AgainstRandom, Match
 from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.sampler import Sampler
 
@@ -20,6 +21,8 @@ _MAX_STEPS = 10_000  # a policy may never end an episode that has no time limit
 def evaluate(config: Config, sampler: Sampler, agent: Agent) -> str:
     """The comparison to print. This replaces the sampler's policy, and may cut its episodes."""
     agent.eval()
+    if isinstance(agent, Match):
+        return _against_random_players(config, sampler, agent)
     if config.env.success:
         return _with_successes(config, sampler, agent, config.env.success)
     returns = []
@@ -55,6 +58,22 @@ def _with_successes(config: Config, sampler: Sampler, agent: Agent, key: str) ->
         f"{comparison(returns[0], returns[1], config.env.cost)}\n"
         f"It ends in success on {shares[0]:.0%} of them, and the random policy on {shares[1]:.0%}."
     )
+
+
+def _against_random_players(config: Config, sampler: Sampler, match: Match) -> str:
+    """The comparison for one seat of each game, taken in turn, and then the learned policy's results by seat."""
+    games = np.arange(config.learner.eval_episodes)
+    seats, totals = games % match.seats, np.zeros((2, len(games), match.seats))
+    for policy, own_totals in zip((AgainstRandom(match.player, match.seats), None), totals, strict=True):
+        for episode in _unseen_episodes(config, sampler, policy).agents.episodes:
+            own_totals[episode.env_id, episode.player] = episode.total_reward
+    learned, random = totals[:, games, seats]
+    best_other = np.where(seats[:, None] == np.arange(match.seats), -np.inf, totals[0]).max(1)
+    rows = [("seat", "games", "won", "drawn", "lost")]
+    for seat in np.unique(seats):
+        lead = (learned - best_other)[seats == seat]
+        rows.append((str(seat), str(len(lead)), *(f"{end.mean():.1%}" for end in (lead > 0, lead == 0, lead < 0))))
+    return f"{comparison(learned, random, config.env.cost)}\n\nIts games against random players:\n{format_table(rows)}"
 
 
 def _unseen_episodes(config: Config, sampler: Sampler, policy: Policy | None) -> Rollout:

@@ -11,6 +11,7 @@ from rlbuffers.cli.task import Task
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.datasets.load import load_dataset
 from rlbuffers.envs import attributes
+from rlbuffers.envs.agents.schema import one_agent
 from rlbuffers.recipes import auctions, grpo
 from rlbuffers.recipes.agent import POLICY_INFO, Agent
 from rlbuffers.recipes.branching import Branching
@@ -18,10 +19,18 @@ from rlbuffers.recipes.cloning import Cloning
 from rlbuffers.recipes.demonstrations import Demonstrations
 from rlbuffers.recipes.dqn import Dqn
 from rlbuffers.recipes.learner import Learner
-from rlbuffers.recipes.matching import make_agent, make_q_agent, make_sac_agent, make_token_agent
+from rlbuffers.recipes.matching import make_agent, make_player, make_q_agent, make_sac_agent, make_token_agent
 from rlbuffers.recipes.ppo import Ppo
 from rlbuffers.recipes.sac import Sac, replay_view
-from rlbuffers.recipes.settings import BranchingSettings, CloningSettings, DqnSettings, GrpoSettings, SacSettings
+from rlbuffers.recipes.selfplay import Match, SelfPlay
+from rlbuffers.recipes.settings import (
+    BranchingSettings,
+    CloningSettings,
+    DqnSettings,
+    GrpoSettings,
+    SacSettings,
+    SelfPlaySettings,
+)
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.views import Transitions
 from rlbuffers.sampling.sampler import Sampler
@@ -44,6 +53,10 @@ def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple
     """A new agent, and a function that makes its learner. Mistakes are found here, before any worker starts."""
     settings = config.learner
     network = (task.schema, task.observation_space, task.action_space, settings.hidden, settings.layers)
+    _check_kind(config, task)
+    if isinstance(settings, SelfPlaySettings):
+        match = Match(make_player(one_agent(task.schema), *network[1:]), task.seats)
+        return match, lambda sampler: SelfPlay(sampler, match, settings)
     if isinstance(settings, DqnSettings):
         q_agent = make_q_agent(*network)
         replay = saved.replay() if saved else None
@@ -67,6 +80,24 @@ def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple
         demonstrations = _load_demonstrations(settings.dataset, config.env.id, task)
         return agent, lambda sampler: Cloning(sampler, agent, settings, demonstrations)
     return agent, lambda sampler: Ppo(sampler, agent, settings)
+
+
+def _check_kind(config: Config, task: Task) -> None:
+    name, is_selfplay = f"env.id: {config.env.id!r}", isinstance(config.learner, SelfPlaySettings)
+    if task.seats and not is_selfplay:
+        raise ConfigError(f"{name} is a turn-based game. Set learner.algorithm to selfplay.")
+    if is_selfplay and task.seats < 2:
+        raise ConfigError(
+            f"{name} is not a turn-based game of several players, which selfplay needs. Name a PettingZoo AEC "
+            "environment, as configs/selfplay.toml does, or change learner.algorithm."
+        )
+    if is_selfplay and config.env.success:
+        raise ConfigError("env.success is not for games, whose final comparison counts wins. Remove it.")
+    if "reward" in task.schema:
+        raise ConfigError(
+            f"{name} has vector rewards, and the recipes maximise one number. Name a function that wraps it to return "
+            "a weighted sum, as gymnasium.wrappers.TransformReward can."
+        )
 
 
 def _sac_replay(config: Config, settings: SacSettings, task: Task, saved: Checkpoint | None) -> Replay:

@@ -15,8 +15,8 @@ import gymnasium
 
 from rlbuffers.cli.config import Config
 from rlbuffers.core.errors import ConfigError, MissingExtraError, SchemaError
-from rlbuffers.envs.agents.parallel import ParallelEnvAdapter
-from rlbuffers.envs.agents.schema import has_agents
+from rlbuffers.envs.agents.adapter import AgentsAdapter
+from rlbuffers.envs.agents.schema import distinct, has_agents, takes_turns
 from rlbuffers.envs.factories import Factory
 from rlbuffers.envs.opening import adapted
 from rlbuffers.envs.schemas import complete_schema
@@ -37,8 +37,9 @@ class Task:
     observe: Observe | None
     schema: dict[str, Schema]
     observation_space: gymnasium.Space | None  # None where `observe` stores something else
-    action_space: gymnasium.Space | None  # of one column; both spaces are None where there are agents
+    action_space: gymnasium.Space | None  # of one column or agent; each space is None where the agents' differ
     vector: VectorTraits | None  # where `make_env` gives a vector environment
+    seats: int  # the players of a turn-based game, and 0 in any other environment
 
     @property
     def width(self) -> int:
@@ -51,7 +52,7 @@ class Task:
 
     def random_policy(self) -> Policy | None:
         """On the graph tasks, a random policy that takes only legal actions. Otherwise None, for the sampler's own."""
-        if type(self.schema["observation"]) is Array or self.has_agents:  # which spares importing torch
+        if type(self.schema["observation"]) is Array or self.has_agents or self.seats:  # which spares importing torch
             return None
         from rlbuffers.recipes.matching import make_agent
 
@@ -87,10 +88,17 @@ def load_task(config: Config) -> Task:
                 raise ConfigError(f"schema.{error}") from None
             part = error.path.partition(".")[0]
             raise ConfigError(f"{error.path}: {error.problem}. Set schema.{part}.") from None
-        observation_space = None if observe else getattr(env, "observation_space", None)
-        action_space = None if isinstance(env, ParallelEnvAdapter) else getattr(env, "action_space", None)
+        observation_space, action_space = None if observe else _space(env, "observation"), _space(env, "action")
         vector = env.traits if isinstance(env, VectorAdapter) else None
-        return Task(partial(factory, **kwargs), observe, schema, observation_space, action_space, vector)
+        seats = len(env.env.possible_agents) if takes_turns(schema) else 0
+        return Task(partial(factory, **kwargs), observe, schema, observation_space, action_space, vector, seats)
+
+
+def _space(env: Env, part: str) -> gymnasium.Space | None:
+    if not isinstance(env, AgentsAdapter):
+        return getattr(env, f"{part}_space", None)
+    kinds = distinct([getattr(env.env, f"{part}_space")(agent) for agent in env.env.possible_agents])
+    return kinds[0] if len(kinds) == 1 else None
 
 
 def refuse_agents(config: Config, task: Task, command: str) -> None:
@@ -128,7 +136,7 @@ def _complete_schema(env: Env, config: Config, observe: Observe | None) -> dict[
     given, maxima, seed = config.schema.declared(), config.schema.maxima(), config.sampler.seed
     if config.env.success:
         given["env_info"] = {config.env.success: Array((), "float32"), **given.get("env_info", {})}  # type: ignore[dict-item]
-    if isinstance(env, ParallelEnvAdapter):
+    if isinstance(env, AgentsAdapter):
         return env.complete_schema(given, maxima, observe, seed)
     make_example = None if observe is None else lambda: observe(*_reset_first_column(env, seed))
     return complete_schema(given, maxima, env, make_example)

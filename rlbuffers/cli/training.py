@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbuffers.buffers.rollout import Episode, Rollout
+from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.cli import checkpoint
 from rlbuffers.cli.checkpoint import Checkpoint, SamplerStateUnavailable
 from rlbuffers.cli.config import Config
@@ -80,9 +80,9 @@ class Training:
             self._checkpoint()  # at the start, this finds a folder that cannot be written before any work is at stake
             with status_line(learner.steps, total) as show:
                 while not learner.finished and signals.signal is None:
-                    episodes = self._iterate()
+                    returns = self._iterate()
                     try:
-                        show(learner.steps, episodes)
+                        show(learner.steps, returns)
                     except BrokenPipeError:  # Ctrl-C ends a `| tee` too
                         self._checkpoint()
                         raise
@@ -95,15 +95,15 @@ class Training:
                 name = shlex.quote(self.folder.name)
                 echo(f"Stopped at step {learner.steps:,}. To go on: rlbuffers train --resume {name}")
 
-    def _iterate(self) -> list[Episode]:
-        """The rollouts and updates of one log row, unless a signal ends them. Returns the episodes that ended."""
+    def _iterate(self) -> list[float]:
+        """The rollouts and updates of one log row, unless a signal ends them. Gives the episodes' returns."""
         learner, signals, log = self.learner, self._signals, self.log
-        first_step, losses, episodes = learner.steps, list[float](), list[Episode]()
+        first_step, losses, returns = learner.steps, list[float](), list[float]()
         while learner.steps < first_step + learner.log_interval and not learner.finished:
             if (rollout := self._collect()) is None:
                 break
             log.add(rollout)
-            episodes += rollout.episodes
+            returns += learner.returns(rollout)
             with log.timed("learning"):
                 for loss in learner.learn(rollout):
                     losses.append(loss)
@@ -114,8 +114,9 @@ class Training:
                 break
         # The learner's step count is logged, because cloning counts the dataset's steps and not the rollouts'.
         if learner.steps > first_step:
-            log.write({STEPS: learner.steps, UPDATES: log.totals.get(UPDATES, 0) + len(losses), "loss": losses})
-        return episodes
+            updates = log.totals.get(UPDATES, 0) + len(losses)
+            log.write({STEPS: learner.steps, UPDATES: updates, "Return": returns, "loss": losses})
+        return returns
 
     def _collect(self) -> Rollout | None:
         """The next rollout, or None if it failed after a signal."""

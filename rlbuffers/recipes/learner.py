@@ -62,6 +62,10 @@ class Learner:
         """What learning from a rollout adds to `steps`."""
         return self.steps_per_iteration
 
+    def returns(self, rollout: Rollout) -> list[float]:
+        """The returns that show the training's progress, of the episodes that ended in a rollout."""
+        return [episode.total_reward for episode in rollout.episodes]
+
     def learn(self, rollout: Rollout) -> Iterator[float]:
         """Learn from one rollout, and yield the loss after each gradient step. The caller may stop early."""
         progress = self.steps / self.settings.steps

@@ -19,6 +19,7 @@ from rlbuffers.recipes.grpo import HEADS, TokenAgent
 from rlbuffers.recipes.inputs import Inputs
 from rlbuffers.recipes.mlp import MlpAgent, QAgent
 from rlbuffers.recipes.sac import SacAgent
+from rlbuffers.recipes.selfplay import Player
 from rlbuffers.schema import Array, Graph, Schema, as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.schema.heap import Spans
@@ -142,6 +143,26 @@ def make_token_agent(
     if hidden % HEADS:
         raise ConfigError(f"learner.hidden must be a multiple of the transformer's {HEADS} heads, got {hidden}.")
     return TokenAgent(int(token.n), hidden, layers, max_reply)
+
+
+def make_player(
+    schema: Mapping[str, Schema],
+    observation_space: spaces.Space | None,
+    action_space: spaces.Space | None,
+    hidden: int,
+    layers: int,
+) -> Player:
+    """A new network for self-play. The arguments are `make_q_agent`'s, with a sampler's `agent_schema`."""
+    if not isinstance(action_space, spaces.Discrete) or action_space.start:
+        raise _no_network_error("self-play needs the same Discrete moves for every player, counted from 0")
+    agent = make_agent(schema, observation_space, action_space, 1, 1)
+    mask = schema["observation"].get("action_mask") if isinstance(schema["observation"], Mapping) else None
+    if not (isinstance(agent, MlpAgent) and isinstance(mask, Array) and mask.shape == (action_space.n,)):
+        raise ConfigError(
+            f"Self-play needs a dict observation whose action_mask marks the legal ones of {action_space.n} moves. "
+            "Set env.observe to a function that makes one from the observation and the info."
+        )
+    return Player(agent.inputs, int(action_space.n), hidden, layers)
 
 
 def _ragged_integer_shape(layout: object, rank: int) -> tuple[Any, ...] | None:

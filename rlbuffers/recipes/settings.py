@@ -154,4 +154,5 @@ SETTINGS: dict[str, type[LearnerSettings]] = {
     "branching": BranchingSettings,
     "sac": SacSettings,
     "grpo": GrpoSettings,
+    "selfplay": SelfPlaySettings,
 }

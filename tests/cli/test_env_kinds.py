@@ -45,6 +45,18 @@ class Lottery(gymnasium.Env):
         return 0, self.prize * (self.left <= 0), bool(self.left <= 0), False, {}
 
 
+class Objectives(Lottery):
+    reward_space = spaces.Box(0, 1, (2,))
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, np.float32([action, 1 - action]), *rest
+
+
+def nim():
+    return pytest.importorskip("tests.recipes.test_selfplay").Nim()
+
+
 def lotteries():
     return gymnasium.vector.SyncVectorEnv([Lottery] * 3)
 
@@ -64,10 +76,8 @@ def halved(observation, info):
 class Pair:
     """Of two possible agents only one ever comes, and it sees 3 numbers."""
 
-    def __init__(self, possible=("here", "away"), turns=False):
+    def __init__(self, possible=("here", "away")):
         self.possible_agents, self.agents = possible, ["here"]
-        if turns:
-            self.agent_iter = None
 
     def observation_space(self, agent):
         return spaces.Sequence(spaces.Discrete(2), stack=True)
@@ -98,6 +108,18 @@ def test_a_plan_has_the_agents_axis_and_counts_the_lengths_of_those_that_act(com
     assert row(out, "observation.values") == ["6", "3", "3.0", "75%"] and "Agents act in 50%" in out
     status, out, _ = command("plan", *named("Pair", "schema.max_length=none"))
     assert status == 0 and row(out, "observation.values") == ["none", "3", "3.0", "0%"]
+
+
+def test_a_plan_has_the_mover_of_a_turn_based_game(command):
+    status, out, _ = command("plan", *named("nim"))
+    assert status == 0 and row(out, "observation.player")[:2] == ["[8,", "6]"]
+
+
+def test_vector_rewards_are_planned_and_collected(command):
+    assert row(command("plan", *named("Objectives"))[1], "reward")[:3] == ["[8,", "6,", "2]"]
+    assert command("collect", *named("Objectives"), "--steps", 50, "--out", "data")[0] == 0
+    steps = everything(load_dataset("data"))
+    assert steps.reward.tolist() == [[action, 1 - action] for action in steps.action] and len(steps.reward) == 50
 
 
 @pytest.mark.parametrize("steps", [2, 200])
@@ -144,7 +166,10 @@ def test_tune_counts_every_column_and_shows_no_limit(command, monkeypatch):
         ("tune", ["Pair"], "PettingZoo environment, which tune"),
         ("train", ["Pair"], "PettingZoo environment, which train"),
         ("collect --steps 8 --out data", ["Pair"], "PettingZoo environment, which collect"),
-        ("plan", ["Pair", "env.kwargs.turns=true"], "parallel_env()"),
+        ("collect --steps 8 --out data", ["nim"], "rollout.agents.streams()"),
+        ("train", ["nim"], "Set learner.algorithm to selfplay"),
+        ("train", ["Objectives"], "has vector rewards"),
+        ("collect --steps 8 --format minari --out data", ["Objectives"], "Use --format replay"),
         ("plan", ["Pair", "env.kwargs.possible=[]"], "no possible_agents"),
         ("plan", ["vector", "batch.B=4"], "Set batch.B to 3 or a multiple"),
         ("plan", ["pool", "batch.B=12"], "Set batch.B to 6"),

@@ -48,3 +48,24 @@ def test_sac_finds_the_best_actions_and_their_values_through_time_limits():
     # 1 / (1 - 0.5), less a little for the noise. If the time limit were taken for an end, it would be 1.
     values = agent.critics(agent.inputs(torch.arange(2)), torch.tensor([[-0.5], [0.5]]))
     assert values.flatten().tolist() == pytest.approx([1.9] * 4, abs=0.15)
+
+
+class Needle(gymnasium.Env):
+    """Two moves on a plane, paid only very near the goal. `info["hit"]` repeats the reward."""
+
+    point = spaces.Box(-2, 2, (2,))
+    observation_space = spaces.Dict(achieved_goal=point, desired_goal=point)
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.here, self.goal, self.steps = np.zeros(2), self.np_random.uniform(-1, 1, 2), 0
+        return {"achieved_goal": self.here, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.here, self.steps = self.here + action, self.steps + 1
+        reward = self.compute_reward(self.here, self.goal, None)
+        return {"achieved_goal": self.here, "desired_goal": self.goal}, reward, False, self.steps == 2, {"hit": reward}
+
+    def compute_reward(self, achieved, goal, info):
+        return 1.0 * (np.linalg.norm(achieved - goal, axis=-1) < 0.15)
