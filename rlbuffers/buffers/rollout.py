@@ -267,8 +267,8 @@ class Rollout:
             return result
 
         if has_turns(samples):
-            kept = contents.action, contents.opening.prev_action, contents.no_action
-            prev_action, prev_reward = Turns(self)._previous(*contents.own(kept), contents.opening.prev_reward)
+            actions, opening, empty = contents.own((contents.action, contents.opening.prev_action, contents.no_action))
+            prev_action, prev_reward = Turns(self)._previous(actions, opening, empty, contents.opening.prev_reward)
         else:
             prev_action = contents.own(
                 tree_map(previous, contents.action, contents.opening.prev_action, contents.no_action)

@@ -230,7 +230,7 @@ class Turns:
             "truncated": moves.truncated,
         }
         columns |= {"first": first, **extras}
-        for own in np.split(chosen, np.diff(names, axis=0).any(1).nonzero()[0] + 1) if len(chosen) else ():
+        for own in np.split(chosen, np.flatnonzero(np.diff(names, axis=0).any(1)) + 1) if len(chosen) else ():
             steps = {"observation": _rows(observations, own), **_rows(columns, own)}
             steps["next_observation"] = _rows(observations, successors[own])
             yield (rollout.source, int(moves.column[own[0]]), int(moves.player[own[0]])), steps

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -78,6 +78,7 @@ class Server:
 
         def compile_for(target: Target, some: Sequence[EnvSlice]) -> Callable[[], None]:
             look_around, is_whole = stand_in if restarting else pool.check, len(some) == len(slices)
+            steps: Callable[[], Iterable[int]]
             if self._serving.min_batch:
                 act, columns = self._partial_act(snapshot, target.storage), target.storage.playing
                 ready = ReadySlices(self._signals, some, target.storage.T, self._serving.min_batch, look_around)
