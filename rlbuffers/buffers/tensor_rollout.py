@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbuffers.buffers.rollout import End, Episode, FinalObservations, Rollout, Times, _Contents
+from rlbuffers.buffers.rollout import End, Episode, FinalObservations, Rollout, Times, _Contents, episode_of
 from rlbuffers.buffers.step import KEY_STRIDE, Step
 from rlbuffers.buffers.tensors import to_numpy, to_torch
 from rlbuffers.core.errors import SchemaError
@@ -164,7 +164,7 @@ class TensorRollout(Rollout):
         """The episodes that ended in this rollout, in order of time. Those of `collect_episodes` go by column."""
         self._check_current()
         ends = sorted(self._ends, key=lambda end: end[1]) if self._whole_episodes else self._ends
-        return list(map(Episode.of, ends))
+        return list(map(episode_of, ends))
 
     def final_observations(self) -> Any:
         """`t`, `b` and the last `observation` of each episode that ended, in order of time.
