@@ -387,3 +387,37 @@ def test_a_compressed_replay_is_updated_and_cleared_across_a_crash(cluster, tmp_
         assert len(served) == 0 and add_episode(40).min() > new.max()
         assert not served._was_cleared(served.sample(4).keys) and served._was_cleared(drawn.keys)
         assert other._was_cleared(drawn.keys)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "view",
+    [
+        rb.Windows(4, burn_in=1, across_episodes=True, next_observation=False, keys=True),
+        rb.Windows(3, tails="all", pad_mode="edge", observation_length=1),
+        rb.Hindsight(lambda achieved, goal, _: (achieved == goal) * 1.0),
+    ],
+    ids=["across", "chunks", "hindsight"],
+)
+def test_served_views_draw_what_local_ones_do_after_a_restart(view, cluster, tmp_path):
+    observation = {"achieved_goal": NUMBER, "desired_goal": NUMBER, "words": rb.Ragged(3, "int64")}
+    local = rb.Replay({"observation": observation, "action": NUMBER}, 30, view=view, seed=0)
+
+    def add_episode(replay, number):
+        seen = [{"achieved_goal": number + t, "desired_goal": 0, "words": [t] * (t % 4)} for t in range(6)]
+        unknown = number % 3 == 0
+        return replay.add_episode(seen[: 6 - unknown], np.arange(5), np.zeros(5), successor_unknown=unknown)
+
+    with serving(local, checkpoint=tmp_path) as served:
+        for number in range(7):
+            assert add_episode(served, number).tolist() == add_episode(local, number).tolist()
+        served.checkpoint()
+        crash(served)
+        for use in [
+            lambda table: table.sample(9),
+            lambda table: table.sample(9, trim=True),
+            lambda table: table.sample(5, out=table.sample(5)),
+            lambda table: table.get(table.keys()),
+        ]:
+            with warnings.catch_warnings(action="ignore"):
+                assert as_bytes(use(served)) == as_bytes(use(local))

@@ -22,6 +22,7 @@ from rlbuffers.schema.slots import Slot
 
 NUMBER, IMAGE = rb.Array((), "int64"), rb.Array((32, 32), "uint8")
 STORAGES = ["private", "shared", "path", "packed"]
+SOME_STORAGES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("shared", "packed"))) for name in STORAGES]
 VIEWS = [rb.Transitions(), rb.Transitions(3), rb.Windows(3, burn_in=2, tails="all"), rb.Episodes()]
 OTHER_VIEWS = [
     rb.Windows(4, burn_in=1, across_episodes=True, keys=True),
@@ -69,7 +70,7 @@ def assert_alike(table, twin):
         assert contents(table.sample(9)) == contents(twin.sample(9))
 
 
-@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("storage", SOME_STORAGES)
 @pytest.mark.parametrize("view", [*VIEWS, *OTHER_VIEWS, PreviousImage()], ids=repr)
 def test_a_replay_draws_what_its_twin_draws(view, storage, tmp_path, monkeypatch):
     monkeypatch.setattr(compression, "_CHUNK_BYTES", 20_000)
@@ -121,6 +122,19 @@ def test_a_table_draws_what_its_twin_draws(codec, storage, tmp_path):
     assert table.sample(4, out=out) is out and contents(out.data) == contents(twin.get(out.keys))
     mixed = rb.Mixture([(table, 1), (twin, 1)]).sample(6)
     assert contents(mixed.data) == contents(twin.get(mixed.keys // 2))
+
+
+def test_hindsight_relabels_goals_that_are_images():
+    def reached(achieved, goal, _):
+        return (achieved == goal).all(axis=(1, 2))
+
+    schema = {"observation": {"achieved_goal": IMAGE, "desired_goal": IMAGE}, "action": NUMBER}
+    replay, twin = (rb.Replay(schema, 99, view=rb.Hindsight(reached), seed=0, compress=c) for c in ("zstd", None))
+    for each in (replay, twin):
+        observations = [{"achieved_goal": image(t), "desired_goal": image(99)} for t in range(9)]
+        each.add_episode(observations, np.arange(8), np.zeros(8))
+    drawn = replay.sample(50)
+    assert contents(drawn) == contents(twin.sample(50)) and drawn.data.reward.any()
 
 
 def test_a_save_loads_under_any_codec_or_none(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 import rlbuffers as rb
 from rlbuffers.replay.storage import header, journal
-from tests.replay.test_compression import STORAGES, VIEWS, contents, options
+from tests.replay.test_compression import SOME_STORAGES, VIEWS, contents, options
 from tests.replay.test_files import FORMAT_1, check_is_the_sample, step
 
 NUMBER, VECTOR = rb.Array((), "int64"), rb.Array((3,))
@@ -33,7 +33,7 @@ def add(table, t, ended=(False, False)):
 
 
 @pytest.mark.parametrize("compress", [None, "lz4"])
-@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("storage", SOME_STORAGES)
 @pytest.mark.parametrize("kind", [rb.Table, rb.Replay])
 def test_updates_agree_with_a_dict_of_rows(kind, storage, compress, tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_BYTES", 0)
@@ -124,7 +124,7 @@ def test_values_must_have_the_shape_of_the_keys():
             table.update(keys, x=wrong)
 
 
-@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("storage", SOME_STORAGES)
 @pytest.mark.parametrize("view", [None, *VIEWS], ids=repr)
 def test_a_cleared_table_goes_on_as_a_new_one(view, storage, tmp_path):
     def make(**more):

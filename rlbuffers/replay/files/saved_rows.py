@@ -110,7 +110,7 @@ def read_rows(
         table.pool.max_mass, table.pool.selector_state = float(state["highest_mass"]), state["mark"]
 
 
-def _converted(part: SavedPart, columns: Columns, count: int, saved: Field, table: TableContents) -> Columns:
+def _converted(part: SavedPart, columns: list[Any], count: int, saved: Field, table: TableContents) -> Columns:
     """Rows of the field `saved` for a table that may have other maxima or codecs, or its members in another order."""
     field = table.fields[part.name]
     if field == saved and SavedPart(part.name, field.layout(Site()), table.codecs).arrays == part.arrays:

@@ -26,7 +26,7 @@ from rlbuffers.schema.heap import Heap
 from rlbuffers.schema.slots import Layout, Slot
 
 Reader = Callable[[np.ndarray, Columns], None]  # fills a row of each column for each key; -1 gives an empty row
-Write = tuple[int, np.ndarray, Columns]  # the number of a part, keys [n], and that part's columns [n, ...]
+Write = tuple[int, np.ndarray, list[Any]]  # the number of a part, keys [n], and that part's columns [n, ...]
 
 _BYTE = np.dtype(np.uint8)
 _SMALL_RECORD = 2048

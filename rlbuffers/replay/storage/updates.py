@@ -32,7 +32,7 @@ class UpdateValidator:
 
     def columns(self, shape: tuple[int, ...], fields: Mapping[Any, ArrayTree]) -> dict[int, np.ndarray]:
         """The columns [n, ...] of `fields`, by their number. Each array begins with the keys' `shape`, of size n."""
-        columns = {}
+        columns: dict[int, np.ndarray] = {}
         for key, value in fields.items():
             site = self._site.child(name := str(key))
             if name in self._read_only:
