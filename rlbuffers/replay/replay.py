@@ -301,6 +301,7 @@ class Replay(BaseTable):
         rule = stacks.size, reach.behind, reach.ahead or MAX_LENGTH, reach.stride, _TAILS[reach.tails]
         walks = bool(reach.successors), bool(reach.across_episodes)
         self._chain = chain = self._pool.make_chain(self._links, rule, *walks)
+        self._fills = [slot.fill for slot in leaves(self._allocator.layout)]
         self._pool.read_with(self._stored_steps)
         layout, self._trimmed = as_field(self._stored_schema).layout(Site()), None
         if (rows := observation_rows(self._view)) is not None:
@@ -347,8 +348,8 @@ class Replay(BaseTable):
         if type(view) in _BUILT_IN_VIEWS:
             view.fill(self._steps, keys, data)
             return
-        for column, slot in zip(columns, leaves(self._allocator.layout), strict=True):
-            column[...] = slot.fill  # a user's view may leave parts of a batch unwritten
+        for column, fill in zip(columns, self._fills, strict=True):
+            column.fill(fill)  # a user's view may leave parts of a batch unwritten
         heap = self._store.heap
         try:
             view.fill(self._steps, keys, taking_stored_rows(data, heap) if self._allocator.has_jagged else data)

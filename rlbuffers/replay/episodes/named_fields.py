@@ -9,9 +9,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rlbuffers.core.errors import SchemaError
-from rlbuffers.core.tree import ArrayTree, Columns, join, leaves, named_leaves
+from rlbuffers.core.tree import ArrayTree, Columns, join, leaves, named_leaves, tree_map
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
-from rlbuffers.replay.storage.batch_arrays import BatchAllocator
 from rlbuffers.replay.storage.packing import padded_columns
 from rlbuffers.replay.storage.records import Reader, RecordStore
 from rlbuffers.schema.heap import exposed, in_heap
@@ -34,20 +33,16 @@ class NamedFields:
 
     def __init__(self, store: RecordStore, layout: Layout, stacks: FrameStacks) -> None:
         self._store, self._layout, self._stacked = store, layout, stacks.axes
-        self._allocators: dict[str | None, BatchAllocator] = {None: BatchAllocator(layout)}
         self._plans: dict[tuple[str, ...], list[_Read]] = {}
 
     def allocate(self, shape: tuple[int, ...], path: str | None) -> ArrayTree:
         """New arrays for the field at a dotted path, or for all the stored fields."""
-        if path not in self._allocators:
-            node, (first, *rest) = self._layout, str(path).split(".")
-            for name in ("observation" if first == "next_observation" else first, *rest):
-                if name not in getattr(node, "_fields", ()):
-                    raise SchemaError("is not stored", f"Name one of {self._paths()}.", str(path))
-                node = node[name]
-            self._allocators[path] = BatchAllocator(node)
-        allocator = self._allocators[path]
-        return allocator.assemble(allocator.allocate(shape))
+        node, names = self._layout, [] if path is None else path.split(".")
+        for name in ["observation", *names[1:]] if names[:1] == ["next_observation"] else names:
+            if name not in getattr(node, "_fields", ()):
+                raise SchemaError("is not stored", f"Name one of {self._paths()}.", str(path))
+            node = node[name]
+        return tree_map(lambda slot: np.empty(shape + slot.shape, slot.dtype), node)
 
     def exposed(self, data: ArrayTree) -> ArrayTree:
         """What was read into new arrays, with a `Jagged` for each field with no maximum."""
