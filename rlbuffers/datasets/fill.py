@@ -87,7 +87,7 @@ def fill_replay(
         done, bad_reward, empty_bytes, judged = 0, None, replay.stats()["nbytes"], 0
         replay._validator.checks_rewards = False  # its own warning would count steps from the start of a block
         for block in blocks(path, reader):
-            bad_reward = bad_reward or _first_bad_reward(block, done, replay.view.reach.successors)
+            bad_reward = bad_reward or _first_bad_reward(block, done, replay.view.needs_successors)
             try:
                 replay.extend(block.rows, successor_unknown=block.unknown)
             except SchemaError as error:

@@ -59,7 +59,7 @@ static PyObject *store(Appender *a, PyObject *args) {
     if (!PyArg_ParseTuple(args, "LLOOLO!O!", &start, &end, &key_array, &row_array, &index, &PyList_Type,
                           &next_observations, &PyList_Type, &steps))
         return NULL;
-    Py_ssize_t columns = PyList_Size(steps), held_steps = -1;
+    Py_ssize_t columns = PyList_Size(steps);
     if (columns < 3 || index == INT64_MAX) return PyErr_Format(PyExc_ValueError, "store needs flags and an index");
     HELD(held);
     const int64_t *keys = take(&held, key_array, 0, 'i', 8, ANY_COUNT);
@@ -69,24 +69,21 @@ static PyObject *store(Appender *a, PyObject *args) {
     const char *truncated = take(&held, PyList_GetItem(steps, columns - 2), 0, 'b', 1, n);
     char *first = take(&held, PyList_GetItem(steps, columns - 1), 1, 'b', 1, n);
     if (!held.failed) memset(first, 0, n);
-    if (!held.failed && store_records(a->observations, keys, n, next_observations) &&
-        store_records(a->steps, keys, n, steps))
-        held_steps = 0;
-    for (Py_ssize_t i = 0; held_steps >= 0 && i < n; i++) {
-        int64_t *entry = entry_at(a, rows[i]), last_key, position;
-        int added = -1;
-        if (entry) {
-            last_key = entry[LAST_KEY], position = entry[POSITION];
-            added = continue_episode(a->chain, start, end, keys[i], terminated[i], truncated[i], &last_key, &position);
-        }
-        held_steps = added < 0 ? -1 : held_steps + added;
-        if (added < 0) break;
+    int stored = !held.failed && store_records(a->observations, keys, n, next_observations) &&
+                 store_records(a->steps, keys, n, steps);
+    for (Py_ssize_t i = 0; stored && i < n; i++) {
+        int64_t *entry = entry_at(a, rows[i]);
+        int64_t last_key = entry ? entry[LAST_KEY] : 0, position = entry ? entry[POSITION] : 0;
+        stored = entry &&
+                 continue_episode(a->chain, start, end, keys[i], terminated[i], truncated[i], &last_key, &position);
+        if (!stored) break;
         /* The last key goes last, since a repair after a crash trusts an entry whose last key is valid. */
         volatile int64_t *cursor = entry;
         cursor[NEXT_INDEX] = index + 1, cursor[POSITION] = position, cursor[LAST_KEY] = last_key;
     }
+    Py_ssize_t held_steps = stored ? settle_keys(a->chain, keys, n) : 0;
     drop_all(&held);
-    return held_steps < 0 ? NULL : PyLong_FromSsize_t(held_steps);
+    return stored ? PyLong_FromSsize_t(held_steps) : NULL;
 }
 
 static PyObject *step_appender(PyObject *module, PyObject *args) {

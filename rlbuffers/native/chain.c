@@ -245,21 +245,27 @@ static void settle_slot(Chain *c, int64_t key, Changes *changes) {
         admit(c, key, changes);
 }
 
+Py_ssize_t settle_keys(PyObject *chain, const int64_t *keys, Py_ssize_t n) {
+    Chain *c = (Chain *)chain;
+    CHANGES(changes, 1);
+    for (Py_ssize_t i = 0; i < n; i++) {
+        int64_t key = keys[i];
+        if (inside(c, key)) settle_slot(c, key, &changes);
+    }
+    update_trees(c, &changes);
+    return changes.steps;
+}
+
 static PyObject *settle(Chain *c, PyObject *args) {
     PyObject *key_array;
     long long start, end;
     if (!PyArg_ParseTuple(args, "LLO", &start, &end, &key_array)) return NULL;
     HELD(held);
-    CHANGES(changes, 1);
     const int64_t *keys = take(&held, key_array, 0, 'i', 8, ANY_COUNT);
     held.failed = held.failed || !enter(c, start, end);
-    for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
-        int64_t key = keys[i];
-        if (inside(c, key)) settle_slot(c, key, &changes);
-    }
-    update_trees(c, &changes);
+    Py_ssize_t steps = settle_keys((PyObject *)c, keys, elements(&held, 0));
     drop_all(&held);
-    return held.failed ? NULL : PyLong_FromSsize_t(changes.steps);
+    return held.failed ? NULL : PyLong_FromSsize_t(steps);
 }
 
 int is_chain(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)chain_type); }
@@ -267,12 +273,7 @@ int is_chain(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)chain
 int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
                      int64_t *last_key, int64_t *position) {
     Chain *c = (Chain *)chain;
-    if (!enter(c, start, end) || !link_step(c, key, 0, end_flags(terminated, truncated, 0), last_key, position))
-        return -1;
-    CHANGES(changes, 1);
-    if (inside(c, key)) settle_slot(c, key, &changes);
-    update_trees(c, &changes);
-    return (int)changes.steps;
+    return enter(c, start, end) && link_step(c, key, 0, end_flags(terminated, truncated, 0), last_key, position);
 }
 
 static PyObject *evict(Chain *c, PyObject *args) {

@@ -108,11 +108,12 @@ int is_mover(PyObject *object);
 int records_equal(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
 int store_records(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
 
-/* Whether an object is a step chain, and its `link` and `settle` for one step that has no head. The result is how many
- * steps became held, or -1 on an error. */
+/* Whether an object is a step chain, its `link` for one step that has no head (0 on an error), and its `settle` within
+ * the span of that call. */
 int is_chain(PyObject *object);
 int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
                      int64_t *last_key, int64_t *position);
+Py_ssize_t settle_keys(PyObject *chain, const int64_t *keys, Py_ssize_t n);
 
 int add_writers(PyObject *module);
 int add_rows(PyObject *module);

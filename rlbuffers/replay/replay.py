@@ -238,7 +238,9 @@ class Replay(BaseTable):
     def _episode_lengths(self, keys: np.ndarray) -> np.ndarray:
         """How long each held step's episode is, up to and including that step, if the view can read it."""
         links = self._links[keys[self._contains(keys, False)] % self.capacity].astype(np.int64)
-        lengths = links[:, link.POSITION] + (links[:, link.FLAGS] & link.NO_SUCCESSOR * self._reach.successors == 0)
+        lengths = links[:, link.POSITION] + (
+            links[:, link.FLAGS] & link.NO_SUCCESSOR * self._view.needs_successors == 0
+        )
         return lengths[lengths > 0]
 
     def _warn_of_missed_ends(self, lengths: np.ndarray) -> None:
@@ -259,7 +261,7 @@ class Replay(BaseTable):
     def _check_width(self, width: int) -> None:
         """A stream's slots lie `width` apart, so a small ring loses each step's start before its end has come."""
         self._appender.streams.check_width(width)
-        ahead, frames = self._reach.ahead or MAX_LENGTH, self._stacks.size
+        ahead, frames = self._view.reach.ahead or MAX_LENGTH, self._stacks.size
         span = frames if ahead == MAX_LENGTH else frames + ahead - 1
         problem = f"capacity is {self.capacity}, too small for {width} environments under {self._view!r}"
         fix = f"It counts observations: make it well above {width * span}."
@@ -276,7 +278,7 @@ class Replay(BaseTable):
 
     def _layouts(self) -> TableLayouts:
         added, reach = self._view.fields(self._stored_schema), self._view.reach
-        self._reach, ahead = reach, MAX_LENGTH if reach.ahead is None else reach.ahead
+        ahead = MAX_LENGTH if reach.ahead is None else reach.ahead
         for name, value, least in (("ahead", ahead, 1), ("behind", reach.behind, 0), ("stride", reach.stride, 1)):
             whole_number(f"The {name} of {type(self._view).__name__}'s reach", value, least)
         if reach.tails not in _TAILS:
@@ -289,7 +291,8 @@ class Replay(BaseTable):
                 f"capacity is {self.capacity}, but must be from {least} to {MAX_LENGTH} for {self._view!r}. "
                 "It counts observations, and an episode's first one takes a slot."
             )
-        if max(ahead, reach.behind, reach.stride * 4) > (link.LONGEST_ACROSS if reach.across_episodes else MAX_LENGTH):
+        longest = link.LONGEST_ACROSS if self._view.across_episodes else MAX_LENGTH
+        if max(ahead, reach.behind, reach.stride * 4) > longest:
             raise ConfigError(f"{self._view!r} reaches further than a Replay can hold.")
         self._validator = StepValidator(self._stored_schema, self._stacks, self._site)
         slots = {"streams": Streams.slot(self.capacity), "links": Slot((self.capacity, 4), np.dtype(np.int32))}
@@ -297,9 +300,9 @@ class Replay(BaseTable):
         return TableLayouts(parts, as_field({**self._stored_schema, **added}).layout(Site()), slots)
 
     def _bind(self, arrays: dict[str, np.ndarray]) -> None:
-        reach, stacks, self._links = self._reach, self._stacks, arrays["links"]
+        reach, stacks, self._links = self._view.reach, self._stacks, arrays["links"]
         rule = stacks.size, reach.behind, reach.ahead or MAX_LENGTH, reach.stride, _TAILS[reach.tails]
-        walks = bool(reach.successors), bool(reach.across_episodes)
+        walks = bool(self._view.needs_successors), bool(self._view.across_episodes)
         self._chain = chain = self._pool.make_chain(self._links, rule, *walks)
         self._fills = [slot.fill for slot in leaves(self._allocator.layout)]
         self._pool.read_with(self._stored_steps)
@@ -307,7 +310,7 @@ class Replay(BaseTable):
         if (rows := observation_rows(self._view)) is not None:
             self._allocator = BatchAllocator(self._allocator.layout, rows)
         elif type(self._view) in _BUILT_IN_VIEWS:
-            parts = [OBSERVATION, STEP, OBSERVATION] if reach.successors else [OBSERVATION, STEP]
+            parts = [OBSERVATION, STEP, OBSERVATION] if self._view.needs_successors else [OBSERVATION, STEP]
             self._trimmed = trimmed_reader(self._store, self._allocator.layout, parts)
         self._steps, self._trimmed_steps = (
             Steps(self._store, chain, self._header, stacks, layout, self.capacity, self._pool.random, trimmed)
@@ -367,7 +370,7 @@ class Replay(BaseTable):
     def _rebuild(self) -> None:
         self._appender.rebuild()
         marks = link.HELD | link.LOST | link.IN_STREAM
-        if self._reach.across_episodes and (self._links[: self._header[END], link.FLAGS] & marks == link.HELD).any():
+        if self._view.across_episodes and (self._links[: self._header[END], link.FLAGS] & marks == link.HELD).any():
             raise ConfigError(
                 "These steps were stored in version 1 of the file format, which does not say which episode followed "
                 "which. Load them with a view that is not across_episodes."

@@ -15,7 +15,7 @@ from rlbuffers.core.tree import ArrayTree
 from rlbuffers.replay.configurable import Configurable
 from rlbuffers.replay.episodes.steps import Steps
 from rlbuffers.schema.arrays import Array
-from rlbuffers.schema.field import Schema
+from rlbuffers.schema.field import MAX_LENGTH, Schema
 
 _WINDOW_FORMS = ("pad_mode", "across_episodes", "next_observation", "observation_length", "keys")
 
@@ -29,9 +29,6 @@ class Reach(NamedTuple):
         behind: how many steps before it must still be held, as far as its episode has them.
         stride: its place in its episode must be a multiple of this.
         tails: which steps are drawable too, where an ended episode has fewer than `ahead` steps left.
-        successors: whether the view reads next observations. If so, it never meets a step whose successor is unknown,
-            and the step before that one is its episode's last, and truncated.
-        across_episodes: count and walk along a step's stream, through its episodes' ends.
 
     The drawable steps of an ended episode of five steps:
 
@@ -48,8 +45,6 @@ class Reach(NamedTuple):
     behind: int = 0
     stride: int = 1
     tails: Literal["none", "all", "whole"] = "none"
-    successors: bool = True
-    across_episodes: bool = False
 
 
 class View(Configurable):
@@ -72,6 +67,11 @@ class View(Configurable):
     """
 
     reach = Reach()
+    needs_successors = True
+    """Whether the view reads next observations. If so, it never meets a step whose successor is unknown, and the step
+    before that one is its episode's last, and truncated."""
+    across_episodes = False
+    """Whether the reach and the walks go along a step's stream, through its episodes' ends."""
 
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
         """What a batch has beside the stored fields, which are `schema`."""
@@ -159,7 +159,7 @@ class Windows(View):
     """
 
     # For a view that was pickled before it had these arguments.
-    tails, pad_mode, across_episodes, next_observation, keys, _is_plain = "none", "zeros", False, True, False, True
+    tails, pad_mode, next_observation, keys, _is_plain = "none", "zeros", True, False, True
     observation_length: int | None = None
 
     def __init__(
@@ -179,15 +179,12 @@ class Windows(View):
         self.stride, self.pad = whole_number("stride", stride), true_or_false("pad", pad)
         self.tails, self.pad_mode = one_of("tails", tails, "none", "all"), one_of("pad_mode", pad_mode, "zeros", "edge")
         self.across_episodes, self.keys = true_or_false("across_episodes", across_episodes), true_or_false("keys", keys)
-        self.next_observation = true_or_false("next_observation", next_observation)
+        self.next_observation = self.needs_successors = true_or_false("next_observation", next_observation)
         if observation_length is not None:
             self.observation_length = whole_number("observation_length", observation_length, 0)
             if self.observation_length > self.length:
                 raise ConfigError(f"observation_length is {observation_length}, but must be at most length, {length}.")
-        admitted: Literal["none", "all", "whole"] = "whole" if self.pad and tails == "none" else tails
-        self.reach = Reach(
-            self.length, self.burn_in, self.stride, admitted, self.next_observation, self.across_episodes
-        )
+        self.reach = Reach(self.length, self.burn_in, self.stride, "whole" if self.pad and tails == "none" else tails)
         self._is_plain = all(getattr(self, name) == getattr(Windows, name) for name in _WINDOW_FORMS)
 
     def __repr__(self) -> str:
@@ -257,7 +254,7 @@ class Episodes(View):
     [[5, 6], [7, 0]]
     """
 
-    reach = Reach(None, tails="whole")
+    reach = Reach(MAX_LENGTH, tails="whole")
 
     def fields(self, schema: Mapping[str, Schema]) -> dict[str, Schema]:
         return _sequence_fields(schema)

@@ -569,11 +569,19 @@ def test_every_view_with_every_selector(rng, stack, tmp_path, view, selector, se
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("setting", ["plain", "stacks", "short ring"])
+@pytest.mark.parametrize(
+    ("kernels", "setting"),
+    [
+        ("native", "stacks"),
+        ("twins", "short ring"),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [("native", "short ring"), ("twins", "stacks")]),
+    ],
+    indirect=["kernels"],
+)
 @pytest.mark.parametrize("view", MORE_VIEWS, ids=repr)
 @pytest.mark.filterwarnings("ignore:capacity is")
-def test_windows_of_every_form_and_hindsight(rng, stack, tmp_path, view, setting, seed):
-    storage = "private" if setting == "short ring" else STORAGES[(MORE_VIEWS.index(view) + len(setting) + seed) % 6]
+def test_windows_of_every_form_and_hindsight(rng, stack, tmp_path, view, setting, kernels, seed):
+    storage = "private" if setting == "short ring" else STORAGES[(MORE_VIEWS.index(view) + seed) % len(STORAGES)]
     world, capacity = (
         World(rng, 3, 0, "screen") if setting == "stacks" else World(rng),
         9 if setting == "short ring" else None,
@@ -584,9 +592,9 @@ def test_windows_of_every_form_and_hindsight(rng, stack, tmp_path, view, setting
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60 * len(SEEDS)))
+@pytest.mark.parametrize("seed", range(40 * len(SEEDS)))
 @pytest.mark.filterwarnings("ignore:capacity is")
-def test_any_combination_of_a_windows_arguments(rng, stack, tmp_path, seed):
+def test_any_combination_of_a_windows_arguments(rng, stack, tmp_path, kernels, seed):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers import native
-from rlbuffers.native import twins
 
 NUMBER = rb.Array((), "int64")
 SCHEMA = {"observation": NUMBER, "action": NUMBER}
@@ -21,9 +19,8 @@ class Probe(rb.View):
         self.result = self.function(steps)
 
 
-@pytest.mark.parametrize("chain", [native.step_chain, twins.step_chain], ids=["native", "twin"])
-def test_counts_and_offsets_agree_with_lists_of_keys_through_many_wraps(chain, monkeypatch):
-    monkeypatch.setattr(native, "step_chain", chain)
+@pytest.mark.filterwarnings("ignore:Each of the first")
+def test_counts_and_offsets_agree_with_lists_of_keys_through_many_wraps(kernels):
     rng, view, offsets = np.random.default_rng(0), Probe(None), np.array([0, 1, -1, 2, -3, 7, 2**63 - 1, -(2**63)])
     replay, current, episodes = rb.Replay(SCHEMA, 50, view=view), [[], [], []], {}
     for t in range(120):

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import rlbuffers as rb
-from rlbuffers import native
-from rlbuffers.native import twins
 from rlbuffers.native.twins.chain import COUNT_LIMIT
 from rlbuffers.replay.episodes import streams
 from tests.replay.test_compression import contents
@@ -30,7 +28,8 @@ def filled(view, *lengths, **options):
     """Episodes whose actions count up from 1, as their observations do."""
     replay = rb.Replay(SCHEMA, 100, view=view, seed=0, **options)
     for first, length in zip(np.cumsum([1, *lengths]), lengths, strict=False):
-        replay.add_episode([*range(first, first + length), -first], range(first, first + length), np.zeros(length))
+        steps = [*range(first, first + length)]
+        replay.add_episode([*steps, -first], steps, np.zeros(length))
     return replay
 
 
@@ -145,14 +144,12 @@ def test_many_streams_whose_episodes_end_together_keep_their_places():
     assert actions(replay).split() == ["111"] * 300 + ["222"] * 300
 
 
-@pytest.mark.parametrize("chain", [native.step_chain, twins.step_chain], ids=["native", "twin"])
-def test_a_very_long_stream_keeps_its_stride(chain, monkeypatch):
-    monkeypatch.setattr(native, "step_chain", chain)
+def test_a_very_long_stream_keeps_its_stride(kernels):
     replay = filled(rb.Windows(2, burn_in=1, stride=17, across_episodes=True), 1)
     start = (COUNT_LIMIT - 20) // 17 * 17
     replay._appender.streams.entries[0, streams.LAST_KEY : streams.POSITION + 1] = 0, start << 32
     for first in (0, 35):
-        replay.add_episode(range(36), range(first, first + 35), np.zeros(35))
+        replay.add_episode(np.arange(36), np.arange(first, first + 35), np.zeros(35))
     assert replay.get(replay.keys()).action[1].tolist() == [17, 34, 51, 68]
 
 

@@ -123,8 +123,9 @@ class StepValidator:
         fields["observation"], fields["next_observation"] = merge_axes(
             [samples.observation, rollout.next_observation()]
         )
-        if (lost := getattr(rollout, "__dict__", {}).get("lost")) is not None:  # so are its terminal rows' successors
-            fields["successor_unknown"] = merge_axes(lost | samples.terminated)
+        if (lost := getattr(rollout, "__dict__", {}).get("lost")) is not None:  # reading it would make it
+            loses_finals = getattr(rollout, "_loses_finals", False)
+            fields.setdefault("successor_unknown", merge_axes(lost | (samples.terminated & loses_finals)))
         if rows is not None:
             fields, T, B = tree_map(lambda column: column[rows], fields), len(rows), 1
         observations = self._observation.columns(fields.pop("observation"), T * B)

@@ -25,7 +25,7 @@ REWARD, TERMINATED, TRUNCATED, FIRST = range(-4, 0)  # the last columns of the s
 class Steps:
     """A `Replay`'s steps, as a view reads them. Keys are int64 arrays of any shape, and -1 gives an empty row.
 
-    A view's walks stay within a step's episode, unless its `Reach` is `across_episodes`.
+    A view's walks stay within a step's episode, unless the view is `across_episodes`.
     """
 
     def __init__(
