@@ -47,6 +47,7 @@ def run(timing: Timing, only: Sequence[str] | None) -> Results:
 def _measure(results: Results, timing: Timing, row: str, python: str, folder: Path) -> None:
     camera, observed = ROWS[row]
     view = rb.Windows(LENGTH, tails="all", pad_mode="edge", next_observation=False, observation_length=observed)
+    rb.load_dataset(folder, progress=False).close()  # so that the imports are not timed
     start = time.perf_counter()
     replays = {"rlbuffers": rb.load_dataset(folder, view=view, progress=False)}
     results.show("seconds to load", row, {"rlbuffers": time.perf_counter() - start})
