@@ -98,7 +98,8 @@ class RunningMoments(torch.nn.Module):
 
     def _values_of(self, x: Values) -> torch.Tensor:
         """The one tensor in `x`, whose last axes must be `shape` and must not vary."""
-        values, pooled = x, 0
+        values: ArrayOrTensor = x
+        pooled = 0
         if isinstance(x, Padded | Jagged):
             values, pooled = x.values, 1 if isinstance(x, Jagged) else len(x.leading_shape) + x.axes[-1] + 1
         if not is_tensor(values):

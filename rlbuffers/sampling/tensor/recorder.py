@@ -55,11 +55,11 @@ class TensorRecorder:
         self._inputs = Step(rows.observation, rows.action, reward, rows.first, rows.state, env_id, keys)
         self._samples = rows[:T]._replace(action=rows.action[1:])
         self._stored_steps = [self._inputs[t] for t in range(T + 1)]
-        self._steps = [LazyStep.over(step, t, self.blank.action) for t, step in enumerate(self._stored_steps)]
+        # Tensors cannot be read-only, but they count the writes to them. Through `data`, only the policy's are counted.
+        self._shown = tree_map(lambda leaf: leaf.data, self._inputs)
+        self._steps = [LazyStep.over(self._shown[t], t, self.blank.action) for t in range(T + 1)]
         self._running = Running.none(reward[0])
-        self._row_numbers = torch.arange(1, T + 1, dtype=torch.uint8 if T < 255 else torch.int32, device=device)[
-            :, None
-        ]
+        self._row_numbers = torch.arange(1, T + 1, device=device)[:, None].to(torch.uint8 if T < 256 else torch.int32)
         self._last = 0  # the row that the next rollout starts from
         self._last_action = self.blank.action  # a copy, since that row of the actions is the user's to write to
         self._no_final: list[int] = []  # the steps of this rollout whose info had no final observation,
@@ -91,17 +91,14 @@ class TensorRecorder:
 
     def compile_act(self, policy: Callable[[Step], Any]) -> loop.Phase:
         """The policy's phase."""
-        steps, watched = self._steps, leaves(self._inputs)
+        steps = self._steps
         write_action = self._writer("action", self._samples.action)
         write_info = self._writer("policy_info", self._samples.policy_info)
         write_state = self._writer("state", self._finals["state"])
         has_info, has_state = bool(leaves(self._samples.policy_info)), bool(leaves(self._samples.state))
 
         def act(t: int) -> None:
-            versions = [leaf._version for leaf in watched]
             answer = policy(steps[t]._rewound())
-            if versions != [leaf._version for leaf in watched]:
-                raise self._changed_in_place(versions)
             action, info, state = answer if isinstance(answer, Decision) else (answer, None, None)
             write_action(t, action)
             if has_info:
@@ -113,13 +110,6 @@ class TensorRecorder:
                 raise SchemaError("is declared, but the policy returned none", fix, "state")
 
         return act
-
-    def _changed_in_place(self, versions: list[int]) -> RLBuffersError:
-        counts = zip(named_leaves(self._inputs), versions, strict=True)
-        path = next(path for (path, leaf), version in counts if leaf._version != version)
-        return RLBuffersError(
-            f"The policy changed step.{path} in place, which is the rollout's own memory. Clone it first."
-        )
 
     def _compile_step(self, clip_actions: bool) -> loop.Phase:
         """The simulator's phase. All that it returns is copied before it is called again, as it may write in place."""
@@ -203,10 +193,11 @@ class TensorRecorder:
         def write_observations(t: int, observation: Any, info: Any) -> None:
             write_final(t, simulator.observed(observation, info))
             following = steps[t + 1]
+            observation = reset_some(simulator.own_copy(following.first))
             try:
-                write_spare(0, simulator.observed(reset_some(simulator.own_copy(following.first)), {}))
+                write_spare(0, simulator.observed(observation, {}))
             except Exception as error:
-                error.add_note("Raised by reset(mask), which must return the whole batch's observation, and no info.")
+                error.add_note("reset(mask) must return the whole batch's observation, which comes with no info.")
                 raise
             copy_into(following.observation, where(following.first, fresh, finals[t]))
 
@@ -251,6 +242,10 @@ class TensorRecorder:
         return recording, Times(seconds[loop.ENVIRONMENTS], seconds[loop.POLICY], 0.0)
 
     def _check(self, ended: Tensor) -> None:
+        if changed := [path for path, leaf in named_leaves(self._shown) if leaf._version]:
+            raise RLBuffersError(
+                f"The policy changed step.{changed[0]} in place, but that is the rollout's own memory. Clone it first."
+            )
         self._faults.check()
         if self._no_final and (missed := ended[self._no_final]).any():
             place, b = missed.nonzero()[0].tolist()

@@ -21,6 +21,7 @@ from rlbuffers.envs.seeds import Seeds
 from rlbuffers.envs.source import Env, Observe, ResetOptions
 from rlbuffers.sampling.arguments import checked_observe, checked_options, checked_policy, checked_seed, checked_spec
 from rlbuffers.sampling.episodes.arguments import checked_counts, checked_seeds
+from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.loop import Phase, Signals
 from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.spec import BatchSpec, EnvSlice
@@ -69,6 +70,8 @@ class TensorSampler:
         clip_actions: bool = False,
     ) -> None:
         self.spec, self.seed, self.source = checked_spec(spec), checked_seed(seed), uuid.uuid4().hex
+        if max(self.spec) > MAX_SIDE:
+            raise ConfigError(f"T and B may each be {MAX_SIDE:,} at most, got {self.spec}. Collect smaller rollouts.")
         self._policy, self._clip_actions = checked_policy(policy), true_or_false("clip_actions", clip_actions)
         given = checked_schema(schema, None)[0]
         self._simulator = Simulator(env, self.spec.B, final_observation, checked_observe(observe))
@@ -122,8 +125,8 @@ class TensorSampler:
         with self._guard(), self._closing_on_failure():
             if self._rollout is not None:
                 self._rollout._expire()
-            if self._was_cut:  # with a seed of its own, or it would follow from those of the episodes
-                self._reset(Seeds(self.seed).fresh(self._count, 0).environment(0), None)
+            if self._was_cut:
+                self._reset(None, None)
             self._rollout = self._finish(*self._recorder.record(self._act, self.spec.T, self._signals))
             return self._rollout
 
@@ -152,10 +155,8 @@ class TensorSampler:
         seeds, own_options = checked_seeds(seeds, n), checked_options(options, n, "episodes", for_workers=False)
         max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
         with self._guard():
-            recorder, derived = (
-                self._new_recorder(STEPS_BETWEEN_WAITS),
-                Seeds(self.seed).for_episodes(self._episode_calls),
-            )
+            recorder = self._new_recorder(STEPS_BETWEEN_WAITS)
+            derived = Seeds(self.seed).for_episodes(self._episode_calls)
             act, keys = self._compile_act(self._policy, recorder), np.array(derived.random_keys(n * repeats))
             episodes, seconds = WholeEpisodes(n * repeats, max_steps, recorder.blank), np.zeros(3)
 
@@ -204,6 +205,8 @@ class TensorSampler:
                 self._reset(seeds.environment(0), _keys(seeds, self.spec.B))
 
     def _reset(self, seed: int | None, keys: np.ndarray | None) -> None:
+        if seed is None and self._was_cut:  # or the new episodes would follow from the seeds of `collect_episodes`
+            seed = Seeds(self.seed).fresh(self._count, 0).environment(0)
         self._recorder.start_episodes(self._simulator.reset(seed, self._options), keys)
         self._was_cut = False
 
