@@ -59,7 +59,7 @@ ONLY = {
     "rb.Selector": {"select", "needs"},
     "rb.View": {"reach", "fields", "time_axes", "fill"},
     "pool": {"keys", "random", "masses", "get"},
-    "steps": {"follow", "get", "read", "read_successors", "random", "remaining", "at"},
+    "steps": {"follow", "get", "read", "read_successors", "random", "remaining", "at", "preceding"},
     "buffer": {"get", "items", "_fields", "_make", "_replace", "_asdict"},
     "rb.Padded": {"axes", "leading_shape", "mask", "widths"},
     "rb.Step": {"random"},
