@@ -71,7 +71,7 @@ def test_a_listed_name_imports(name):
 
 def test_the_manual_and_the_configs_use_only_listed_names():
     used = set()
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("configs/*.toml")]:
+    for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("configs/*.toml")]:
         text = path.read_text(encoding="utf-8")
         used |= {*re.findall(r"\brb\.[A-Za-z]\w*", text)}
         used |= {name.replace(":", ".") for name in re.findall(r"\brlbuffers\.[\w.]+:\w+", text)}
