@@ -34,7 +34,16 @@ class JointRollout(Protocol):
 
 
 class Agents:
-    """What `rollout.agents` gives. It reads the rollout's own memory, and expires with it."""
+    """What `rollout.agents` gives. It reads the rollout's own memory, and expires with it.
+
+    An agent that leaves `env.agents` with neither flag is truncated, and one that terminates without an observation has
+    an empty final one. A reward for an agent that did not act is stored outside `mask`, and counts in the environment's
+    sum. The environment's episode ends when no agent is left: truncated if one of the last was.
+
+    With `max_agents`, an agent holds its slot until one step after its end, and `sampler.get_attr("slots")` has each
+    slot's agent. With no `possible_agents`, the spaces are those of the first agents, so declare a `schema` if later
+    ones differ.
+    """
 
     def __init__(self, rollout: JointRollout) -> None:
         self._rollout, samples = rollout, rollout.samples

@@ -36,6 +36,10 @@ def allocate(schema: Schema, shape: int | Iterable[int] = (), *, shared: bool = 
         shape: the leading axes, such as (T, B).
         shared: whether other processes can open the buffer.
 
+    Each array starts on a cache line. A field with no maximum is refused: use `collate`, or a `Table`. Shared memory is
+    a memfd on Linux. Elsewhere it has a name, and is claimed at once, so that a small `/dev/shm` gives a
+    `MemoryLimitError`; if its owner is killed, `multiprocessing`'s resource tracker removes it.
+
     >>> import rlbuffers as rb
     >>> buffer = rb.allocate({"targets": rb.Ragged((4,), "int64")}, (3, 2))
     >>> buffer[0, 1] = {"targets": [7, 8]}

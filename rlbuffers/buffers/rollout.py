@@ -121,6 +121,12 @@ class Rollout:
     its policy. `crops` says how many values were cropped, by field. `restarts` lists the workers that were
     replaced since the rollout before, and `times` says where the seconds went. `stale` [B] counts each column's
     first rows that were taken before this rollout began, which only a vector environment in next-step mode causes.
+
+    After `collect_episodes`, `mask` [T, B] marks the real rows, and `group` [B] is the episode that each column
+    repeats.
+
+    Writing to `samples` reaches `minibatches`, and never later collection. Final observations take memory as episodes
+    end, beyond what is checked at the start: at most one more observation for each row.
     """
 
     _whole_episodes = False  # whether `collect_episodes` made it

@@ -84,6 +84,9 @@ class Turns:
     """What `rollout.agents` gives for a turn-based game. It expires with the rollout.
 
     A player's transition runs from one of its moves to its next turn or its end, with all that it was paid between.
+
+    `max_steps` and `stagger` truncate every player. A game that `reset`, `collect_episodes` or a restart cuts loses its
+    open moves, which have no outcome.
     """
 
     def __init__(self, rollout: Any) -> None:

@@ -26,6 +26,10 @@ class NamedArrayTuple(tuple[Any, ...]):
 
     Indexing and assignment reach every field; `len`, iteration and unpacking go over the fields. A field may
     be named like a public method, so the library itself calls only those that start with an underscore.
+
+    An assignment to several rows takes one plain value for all, a list with one for each, or a batch, which is tried
+    first. What looks like a batch of the wrong length is refused. 0 empties the rows, and another number fills them if
+    all fields are of fixed size. A buffer whose whole schema is one `Array` is a bare array, and is not checked.
     """
 
     _fields: ClassVar[tuple[str, ...]] = ()
@@ -193,7 +197,8 @@ def namedarraytuple(name: str, fields: str | Iterable[str]) -> type[NamedArrayTu
     >>> pair[1].y.tolist()
     [6.0, 7.0]
 
-    A name that is no identifier is reached as `pair["any key"]`. Equal arguments give the same type.
+    A name that is no identifier is reached as `pair["any key"]`. Equal arguments give the same type. The type
+    and its instances pickle wherever they were made.
     """
     names = tuple(fields.replace(",", " ").split() if isinstance(fields, str) else fields)
     if not all(isinstance(part, str) for part in (name, *names)) or len(set(names)) != len(names):

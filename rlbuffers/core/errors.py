@@ -33,7 +33,7 @@ class SchemaError(RLBuffersError, ValueError):
     """A value does not fit its field, or a schema is not well formed.
 
     `path` names the field. `env` is the environment's index when a sampler met the value, and `row` is the
-    value's place when it came in a batch.
+    value's place when it came in a batch. `problem` and `fix` are the other parts of the message.
     """
 
     def __init__(self, problem: str, fix: str = "", path: str = "", row: int | None = None) -> None:

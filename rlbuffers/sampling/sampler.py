@@ -73,15 +73,16 @@ class Sampler:
             callable gets NumPy arrays, and None acts at random.
         spec: the rollout's size.
         seed: all seeds derive from it. By default it is fresh, and found in `sampler.seed`.
-        schema: any of `observation`, `action`, `env_info`, `policy_info` and `state`. The first two default to
-            the spaces, and `policy_info` to what one call of the policy returns.
-        maxima: the sizes that spaces do not declare, as for `schema_from_space`: `{"max_nodes": 64, ...}`.
-        observe: `observe(observation, info)` makes the stored observation.
+        schema: any of `observation`, `action`, `reward`, `env_info`, `policy_info` and `state`. The first two default
+            to the spaces, and `policy_info` to what one call of the policy returns. A `Jagged` there has no maximum.
+        maxima: for fields that are to be padded, as for `schema_from_space`: `{"max_nodes": 64, ...}`; and
+            `max_agents`. Paths start with `observation` or `action`.
+        observe: `observe(observation, info)` makes the stored observation, at resets and final steps too.
         clip_actions: hold the environment's copy of an action to its `Box` bounds.
         sync: with True, each rollout uses the policy as it is when the rollout starts. False freezes it as it is
             now. "live" uses it as it is at each step, with no copy or comparison.
         stagger: truncate each environment once, 1 to `stagger` steps after a `reset()` or the start, so that
-            episodes of equal length do not all end together.
+            episodes of equal length do not all end together. `rollout.episodes` leaves those episodes out.
         timeout: seconds for one constructor, reset or step, or one call of the policy in a worker. A worker that
             takes longer is killed, and the error shows where it was stuck. By default there is no limit.
         on_failure: with "restart", a worker that dies, times out or raises is replaced, and its environments
@@ -89,6 +90,57 @@ class Sampler:
         max_restarts: how often one worker may be replaced within one rollout or other call.
 
     A failure that is raised during a rollout closes the sampler, since its environments are then in mid-step.
+
+    Calls from several threads take turns. A signal handler that interrupts a call may only `close` or `set_policy`, so
+    have it set a flag, and save between rollouts.
+
+    **Random actions.** `policy=None` follows each environment's current `action_space`, and draws a variable size too,
+    up to 16 if there is no maximum. Where only some sizes are legal, subclass the space: its `sample()` is then seeded
+    and used.
+
+    **Rewards** are stored as float32. NaN and infinity are stored, with one warning. In a vector reward a plain 0
+    stands for k zeros, and a `RunLog` has their sum as `Return` and each as `Return0` and so on. PettingZoo
+    environments cannot have them. A wrapper may sum what a `reward_space` declares, so unless `schema` has `reward`,
+    one random step is tried: in a copy of the first environment, or in that environment if it cannot be copied.
+
+    **Copies of the policy**
+
+    - A module is followed in its parameters, buffers, mode and attributes, from any device, and a function in its
+      closure and globals. Where your own object runs, as in a `SerialSampler`'s `collect()`, its writes to itself stay.
+      Only there may it be unpicklable. A copy of a `DistributedDataParallel` just calls its module.
+    - Your modules are those outside the standard library and installed packages. Their numbers, strings and containers
+      of up to 1,000 of them are followed, in classes too. Only what the policy names raises `policy_version`. Your
+      change replaces the worker's value, or in a dict that key's, so an environment that you step yourself passes its
+      module's counters on. `os.environ` is read only as a worker starts.
+    - A value changed before the sampler was made reaches workers if it is your script's, if the policy names it, or if
+      its module sets it once, to a literal. So `PID = os.getpid()` stays each worker's own.
+    - An object with pickling of its own, such as a `Replay`, is pickled at every rollout, with a warning above 4 MiB.
+      Have the policy read `size`, and set `size = len(replay)` in your loop.
+    - `sync="live"` is refused by `stream()` and `RaySampler`, and for CUDA weights or TorchScript in workers. It moves
+      the tensors that workers use into shared memory, which detaches any earlier `.numpy()` view.
+
+    **Vector environments**
+
+    - They are refused with no `autoreset_mode`, as an attribute or in `metadata`, or with a `batch_size` below
+      `num_envs`. Every worker makes one to learn its size, so set `workers` if that is costly. `call`, `get_attr` and
+      `set_attr` need the environment's own.
+    - Gymnasium's Sync and Async and `rb.VectorEnv` give the bytes that the single environments would, with each info
+      key widened to hold all its values. Other infos are taken as batched, with a warning if a float field of
+      `env_info` gets integers.
+    - Partial resets are also used for Gymnasium's native CartPole, and through its stateless wrappers and
+      `RecordEpisodeStatistics`. Single environments may then get a dict as `options`, not None. Each is one more call,
+      so same-step mode is faster where some episode ends at nearly every step. `stagger` needs them.
+    - Lagging columns refuse restarts, and the policy is also called on their final observations. Their kept steps bring
+      a `RuntimeWarning` once they fill a rollout, and a `MemoryLimitError` before memory runs out. `reset()` drops
+      them, and resuming cuts every episode.
+    - `reset(options=)` is refused in same-step mode, for lagging columns, and for EnvPool and ale-py. Columns of one
+      vector environment share one dict.
+    - EnvPool refuses `reset(seed=)` and two pools with equal seeds; an evaluation or a restart repeats its first
+      episodes. In same-step mode ale-py has no final info: `env_info` is refused, and `observe` gets an empty one.
+    - In same-step mode, info keys that a wrapper adds count as the last step's, unless `final_info` has them. The
+      warning about wrappers watches the first 100 steps with an end, and only wrappers that call `self.env.step`. It
+      misses wrong final values, lists of infos, and keys that only `observe` reads. A reset that overwrites the arrays
+      that `step` returned is noticed only in a `SyncVectorEnv`.
     """
 
     _config: WorkerConfig | None = None  # the workers, if the environments step in any
@@ -244,6 +296,16 @@ class Sampler:
             repeats: how often each episode is played. The copies are adjacent, start alike, differ in `step.random`,
                 and share `rollout.group`.
             max_steps: truncates each episode.
+
+        - Without `max_steps`, an endless episode raises `MemoryLimitError` when it would not fit, or at 1,048,576
+          steps.
+        - The policy is called only for running episodes, and `step.env_id` is the result's column. With
+          `cuda_graph=True` the batch stays whole, and an idle row repeats a running one.
+        - Where environments are alike and determined by their seed, the bytes do not depend on T, B or the sampler.
+          Episodes are dealt to the workers anew every T steps, or every 32 if T is more. A replaced worker's episodes
+          are played again.
+        - A vector environment plays in waves. `seeds` and `repeats` need a seed for each column, which Gymnasium's Sync
+          and Async, `rb.VectorEnv` and ale-py take. A list of `options` needs partial resets.
         """
         n, repeats = checked_counts(n, repeats)
         given_seeds, own_options = checked_seeds(seeds, n), checked_options(options, n, "episodes", bool(self._pool))
@@ -278,6 +340,10 @@ class Sampler:
 
         So each uses the policy as it was one rollout earlier. A rollout lasts until the next is asked for.
         The environments are a rollout ahead, which `call`, `get_attr` and `set_attr` wait for.
+
+        When you leave a stream, one rollout is under way, and the next `stream()` begins with it. A `SerialSampler`'s
+        stream steps its environments in a background thread, and a `GpuSampler`'s runs its policy in one. That copy of
+        the policy shares your classes, so a change to a class's attribute reaches it at once.
         """
         if self._sync == "live":
             raise ConfigError(
@@ -403,6 +469,11 @@ class Sampler:
         Their seeds differ from the training ones, and are the same at each call with the same `seed`, so that
         policies meet the same instances. `max_steps` truncates each episode. `policy`, `make_env` and parts of
         the `schema` default to the sampler's. The training environments are left alone.
+
+        The fixed shares keep short episodes from being favoured. A parallel sampler evaluates in processes of its own,
+        which are kept for the next call unless you give a `make_env`. After a restart, the evaluation begins again. A
+        vector environment plays in waves; an instance is made anew from its `env_fns`, a pickled copy or its
+        `gym.make_vec` spec, and otherwise needs a `make_env`.
         """
         if is_vector(make_env):
             raise ConfigError("evaluate makes environments of its own. Give a function that makes this one.")
@@ -439,6 +510,17 @@ class Sampler:
         Everything pickled, which is the environments and the workers' generators, is under the key `"pickled"`.
         Without that key, or with `environments=False`, loading unpickles nothing and cuts the episodes.
         In a stream, it waits for the rollout that is under way, and holds that too.
+
+        Its `"version"` is 1, or 2 if some field has no maximum, and `"not_copied"` says which episodes will be cut.
+
+        - Plain Python and NumPy environments are copied, and arrays that are views of one another stay so. A
+          `MujocoEnv` is copied with its model and data. A vector environment is copied whole, or not at all.
+        - An environment is cut if it otherwise uses `EzPickle`, cannot be pickled, holds a process, pipe, socket or
+          shared array, or shares a random generator with another. It is also cut if a part's `__getstate__` or
+          `__reduce__` leaves out anything but a lock, a logger, a function or a file for writing.
+        - The class attribute `pickles_exactly` overrides that: False cuts, and True vouches for the class's pickling.
+        - Not noticed: a set's order, other objects that environments share, and state outside the object, such as in
+          globals, `observe`, a frozen policy or a server.
         """
         with self._guard():
             self._settle()
@@ -469,6 +551,12 @@ class Sampler:
         The sampler may be of any kind and have any number of workers. An environment that could not be copied
         starts a new episode from a fresh seed, with a warning; the result says which did, and why. This unpickles
         `state_dict["pickled"]`: drop that key from a state that you do not trust.
+
+        T may differ. B, `observation`, `action` and `state` may not, but for maxima that are larger or gone. `seed` and
+        `policy_version` are taken over too. A state that does not fit raises `ConfigError`, a damaged one
+        `FormatError`, and both leave the sampler as it was. The workers' global generators go on only at the same
+        worker count. A stream's saved rollout comes next, unless an environment is cut, T has changed or it does not
+        fit: then it is dropped, and every episode is cut. Where all are cut, call `set_attr` again.
         """
         with self._guard():
             saved = state.from_dict(state_dict, self._collector.storage)
@@ -575,7 +663,11 @@ class Sampler:
             ).lstrip()
 
     def close(self) -> None:
-        """Close the environments and end the workers. The last rollout stays readable."""
+        """Close the environments and end the workers. The last rollout stays readable.
+
+        An environment's `close` delays a failure's error by 3 s at most. From a signal handler or another thread, this
+        makes the call under way raise.
+        """
         self._closed_by = self._closed_by or "close()"
         self._ahead = self._rollout = None
         if self._evaluation:

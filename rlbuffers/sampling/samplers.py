@@ -43,6 +43,22 @@ class CpuSampler(Sampler):
 
     See `Sampler` for the other arguments.
 
+    On Linux, "spawn" forks workers from one helper process that has imported the libraries, and none of your code.
+    "forkserver" works too. Each worker gets your current environment variables, directory and `sys.path`, and imports
+    torch only if the policy or the environment does.
+
+    Under `timeout`, each new import starts the count again, and a suspended job does not count. Starting Python,
+    loading a policy and its first call, `call`, and copying or closing an environment get 60 s or ten timeouts,
+    whichever is more. Windows gives no stack. A worker replaced during `reset(seed=)` gets fresh seeds, so reset again.
+
+    Each worker leads a process group, so Ctrl-C reaches only the caller, and workers cannot read the terminal. When a
+    worker ends, its descendants get SIGTERM and then SIGKILL. These can escape:
+
+    - a process that leaves the group, if it has also lost its parent, or was started after start-up and its worker
+      crashes, or the caller is killed while an environment holds the GIL;
+    - under "forkserver", a stopped worker's children, when the caller's whole group is killed;
+    - without the C kernels, a worker that hangs with the GIL held while the caller is killed.
+
     Example:
         with rb.CpuSampler("CartPole-v1", None, rb.BatchSpec(T=16, B=4), workers=2) as sampler:
             assert sampler.collect().samples.reward.shape == (16, 4)
@@ -74,6 +90,11 @@ class GpuSampler(Sampler):
             more can come; `step.env_id` says which they are. By default every step waits for all.
 
     See `CpuSampler` for `workers`, `start_method` and `pin`, and `Sampler` for the other arguments.
+
+    From four cores up, the default `workers` leaves one for the caller. A module on another device is copied over when
+    it changes. A CUDA graph is captured again when an attribute or a CPU tensor changes, or a parameter is replaced; it
+    is refused with `min_batch`. After a restart the policy is called again for the replaced columns, which moves any
+    global generator that it draws from.
 
     Example:
         with rb.GpuSampler("CartPole-v1", lambda step: step.env_id % 2, rb.BatchSpec(16, 4), device="cpu") as sampler:

@@ -81,6 +81,8 @@ class Ragged(Field):
         pad: what the padding holds.
         overflow: what happens to a value that is too large: "error", or "crop".
 
+    An empty list, or an array of shape `(0,)`, fits any `Ragged`.
+
     >>> import rlbuffers as rb
     >>> buffer = rb.allocate(rb.Ragged((3,), "int64", pad=-1), 2)
     >>> buffer[:] = [[7, 8], [9]]

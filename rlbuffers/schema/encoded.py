@@ -43,6 +43,10 @@ class CustomField(Field):
     taken to be in stored form already, with a warning if its dtype is not the storage's. Keep each argument of the
     constructor in an attribute of the same name.
 
+    Give the class a name that no other field has, and import it before reading JSON that names it. For an argument that
+    JSON cannot hold, override `config` and `from_config`. The library uses the names `layout`, `writer`, `read`,
+    `reader`, `assign`, `assign_columns`, `is_rows` and `optional`, so call your attributes something else.
+
     >>> import rlbuffers as rb
     >>> class IntegerSet(rb.CustomField):
     ...     def __init__(self, max_size):

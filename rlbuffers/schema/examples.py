@@ -40,6 +40,8 @@ def schema_from_examples(values: Iterable[Any], *, headroom: float = 1.0, overfl
         headroom: each maximum is the largest size seen times this.
         overflow: for every field that has a maximum: "error", or "crop".
 
+    Examples always give maxima. If only final observations are None, leave those out, since any schema holds them.
+
     >>> schema_from_examples([{"x": np.zeros((2, 4))}, {"x": np.zeros((5, 4))}])
     {'x': Ragged(max_shape=(5, 4), dtype='float64')}
     """

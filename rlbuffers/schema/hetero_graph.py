@@ -42,6 +42,10 @@ class HeteroGraph(Field):
         overflow: what happens to a larger graph: "error", or "crop", which drops a type's last nodes, the edges that
             touch them, and then a type's last edges.
 
+    A type that the schema lacks is refused. Nodes that have only `num_nodes` are `rb.Array((0,))`, and an attribute of
+    the whole graph goes in a field beside it. A batch may be a list of graphs or a PyG `Batch`. `unpad` gives edge
+    types as tuples.
+
     >>> import rlbuffers as rb
     >>> on = ("job", "on", "machine")
     >>> shop = rb.HeteroGraph({"job": rb.Array((2,)), "machine": rb.Array(())}, {on: None})

@@ -43,6 +43,10 @@ def schema_from_space(
         fields: schemas to use at some paths, in place of the converted ones.
         overflow: for every field that has a maximum: "error", or "crop".
 
+    A path joins names with dots: a `Dict`'s keys, `item0` and so on for a `Tuple` or a `OneOf`, `item` for the inside
+    of a `Sequence`, and `nodes` or `edges` for that of a `Graph`. A plain number is allowed where no space needs it. A
+    custom space of anything but strings needs a schema in `fields`.
+
     >>> from gymnasium import spaces
     >>> schema_from_space(spaces.Dict({"goals": spaces.Sequence(spaces.Discrete(9))}), max_length=4)
     {'goals': Sequence(item=Array(dtype='int64'), max_length=4)}
