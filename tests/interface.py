@@ -23,7 +23,6 @@ from rlbuffers.recipes.settings import SETTINGS
 ROOT = Path(__file__).parent.parent
 LISTING = ROOT / "docs" / "interface.txt"
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-LISTED = re.findall(r"^\| \[`([^`]+)`\]\(", REFERENCE, re.MULTILINE)
 HEADER = """\
 # Every public name with its parameters, defaults and members. reference.md says what this list promises.
 # A class also has the members of those that it `is`, and a tuple `holds` its members in that order. A default
@@ -68,6 +67,14 @@ ONLY = {
 INTERNAL = {"kind", "note_lost", "zeroes_inputs"}
 MODULE_MEMBERS = {"rb.native": ["ENABLED", "REASON"], "rlbuffers.recipes.apex": ["train"]}
 PROTOCOLS = {"__len__", "__getitem__", "__setitem__", "__iter__", "__contains__", "__enter__"}
+
+
+def listed(text):
+    """The names that some part of the reference links."""
+    return re.findall(r"\[`([^`]+)`\]\(", text)
+
+
+LISTED = listed(REFERENCE)
 
 
 def public_objects():

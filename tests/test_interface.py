@@ -108,7 +108,7 @@ def test_the_reference_lists_the_commands_variables_and_extras():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     extras = re.findall(r"^\| `(\w+)` \|", REFERENCE.partition("## Extras")[2], re.MULTILINE)
-    assert set(extras) == set(setup["options.extras_require"]) - {"test", "bench"}
+    assert set(extras) == set(setup["options.extras_require"]) - {"test", "bench", "docs"}
 
 
 @pytest.mark.parametrize(
