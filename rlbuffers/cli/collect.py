@@ -1,4 +1,10 @@
-"""`rlbuffers collect`: step a config's environment, and save exactly so many steps as a dataset."""
+"""`rlbuffers collect`: step a config's environment, and save exactly so many steps as a dataset.
+
+`sampler.stagger` and `sampler.on_failure` are not used, since they would cut more episodes. `[learner]` and
+`[checkpoint]` are only checked. The policy is looked for in the working directory too. The folder appears whole or not
+at all, and what exceeds memory passes through a file beside it. Only a `Replay` keeps `policy_info` and vector rewards.
+A vector environment's Minari dataset has no `env_spec`, so `recover_environment` does not work on it.
+"""
 
 from __future__ import annotations
 

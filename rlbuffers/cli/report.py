@@ -1,4 +1,13 @@
-"""`rlbuffers report`: one page that compares the runs under some folders."""
+"""`rlbuffers report`: one page that compares the runs under some folders.
+
+Hidden folders are skipped, and `--out` replaces only an earlier report. The page holds plotly.js (4.5 MiB) and every
+column of numbers, and shows all names and values as text. Downsampling to `--points` keeps the extremes of `Min` and
+`Max` columns. If two folders have the same parameters and seed, all runs are grouped by folder.
+
+Each run is interpolated between its own points, and never extended. An empty cell, `nan` or an infinity leaves a gap in
+a run's line. The line is joined instead if more than half of its segments would be missing, or more than three and more
+than a tenth. Stable-Baselines3's lines are always joined.
+"""
 
 from __future__ import annotations
 

@@ -57,15 +57,54 @@ def load_dataset(
 
     Args:
         source: the dataset's file or folder.
-        capacity: by default, exactly what the dataset needs. Less than that is refused.
-        schema: fields to use in place of the file's, such as `{"observation": rb.Array((17,), "float32")}`.
-        infos: True, or a list of names, keeps the file's per-step infos as `env_info`.
+        capacity: by default, exactly what the dataset needs, or a saved `Replay`'s own. Too little is refused.
+        schema: fields to use in place of the file's, such as `{"observation": rb.Array((17,), "float32")}`. Dicts
+            merge by name. Otherwise each field has the file's widest dtype, and integer rewards become floats.
+        infos: True, or a list of names, keeps the file's per-step infos as `env_info`. A saved `Replay` keeps all.
         ends: "truncated" or "terminated", for the ends that the file does not tell from a time limit. By default
             they are terminated where one flag serves for both, and truncated where the file has no flags.
         fields: the observations to keep, by the file's names. The others are not read, and need not exist.
         progress: whether to show a bar when standard error is a terminal.
         options: those of `Replay`, such as `view`, `selector`, `seed`, and `compress` or `path` for data that
-            exceeds memory.
+            exceeds memory. A `path` that exists is refused, and a load that fails leaves no file there.
+
+    The formats:
+
+    - D4RL has `observations`, `actions`, `rewards` and `terminals`, and may have `timeouts`, `next_observations` and
+      `infos/NAME`. The flags may be named `terminations` or `terminated`, and `truncations` or `truncated`. Rewards and
+      flags may be [N] or [N, 1], and flags may be floats. A group becomes a dict. An episode also ends where
+      `next_observations` is not the next row.
+    - d3rlpy 1 ends episodes at `episode_terminals`, and `terminals` counts only there. Of d3rlpy 2, give the file that
+      `dump` wrote.
+    - Minari's `source` may also be its `data`, `metadata.json` or `main_data.hdf5`. Every space is read, and JPEG is
+      decoded. A step's info is the one that its action returned. No environment is made, and minari is not needed.
+    - imitation's infos are pickled, so they are skipped. The Hugging Face folders of imitation 1.0 are not read.
+    - LeRobot's action is `action`, `actions` or a dict of `action.*`. Each row gets the frame at its `timestamp`. A
+      depth video becomes uint16 millimetres, a depth image keeps its unit, and a feature of shape [1] is a scalar.
+      `fields` may name any feature, such as `task`. Where no name starts with `observation.`, the observations are all
+      features but actions, `next.*` and the counters. Language annotations and Lance storage are not read.
+    - robomimic's demos are loaded in the order of their numbers.
+    - Diffusion Policy's store may be zarr 2 or 3, in a folder or a zip, with `done` or with `terminated` and
+      `truncated`. Register another package's codec, such as imagecodecs' JPEG XL, before loading.
+    - A `path=` file is opened in place, so nothing in it is cut and later writes go into it. With `path=` another file,
+      that gets a copy, which may have another `capacity`, `schema` or `view`.
+
+    In robot demonstrations, `done` counts only on an episode's last row. A dataset's episodes form one stream. A
+    terminal step with no successor repeats its observation as `next_observation`.
+
+    A warning is given for: an `infos` or `ends` that has nothing to act on; without `ends`, two or more ambiguous
+    episodes that are exactly the longest, and longer than one step; an imitation file without rewards; HDF5
+    observations that were never written; an absent zarr chunk of observations or actions, which loads as the fill
+    value; an end flag within an episode; observations that jump with no flag; a reward that is not finite; and over
+    1,000 of D4RL's rows with no `timeouts`, `next_observations` or end.
+
+    `FormatError` says what an unknown file holds, and names a video, Parquet file or zarr chunk that is cut. HDF5
+    links, virtual datasets and external storage that lead to another file are refused. Damage to HDF5's store of
+    strings can make the HDF5 library hang.
+
+    A block is about 4 MiB or 8 steps. But Minari's Arrow and Parquet are read an episode at a time, zarr in whole
+    chunks, and a Fortran-ordered `.npz` array whole. With `compress`, the memory needed is judged from the first 8 MiB
+    that are stored.
 
     >>> import tempfile
     >>> import numpy as np
@@ -103,6 +142,8 @@ def load_arrays(
         terminated, truncated: [N] flags. Each ends an episode, but `terminated` counts only at `episode_ends` if
             those are given. An end with no flag is truncated, or, without `terminated`, what `ends=` says.
         options: those of `load_dataset`, such as `view`, `ends` and `compress`.
+
+    With nothing to mark an end, the rows are one episode. Arrays that do not agree raise `FormatError`.
 
     >>> replay = load_arrays([0, 1, 2, 10, 11], [0, 0, 0, 1, 1], episode_ends=[3, 5], ends="terminated")
     >>> replay.get(replay.keys()).terminated.tolist()

@@ -41,6 +41,16 @@ class VecEnv(vec_env.VecEnv):
 
     A failure in a reset or a step closes the vector environment.
 
+    The results include `terminal_observation`, `TimeLimit.truncated`, `Monitor`'s statistics and files, and
+    `reset_infos`. `terminal_observation` is right even if an environment's `reset` overwrites the array that it
+    returned. An observation that does not fit its space's shape or integer dtype raises `SchemaError`. `seed` also
+    seeds each worker's `random` and `np.random`, so environments that draw from those repeat only at the same worker
+    count.
+
+    A worker imports torch if its environments have one of Stable-Baselines3's wrappers, as `make_vec_env`'s do. To
+    spare that memory and time, pass plain environments and wrap the whole in `VecMonitor`. Only `make_vec_env` converts
+    environments of the old `gym` package.
+
     >>> with VecEnv("CartPole-v1", num_envs=4, workers=2) as envs:
     ...     observations = envs.reset()
     ...     observations, rewards, dones, infos = envs.step(np.zeros(4, np.int64))

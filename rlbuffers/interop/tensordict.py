@@ -48,6 +48,11 @@ def to_tensordict(tree: Node, *, batch_dims: int | None = None, tensors_only: bo
         batch_dims: take only this many of the leading axes.
         tensors_only: leave out the tags and the fields that are None. `from_tensordict` then needs the schema.
 
+    A dict's keys become strings, a tuple's members `item0`, `item1` and so on, and `None` a non-tensor `None`.
+    Read-only, reversed and big-endian arrays are copied, and so are the scalars of a single row. Strings and a `Packed`
+    are refused. The tag survives indexing, stacking, reshaping and saving. Entries may be added or removed beside a
+    field, but not inside one.
+
     Example:
         tensordict = rb.to_tensordict(rollout.samples)
         assert tensordict.batch_size == (T, B)
@@ -73,6 +78,8 @@ def from_tensordict(tensordict: Any, schema: Schema = None) -> Node:
 
     Args:
         schema: what the groups of a TensorDict from elsewhere are. Without a schema, each is a dict of arrays.
+
+    A lazy stack is copied too. Strings and nested tensors are refused.
 
     Example:
         samples = rb.from_tensordict(rb.to_tensordict(rollout.samples)[0])  # of the first step: [B, ...]

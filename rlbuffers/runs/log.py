@@ -38,8 +38,9 @@ class RunLog:
 
     Args:
         folder: The experiment's folder, which is made if it is missing.
-        params: The run's settings, as a nested dict, a dataclass or a namespace.
-        run_id: The ID in `run_<ID>`. By default, the first free number.
+        params: The run's settings, as a nested dict, a dataclass or a namespace. Classes and functions are kept by
+            name, and other objects as text. `run_ID` is added, and the folder's `name` unless one is given.
+        run_id: The ID in `run_<ID>`. By default, the first free number. Without `resume`, one with rows is refused.
         resume: True continues the run `run_id` after its last whole row. A `state_dict()` continues it from the
             moment of that state, and drops the later rows.
         tensorboard: Whether to write TensorBoard's events too. By default, if TensorBoard is installed.
@@ -48,7 +49,18 @@ class RunLog:
     Attributes:
         path: The run's folder.
         run_id: The run's ID.
-        totals: The latest value of each cumulative column, such as `Diagnostics/CumSteps`.
+        totals: The latest value of each cumulative column, under its full name: `Diagnostics/Iteration`,
+            `CumTime (s)`, `CumSteps`, `CumCompletedTrajs`, `CumRestarts`, and `CumUpdates` if you write that.
+
+    `rlbuffers.lock` keeps the run to one process. `CumTime (s)` leaves out the pauses before a resume, and `CumSteps`
+    is TensorBoard's step. A resume from a state drops the later rows from TensorBoard's view too.
+
+    `Fill/<field>/Longest` counts final and bootstrap observations too. Of several axes that vary, `Longest` and `Limit`
+    describe the one nearest to its maximum. Under `stream()`, the `Time/` columns add up to more than the wall time.
+
+    On a full disk, rows wait in memory with one warning, and `state_dict` and `close` raise `StorageError`. If another
+    program saves `progress.csv` during the run, that file is kept as `progress-1.csv` and a new one starts, with a
+    warning. Resuming from a state whose rows were edited raises `FormatError`: restore the file, or move it away.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder, RunLog(folder, {"lr": 3e-4}, tensorboard=False) as log:
@@ -166,6 +178,10 @@ class RunLog:
 
         Returns:
             The row's cells by column name. If a value is refused with `ConfigError`, the log is unchanged.
+
+        The row is in the file on return. A column may first appear in any row: the file is then replaced in one step,
+        with `nan` in the earlier rows. Masked entries are left out. A name or a text that a spreadsheet could take for
+        a formula or a number gets an apostrophe before it, as in `'=a` and `'007`.
         """
         self._check_open()
         if not isinstance(values, Mapping | None):

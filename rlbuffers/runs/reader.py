@@ -50,6 +50,20 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     Raises:
         FormatError: A file cannot be read, or its numbers cannot be trusted.
 
+    A log has one separator and one decimal mark. The separator is the header's: a tab, a semicolon, a comma or `|`, in
+    that order of preference, so a name with a tab or a semicolon needs quotes. The first cell that is a number with
+    only one of the two decimal marks decides the mark. Thousands marks count only where they group the digits
+    correctly.
+
+    - The numbers are the same despite a byte-order mark, UTF-16, CRLF, blank rows, a repeated header, decimal commas,
+      thousands marks or percent signs. Text that is not Unicode is read as Windows-1252, with a note.
+    - A title, a row of units or totals, a half-written line and a row with too many cells are left out, with a note.
+    - A cell such as `#NUM!`, or a last cell with no line end, is a gap, with a note.
+    - If nothing tells the notation of `1,250`, the comma is a decimal mark between semicolons or tabs, and a thousands
+      mark between commas, with a note.
+    - These are refused: decimal points beside `0,5` or `123.456.789`, unquoted decimal commas between commas, spaces as
+      separators, no header, a workbook, and a `params.json` that is not JSON.
+
     >>> import tempfile, rlbuffers as rb
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     with rb.RunLog(folder, {"algo": {"lr": 0.01}}, tensorboard=False) as log:

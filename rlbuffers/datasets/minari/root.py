@@ -1,4 +1,8 @@
-"""Minari's folder of local datasets, in which a dataset's place is its id: `namespace/name-v0`."""
+"""Minari's folder of local datasets, in which a dataset's place is its id: `namespace/name-v0`.
+
+The folder is `$MINARI_DATASETS_PATH`, or else `~/.minari/datasets`. Namespaces are created, and may be nested. A place
+that Minari cannot list gets a warning. Elsewhere, the id is the folder's name, with `-v0` added if it has no version.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Writing episodes as a Minari dataset in HDF5. Images are stored as they are, never as JPEG."""
+"""Writing episodes as a Minari dataset in HDF5. Images are stored as they are, never as JPEG.
+
+Each episode has the attributes `id`, `total_steps` and `rewards_sum`, `_mean`, `_std`, `_min` and `_max`, but no
+`seed`. `env_info` becomes `infos`, whose first row, the reset's, is empty.
+"""
 
 from __future__ import annotations
 

@@ -120,6 +120,8 @@ def buffer_from_example(
             With False, each tuple is of a class of its own, even where the example came from one of rlpyt's tuple
             schemas. With None, the example's namedarraytuples keep their types.
 
+    The tuples are never of rlpyt's class `NamedArrayTuple`.
+
     >>> Info = collections.namedtuple("Info", "score position")
     >>> buffer_from_example(Info(0, [0.5, 0.5]), (4, 3))[0].position.shape
     (3, 2)

@@ -21,7 +21,10 @@ class CpuResetCollector(Collector):
 
 
 class CpuWaitResetCollector(Collector):
-    """After a `done`, an environment gives zeros until the batch ends. Only `traj_done` resets the agent."""
+    """After a `done`, an environment gives zeros until the batch ends. Only `traj_done` resets the agent.
+
+    The next `prev_action` and `prev_reward` are zeros only after a `traj_done` too.
+    """
 
     mid_batch_reset = zeroes_inputs = False
 

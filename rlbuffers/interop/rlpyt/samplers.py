@@ -45,6 +45,23 @@ class BaseSampler:
         CollectorCls, eval_CollectorCls: the collectors of this package, which say what happens at a `done`.
         start_method: by default "fork" on Linux, as in rlpyt, whose agents hold locks that only a fork can inherit.
 
+    As in rlpyt:
+
+    - `env_info.traj_done`, or without that field `done`, resets the environment and ends its `TrajInfo`.
+    - `prev_action` and `prev_reward` are `action` and `reward` one row earlier, in the same memory.
+    - A number in `env_info` fills the array or nested tuple in its place, as `GymEnvWrapper`'s 0 for an absent key
+      does.
+    - Any sampler takes any of this package's collectors, or rlpyt's class of the same name.
+
+    Unlike rlpyt:
+
+    - An `env_info` of None is stored as zeros, and so is that of an environment that waits for the batch's end.
+    - Where the last row is `done`, `bootstrap_value` is the value of what the agent sees next.
+    - While an environment decorrelates, `TrajInfo.step` gets the observation from before the step, as at other times.
+    - A parallel sampler evaluates in workers of its own, which sleep in between.
+    - To be spawned, a `CpuSampler`'s agent must pickle, and its `multiprocessing` locks must come from the same start
+      method. A `SerialSampler` has no use for `start_method` or `affinity`.
+
     Example:
         sampler = CpuSampler(EnvCls=Corridor, env_kwargs={}, batch_T=32, batch_B=4)
         sampler.initialize(agent, affinity={"workers_cpus": [0, 1]}, seed=0)
@@ -131,6 +148,16 @@ class BaseSampler:
 
         Returns:
             One example each of `observation`, `reward`, `done`, `env_info`, `action` and `agent_info`.
+
+        A trial step runs in the caller, on an environment that is then closed, and calls the agent with `batch_B` rows.
+        Spaces with a `seed` method get their environment's seed, and evaluation environments get the seeds after the
+        last. If the agent ignores `share_memory=True`, the modules among its attributes are shared for it.
+
+        `workers_cpus` has an entry for each worker: a core, a list of cores, or None for the master's. They need not be
+        among `master_cpus`, and with `set_affinity=False` only their number counts. Evaluation worker i has the cores
+        of entry i too. A core that cannot be used gives a warning, and the worker keeps the rest of its entry, or else
+        the master's cores. Only Linux can pin. A forked worker gets one torch thread, with a warning if more were asked
+        for.
         """
         if worker_process is not None:
             raise ConfigError(
@@ -309,6 +336,9 @@ class CpuSampler(BaseSampler):
     """Each worker steps some environments with its own copy of the agent, whose weights are in shared memory.
 
     See `BaseSampler` for the arguments and an example.
+
+    Each copy keeps its own recurrent state. Other changes to the caller's agent do not reach the copies, so derive them
+    in `sample_mode(itr)`. The default collector is `CpuResetCollector`.
     """
 
     _sampler_class = samplers.CpuSampler
@@ -319,6 +349,8 @@ class GpuSampler(BaseSampler):
     """Workers step the environments, and the caller's agent acts for all of them, on the agent's own device.
 
     See `BaseSampler` for the arguments and an example.
+
+    The agent gets tensors on the CPU, and moves them itself. The default collector is `GpuResetCollector`.
     """
 
     _sampler_class = samplers.GpuSampler

@@ -63,7 +63,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         copy: with False, observations are views of shared memory, which the next step or reset overwrites.
         padded: if any part of an observation varies in size, return the whole batch as a buffer [B, ...], in which
             such a part is a `Padded` if it has a maximum, and otherwise a `Jagged`.
-        schema, maxima: as for a sampler, with `observation` and `action` only. They are enforced if given.
+        schema, maxima: as for a sampler, with `observation`, `action` and `reward` only. They are enforced if given,
+            with or without `padded`. A schema overrules the space, and a key of `maxima` that no space takes warns.
         workers: by default the cores that this process may use, less one from four up. Never more than `num_envs`.
             A simulator with one instance for each process, such as PyBullet's default client, needs `num_envs`.
         start_method, pin, timeout: as for a `CpuSampler`.
@@ -71,6 +72,23 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         max_concurrency, worker: `AsyncVectorEnv`'s. The first limits `workers`, and the second must be None.
 
     A failure in a reset or a step closes the vector environment, since the other environments are then in mid-step.
+
+    A refused argument, a wait that runs out of its own `timeout`, and an exception in `call`, `get_attr` or `set_attr`,
+    which keeps its type, leave the vector environment usable. Misuse raises Gymnasium's `ResetNeeded`,
+    `AlreadyPendingCallError`, `NoAsyncCallError` or `ClosedEnvironmentError`, each also an `RLBuffersError`. Nothing
+    may start while a reset, step or call is pending, except that during a step `call`, `get_attr`, `set_attr` and
+    `render` wait and keep its results, and a full `reset` drops them.
+
+    With `padded`, `observation_space` and `infos["final_obs"]` stay in Gymnasium's form, and a `Jagged` is the caller's
+    own even with `copy=False`. An action given as a `Jagged` or a `Padded` is checked against its space or schema.
+    Actions in Gymnasium's form go to the environments unchecked.
+
+    `reset` leaves `"reset_mask"` in the caller's `options`, so `RecordEpisodeStatistics` keeps the other environments'
+    totals, which over `SyncVectorEnv` it clears. `final_obs` is right even if an environment's `reset` overwrites the
+    array that it returned.
+
+    `close(timeout=30)` gives the environments that long to end a pending reset or call, and to close. Environments in
+    mid-step get 3 s, and so do all if `close` is never called.
 
     >>> with VectorEnv("CartPole-v1", num_envs=4, workers=2) as envs:
     ...     observations, infos = envs.reset(seed=0)
