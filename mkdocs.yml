@@ -9,6 +9,7 @@ theme:
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
+extra_css: [site.css]
 
 validation:
   omitted_files: warn
@@ -32,8 +33,7 @@ plugins:
             extensions: [scripts/mkdocs_hooks.py]
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             docstring_section_style: list
-            inherited_members: true
-            merge_init_into_class: true
+            line_length: 100
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
@@ -49,6 +49,7 @@ nav:
       - guides/graphs.md
       - guides/self-play.md
       - guides/token-agents.md
+      - guides/simulators.md
   - Data:
       - schemas.md
       - buffers.md

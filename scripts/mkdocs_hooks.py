@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import textwrap
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,13 @@ def _source(name: str) -> str:
 
 def _entry(name: str) -> str:
     """The block that has mkdocstrings show a name, with only its public members."""
-    attributes = re.findall(rf"^{re.escape(name)} has (.+)", LISTING, re.MULTILINE)
     methods = re.findall(rf"^{re.escape(name)}\.(\w+)\(", LISTING, re.MULTILINE)
-    members = [member for member in methods + " ".join(attributes).split() if not member.startswith("_")]
-    options = {"heading": name, "toc_label": name, "members": members or False}
+    attributes = " ".join(re.findall(rf"^{re.escape(name)} has (.+)", LISTING, re.MULTILINE)).split()
+    properties = [
+        item for item in attributes if isinstance(getattr(OBJECTS[name], item, None), property | cached_property)
+    ]
+    members = [member for member in methods + properties if not member.startswith("_")]
+    options = {"heading": name, "toc_label": name, "members": members, "inherited_members": members}
     options["merge_init_into_class"] = name not in interface.NOT_CONSTRUCTED
     return f"::: {_source(name)}\n    options: {json.dumps(options)}\n"
 

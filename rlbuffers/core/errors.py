@@ -53,7 +53,11 @@ class ConfigError(RLBuffersError, ValueError):
 
 
 class WorkerError(RLBuffersError):
-    """A worker process raised an exception or died."""
+    """A worker process raised an exception or died.
+
+    `SystemExit` and `KeyboardInterrupt` in an environment count too. A segfault or an abort shows the Python stack, and
+    with a `timeout` set, the environment that was stepping. A stream raises when you next ask it for a rollout.
+    """
 
 
 class NotEnoughData(RLBuffersError):

@@ -148,6 +148,10 @@ class Jagged(CompositeLeaf):
     Indexing goes over the leading axes, and costs what it picks. A rollout's `values` are gathered when they are first
     read, and are read-only. After the next `collect()`, that first read raises.
 
+    Under `torch.compile`, lengths are not checked, and an index outside its row is torch's `RuntimeError`. A
+    namedarraytuple with a dot in a field's name cannot be compiled over: pass its members. A `Jagged` or `Padded` that
+    `torch.utils._pytree` rebuilds has no schema, so `unpad` gives a `Text` field's bytes.
+
     >>> rows = Jagged(np.array([1, 2, 3]), np.array([2, 0, 1]))
     >>> rows.offsets, rows.row
     (array([0, 2, 2, 3]), array([0, 0, 2]))

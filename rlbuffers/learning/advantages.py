@@ -74,6 +74,8 @@ def vtrace(
         lam: a factor on each of the trace's weights `c`.
         rho_max, c_max: the most that a ratio counts for, as `rho` in a row's own error and as `c` in the trace.
 
+    With equal policies the targets are `gae`'s returns, and at `lam=1` the advantages are `gae`'s too.
+
     >>> vtrace([1.0, 1.0], [0.0, 0.0], [0.0, 0.0], [False, True], [False, False], np.log([2.0, 0.5]), gamma=1.0)
     (array([1.5, 0.5]), array([1.5, 0.5]))
     """

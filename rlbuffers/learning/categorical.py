@@ -44,6 +44,9 @@ class Categorical:
     Where no choice is legal, the action is -1, and `log_prob` and the entropy are 0. Results are tensors, or NumPy
     arrays if the logits are.
 
+    On the CPU, `sample` and `mode` raise if a legal logit is NaN or +inf; on a GPU that check would wait, and is left
+    out. Draws are the same for a `Padded` of any width as for a `Jagged`.
+
     >>> import torch
     >>> choice = Categorical(Jagged(torch.tensor([0.0, 9.0, 5.0]), torch.tensor([2, 0, 1])))
     >>> choice.mode

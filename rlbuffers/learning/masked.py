@@ -25,6 +25,8 @@ def masked_sum(values: Values, mask: Values = None, dim: Dim = None) -> ArrayOrT
         dim: the axes to reduce. By default those that vary, which for a plain mask is its last axis. A `Jagged`'s
             axes are counted as if it were padded.
 
+    For a `Jagged`, a `dim` that has a leading axis must have the varying one too.
+
     >>> import numpy as np, rlbuffers as rb
     >>> masked_sum(rb.Padded(np.array([[1.0, 2.0, 9.0], [9.0, 9.0, 9.0]]), np.array([2, 0])))
     array([3., 0.])

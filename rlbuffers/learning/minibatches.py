@@ -67,6 +67,8 @@ def minibatches(
         sequence_length: batches are [sequence_length, size, ...], of pieces of columns. It must divide T. A piece, like
             a whole column, costs the sum of its rows, and is left out only if `mask` is false for all of them.
 
+    `mask` and `cost` are read on the host, wherever the data is.
+
     >>> [tuple(batch["x"].shape) for batch in minibatches({"x": np.zeros((5, 2, 3))}, size=4)]
     [(4, 3), (4, 3), (2, 3)]
     >>> nodes = np.array([[40, 50], [5000, 60]])

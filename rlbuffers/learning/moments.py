@@ -29,6 +29,8 @@ class RunningMoments(torch.nn.Module):
         shape: of one value, such as an observation or a node's features. All axes before those are pooled.
         eps: added to the variance, so that a constant feature gives 0.
 
+    On the CPU, `update` refuses NaN and infinity. The moments are float64, which Apple's GPUs lack.
+
     >>> moments = RunningMoments(())
     >>> moments.update(torch.tensor([1.0, 3.0, 99.0]), mask=[True, True, False])
     >>> moments(torch.tensor([2.0, 4.0]))

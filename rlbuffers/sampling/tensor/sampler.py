@@ -55,6 +55,14 @@ class TensorSampler:
         clip_actions: hold the simulator's copy of an action to its `Box` bounds.
 
     A failure during a rollout closes the sampler, since the simulator is then in mid-step.
+
+    The simulator may overwrite what it returned earlier, and gets its own copy of the actions, in its own kind of
+    array. The key of the final observations may be absent or stale where nothing ended, and a `final_info` beside it
+    describes the last step. After a `reset(mask)`, `observe` gets an empty info. With None, every row that ended
+    repeats its own observation in `next_observation()` and `final_observations()`.
+
+    Actions are stored once, so writing to `samples.action` also changes the `prev_action` of `inputs()` and
+    `next_values`. `times` counts the host's seconds, which on a GPU are mostly those of launching kernels.
     """
 
     def __init__(
@@ -150,6 +158,9 @@ class TensorSampler:
                 default, those of `sampler.reset`.
             repeats: adjacent copies of each episode, which start alike and differ in `step.random`.
             max_steps: truncates each episode.
+
+        It waits for the device every 16 steps. With one seed for each wave, `repeats` takes a wave for each copy; with
+        a list of `seeds` or `options`, the copies share a wave.
         """
         n, repeats = checked_counts(n, repeats)
         seeds, own_options = checked_seeds(seeds, n), checked_options(options, n, "episodes", for_workers=False)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow  # the manual's test runs both simulators, and imp
 def from_the_manual(name):
     gym = pytest.importorskip("gymnasium")
     pytest.importorskip(name.lower())
-    (block,) = [block for block in blocks(ROOT / "docs/simulators.md", "python") if f"class {name}:" in block]
+    (block,) = [block for block in blocks(ROOT / "docs/guides/simulators.md", "python") if f"class {name}:" in block]
     exec(block, names := {"gym": gym, "torch": torch, "rb": rb})
     return names[name]
 
