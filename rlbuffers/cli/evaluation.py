@@ -69,7 +69,7 @@ def _against_random_players(config: Config, sampler: Sampler, match: Match) -> s
             own_totals[episode.env_id, episode.player] = episode.total_reward
     learned, random = totals[:, games, seats]
     best_other = np.where(seats[:, None] == np.arange(match.seats), -np.inf, totals[0]).max(1)
-    rows = [("seat", "games", "won", "drawn", "lost")]
+    rows: list[tuple[str, ...]] = [("seat", "games", "won", "drawn", "lost")]
     for seat in np.unique(seats):
         lead = (learned - best_other)[seats == seat]
         rows.append((str(seat), str(len(lead)), *(f"{end.mean():.1%}" for end in (lead > 0, lead == 0, lead < 0))))

@@ -135,7 +135,9 @@ def _complete_schema(env: Env, config: Config, observe: Observe | None) -> dict[
     """What `[schema]` declares, and the rest from the spaces or from an example of what `observe` returns."""
     given, maxima, seed = config.schema.declared(), config.schema.maxima(), config.sampler.seed
     if config.env.success:
-        given["env_info"] = {config.env.success: Array((), "float32"), **given.get("env_info", {})}  # type: ignore[dict-item]
+        if not isinstance(declared := given.get("env_info", {}), dict):
+            raise ConfigError("schema.env_info must be a table of the info's keys, so that env.success can join them.")
+        given["env_info"] = {config.env.success: Array((), "float32"), **declared}
     if isinstance(env, AgentsAdapter):
         return env.complete_schema(given, maxima, observe, seed)
     make_example = None if observe is None else lambda: observe(*_reset_first_column(env, seed))

@@ -51,7 +51,7 @@ class TokenAgent(Agent):
         prompt = step.observation
         tokens = nn.functional.pad(prompt.padded().values, (0, self.max_reply)).long()
         rows, length = torch.arange(len(tokens), device=tokens.device), torch.zeros_like(prompt.length)
-        writing, reply, log_probs = length == 0, [], []
+        writing, reply, log_probs = length == 0, list[Tensor](), list[Tensor]()
         while writing.any() and len(reply) < self.max_reply:
             place = prompt.length + len(reply)
             choice = rb.Categorical(self.logits(tokens[:, : place.max() + 1])[rows, place])

@@ -92,6 +92,7 @@ def test_other_samplers_train_the_same_weights(command, name, kind):
     [
         ("sac", ["env.id=CartPole-v1"], "SAC needs observations of fixed size and a Box"),
         ("sac", ["learner.hindsight=0.8"], "Pendulum-v1 has no compute_reward"),
+        ("hindsight", ["schema.env_info={type = 'Array', shape = [], dtype = 'bool'}"], "must be a table of the info"),
         ("grpo", ["env.id=CartPole-v1"], "a Sequence of the same Discrete tokens"),
         ("grpo", ["schema.max_length=30"], "GRPO needs an observation of tokens with no maximum"),
         ("grpo", ["learner.hidden=10"], "multiple of the transformer's 4 heads"),
