@@ -118,29 +118,6 @@ class Sampler:
       Have the policy read `size`, and set `size = len(replay)` in your loop.
     - `sync="live"` is refused by `stream()` and `RaySampler`, and for CUDA weights or TorchScript in workers. It moves
       the tensors that workers use into shared memory, which detaches any earlier `.numpy()` view.
-
-    **Vector environments**
-
-    - They are refused with no `autoreset_mode`, as an attribute or in `metadata`, or with a `batch_size` below
-      `num_envs`. Every worker makes one to learn its size, so set `workers` if that is costly. `call`, `get_attr` and
-      `set_attr` need the environment's own.
-    - Gymnasium's Sync and Async and `rb.VectorEnv` give the bytes that the single environments would, with each info
-      key widened to hold all its values. Other infos are taken as batched, with a warning if a float field of
-      `env_info` gets integers.
-    - Partial resets are also used for Gymnasium's native CartPole, and through its stateless wrappers and
-      `RecordEpisodeStatistics`. Single environments may then get a dict as `options`, not None. Each is one more call,
-      so same-step mode is faster where some episode ends at nearly every step. `stagger` needs them.
-    - Lagging columns refuse restarts, and the policy is also called on their final observations. Their kept steps bring
-      a `RuntimeWarning` once they fill a rollout, and a `MemoryLimitError` before memory runs out. `reset()` drops
-      them, and resuming cuts every episode.
-    - `reset(options=)` is refused in same-step mode, for lagging columns, and for EnvPool and ale-py. Columns of one
-      vector environment share one dict.
-    - EnvPool refuses `reset(seed=)` and two pools with equal seeds; an evaluation or a restart repeats its first
-      episodes. In same-step mode ale-py has no final info: `env_info` is refused, and `observe` gets an empty one.
-    - In same-step mode, info keys that a wrapper adds count as the last step's, unless `final_info` has them. The
-      warning about wrappers watches the first 100 steps with an end, and only wrappers that call `self.env.step`. It
-      misses wrong final values, lists of infos, and keys that only `observe` reads. A reset that overwrites the arrays
-      that `step` returned is noticed only in a `SyncVectorEnv`.
     """
 
     _config: WorkerConfig | None = None  # the workers, if the environments step in any
