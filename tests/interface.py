@@ -37,6 +37,7 @@ HANDED_OUT = {
     "rollout.agents": "buffers.agents:Agents",
     "rollout.agents.samples": "buffers.agents:AgentSamples",
     "rollout.agents.final_observations": "buffers.agents:AgentFinals",
+    "tensor_rollout": "buffers.tensor_rollout:TensorRollout",
     "turns": "buffers.turns:Turns",
     "turns.samples": "buffers.turns:TurnSamples",
     "turns.episodes": "buffers.turns:PlayerEpisode",

@@ -232,7 +232,7 @@ static int copy_number(const Writer *w, Py_ssize_t row, PyObject *value) {
         return 1;
     }
     if (size != 4 && size != 8) return 0;
-    if (PyFloat_CheckExact(value)) {
+    if (PyFloat_Check(value)) {
         real = PyFloat_AsDouble(value);
     } else {
         int overflow;
@@ -249,7 +249,7 @@ static int copy_number(const Writer *w, Py_ssize_t row, PyObject *value) {
 static int try_array(Writer *w, Py_ssize_t row, PyObject *value) {
     if ((PyObject *)Py_TYPE(value) != ndarray_type) {
         if (w->values.ndim != 1 || w->kind == HEAP) return 0;
-        if (PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyBool_Check(value))
+        if (PyFloat_Check(value) || PyLong_CheckExact(value) || PyBool_Check(value))
             return copy_number(w, row, value);
         if (!PyType_IsSubtype(Py_TYPE(value), (PyTypeObject *)scalar_type)) return 0;
     } else if (read_heads && ((ArrayHead *)value)->dtype == w->known_dtype) {

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from rlbuffers import native
 from rlbuffers.core import errors
 from rlbuffers.core.errors import RLBuffersError, SchemaError, WorkerError
@@ -22,6 +24,7 @@ from rlbuffers.workers.messages import Call, Failure, Kind, in_order
 from rlbuffers.workers.pickling import ReplyPickler, StartupPayload, dumps
 from rlbuffers.workers.status import Activity, WorkerStatus
 
+_LARGE_BLOCK = 16 << 20
 _LOOK_AROUND = 0.25  # seconds between an idle worker's checks on the caller
 _NAP = 0.02  # seconds between an idle worker's looks at its flag, without the C kernel that could wake it
 
@@ -67,6 +70,7 @@ def main(
     lifetime.keep_private(pipe, stack_pipe)
     lifetime.report_stacks(stack_pipe)
     lifetime.end_with_caller()
+    _keep_freed_memory()
     if options.cpu is not None:
         os.sched_setaffinity(0, {options.cpu})
     if payload.follows:
@@ -111,6 +115,12 @@ def main(
         finally:
             if not channel.must_exit:
                 lifetime.end_as_orphan()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns free memory to the system once it has twice the largest block that was ever freed. In a new process
+    that is so little that a network's temporaries are mapped again at every step, which took a third of its time."""
+    np.empty(_LARGE_BLOCK, np.uint8)  # never touched, so it costs nothing
 
 
 def _requests(channel: Channel, patience: Patience) -> Iterator[bytes]:

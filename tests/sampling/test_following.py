@@ -2,9 +2,11 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 
-from tests.sampling.kit import run_script
+from rlbuffers.sampling.policy import tracker
+from tests.sampling.kit import Constant, actions, build, run_script
 
 PRELUDE = """
 import warnings
@@ -328,3 +330,20 @@ def test_new_workers_start_their_own_simulator_and_set_policy_sends_the_globals(
         print(sampler.collect().samples.reward.mean(), sampler.evaluate(1)[0].total_reward)
     """
     assert run_script(script(source), tmp_path, sim=SIMULATOR) == ["2.0" if sync is True else "1.0", "2.0 2.0"]
+
+
+def test_a_number_that_changes_at_every_rollout_is_followed_without_pickling_the_policy(monkeypatch):
+    outlines, outline_of = [], tracker.outline_of
+    monkeypatch.setattr(tracker, "outline_of", lambda *arguments: outlines.append(1) or outline_of(*arguments))
+    policy = Constant(0.5)
+    with build("serial", policy=policy) as sampler:
+        sampler.collect()
+        outlines.clear()
+        for value, version in [(1.5, 1), (float("1.5"), 1), (0.5, 2)]:
+            policy.value = value
+            rollout = sampler.collect()
+            assert (actions(rollout), rollout.policy_version, outlines) == ([value], version, [])
+        policy.value = 2.5
+        assert actions(sampler.collect()) == actions(next(sampler.stream())) == [2.5]  # whose copy must be new
+        policy.value = np.float32(0.5)  # which is no plain number
+        assert actions(sampler.collect()) == [0.5]

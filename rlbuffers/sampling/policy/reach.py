@@ -16,12 +16,14 @@ import importlib.util
 import itertools
 import logging
 import pathlib
+import pickle
 import random
 import re
 import sys
 import types
 import weakref
 from collections.abc import Collection, Iterable
+from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,11 +95,31 @@ class Reach:
                         self._look_up(module, name)
             for kind in self._classes:
                 self._follow_members(kind)
-        # Holding the members keeps their addresses from passing to other objects.
-        keys = [list(each) for each in self.watched if isinstance(each, dict)]
-        self._held = gc.get_referents(*self.watched), keys, self._looked_up()
-        self._fingerprint = self._take_fingerprint()
+        self._remember_members()
         self._sizes = list(map(len, self._namespaces.values()))
+
+    def _remember_members(self) -> None:
+        # Holding the members keeps their addresses from passing to other objects.
+        self._members = gc.get_referents(*self.watched) + self._looked_up()
+        self._keys = [list(each) for each in self.watched if isinstance(each, dict)]
+        self._fingerprint = self._take_fingerprint()
+
+    def follow_scalars(self) -> bool | None:
+        """If only numbers and strings have been replaced, as when an epsilon decays, whether any has another value now.
+
+        That spares a new walk. After any other change the result is None, and this reach is of no more use.
+        """
+        members, _old_keys, fingerprint = self._members, self._keys, self._fingerprint
+        self._remember_members()
+        if len(fingerprint) != len(self._fingerprint) or len(members) != len(self._members):
+            return None
+        replaced = list(
+            itertools.compress(zip(members, self._members, strict=True), map(is_not, members, self._members))
+        )
+        moved = np.count_nonzero(np.frombuffer(fingerprint, np.uintp) != np.frombuffer(self._fingerprint, np.uintp))
+        if moved != len(replaced) or not all(type(each) in _SCALARS for pair in replaced for each in pair):
+            return None
+        return any(pickle.dumps(before) != pickle.dumps(now) for before, now in replaced)
 
     def _looked_up(self) -> list[Any]:
         return list(itertools.starmap(dict.get, self._lookups.values()))

@@ -65,6 +65,7 @@ class PolicyTracker:
         self._store = ArrayStore(placement.place == "workers", "cpu" if self._remote else self._device)
         self._reach: Reach | None = None
         self._outline: Outline | None = None
+        self._outline_is_old = False  # whether a number in the policy has changed since
         self._failure: Exception | None = None  # of pickling, which a policy in the caller can do without
         self._left_behind: set[Key] = set()  # globals that cannot be pickled
         self._by_name = False
@@ -98,6 +99,8 @@ class PolicyTracker:
             return None
         if self._remote:
             return self._snapshots.get(True) or self._snapshots.setdefault(True, self._for_workers())
+        if self._outline_is_old and (frozen or trial or self._is_elsewhere):
+            self._outline_again()
         if self._failure and (frozen or self._is_elsewhere):
             reason = f"it must run on {self._device}" if self._is_elsewhere else "stream() runs a copy of it"
             raise _unpicklable(self._failure, reason) from self._failure
@@ -143,17 +146,22 @@ class PolicyTracker:
         """Whether the policy has changed."""
         self._check_replica()
         reach, store = self._reach, self._store
-        changed = False
-        if reach is None or reach.opaque or reach.has_changed() or reach.has_new_variables() or store.has_other_forms():
+        changed: bool | None = False
+        if reach is None or reach.opaque or reach.has_new_variables() or store.has_other_forms():
             changed = self._outline_again()
-            self._find_home()
+        elif reach.has_changed():
+            if self._remote or (changed := reach.follow_scalars()) is None:
+                changed = self._outline_again()
+            elif changed:  # only a copy would need a new outline, and in the caller there is usually none
+                self._outline_is_old, self._token, self._replica = True, uuid.uuid4().hex, None
+                self._snapshots.pop(True, None)
         if self._failure is None and store.update():
             changed = True
             if self._placement.place == "cluster":  # an earlier rollout's copy may still be wanted
                 self._snapshots.clear()
             elif self._replica is not None:
                 self._replica.update()
-        return changed
+        return bool(changed)
 
     def _check_still_shared(self) -> None:
         """A tensor that was replaced, and not updated in place, no longer reaches the workers."""
@@ -184,7 +192,8 @@ class PolicyTracker:
 
     def _outline_again(self) -> bool:
         """Whether the outline differs from the last. If the policy cannot be pickled, that cannot be known."""
-        before = self._outline
+        before, self._outline_is_old = None if self._outline_is_old else self._outline, False
+        self._find_home()
         try:
             reach, outline = self._pickle()
             self._warn_if_costly(reach, outline)
