@@ -7,6 +7,7 @@ import argparse
 import ast
 import dataclasses
 import enum
+import importlib
 import inspect
 import pkgutil
 import re
@@ -83,6 +84,7 @@ def public_objects():
     found = {f"rb.{name}": getattr(rb, name) for name in rb.__all__}
     for name in (name for name in LISTED if name.startswith("rlbuffers.")):
         try:
+            importlib.import_module(name.rpartition(".")[0])  # since `resolve_name` would hide an ImportError
             found[name] = pkgutil.resolve_name(name)
         except rb.MissingExtraError:
             found[name] = None
