@@ -48,5 +48,6 @@ mass_tree = getattr(_chosen, "mass_tree", twins.mass_tree)
 to_masses = getattr(_chosen, "to_masses", twins.to_masses)
 step_chain = getattr(_chosen, "step_chain", twins.step_chain)
 step_appender = getattr(_chosen, "step_appender", twins.step_appender)
+column_converter = getattr(_chosen, "column_converter", twins.column_converter)
 
 __all__ = ["ENABLED", "FLAG_WIDTH", "REASON", "Copier", "Writer"]

@@ -119,8 +119,8 @@ static int enter(Chain *c, int64_t start, int64_t end) {
 
 static void update_trees(Chain *c, Changes *changes) {
     const double rank = changes->drawable;
-    if (changes->count && c->ranks) set_masses(c->ranks, changes->keys, changes->count, &rank, 1);
-    if (changes->count && c->masses) set_masses(c->masses, changes->keys, changes->count, NULL, rank ? 1 : -1);
+    if (changes->count && c->ranks) set_masses(c->ranks, changes->keys, changes->count, &rank, 0, 1);
+    if (changes->count && c->masses) set_masses(c->masses, changes->keys, changes->count, NULL, 0, rank ? 1 : -1);
     changes->count = 0;
 }
 
@@ -276,18 +276,35 @@ int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, i
     return enter(c, start, end) && link_step(c, key, 0, end_flags(terminated, truncated, 0), last_key, position);
 }
 
-static PyObject *evict(Chain *c, PyObject *args) {
-    long long start, end, new_start;
-    if (!PyArg_ParseTuple(args, "LLL", &start, &end, &new_start) || !enter(c, start, end)) return NULL;
+int enter_span(PyObject *chain, int64_t start, int64_t end) { return enter((Chain *)chain, start, end); }
+
+double give_masses(PyObject *chain, const int64_t *keys, Py_ssize_t n, const double *masses, int step) {
+    PyObject *tree = ((Chain *)chain)->masses;
+    double highest = 0;
+    for (Py_ssize_t i = 0; tree && i < n; i += TREE_BLOCK) {
+        double mass = set_masses(tree, keys + i, n - i < TREE_BLOCK ? n - i : TREE_BLOCK, masses + i * step, step, -1);
+        highest = mass > highest ? mass : highest;
+    }
+    return highest;
+}
+
+static inline int is_open_end(const Link *link) { return link->position >= 0 && !link->next && !(link->flags & ENDED); }
+
+int has_open_end(PyObject *chain, int64_t from, int64_t to) {
+    while (from < to && !is_open_end(at((Chain *)chain, from))) from++;
+    return from < to;
+}
+
+Py_ssize_t evict_keys(PyObject *chain, int64_t new_start, int *last_keys) {
+    Chain *c = (Chain *)chain;
     CHANGES(changes, 0);
-    int last_keys = 0;
-    for (int64_t oldest = start; oldest < new_start && oldest < end; oldest++) {
+    for (int64_t oldest = c->start; oldest < new_start && oldest < c->end; oldest++) {
         int64_t last = oldest;
         for (int64_t i = 0, key = oldest; key >= 0 && i <= c->frames; i++, key = following(c, key)) {
             Link *link = at(c, last = key);
             if (link->flags & DRAWABLE) note(c, &changes, key);
             changes.steps += (link->flags & IS_HELD) != 0;
-            last_keys |= i < c->frames && link->position >= 0 && !link->next && !(link->flags & ENDED);
+            if (last_keys) *last_keys |= i < c->frames && is_open_end(link);
             link->flags &= ~(DRAWABLE | IS_HELD);
         }
         for (int i = 0; i < c->behind && (last = later(c, last)) >= 0 && view_position(c, at(c, last)) > i; i++) {
@@ -296,7 +313,15 @@ static PyObject *evict(Chain *c, PyObject *args) {
         }
     }
     update_trees(c, &changes);
-    return Py_BuildValue("ni", changes.steps, last_keys);
+    return changes.steps;
+}
+
+static PyObject *evict(Chain *c, PyObject *args) {
+    long long start, end, new_start;
+    if (!PyArg_ParseTuple(args, "LLL", &start, &end, &new_start) || !enter(c, start, end)) return NULL;
+    int last_keys = 0;
+    Py_ssize_t lost = evict_keys((PyObject *)c, new_start, &last_keys);
+    return Py_BuildValue("ni", lost, last_keys);
 }
 
 static PyObject *sift(Chain *c, PyObject *args) {

@@ -97,10 +97,11 @@ static inline double random_unit(uint64_t state, uint64_t place) {
 int add_type(PyObject *module, PyObject **type, const char *name, int size, void *dealloc, PyMethodDef *methods,
              PyMethodDef *functions);
 
-/* Whether an object is a mass tree, and its `set` for one block of keys that are not negative. */
+/* Whether an object is a mass tree, and its `set` for one block of keys that are not negative. Each key's mass lies
+ * `step` after the one before. Returns the highest. */
 #define TREE_BLOCK 256
 int is_tree(PyObject *object);
-void set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *mass, int sign);
+double set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *masses, int step, int sign);
 
 /* Whether an object is a record mover. For one, whether a list of columns equals the records of `n` keys that are not
  * negative (-1 on an error), and the mover's `scatter` (0 on an error). */
@@ -108,9 +109,17 @@ int is_mover(PyObject *object);
 int records_equal(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
 int store_records(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
 
-/* Whether an object is a step chain, its `link` for one step that has no head (0 on an error), and its `settle` within
- * the span of that call. */
+/* Whether an object is a step chain. For one, in this order:
+ * - whether it can hold a span, which it then has (0 on an error);
+ * - whether any key of a part of its span is an open episode's last step;
+ * - its `evict` from its span, which returns the steps lost, and sets `last_keys` unless that is NULL;
+ * - inactive masses for new keys, if it has a tree of masses, as `set_masses` takes and returns them;
+ * - its `link` for one step that has no head (0 on an error), and its `settle` within the span of that call. */
 int is_chain(PyObject *object);
+int enter_span(PyObject *chain, int64_t start, int64_t end);
+int has_open_end(PyObject *chain, int64_t from, int64_t to);
+Py_ssize_t evict_keys(PyObject *chain, int64_t new_start, int *last_keys);
+double give_masses(PyObject *chain, const int64_t *keys, Py_ssize_t n, const double *masses, int step);
 int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
                      int64_t *last_key, int64_t *position);
 Py_ssize_t settle_keys(PyObject *chain, const int64_t *keys, Py_ssize_t n);

@@ -79,12 +79,18 @@ static inline double set_leaf(double *leaf, const double *given, int sign) {
 
 int is_tree(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)tree_type); }
 
-void set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *mass, int sign) {
+double set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *masses, int step, int sign) {
     const Tree *t = (Tree *)tree;
     Ring ring = {t->capacity, 0};
     int64_t slots[BLOCK];
-    for (Py_ssize_t i = 0; i < n; i++) set_leaf(t->sums[0] + (slots[i] = ring_slot(&ring, keys[i])), mass, sign);
+    double highest = 0;
+    for (Py_ssize_t i = 0; i < n; i++) {
+        double *leaf = t->sums[0] + (slots[i] = ring_slot(&ring, keys[i]));
+        double mass = set_leaf(leaf, masses ? masses + i * step : NULL, sign);
+        highest = mass > highest ? mass : highest;
+    }
     refresh(t, slots, n);
+    return highest;
 }
 
 static PyObject *set(Tree *t, PyObject *args) {

@@ -170,7 +170,8 @@ class Replay(BaseTable):
         >>> replay.get(keys).next_observation.tolist()
         [1.0, 6.0]
         """
-        fields.update(action=action, reward=reward, terminated=terminated, truncated=truncated)
+        fields["action"], fields["reward"] = action, reward
+        fields["terminated"], fields["truncated"] = terminated, truncated
         batch = self._validator.vector_step(observation, next_observation, fields)
         return self._append(batch, priorities, (batch.B,), source_id(source), None, timeout)
 
@@ -225,15 +226,16 @@ class Replay(BaseTable):
         index: int | None,
         timeout: float | None,
     ) -> np.ndarray:
-        masses = None if priorities is None else self._masses(priorities, shape)
-        if not len(batch.starts):
+        masses = None if priorities is None else self._selector.masses(as_priorities(priorities, shape))
+        if not batch.T * batch.B:
             return np.zeros(shape, np.int64)
         if self._checked_width < batch.B:
             self._check_width(batch.B)
-        keys = self._retry_until_ready(timeout, self._insert, batch, masses, source, index)
+        append = self._append_within_limit if self._rate_limiter else self._appender.append
+        keys = self._retry_until_ready(timeout, append, batch, masses, source, index)
         if self._warns_of_missed_ends and (ended := batch.steps[TERMINATED] | batch.steps[TRUNCATED]).any():
             self._warn_of_missed_ends(self._locked_read(self._episode_lengths, keys[ended]))
-        return keys.reshape(shape)
+        return keys if len(shape) == 1 else keys.reshape(shape)
 
     def _episode_lengths(self, keys: np.ndarray) -> np.ndarray:
         """How long each held step's episode is, up to and including that step, if the view can read it."""
@@ -271,10 +273,10 @@ class Replay(BaseTable):
             warn(f"{problem}: most steps can never be drawn. {fix}")
         self._checked_width = width
 
-    def _insert(self, batch: StepBatch, masses: np.ndarray | None, source: int, index: int | None) -> np.ndarray:
-        if self._rate_limiter:
-            self._rate_limiter.check_writer(self._header, self._row_count(), len(self._pool))
-        return self._appender.append(batch, masses, source, index)
+    def _append_within_limit(self, *step: Any) -> np.ndarray:
+        assert self._rate_limiter
+        self._rate_limiter.check_writer(self._header, self._row_count(), len(self._pool))
+        return self._appender.append(*step)
 
     def _layouts(self) -> TableLayouts:
         added, reach = self._view.fields(self._stored_schema), self._view.reach

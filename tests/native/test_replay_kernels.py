@@ -75,9 +75,24 @@ def plain_history(seed, fast):
 def test_the_step_appender_writes_the_bytes_that_the_general_path_does(seed, monkeypatch):
     expected = plain_history(seed, fast=False)
     for module in (kernels, twins):
-        monkeypatch.setattr(rb.native, "step_appender", module.step_appender)
+        for name in ("step_appender", "step_chain", "mass_tree"):
+            monkeypatch.setattr(rb.native, name, getattr(module, name))
         for ours, theirs in zip(plain_history(seed, fast=True), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("module", [kernels, twins], ids=["c", "twin"])
+def test_only_an_array_that_fits_as_it_is_escapes_conversion(module):
+    convert = module.column_converter(np.ndarray, np.dtype("f4"), (2,), lambda *given: given)
+    rows = np.zeros((3, 2), "f4")
+    for fits in (rows, rows[:1], rows[:0], np.frombuffer(bytes(16), "f4").reshape(2, 2)):
+        (column,) = convert(fits, len(fits))
+        assert column is fits
+    dtypes = [rows.astype(dtype) for dtype in ("f8", "i4", ">f4", object, "M8[s]")]
+    shapes = [np.zeros(shape, "f4") for shape in ((), 3, 6, (2, 2), (3, 1), (3, 2, 1))]
+    for other in (*dtypes, *shapes, rows[::-1], np.asfortranarray(rows), np.ma.array(rows), rows.tolist(), None):
+        batch, count = convert(other, 3)
+        assert batch is other and count == 3
 
 
 @pytest.mark.parametrize("module", [kernels, twins], ids=["c", "twin"])
@@ -217,7 +232,15 @@ class Fuzzer:
         def appender():
             flag_spans = np.array([[0, 1], [1, 1], [2, 1]])
             steps = kernels.record_mover(a("u1", 140, 3), a("u1", 3), flag_spans, a("i8", 1, most=4))
-            return kernels.step_appender(chain() if n else tree(), mover(), steps, abs(a("i8", 14, 6, most=9)))
+            entries, header = abs(a("i8", 14, 6, most=9)), a("i8", 12)
+            header.flat[:2] = span() if header.dtype == np.int64 else 0
+            entries.flat[2::6] = 11
+            blind = kernels.record_mover(a("u1", 140, 3), a("u1", 3), np.zeros((0, 2), int), a("i8", 1, most=4))
+            return kernels.step_appender(chain() if n else tree(), blind, steps, entries, header, number(9), 1.0)
+
+        def append():
+            steps, masses = [a("?", n), a("?", n), np.zeros(n, bool)], a("f8", n) if n % 2 else None
+            appender().append(keys(), abs(keys()), number(-1), [], columns() if n == 4 else [], steps, masses)
 
         def columns():
             return [a("f4", n), a("i4", n, 5)]
@@ -249,10 +272,8 @@ class Fuzzer:
             lambda: chain().frames(*span(), keys(n, 2), keys(), n % 2),
             lambda: chain().single_steps(*span(), keys(), a("f4", n), keys(), 0.5),
             lambda: chain().returns(keys(), a("f4", n), a("f4", n, 2), keys(3, n), a("f4", 3, n, 2), 0.5),
-            lambda: appender().continues(*span(), keys(), abs(keys()), number(-1), a("?", n), columns()),
-            lambda: appender().store(
-                *span(), abs(keys()), abs(keys()), number(2), columns(), [a("?", n) for _ in range(3)]
-            ),
+            append,
+            lambda: kernels.column_converter(np.ndarray, np.dtype("f4"), (number(2),), max)(a("f4", n, 2), number(n)),
             lambda: kernels.gather([a("f4", n, 2)], [a("f4", 14, 2)], abs(keys())),
             lambda: kernels.row_copier([a("f4", 6, 2)], [a("f4", 9, 2)])(number(1), number(2), number(3)),
             lambda: kernels.array_writer(a("f4", 3, 4), np.asarray, a("i4", 3), (number(0),), bytes(4))(

@@ -293,7 +293,7 @@ class ServedReplay(Client):
             priorities = as_priorities(priorities, shape).reshape(-1)
             self.selector.masses(priorities)
             priorities = priorities[0] if len(priorities) == 1 else priorities
-        if not len(batch.starts):
+        if not batch.T * batch.B:
             return np.zeros(shape, np.int64)
         return self._write(self._writes.packed(batch, priorities, shape, source, index), timeout)
 

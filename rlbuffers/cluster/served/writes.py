@@ -35,7 +35,6 @@ class StepWrite(NamedTuple):
     has_own_next: np.ndarray  # bool [T * B]: the steps whose next observation is not the following step's observation
     own_next_observations: Packed
     steps: Packed
-    starts: np.ndarray
     successor_unknown: np.ndarray | None
     priorities: ArrayLike | None
     key_shape: tuple[int, ...]
@@ -94,8 +93,8 @@ class ReplayWrites:
             mark_unequal(has_own_next[:-B], observation[B:], next_observation[:-B])
         observations, steps = self._observations.pack(batch.observations), self._steps.pack(batch.steps)
         own_next = self._observations.pack([column[has_own_next] for column in batch.next_observations])
-        marks = batch.starts, batch.successor_unknown
-        return StepWrite(T, B, observations, has_own_next, own_next, steps, *marks, priorities, shape, source, index)
+        unknown = batch.successor_unknown
+        return StepWrite(T, B, observations, has_own_next, own_next, steps, unknown, priorities, shape, source, index)
 
     def unpacked(self, write: StepWrite) -> Insert:
         T, B, heap = write.T, write.B, Heap()
@@ -107,7 +106,7 @@ class ReplayWrites:
         observations = self._observations.jagged.with_entries(observations, heap)
         next_observations = self._observations.jagged.with_entries(next_observations, heap)
         steps = self._steps.unpack(write.steps, T * B)
-        batch = StepBatch(T, B, observations, next_observations, steps, write.starts.copy(), write.successor_unknown)
+        batch = StepBatch(T, B, observations, next_observations, steps, write.successor_unknown)
         return lambda replay: replay._append(
             batch, write.priorities, write.key_shape, write.source, write.rollout_index, timeout=0
         )

@@ -1,6 +1,7 @@
 """The kernels in NumPy: their specification, the tests' oracle, and the fallback without a compiler."""
 
 from rlbuffers.native.twins.append import StepAppender as step_appender
+from rlbuffers.native.twins.append import column_converter
 from rlbuffers.native.twins.chain import StepChain as step_chain
 from rlbuffers.native.twins.episodes import episode_finisher
 from rlbuffers.native.twins.heap import heap_writer, move_spans
@@ -33,6 +34,7 @@ __all__ = [
     "Writer",
     "all_finite",
     "array_writer",
+    "column_converter",
     "episode_finisher",
     "gather",
     "heap_writer",

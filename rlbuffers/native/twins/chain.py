@@ -181,8 +181,7 @@ class StepChain:
             last, found = np.where(keys >= 0, keys, last), keys[keys >= 0]
             flags = self._unmark(start, end, found, DRAWABLE | HELD)
             lost += int(np.count_nonzero(flags & HELD))
-            is_last = (self._get(found, POSITION) >= 0) & (self._get(found, NEXT) == 0) & (flags & ENDED == 0)
-            last_keys |= int(distance < self._frames and is_last.any())
+            last_keys |= int(distance < self._frames and self._has_open_end(found))
             keys = self._following(end, keys)
         for distance in range(self._behind):
             last = np.unique(self._later(end, last))
@@ -190,6 +189,11 @@ class StepChain:
                 break
             self._unmark(start, end, last, DRAWABLE)
         return lost, last_keys
+
+    def _has_open_end(self, keys: np.ndarray) -> bool:
+        """Whether any of the keys is an open episode's last step."""
+        is_last = (self._get(keys, POSITION) >= 0) & (self._get(keys, NEXT) == 0)
+        return bool((is_last & (self._get(keys, FLAGS) & ENDED == 0)).any())
 
     def _unmark(self, start: int, end: int, keys: np.ndarray, marks: int) -> np.ndarray:
         """Clear some flags, and return the flags as they were."""

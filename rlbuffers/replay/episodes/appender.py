@@ -11,12 +11,12 @@ from rlbuffers.native.twins.chain import StepChain
 from rlbuffers.replay.episodes import streams
 from rlbuffers.replay.episodes.frame_stacks import FrameStacks
 from rlbuffers.replay.episodes.step_batch import StepBatch
-from rlbuffers.replay.episodes.steps import OBSERVATION, STEP, TERMINATED, TRUNCATED, Steps
+from rlbuffers.replay.episodes.steps import FIRST, OBSERVATION, STEP, TERMINATED, TRUNCATED, Steps
 from rlbuffers.replay.storage.header import DIRTY, END, HEARTBEAT, INSERTED, START, STEPS, STREAM_CHANGES, Header
 from rlbuffers.replay.storage.pool import Pool
 from rlbuffers.replay.storage.records import RecordStore, Write
 
-_CHUNK = 1 << 18
+_CHUNK, _KEY = 1 << 18, np.dtype(np.int64)
 
 
 class Appender:
@@ -44,7 +44,8 @@ class Appender:
         observation_mover, step_mover = store.joint_mover(OBSERVATION), store.joint_mover(STEP)
         self._kernel = None  # stacks and a heap need more than a copy of each field
         if observation_mover and step_mover and not stacks.axes and not store.has_jagged:
-            self._kernel = native.step_appender(chain, observation_mover, step_mover, self.streams.entries)
+            memory = self.streams.entries, arrays["header"], len(self._links)
+            self._kernel = native.step_appender(chain, observation_mover, step_mover, *memory, first_mass or 0.0)
 
     def append(self, batch: StepBatch, masses: np.ndarray | None, source: int, index: int | None) -> np.ndarray:
         """Store steps, and return their keys [T * B].
@@ -56,14 +57,20 @@ class Appender:
         """
         B = batch.B
         stream_rows, complete = self.streams.look_up(source, B)
-        if complete and batch.T == 1 and batch.successor_unknown is None:
-            continued = self._continue_episodes(batch, masses, stream_rows, -1 if index is None else index)
-            if continued is not None:
-                return continued
+        if complete and batch.T == 1 and self._kernel and batch.successor_unknown is None:
+            # In most single steps no episode starts, and then one kernel does all that follows.
+            if self._store.is_file:
+                self._store.plan((), B)
+            keys, number = np.empty(B, _KEY), -1 if index is None else index
+            if self._kernel.append(
+                keys, stream_rows, number, batch.observations, batch.next_observations, batch.steps, masses
+            ):
+                return keys
 
         # Decide where each step goes. Nothing changes yet, so a refusal leaves the table as it was.
-        header, count = self._header, len(batch.starts)
-        start, end, starts = header[START], header[END], batch.starts.copy()
+        header, count = self._header, batch.T * B
+        start, end, starts = header[START], header[END], batch.steps[FIRST].copy()
+        steps = [*batch.steps[:FIRST], np.empty(count, bool)]  # `link` fills `first`
         indices, positions, last_keys = cursors = self.streams.read(stream_rows)
         if index is not None:
             starts[:B] |= indices != index
@@ -74,7 +81,7 @@ class Appender:
         if interrupted:
             broken = self._interrupted_streams(batch, stream_rows, last_keys, starts[:B], heads[:B])
         writes = self._head_writes(batch, keys, heads, end) if head_count else []
-        writes += (OBSERVATION, keys, self._stacks.frames(batch.next_observations, -1)), (STEP, keys, batch.steps)
+        writes += (OBSERVATION, keys, self._stacks.frames(batch.next_observations, -1)), (STEP, keys, steps)
         new_end = keys.item(-1) + 1
         if not end:
             self._store.expect_streams(B)
@@ -88,7 +95,7 @@ class Appender:
         if not complete:
             self.streams.claim(source, stream_rows, self._cut, self._across)
         evicts_last_observations = self.evict(new_start) or new_start > end
-        (terminated, truncated, first), unknown = batch.steps[TERMINATED:], batch.successor_unknown
+        (terminated, truncated, first), unknown = steps[TERMINATED:], batch.successor_unknown
         self._chain.link(new_start, new_end, keys, heads, terminated, truncated, first, last_keys, positions, unknown)
         self._store.write(writes, new_start, placement)
         if self._first_mass is not None:
@@ -105,29 +112,6 @@ class Appender:
             digests = streams.digests(batch.next_observations, gone - B)  # the batch's last B rows
             self.streams.entries[stream_rows[gone], streams.DIGEST] = digests
         header[INSERTED] += count
-        header[DIRTY] = 0
-        return keys
-
-    def _continue_episodes(
-        self, batch: StepBatch, masses: np.ndarray | None, stream_rows: np.ndarray, index: int
-    ) -> np.ndarray | None:
-        """`append` for one step in which no episode starts, as most are. For any other, None, and nothing changes."""
-        kernel, header, B = self._kernel, self._header, batch.B
-        if kernel is None:
-            return None
-        end, keys = header[END], np.empty(B, np.int64)
-        new_start, _ = self._store.plan((), B)
-        if not kernel.continues(new_start, end, keys, stream_rows, index, batch.starts, batch.observations):
-            return None
-        header[DIRTY] = 1
-        self.evict(new_start)
-        if self._first_mass is not None:
-            self._pool.add_masses(keys, masses, self._first_mass, new_start, end + B)
-        header[STEPS] += kernel.store(
-            new_start, end + B, keys, stream_rows, index, batch.next_observations, batch.steps
-        )
-        header[END] = end + B
-        header[INSERTED] += B
         header[DIRTY] = 0
         return keys
 

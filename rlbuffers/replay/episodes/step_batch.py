@@ -26,6 +26,7 @@ from rlbuffers.schema.field import Field, Schema, Site
 from rlbuffers.schema.record import Record, as_field
 
 FLAGS = ("terminated", "truncated", "first")
+_BOOL = np.dtype(bool)
 _INFOS = ("env_info", "policy_info")
 _RESERVED = ("next_observation", "source", "priorities", "timeout", "successor_unknown")
 
@@ -38,8 +39,7 @@ class StepBatch:
     B: int
     observations: Columns
     next_observations: Columns
-    steps: Columns  # every other field, ending with reward, terminated, truncated and first
-    starts: np.ndarray  # bool: the steps that are known to start an episode
+    steps: Columns  # every other field, then reward, terminated, truncated, and where episodes are known to start
     successor_unknown: np.ndarray | None = None  # bool: the steps whose next observation is a placeholder
 
 
@@ -82,11 +82,14 @@ class StepValidator:
         self._optional = {
             name for name, validator in self._validators.items() if getattr(validator.field, "optional", False)
         }
+        self._names = set(self._validators)
+        self._converters = [(name, validator.columns) for name, validator in self._validators.items()]
         # A sampler reuses its memory, so views of that memory are made once.
         self._views: weakref.WeakKeyDictionary[Storage, _RolloutColumns | None] = weakref.WeakKeyDictionary()
 
     def vector_step(self, observation: ArrayTree, successor: ArrayTree, fields: dict[str, ArrayTree]) -> StepBatch:
-        count = self._count(fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1.")
+        reward, fix = fields["reward"], "Give [B] of each, with a row for each environment, even if B is 1."
+        count = len(reward) if type(reward) is np.ndarray and reward.ndim else self._count(reward, fix)
         observations = self._observation.columns(observation, count)
         successors, absent = self._with_absent(self._next_observation, successor, count)
         unknown = self._unknown(fields, count) if "successor_unknown" in fields else None
@@ -192,7 +195,7 @@ class StepValidator:
 
     def _with_absent(self, validator: Validator, batch: ArrayTree, count: int) -> tuple[Columns, list[int]]:
         """The columns of observations among which a final one may be None, and the rows of those, which are empty."""
-        if type(batch) is np.ndarray and batch.dtype != object:
+        if type(batch) is np.ndarray and not batch.dtype.hasobject:
             return validator.columns(batch, count), []
         rows = [None] * count if batch is None else batch
         may_lack = validator.field.is_rows(rows) and len(rows) == count and not hasattr(validator.field, "optional")
@@ -212,14 +215,16 @@ class StepValidator:
     def _step_columns(self, T: int, B: int, fields: dict[str, ArrayTree]) -> Columns:
         """The columns [T * B, ...] of every field but the observation, in the schema's order."""
         count, steps = T * B, []
-        if not fields.keys() <= self._validators.keys():
+        if not self._names.issuperset(fields):
             unknown = next(name for name in fields if name not in self._validators)
             raise SchemaError(f"is not in the schema, which has {list(self._validators)}", "Declare it.", str(unknown))
-        for name, validator in self._validators.items():
-            if (value := fields.get(name)) is not None or (name in self._optional and name not in self._empty):
-                steps += validator.columns(value, count)
+        for name, convert in self._converters:
+            if (value := fields.get(name)) is not None:
+                steps += convert(value, count)
             elif name == "first":
-                steps.append(np.zeros(count, bool))
+                steps.append(np.zeros(count, _BOOL))
+            elif name in self._optional and name not in self._empty:
+                steps += convert(None, count)
             elif name not in self._empty:
                 raise SchemaError("is missing", f"Give it as {name}=, or leave it out of the schema.", name)
         if self.checks_rewards and not native.all_finite(steps[REWARD]):
@@ -242,13 +247,12 @@ class StepValidator:
             self._stacks.check_shift(observations, successors, unknown)
         if unknown is not None:
             steps[TRUNCATED] = steps[TRUNCATED] | (unknown & ~steps[TERMINATED])
-        starts = steps[FIRST] if jumps is None else steps[FIRST] | jumps
-        steps[FIRST] = np.empty(T * B, bool)  # filled in once the streams are known
         if T > 1:
-            starts, steps[TRUNCATED] = starts.copy(), steps[TRUNCATED].copy()
+            starts = steps[FIRST] = steps[FIRST].copy() if jumps is None else steps[FIRST] | jumps
+            steps[TRUNCATED] = steps[TRUNCATED].copy()
             steps[TRUNCATED][:-B] |= starts[B:] & ~steps[TERMINATED][:-B]
             starts[B:] |= (steps[TERMINATED] | steps[TRUNCATED])[:-B]
-        return StepBatch(T, B, observations, successors, steps, starts, unknown)
+        return StepBatch(T, B, observations, successors, steps, unknown)
 
     def _warn_of_bad_reward(self, rewards: np.ndarray, B: int) -> None:
         self.checks_rewards, place = False, tuple(np.argwhere(~np.isfinite(rewards))[0])

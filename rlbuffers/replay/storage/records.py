@@ -100,7 +100,7 @@ class RecordStore:
             arrays["records"],
             arrays["header"][TILE_WIDTH : TILE_WIDTH + 1],
         )
-        self._memory, self._is_file = memory, type(memory).reserve is not Memory.reserve
+        self._memory, self.is_file = memory, type(memory).reserve is not Memory.reserve
         if self._has_heap:
             self.ring, self._places = arrays["heap"], arrays["places"]
         if self.is_sparse:
@@ -238,7 +238,7 @@ class RecordStore:
         """
         start, end = self._header[START], self._header[END]
         new_start = end + count - self._capacity
-        if self._is_file:
+        if self.is_file:
             self._memory.raise_version()
             self._memory.reserve(
                 self._records, (end + count + TILE * self._header[TILE_WIDTH]) * self._records.shape[1]
@@ -248,7 +248,7 @@ class RecordStore:
         placement = self._place(writes, end, count)
         if self.is_sparse:
             slide(self.ring, self._memory, self._header, self.held_addresses(), placement.end)
-        elif self._is_file:
+        elif self.is_file:
             self._memory.reserve(self.ring, placement.end)
 
         def place(key: int) -> int:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rlbuffers import native
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.core.text import describe
 from rlbuffers.core.tree import Columns, as_numpy, is_tensor, leaves
@@ -22,10 +21,9 @@ from rlbuffers.schema.field import Field, Site
 from rlbuffers.schema.heap import Heap, blank
 from rlbuffers.schema.record import Record
 from rlbuffers.schema.sequence import batch_size
-from rlbuffers.schema.slots import Slot
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
-_array_signature = operator.attrgetter("__class__", "dtype", "shape", "strides")
+_FLOATS = {_FLOAT32, _FLOAT64}
 
 
 class Validator:
@@ -100,13 +98,13 @@ def _compile_converter(field: Field, site: Site) -> Callable[[Any, int], Columns
 
         def array(batch: Any, count: int) -> Columns:
             if type(batch) is np.ndarray and batch.shape == (count, *shape):
-                if batch.dtype is dtype or batch.dtype == dtype:
+                if batch.dtype == dtype:
                     return [np.ascontiguousarray(batch)]
                 if narrows and batch.dtype == _FLOAT64 and _surely_fits_float32(batch):  # as Gymnasium's rewards come
                     return [batch.astype(dtype, "C")]
             return convert_slowly(batch, count)
 
-        return array
+        return native.column_converter(np.ndarray, dtype, shape, array)
     if not isinstance(field, Record):
         return convert_slowly
     members = [
@@ -126,35 +124,12 @@ def _compile_converter(field: Field, site: Site) -> Callable[[Any, int], Columns
                 columns += member(part, count)
         return columns
 
-    if len(field.fields) < 2 or any(type(member) is not Array for member in field.fields):
-        return record
-    arrays, pick = leaves(layout), operator.itemgetter(*field.keys)
-
-    @functools.lru_cache(8)
-    def signatures(count: int) -> list[tuple[Any, ...]]:
-        return [(np.ndarray, slot.dtype, (count, *slot.shape), _strides(slot)) for slot in arrays]
-
-    def record_of_arrays(batch: Any, count: int) -> Columns:
-        try:
-            if type(batch) is dict and len(batch) == len(arrays):
-                columns = list(pick(batch))
-                if list(map(_array_signature, columns)) == signatures(count):
-                    return columns
-        except (KeyError, AttributeError):
-            pass
-        return record(batch, count)
-
-    return record_of_arrays
+    return record
 
 
 def _surely_fits_float32(values: np.ndarray) -> bool:
     """For a few values the sum of squares is the cheapest proof. For many, BLAS would wake its threads."""
     return bool(np.vdot(values, values) < 9e76 if values.size <= 4096 else abs(values).max() < 3e38)
-
-
-def _strides(slot: Slot) -> tuple[int, ...]:
-    """The strides of a contiguous column of this slot."""
-    return tuple(math.prod(slot.shape[axis:]) * slot.dtype.itemsize for axis in range(len(slot.shape) + 1))
 
 
 def unequal_rows(ours: Columns, theirs: Columns, count: int) -> np.ndarray:
@@ -174,7 +149,7 @@ def row_priority(priority: ArrayLike | None, priorities: ArrayLike | None) -> Ar
 
 def as_priorities(priorities: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """Contiguous floats: one for each of the rows of `shape`, or a single one for all."""
-    if type(priorities) is np.ndarray and priorities.shape == shape and priorities.dtype in (_FLOAT64, _FLOAT32):
+    if type(priorities) is np.ndarray and priorities.shape == shape and priorities.dtype in _FLOATS:
         return np.ascontiguousarray(priorities)
     array = as_numbers(priorities)
     if array is None or array.dtype.kind not in "biuf":
