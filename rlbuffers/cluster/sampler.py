@@ -38,6 +38,18 @@ class RaySampler(Sampler):
 
     See `Sampler` for the other arguments. `pin` and `sync="live"` are refused.
 
+    Give a vector environment as a function that makes it. What the script defines travels by value, but a shared buffer
+    cannot reach another node. Changed tensors and arrays travel once to each node. Rows travel without their padding,
+    and only the final observations that occurred are sent. `evaluate` has workers of its own in the same actors, which
+    reserve no further CPUs but do take memory. In a `stream()`, once the next rollout has been asked for, an actor that
+    is done begins the one after it at once.
+
+    After a restart, the new workers have fresh seeds and collect their columns again, and nothing that a lost actor
+    sends later is read. An actor that is stopped or cut off raises `WorkerError` after `timeout` (6 s at least), or
+    with no `timeout` when Ray finds its node dead. `ClusterError` comes at once for a wrong token or a machine that is
+    not a node, within about 4 s if no cluster listens, after `wait` for resources that the nodes lack, and 5 s later
+    for resources that other jobs hold.
+
     Example:
         with rb.RaySampler("CartPole-v1", None, rb.BatchSpec(T=16, B=4), actors=2, workers=1) as sampler:
             assert sampler.collect().samples.reward.shape == (16, 4)

@@ -47,6 +47,26 @@ def serve(
         detached: outlive the caller's process, until a client calls `shutdown`.
         address: the head's "host:port", if this process has not joined a cluster yet and Ray cannot find it.
 
+    The actor reserves no CPU, and uses up to one. The folders of `save`, `checkpoint` and `path` are on its node, and a
+    table with `path` takes no `checkpoint`. It compresses in the actor, so rows cross the network at full size.
+
+    The writer checks and packs its batch. Batches beyond `max_pending_bytes` are let in by order of arrival, and a
+    single larger batch is let in alone. A call that waits holds up no other, and a write that times out or is
+    interrupted while it waits is not stored. A call that meets a broken connection is repeated, but an insert or a draw
+    from a queue takes effect once. With a `timeout`, an actor that is silent for 30 s beyond it raises `WaitTimeout`,
+    and the call may have taken effect.
+
+    `beta`, `selector.replace` and `view.gamma` are each client's own. `connect` and a checkpoint have the values that
+    the table was served with, while `save` and a pickled client keep that client's. Leaving a `with` block closes the
+    table for the client that `serve` returned, and for any other only ends that client. A client learns of another's
+    `clear` with its next draw, so `batches` may first yield up to `prefetch` old ones.
+
+    A checkpoint is written at the start, periodically if the table has changed, and on `close` and `shutdown`. Calls
+    wait while the table saves or restarts. After a restart, a queue gives again what it had given since the save, and
+    an insert that the crash cut off is stored once. Keys are not reused: they jump by a multiple of 2**48. The folder
+    refuses a table with other rows, and a second table. To change the capacity or other options, serve `rb.load(folder,
+    capacity=...)` on it.
+
     With a Ray cluster running:
 
         client = rb.serve(rb.Table({"x": rb.Array((3,))}, 1000), "rows")

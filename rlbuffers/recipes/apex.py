@@ -87,6 +87,9 @@ def train(
     Yields:
         A `Progress` of `steps`, `updates` and recent `returns`, after at most `settings.updates` gradient steps.
 
+    The exploration rates run from `settings.epsilon` to 0.4 and stay fixed, so `exploration` has no effect, and
+    `warmup` only delays learning. The failure of a collector raises `WorkerError`.
+
     Nothing joins the cluster until the loop `for progress in training` begins:
 
     >>> import gymnasium, rlbuffers as rb

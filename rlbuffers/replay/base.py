@@ -490,6 +490,8 @@ class BaseTable(BatchSource[Drawn]):
             fields: arrays or tensors that begin with the shape of `keys`. A nest may lack members. A field must have a
                 fixed size, and not be compressed, nor be a `Replay`'s observation, reward or flag.
 
+        A refused update changes nothing. A `path=` file's rows may be torn if the machine itself loses power.
+
         >>> import rlbuffers as rb
         >>> table = rb.Table({"x": rb.Array(), "visits": rb.Array((), "int64")}, 10)
         >>> keys = table.extend({"x": [0.5, 1.5], "visits": [0, 0]})
@@ -519,6 +521,8 @@ class BaseTable(BatchSource[Drawn]):
         """Remove every row. The table goes on as a new one would, but keys and random draws are not repeated.
 
         So the highest priority and the rate limit start again, and a stream's next step begins an episode.
+
+        A killed `clear` leaves every row or none. `batches` drops the draws that it had made ahead.
 
         >>> import rlbuffers as rb
         >>> table = rb.Table(rb.Array((), "int64"), 10)
@@ -550,7 +554,8 @@ class BaseTable(BatchSource[Drawn]):
     def save(self, folder: PathLike) -> None:
         """Write everything to a folder, for `rb.load`. An earlier save there stays whole until this one is.
 
-        A signal handler may call it, whatever call of the table the signal has interrupted.
+        It takes little memory, and holds the table's lock. A signal handler may call it, whatever call of the table
+        the signal has interrupted.
         """
         # It may run in the middle of a write, since loading repairs a table as after a crash.
         FolderWriter(as_folder(folder)).run(lambda writer: self._locked_read(self._save, writer, mid_write=True))

@@ -40,6 +40,14 @@ def load(folder: PathLike, *, schema: Schema = None, **options: Any) -> Any:
         options: replace the constructor's saved arguments: `path=`, `shared=`, `view=`, a larger `capacity=` and so
             on. Another selector starts without the priorities.
 
+    `schema` may have other maxima or none, if the rows still fit. `compress` changes the codec, adds one, or with None
+    removes it. A file that is opened in place refuses options that would change its layout, and the disk of a copy
+    briefly holds a save too. Of a folder with both a save and a `table.rlbuffers`, the save is loaded, with a warning.
+    A file that is truncated, corrupt or of a newer version raises `FormatError`.
+
+    A save from any view can be loaded `across_episodes`, unless it is of format version 1. With more than 256 streams,
+    other views may forget the link of a stream that is between two episodes.
+
     >>> import tempfile
     >>> import rlbuffers as rb
     >>> table = rb.Table(rb.Array((), "int64"), 10)

@@ -37,6 +37,28 @@ class Table(BaseTable):
         timeout: the seconds that a call waits unless it gives its own.
         seed: for the draws; an int or a NumPy generator.
 
+    Given a folder, the `path` file is `table.rlbuffers` in it. A table that would not fit in memory is refused before
+    anything is allocated. A write that does not fit raises `MemoryLimitError`, or `StorageError` for a full disk, and
+    changes nothing.
+
+    A private table's fields with no maximum take 1.25 times their size after they grow or shrink, and its compressed
+    arrays about 1.06 times when it is full. Both take at most twice their size, and the old memory is held too while it
+    is replaced. In a shared or mapped table, only the compressed rows that are held have pages, though only Linux gives
+    back those of evicted rows.
+
+    In a dict of `compress`, an array's path counts whatever its size, a nest's covers the large arrays in it, the
+    longest path decides, and None leaves an array out. `table.compress` has the arrays that were chosen. Each array or
+    frame is encoded by itself, without the GIL but under the table's lock. A draw decodes only what it returns, and
+    raises `FormatError` for damaged bytes.
+
+    The handles of a shared table share one generator. `pickle` and `deepcopy` make a private copy, except of a table in
+    a file. Unless a `seed` was given, each copy in another process makes draws of its own. A reader's `WaitTimeout` is
+    also a `NotEnoughData`, which is raised at once if no other thread or process could end the wait. Leaving a `with`
+    block closes the table for the handle that made it, and for any other only ends that handle.
+
+    A handler, selector or view that draws from or changes the table in the middle of another call gets a `WaitTimeout`
+    at once. If a signal handler calls `save` during a write, that write is saved as if its writer had died.
+
     >>> import rlbuffers as rb
     >>> table = rb.Table({"words": rb.Ragged((8,), "int64")}, 2, seed=0)
     >>> table.extend([{"words": [1]}, {"words": [2, 2]}, {"words": [3, 3, 3]}])

@@ -130,9 +130,10 @@ def test_the_recipe_learns_from_two_collectors_at_the_set_rate(cluster):
 
 
 @pytest.mark.slow
-def test_the_manuals_examples_run(cluster, tmp_path):
+@pytest.mark.parametrize("page", ["clusters.md", "guides/cluster.md"])
+def test_the_manuals_examples_run(cluster, tmp_path, page):
     script = tmp_path / "examples.py"
-    script.write_text("\n".join(blocks(ROOT / "docs" / "clusters.md", "py")), encoding="utf-8")
+    script.write_text("\n".join(blocks(ROOT / "docs" / page, "py")), encoding="utf-8")
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "rb.RaySampler" in script.read_text()

@@ -30,6 +30,7 @@ def array_writer(
 
     With `length` (int32), a value may be short on the ascending `axes`: the rest of its row is filled with
     the element `pad` and its sizes are recorded. `fit` turns whatever does not fit into an array that does.
+    The whole rest is filled on every write, because a learner may have written to it.
     """
     dtype, shape = values.dtype, values.shape[1:]
     if length is None:

@@ -1,4 +1,10 @@
-"""Where each stream of steps has got to. A stream is one column of one source, such as one sampler's environment."""
+"""Where each stream of steps has got to. A stream is one column of one source, such as one sampler's environment.
+
+In a file, a stream is six int64: its source's hash; its column; the key of its last step (negated if that ended an
+episode) or 0; the next step's place in its episode, and in the high 32 bits, in the stream; the next rollout's index;
+and a digest of its last observation, if that was evicted. A source's hash is 1 for None and 4 for `add_episode`. Other
+hashes and the digests come from BLAKE2b.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A saved folder: a JSON manifest with checksums, beside plain `.npy` arrays that are written and read in pieces."""
+"""A saved folder: a JSON manifest with checksums, beside plain `.npy` arrays that are written and read in pieces.
+
+A save syncs its new `data-` folder before it replaces the manifest. It then removes the other `data-` folders, but for
+any on which a reader holds a shared lock, and leaves other files alone. A manifest may have up to 16 MiB. Its
+indentation, line endings and encoding do not count towards its checksum.
+"""
 
 from __future__ import annotations
 

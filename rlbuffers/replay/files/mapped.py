@@ -1,4 +1,26 @@
-"""A `path=` file: a description of the table, and then the table's memory."""
+"""A `path=` file: a description of the table, and then the table's memory.
+
+After the description, these arrays follow one another, each aligned to 64 bytes:
+
+- header: 32 int64 counters (`storage/header.py`).
+- streams and links, of a `Replay`: as in a save, with the derived columns too (`native/twins/chain.py`).
+- ranks, of a `Replay`, and masses: 8-way trees of doubles (`native/twins/tree.py`).
+- records: each slot's fields side by side, in the schema's order. A `Replay`'s slots lie in transposed tiles
+  (`native/twins/records.py`).
+- heap and places, with `packed_bytes` or `compress`: a ring of `packed_bytes` bytes, and where each slot's parts begin
+  in it.
+- sparse heap, with `compress` and no `packed_bytes`: the ring instead, from its first multiple of 1 MiB on, with holes
+  where no row lies (`storage/ring.py`).
+- journal, from the next multiple of 64 KiB: a flag for each column, and the keys and new values of an update. While the
+  header counts rows in it, a reader must copy them to the records (`storage/journal.py`).
+
+In a record, a field with no maximum is an int32 length, and an int64 address for each array of its entries. An address
+counts the bytes ever stored, so its place in the heap is that modulo the heap's size. Entries that have such fields
+hold lengths and addresses in turn (`storage/jagged.py`). A compressed array is an int64 address and an int64 length.
+
+A file of version 1 becomes version 2 at its first `update`, or if it is a `Replay`'s, at its first write. Its old steps
+stay without links between episodes.
+"""
 
 from __future__ import annotations
 
