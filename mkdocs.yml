@@ -47,9 +47,13 @@ nav:
   - Guides:
       - guides/ppo.md
       - guides/graphs.md
+      - guides/off-policy.md
+      - guides/world-models.md
       - guides/self-play.md
       - guides/token-agents.md
       - guides/simulators.md
+      - guides/offline.md
+      - guides/cluster.md
   - Data:
       - schemas.md
       - buffers.md

@@ -294,7 +294,8 @@ class BaseTable(BatchSource[Drawn]):
 
         Args:
             out: an earlier draw of the same size, which is overwritten and returned. Every field needs a maximum.
-            trim: pad only to the longest row drawn. Fields with equal maxima get one width.
+            trim: pad only to the longest row drawn. Fields with equal maxima get one width. A `Jagged` is left
+                alone, with any `Padded` in it.
             timeout: seconds to wait for rows, or for the rate limit.
 
         Returns:
@@ -412,7 +413,8 @@ class BaseTable(BatchSource[Drawn]):
         """The rows with these keys, as `drawn.data` would have them, without drawing.
 
         Args:
-            keys: integers of any shape, which takes the place of a draw's axis of n.
+            keys: integers of any shape, which takes the place of a draw's axis of n. A key that cannot be drawn
+                raises `MissingKey`.
             trim: as for `sample`.
         """
         keys = as_keys(keys)
@@ -460,7 +462,7 @@ class BaseTable(BatchSource[Drawn]):
 
         Args:
             keys: [n], as in `drawn.keys`.
-            priorities: [n], or one number for all; finite and at least 0.
+            priorities: [n] or [n, 1] on any device, or one number for all; finite and at least 0.
 
         >>> import rlbuffers as rb
         >>> table = rb.Table(rb.Array((), "int64"), 10, selector=rb.Prioritized(alpha=1, eps=0))

@@ -37,6 +37,10 @@ class Hindsight(Transitions):
         achieved, desired: the names of the two goals in the observation.
         gamma: the discount. It may be changed.
 
+    It draws the same rows as Stable-Baselines3's `HerReplayBuffer`, as often. The goals come from the table's
+    generator, so `get` relabels afresh too. A process that opened the table with `rb.attach` has no `compute_reward`,
+    and can only write.
+
     >>> import rlbuffers as rb
     >>> schema = {"observation": {"achieved_goal": rb.Array(), "desired_goal": rb.Array()}, "action": rb.Array()}
     >>> view = Hindsight(lambda achieved, goal, info: achieved == goal, "final", ratio=1)

@@ -63,6 +63,8 @@ class Mixture(BatchSource[Mixed]):
         seed: for the rounding of the shares.
         ignore: dotted paths of fields to leave out.
 
+    A field that has no maximum in one buffer is a `Jagged`.
+
     >>> import rlbuffers as rb
     >>> expert, agent = (rb.Table({"x": rb.Array((), dtype)}, 9) for dtype in ("int8", "float32"))
     >>> keys = expert.add({"x": 1}), agent.add({"x": 0.5})

@@ -61,6 +61,8 @@ class BatchSource(Generic[Batch]):
             count: how many draws; by default there is no end.
             trim, timeout: as for `sample`.
 
+        Stopping early loses nothing: the thread never draws ahead from a queue, and gives an epoch's rows back.
+
         >>> import rlbuffers as rb
         >>> table = rb.Table(rb.Array((), "int64"), 10)
         >>> key = table.add(7)

@@ -51,6 +51,20 @@ class Replay(BaseTable):
         frame_stack: observations are stacks of this many frames along `stack_axis`, newest last. One frame a step
             is kept. In a dict observation, `stack_field` names the stacked arrays if their shapes leave a doubt.
 
+    The replay adds `reward` (float32, unless the schema has an `Array` of float32 or float64), `terminated`,
+    `truncated` and `first`. No field may be named `source`, `priorities`, `timeout` or `successor_unknown`, or as one
+    that the view adds. Each component of a vector reward is summed on its own. The first reward that is not finite gets
+    a warning, and is stored. Observations and actions may hold NaN.
+
+    A stream that falls silent stays open. A replay follows as many streams as it has capacity, from 256 to 65,536, and
+    beyond that cuts those that have been silent for longest. The episodes of `add_episode` and `collect_episodes` form
+    one stream.
+
+    With `frame_stack`, a successor that is not its observation shifted raises, and so does a final observation of None.
+    An episode's first stack takes up to `frame_stack - 1` more slots, unless it is padded with zeros or with its first
+    frame. `stack_field` is a dotted path or a list of them, and by default the array of highest rank with that many
+    frames on the axis.
+
     >>> import rlbuffers as rb
     >>> schema = {"observation": rb.Array((), "int64"), "action": rb.Array((), "int64")}
     >>> replay = rb.Replay(schema, 100, view=rb.Transitions(n_step=3, gamma=0.5))
@@ -163,6 +177,8 @@ class Replay(BaseTable):
                 None there, in a list, for an empty one.
             fields: [B, ...] for each of the schema's other fields, and optionally `first` and `successor_unknown`.
             source, priorities, timeout: as for `extend`.
+
+        There is a warning if the first episodes look like a Gymnasium vector environment's autoreset steps.
 
         >>> import rlbuffers as rb
         >>> replay = rb.Replay({"observation": rb.Array(), "action": rb.Array((), "int64")}, 100)

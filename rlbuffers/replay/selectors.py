@@ -22,6 +22,10 @@ _MAX_MASS = 1e290  # so that no sum of masses overflows
 class Selector(Configurable):
     """Chooses rows. Give a subclass `select`, and keep each argument in an attribute of the same name.
 
+    Of the built-in selectors' and views' arguments, only `beta`, `replace` and `gamma` can be changed later. The change
+    reaches every table that was given that object. A key from `select` that cannot be drawn raises `MissingKey`. A
+    subclass of `Prioritized` can read `pool.masses(keys)`.
+
     >>> import rlbuffers as rb
     >>> class Recent(rb.Selector):
     ...     def __init__(self, window):
@@ -146,6 +150,8 @@ class Prioritized(Selector):
         alpha: how much priorities count; 0 is uniform.
         beta: a row's weight is `probability ** -beta`, over the largest such weight in the table. It may be changed.
         eps: keeps rows with a priority of 0 drawable.
+
+    Change `table.beta` in the process that draws. `save` keeps the new value, but a `path=` file does not.
 
     >>> import rlbuffers as rb
     >>> table = rb.Table(rb.Array((), "int64"), 10, selector=rb.Prioritized(alpha=1, eps=0))

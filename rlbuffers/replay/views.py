@@ -51,6 +51,11 @@ class View(Configurable):
     """Builds batches from steps. Give a subclass `reach`, `fields` and `fill`, and keep each argument of its
     constructor in an attribute of the same name.
 
+    Set `needs_successors = False` to draw steps whose successor is unknown, and `across_episodes = True` to make the
+    reach and the walks of `steps` follow the stream. A function among the arguments is left out of a save, so `rb.load`
+    then asks for the view. A field with no maximum is a `Jagged` in `steps.get`, which can be read until `fill`
+    returns. In `data`, such a field takes rows of a like field from `steps.get`, but no computed rows.
+
     >>> import rlbuffers as rb
     >>> class WithNextAction(rb.View):
     ...     reach = rb.Reach(ahead=2)
@@ -148,6 +153,10 @@ class Windows(View):
         observation_length: observations are read only for the burn-in and this many rows, so their first axis is
             that much shorter.
         keys: adds `step_key`, each row's key for `Replay.update`, or -1 where it is masked.
+
+    A `Replay` warns once of an episode whose end no window holds. Across episodes, only burn-in before the stream's
+    start is masked, and `next_observation` is always the true successor. With `tails="all"` or `pad`, a window at the
+    end of a stream's latest episode is masked too, until the stream goes on.
 
     >>> import rlbuffers as rb
     >>> schema = {"observation": rb.Array(), "action": rb.Array((), "int64")}

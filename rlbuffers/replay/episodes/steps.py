@@ -26,6 +26,9 @@ class Steps:
     """A `Replay`'s steps, as a view reads them. Keys are int64 arrays of any shape, and -1 gives an empty row.
 
     A view's walks stay within a step's episode, unless the view is `across_episodes`.
+
+    `remaining` and `preceding` index each ended episode that they meet, in up to 28 bytes a slot of this process's
+    memory. On open episodes, and in the NumPy fallback, they and `at` walk step by step.
     """
 
     def __init__(
