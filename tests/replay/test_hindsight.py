@@ -123,3 +123,15 @@ def test_an_observation_without_two_like_goals_is_refused(observation, message):
 def test_bad_arguments_are_named(bad):
     with pytest.raises(rb.ConfigError, match=next(iter(bad))):
         rb.Hindsight(**{"compute_reward": distance, **bad})
+
+
+def test_goals_may_be_nests_beside_fields_with_no_maximum():
+    goal, words = {"place": rb.Array(), "items": rb.Ragged((2,))}, rb.Ragged((None,))
+    observation = {"achieved_goal": goal, "desired_goal": dict(reversed(goal.items())), "words": words}
+    schema = {"observation": observation, "action": GOAL, "env_info": {"words": words}}
+    view = rb.Hindsight(lambda achieved, goal, info: goal.place - achieved.place + 10 * info.words.length, "final", 1)
+    replay, goals = rb.Replay(schema, 9, view=view), [{"place": t, "items": [7] * t} for t in range(3)]
+    rows = [{"achieved_goal": goals[t], "desired_goal": goals[0], "words": [t] * t} for t in range(3)]
+    data = replay.get(replay.add_episode(rows, [[0], [0]], [0, 0], env_info={"words": [[1], [1, 2]]}))
+    assert data.reward.tolist() == [11, 20] and data.next_observation.words.values.tolist() == [1, 2, 2]
+    assert data.observation.desired_goal["items"].values.tolist() == [[7, 7]] * 2
