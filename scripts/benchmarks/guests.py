@@ -39,7 +39,7 @@ def environment_of(package: str) -> Path:
             if (place / "installed" / package).exists():
                 return place
             if (log := place / "failed" / package).exists():
-                raise Unavailable(f"{arguments.split()[0]} did not install: {_last_words(log.read_text())}")
+                raise Unavailable(f"{arguments.split()[0]} did not install: {last_words(log.read_text())}")
     raise Unavailable(f"{package} is not installed. Run scripts/bench, which installs it")
 
 
@@ -97,7 +97,7 @@ class Guest:
             problem, answer = self._pipe.recv()
         except (EOFError, OSError):
             self._output.seek(0)
-            raise Unavailable(f"its process ended: {_last_words(self._output.read())}") from None
+            raise Unavailable(f"its process ended: {last_words(self._output.read())}") from None
         finally:
             self._signal(signal.SIGSTOP)
         if problem:
@@ -148,6 +148,6 @@ def _find(function: str) -> Any:
     return getattr(importlib.import_module(f"benchmarks.{module}"), name)
 
 
-def _last_words(output: str) -> str:
+def last_words(output: str) -> str:
     lines = output.strip().splitlines() or ["it printed nothing"]
     return ([line for line in lines if line.lower().startswith("error")] or lines[-1:])[0][:200]

@@ -26,7 +26,8 @@ LIBRARIES = {
     "SB3 Dummy": Library("stable-baselines3", "libraries:sb3", ("DummyVecEnv",)),
     "SB3 Subproc": Library("stable-baselines3", "libraries:sb3", ("SubprocVecEnv",)),
     "TorchRL": Library("torchrl", "libraries:torchrl", ("Collector", "MultiSyncCollector")),
-    "PufferLib": Library("pufferlib", "libraries:pufferlib", ("Serial", "a worker a core", "a core spare")),
+    "PufferLib 2": Library("pufferlib", "libraries:pufferlib", ("Serial", "a worker a core", "a core spare")),
+    "PufferLib 3": Library("pufferlib-core", "libraries:pufferlib", ("Serial", "a worker a core", "a core spare")),
     "EnvPool": Library("envpool", "libraries:envpool", ("a core spare", "a thread a core")),
 }
 
@@ -67,7 +68,7 @@ def pufferlib(name: str, setting: str) -> Iterator[Collector]:
     workers = max(count for count in range(1, _cores(setting) + 1) if workload.B % count == 0)
     options = {"backend": vector.Multiprocessing, "num_workers": workers, "overwork": True}
     envs = vector.make(
-        lambda: emulation.GymnasiumPufferEnv(workload.make_peer_env()),
+        lambda **given: emulation.GymnasiumPufferEnv(workload.make_peer_env(), **given),
         num_envs=workload.B,
         **({"backend": vector.Serial} if setting == "Serial" else options),
     )

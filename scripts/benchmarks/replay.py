@@ -1,12 +1,18 @@
-"""Replay beside cpprb, Tianshou, TorchRL and plain NumPy: a million rows of 17 + 6 + 1 + 17 floats and a flag."""
+"""Replay beside cpprb, Tianshou, TorchRL and plain NumPy: a million rows of 17 + 6 + 1 + 17 floats and a flag.
+
+TorchRL's priorities need its compiled tree, which loads only under a newer torch of 5 GB. So scripts/bench leaves
+those out unless TORCHRL_PYTHON names the Python of an environment with
+`pip install torch==2.14.1 torchrl==0.15.0 gymnasium psutil`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import itertools
+import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,12 +23,12 @@ import rlbuffers as rb
 from benchmarks import replay_memory
 from benchmarks import replay_sides as sides
 from benchmarks.checks import check
-from benchmarks.guests import Unavailable
+from benchmarks.guests import Guest, Unavailable
 from benchmarks.replay_data import EPISODE, ROWS, STREAMS, checked_rows, priorities, vector_steps
 from benchmarks.replay_sides import BATCH, WINDOW, WINDOWS
-from benchmarks.replay_writer import with_a_writer
+from benchmarks.replay_writer import with_writers
 from benchmarks.results import Results
-from benchmarks.timing import Rates, Timing, progress, repeated
+from benchmarks.timing import Rates, Side, Timing, progress, repeated
 
 LIBRARIES = ("cpprb", "Tianshou", "TorchRL")
 COLUMNS = ("Table", "Replay", *LIBRARIES, "NumPy")
@@ -31,8 +37,8 @@ WRITER_TURNS = 3  # a turn beside a writer is this many times as long, since cpp
 
 FOOTNOTES = (
     f"Replay is filled by vector steps of {STREAMS} environments, and stores each observation once.",
-    "TorchRL is left out of the rows with priorities: its compiled tree does not load under this project's torch.",
-    f"The writer is a second process that adds {STREAMS} rows at a time, as fast as it can.",
+    "With priorities TorchRL runs in a process of its own, under the torch that loads its compiled tree.",
+    f"A writer is another process that adds {STREAMS} rows at a time, as fast as it can.",
     "Every side's batches were checked against its input.",
 )
 
@@ -51,11 +57,25 @@ class Report:
                 self.results.absent[name] = str(reason)
         return buffers
 
-    def race(self, jobs: Mapping[str, Callable[[], object]]) -> Rates:
+    def race(self, jobs: Mapping[str, Callable[[], object]], **guests: Side) -> Rates:
         """Jobs a second. They run in blocks, since a turn is sized from two runs, and two short ones say little."""
         blocks = {name: _block(job) for name, job in jobs.items()}
         runs = {name: lambda count, n=name: repeated(jobs[n])(count * blocks[n]) for name in jobs}
-        return {name: rates * blocks[name] for name, rates in self.timing.race(runs).items()}
+        return {name: rates * blocks.get(name, 1) for name, rates in self.timing.race(runs | guests).items()}
+
+    def race_with_torchrl(self, jobs: Mapping[str, Callable[[], object]], row: str) -> Rates:
+        """`race`, with `prioritized_torchrl(row)` too if there is an environment for it."""
+        try:
+            if not (python := os.environ.get("TORCHRL_PYTHON")):
+                raise Unavailable("set TORCHRL_PYTHON, as scripts/benchmarks/replay.py says")
+            with Guest(python=python) as guest:
+                guest.open("replay:prioritized_torchrl", row)
+                rates = self.race(jobs, TorchRL=guest)
+                guest.apply("replay:check_torchrl")
+                return rates
+        except Unavailable as reason:
+            self.results.absent["TorchRL with priorities"] = str(reason)
+        return self.race(jobs)
 
     def show(self, label: str, rates: Rates) -> None:
         self.results.show("microseconds", label, {side: 1e6 / rates[side] for side in COLUMNS if side in rates})
@@ -110,7 +130,8 @@ def priority(report: Report) -> None:
         "NumPy": sides.TakeByPriority,
     }
     buffers = report.available(makers)
-    rates = _race_updates(report, buffers)
+    rates = report.race_with_torchrl(_draws_and_updates(buffers), "priority")
+    _check_updates(buffers)
     report.show(f"draw {BATCH} by priority, then update", rates)
     report.against_the_best("priority", rates, {"Table": 3.5, "Replay": None})
     report.against_numpy("priority", rates, "Table")
@@ -123,22 +144,28 @@ def shared(report: Report) -> None:
     rates = report.race(_draws_and_updates(buffers))
     report.show("the same, shared, with no other process at work", rates)
     report.against_the_best("shared, no other process", rates, {"Table": 40, "Replay": None})
+    _beside_writers(report, buffers, 1)
+    _beside_writers(report, buffers, 2)
+    _check_updates(buffers)
 
+
+def _beside_writers(report: Report, buffers: Mapping[str, Any], count: int) -> None:
     seconds, measured = WRITER_TURNS * report.timing.seconds, {name: [] for name in buffers}
     with contextlib.ExitStack() as stack:
-        turns = {name: stack.enter_context(with_a_writer(buffer)) for name, buffer in buffers.items()}
+        turns = {name: stack.enter_context(with_writers(buffer, count)) for name, buffer in buffers.items()}
         for number in range(report.timing.rounds):
             for name in list(turns)[:: -1 if number % 2 else 1]:
                 turns[name](seconds / 2)  # untimed, since a core that has been idle is slow for a while
                 measured[name].append(turns[name](seconds))
-    # Both processes' speeds, since either can gain by keeping the other waiting.
-    draws = {name: np.array([each.draws for each in measured[name]]) for name in buffers}
-    adds = {name: np.array([each.adds for each in measured[name]]) for name in buffers}
-    report.show("the same, shared, while a writer adds", draws)
-    report.show(f"  the writer's add of {STREAMS} rows meanwhile", adds)
-    report.against_the_best("shared, draws beside a writer", draws, {"Table": None, "Replay": None})
-    report.against_the_best("shared, adds beside a reader", adds, {"Table": None, "Replay": None})
-    _check_updates(buffers)
+    # Every process's speed, since any can gain by keeping the others waiting.
+    draws, adds, shares = ({name: np.array(measured[name])[:, i] for name in buffers} for i in range(3))
+    writers = "a writer" if count == 1 else f"{count} writers"
+    report.show(f"the same, shared, beside {writers}", draws)
+    report.show(f"  an add of {STREAMS} rows by {writers} meanwhile", adds)
+    if count > 1:
+        report.results.show("share of the adds", f"the slower of {writers}", shares)
+    report.against_the_best(f"shared, {writers} and a reader: draws", draws, {"Table": None, "Replay": None})
+    report.against_the_best(f"shared, {writers} and a reader: adds", adds, {"Table": None, "Replay": None})
 
 
 def add(report: Report) -> None:
@@ -150,13 +177,9 @@ def add(report: Report) -> None:
         "NumPy": sides.TakeByPriority,
     }
     buffers = report.available(makers)
-    steps, values = list(vector_steps(EPISODE)), priorities(STREAMS)  # whole episodes, so that they can repeat
-    feeds = {name: itertools.cycle([buffer.prepared(step) for step in steps]) for name, buffer in buffers.items()}
-    rates = report.race({name: lambda b=b, f=feeds[name]: b.add(next(f), values) for name, b in buffers.items()})
-    for name, buffer in buffers.items():
-        buffer.add(next(feeds[name]), np.full(STREAMS, HUGE, np.float32))
-        _, counts = np.unique(_drawn_rows(name, buffer, buffer.draw()), return_counts=True)
-        check(np.sort(counts)[-STREAMS:].sum() > 0.95 * BATCH, name, "added rows are drawn by their priorities")
+    feeds = _feeds(buffers)
+    rates = report.race_with_torchrl(_adds(buffers, feeds), "add")
+    _check_adds(buffers, feeds)
     report.show(f"add {STREAMS} rows, with priorities", rates)
     report.against_the_best("add", rates, {"Table": 2.5, "Replay": 2.5})
     report.against_numpy("add", rates, "Table")
@@ -240,6 +263,38 @@ def memory(report: Report) -> None:
     for label, base, most, measure in [*cases, ("packed graphs", "payload", 1.25, (replay_memory.graphs,))]:
         for how, multiple in replay_memory.in_a_new_process(*measure).items():
             report.at_most(f"{label}: bytes ({how}) / {base}", np.array([multiple]), 1, most)
+
+
+@contextlib.contextmanager
+def prioritized_torchrl(row: str) -> Iterator[Side]:
+    """TorchRL's side of the row "add" or "priority", in a `Guest`."""
+    torch.set_num_threads(1)
+    buffers = {"TorchRL": sides.TorchRLByPriority()}
+    feeds = _feeds(buffers)
+    side: Any = repeated((_adds(buffers, feeds) if row == "add" else _draws_and_updates(buffers))["TorchRL"])
+    side.check = partial(_check_adds, buffers, feeds) if row == "add" else partial(_check_updates, buffers)
+    yield side
+
+
+def check_torchrl(side: Any) -> None:
+    side.check()
+
+
+def _feeds(buffers: Mapping[str, Any]) -> dict[str, Iterator[Any]]:
+    steps = list(vector_steps(EPISODE))  # whole episodes, so that they can repeat
+    return {name: itertools.cycle([buffer.prepared(step) for step in steps]) for name, buffer in buffers.items()}
+
+
+def _adds(buffers: Mapping[str, Any], feeds: Mapping[str, Iterator[Any]]) -> dict[str, Callable[[], object]]:
+    values = priorities(STREAMS)
+    return {name: lambda b=b, f=feeds[name]: b.add(next(f), values) for name, b in buffers.items()}
+
+
+def _check_adds(buffers: Mapping[str, Any], feeds: Mapping[str, Iterator[Any]]) -> None:
+    for name, buffer in buffers.items():
+        buffer.add(next(feeds[name]), np.full(STREAMS, HUGE, np.float32))
+        _, counts = np.unique(_drawn_rows(name, buffer, buffer.draw()), return_counts=True)
+        check(np.sort(counts)[-STREAMS:].sum() > 0.95 * BATCH, name, "added rows are drawn by their priorities")
 
 
 def _drawn_rows(name: str, buffer: Any, batch: Any, shape: tuple[int, ...] = (BATCH,)) -> np.ndarray:

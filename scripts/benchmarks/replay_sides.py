@@ -1,7 +1,8 @@
 """Each library's replay buffer, full and at its fastest settings, behind the same few verbs.
 
 `draw()` gives a batch in the library's own form, `update(batch, priorities)` and `add(step, priorities)` take such
-forms, and the conversions `columns(batch)` and `prepared(step)` stay outside the timing.
+forms, and the conversions `columns(batch)` and `prepared(step)` stay outside the timing. One of
+several writers first gives its name to `write_as(source)`.
 """
 
 from __future__ import annotations
@@ -42,6 +43,9 @@ class Table:
     def update(self, drawn: Any, values: np.ndarray) -> None:
         self._update(drawn.keys, values)
 
+    def write_as(self, source: Any) -> None:
+        pass
+
     def prepared(self, step: Columns) -> Any:
         return step
 
@@ -64,6 +68,9 @@ class Replay(Table):
 
     def add(self, step: Any, values: np.ndarray) -> None:
         self._add(*step, priorities=values)
+
+    def write_as(self, source: Any) -> None:
+        self._add = partial(self._add, source=str(source))
 
     def prepared(self, step: Columns) -> Any:
         return *step.values(), np.zeros(STREAMS, bool)
@@ -92,6 +99,9 @@ class Cpprb:
 
     def add(self, step: Columns, values: np.ndarray) -> None:
         self._buffer.add(priorities=values, **step)
+
+    def write_as(self, source: Any) -> None:
+        pass
 
     def prepared(self, step: Columns) -> Any:
         return step
@@ -151,6 +161,31 @@ class TorchRL:
         if not self._windows:
             return batch
         return {name: rows.unflatten(0, (WINDOWS, WINDOW)).transpose(0, 1) for name, rows in batch.items()}
+
+
+class TorchRLByPriority:
+    """It runs only in an environment whose torch loads TorchRL's compiled tree."""
+
+    def __init__(self) -> None:
+        from torchrl import data
+
+        rows = {name: column.clone() for name, column in rb.to_torch(transitions()).items()}
+        sampler = data.PrioritizedSampler(ROWS, ALPHA, BETA)
+        self._buffer = data.ReplayBuffer(storage=data.TensorStorage(rows), sampler=sampler)
+        self._buffer.update_priority(np.arange(ROWS), priorities(ROWS))
+        self.draw = partial(self._buffer.sample, BATCH, return_info=True)
+
+    def update(self, drawn: Any, values: np.ndarray) -> None:
+        self._buffer.update_priority(drawn[1]["index"], values)
+
+    def add(self, step: Any, values: np.ndarray) -> None:
+        self._buffer.update_priority(self._buffer.extend(step), values)
+
+    def prepared(self, step: Columns) -> Any:
+        return rb.to_torch(step)
+
+    def columns(self, drawn: Any) -> Any:
+        return {**drawn[0], "weights": drawn[1]["priority_weight"]}
 
 
 class Take:

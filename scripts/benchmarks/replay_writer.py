@@ -1,4 +1,4 @@
-"""A shared buffer in use by two processes: a writer adds as fast as it can while this one draws and updates."""
+"""A shared buffer in use by several processes: writers add as fast as they can while this one draws and updates."""
 
 from __future__ import annotations
 
@@ -15,38 +15,46 @@ from benchmarks.replay_sides import BATCH
 
 class Speeds(NamedTuple):
     draws: float  # a second, each with its update of priorities
-    adds: float  # a second
+    adds: float  # a second, by all the writers
+    least_share: float  # of the adds, that any writer had
 
 
 @contextlib.contextmanager
-def with_a_writer(buffer: Any) -> Iterator[Callable[[float], Speeds]]:
-    """Gives a function that runs a turn of some seconds. The writer sleeps between turns."""
-    context = multiprocessing.get_context("fork")  # the writer inherits `buffer`, whatever its library
-    adding, (pipe, theirs) = context.RawValue("b"), context.Pipe()
-    writer = context.Process(target=_write, args=(buffer, theirs, adding))
-    writer.start()
-    theirs.close()  # so that the writer's death raises here
-    values = priorities(BATCH)
+def with_writers(buffer: Any, count: int) -> Iterator[Callable[[float], Speeds]]:
+    """Gives a function that runs a turn of some seconds. The writers sleep between turns."""
+    context = multiprocessing.get_context("fork")  # the writers inherit `buffer`, whatever its library
+    adding, pipes, writers, values = context.RawValue("b"), [], [], priorities(BATCH)
+    for number in range(count):
+        pipe, theirs = context.Pipe()
+        pipes.append(pipe)
+        writers.append(context.Process(target=_write, args=(buffer, (count, number), theirs, adding)))
+        writers[-1].start()
+        theirs.close()  # so that the writer's death raises here
 
     def turn(seconds: float) -> Speeds:
         adding.value = True
-        pipe.send(True)
-        pipe.recv()  # the writer is awake
+        for pipe in pipes:
+            pipe.send(True)
+        for pipe in pipes:
+            pipe.recv()  # the writer is awake
         draws, start = 0, time.perf_counter()
         while (spent := time.perf_counter() - start) < seconds:
             buffer.update(buffer.draw(), values)
             draws += 1
         adding.value = False
-        return Speeds(draws / spent, pipe.recv())
+        adds = [pipe.recv() for pipe in pipes]
+        return Speeds(draws / spent, sum(adds), min(adds) / sum(adds))
 
     try:
         yield turn
     finally:
-        writer.kill()
-        writer.join()
+        for writer in writers:
+            writer.kill()
+            writer.join()
 
 
-def _write(buffer: Any, pipe: Any, adding: Any) -> None:
+def _write(buffer: Any, source: Any, pipe: Any, adding: Any) -> None:
+    buffer.write_as(source)
     steps = itertools.cycle([buffer.prepared(step) for step in vector_steps(EPISODE)])  # whole episodes can repeat
     values = priorities(STREAMS)
     while pipe.recv():
