@@ -1,4 +1,9 @@
-"""The files of one checkpoint, and the checks that they pass before they are used."""
+"""The files of one checkpoint, and the checks that they pass before they are used.
+
+`learner.pt` has the weights, the optimizer and the generator, `replay/` the whole replay of DQN or SAC,
+`sampler.pickle` the sampler's state, and `checkpoint.json` the settings and the checksums. The format is at version 1,
+and `tests/cli/format1/` keeps samples that later versions must resume.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""From a TOML file and `--set` overrides to plain nested dicts."""
+"""From a TOML file and `--set` overrides to plain nested dicts.
+
+A file has at most 256 KiB and 64 levels of nesting, in UTF-8 or UTF-16. In an override, a bare word is a string.
+"""
 
 from __future__ import annotations
 

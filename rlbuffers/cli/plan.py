@@ -1,4 +1,9 @@
-"""`rlbuffers plan`: a rollout's layout and memory, and what a short probe finds of its sizes and its padding."""
+"""`rlbuffers plan`: a rollout's layout and memory, and what a short probe finds of its sizes and its padding.
+
+Nothing of the rollout's size is allocated. With no maximum, the memory is estimated from the probe's sizes, which miss
+rare instances. A PettingZoo environment needs `possible_agents`; its lengths are those of the agents that act, and idle
+slots count as padding only in fields that vary.
+"""
 
 from __future__ import annotations
 

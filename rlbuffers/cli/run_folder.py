@@ -1,4 +1,8 @@
-"""A run's folder: the lock that keeps it to one process, and which checkpoints it holds."""
+"""A run's folder: the lock that keeps it to one process, and which checkpoints it holds.
+
+`rlbuffers.lock` holds the training process's number, and does no harm once that has ended. `.unfinished/` holds a
+checkpoint that is being written or removed, and the next save removes what a kill left there.
+"""
 
 from __future__ import annotations
 

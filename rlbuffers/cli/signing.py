@@ -1,4 +1,7 @@
-"""Signs the pickles in checkpoints with a key of the user's, because loading a stranger's pickle runs code."""
+"""Signs the pickles in checkpoints with a key of the user's, because loading a stranger's pickle runs code.
+
+The signature is HMAC-SHA256. The key is made on first use, and is not trusted if anybody else can read it.
+"""
 
 from __future__ import annotations
 

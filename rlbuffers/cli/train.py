@@ -1,4 +1,18 @@
-"""`rlbuffers train`: start or resume a run, then compare its policy with a random one."""
+"""`rlbuffers train`: start or resume a run, then compare its policy with a random one.
+
+It shows steps a second and the mean return of the last 100 episodes: under a progress bar on a terminal, and in ten
+plain lines elsewhere. `learner.steps` is rounded up to whole iterations. An iteration is one rollout and its gradient
+steps, or for SAC as many as make 200 steps. A gradient that is not finite ends the run, and each restart of a worker is
+reported on stderr. The final comparison cuts episodes at 10,000 steps.
+
+A resumed run takes its settings from the checkpoint, not from `params.json`, drops the log's later rows, and stretches
+the schedules to any new `steps`. If `progress.csv` was edited, it raises `FormatError`: move the file away to go on
+with a new log.
+
+If an iteration outlasts `checkpoint.grace`, its rollout is dropped and its episodes are cut, or its remaining gradient
+steps are left out. A second Ctrl-C exits at once. On a full disk, training goes on with a warning, but the status is 1
+if the first or the last save fails.
+"""
 
 from __future__ import annotations
 

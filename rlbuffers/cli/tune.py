@@ -1,4 +1,9 @@
-"""`rlbuffers tune`: try the samplers on a config's own environment and policy, and name the fastest."""
+"""`rlbuffers tune`: try the samplers on a config's own environment and policy, and name the fastest.
+
+It tries several worker counts, with and without pinning, groups and CUDA graphs, and times collection alone. Each is
+shown against a limit that counts only the time in `step` and `reset`, on every core, under random actions. A vector
+environment has no such limit, and gets at most one worker for each instance.
+"""
 
 from __future__ import annotations
 

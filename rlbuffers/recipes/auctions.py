@@ -43,6 +43,11 @@ class Auctions(gymnasium.Env):
         tail: The index of the Pareto distribution of the bids: one auction in `2**tail` has over twice the fewest,
             and one in `4**tail` over four times. None has over six times.
 
+    In `graph`, a `variable` has 19 features, a `constraint` 5, and an edge its coefficient. Each feature is divided by
+    its largest size in that graph, and NaN becomes 0. Presolving, cuts, heuristics and conflict analysis are off, so
+    that auctions this small need a tree, and an auction that is solved at its root is skipped. SCIP's state cannot be
+    saved, so a resumed run cuts the episodes in progress.
+
     >>> env = Auctions(bids=40)
     >>> observation, _ = env.reset(seed=0)
     >>> observation["graph"]["nodes"]["variable"].shape[1], len(observation["candidates"]) > 0

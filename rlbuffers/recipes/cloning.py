@@ -16,7 +16,12 @@ from rlbuffers.sampling.sampler import Sampler
 
 
 class Cloning(Learner):
-    """Learns from `demonstrations` alone, and `steps` counts the steps drawn from them. Rollouts only measure play."""
+    """Learns from `demonstrations` alone, and `steps` counts the steps drawn from them. Rollouts only measure play.
+
+    The whole dataset is first checked against the environment, which refuses other fields or shapes, values that are
+    not finite or not in their `Discrete`, and a `Box` that most steps lie outside. Two environments with the same
+    spaces cannot be told apart.
+    """
 
     settings: CloningSettings
 

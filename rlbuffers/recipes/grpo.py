@@ -2,6 +2,8 @@
 
 An observation is the conversation so far, and an action is a reply. They and the replies' log-probabilities have no
 maximum, so each is a `Jagged`. There is no critic: an episode is judged against others that began alike.
+
+Every token of an episode has the same advantage: its return, standardised within its group. `steps` counts turns.
 """
 
 from __future__ import annotations

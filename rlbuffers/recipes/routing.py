@@ -39,6 +39,8 @@ class Routing(gymnasium.Env[dict[str, Any], np.ndarray]):
         vehicles: The least and the most vehicles of a fleet.
         horizon: The steps after which an episode is truncated.
 
+    A map is connected and lies on the unit square, and a parcel waits in 40% of its towns. `DRIVING_COST` is 0.25.
+
     >>> env = Routing(towns=(8, 8), vehicles=(2, 2))
     >>> observation, _ = env.reset(seed=0)
     >>> observation["graph"].nodes.shape, observation["graph"].edges.shape, observation["positions"].shape

@@ -1,6 +1,11 @@
 """Self-play in a turn-based game, from top to bottom: PPO against itself and a pool of its past selves.
 
 A row of a rollout is one move, and `rollout.agents` follows each player from one of its moves to its next.
+
+One network plays every seat, and sees only the mover's observation. `learner.steps` counts moves. A rollout's opponent
+also takes over the games in progress, and the log's returns are the network's own. A player's last move of a rollout is
+left out unless it ended the game, so keep `batch.T` well above the number of players. Where the mask is in the info,
+`env.observe` can put it in the observation.
 """
 
 from __future__ import annotations
