@@ -232,7 +232,7 @@ class Appender:
         is_open = np.isin(last_keys, open_keys[~truncated]) | ((last_keys > 0) & (last_keys < start))
         self.streams.end_episodes(~is_open)
         # A writer that died may have left an entry that is not its stream's last step. Such a stream starts anew.
-        heads, last = keys_where(position < -1), abs(last_keys)
+        heads, last = keys_where(position < -1), np.abs(last_keys)
         is_stale = (last >= end) | np.isin(last, heads + 2 + position[heads % capacity])
         is_stale |= (last >= start) & (self._links[last % capacity, link.NEXT] != 0)
         used[is_stale, streams.LAST_KEY : streams.POSITION + 1] = 0
