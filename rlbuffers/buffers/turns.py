@@ -29,11 +29,12 @@ TURN = ("values", "player")  # the members of the sampler's observation
 TURN_OUTCOME = ("first", "next_reward", "ended", "carried", "info")
 
 TurnSamples = namedarraytuple(
-    "TurnSamples", "observation action reward terminated truncated first mask player env_info"
+    "TurnSamples", "observation action reward terminated truncated first mask player state policy_info env_info"
 )
 
-# What `streams(**fields)` was given for the moves that it left open: by rollout, and then by column and player.
-OpenFields: TypeAlias = dict[tuple[str, int], dict[tuple[int, int], ArrayTree]]
+# What `streams(**fields)` was given for the moves that it left open: by the rollout's index and the fields' names, and
+# then by column and player.
+OpenFields: TypeAlias = dict[tuple[int, frozenset[str]], dict[tuple[int, int], ArrayTree]]
 
 
 class Ended(NamedTuple):
@@ -130,13 +131,13 @@ class Turns:
 
     @property
     def samples(self) -> ArrayTree:
-        """[T, B]: each move's `observation`, `action`, `player` and `env_info`, with that player's own `reward`,
-        `terminated`, `truncated` and `first`. A row is a transition where `mask`, which is `closed`, is set."""
+        """[T, B]: each move's `observation`, `action`, `player`, `state`, `policy_info` and `env_info`, with that
+        player's own `reward`, `terminated`, `truncated` and `first`. A row is a transition where `mask`, which is
+        `closed`, is set."""
         samples, moves = self._rollout.samples, self._by_row()
         outcome = moves.reward, moves.terminated, moves.truncated, moves.first
-        return TurnSamples(
-            samples.observation.values, samples.action, *outcome, self.closed, moves.player, samples.env_info.info
-        )
+        rest = self.closed, moves.player, samples.state, samples.policy_info, samples.env_info.info
+        return TurnSamples(samples.observation.values, samples.action, *outcome, *rest)
 
     @property
     def episodes(self) -> list[PlayerEpisode]:
@@ -246,14 +247,14 @@ class Turns:
                 problem = f"got the shape {tuple(leaf.shape)}, but the rollout is {(self._T, self._B)}"
                 raise SchemaError(problem, "Give a value for each row.", path)
         names, rows = list(zip(moves.column.tolist(), moves.player.tolist(), strict=True)), _flat(fields)
-        kept, before, now = rollout._open_fields, (rollout.source, rollout.index - 1), (rollout.source, rollout.index)
-        earlier = {name: own for name, own in kept.get(before, {}).items() if own.keys() == fields.keys()}
+        kept, now = rollout._open_fields, (rollout.index, frozenset(fields))
+        earlier = kept.get((rollout.index - 1, frozenset(fields)), {})
         lacking = [place for place in range(count, len(names)) if names[place] not in earlier]
         extras = joined(rows, *(earlier.get(name) or _rows(rows, [0]) for name in names[count:]))
         is_open = (moves.closing_step == self._T) & np.pad(
             rollout.mask.reshape(-1), (0, len(names) - count), constant_values=True
         )
-        for old in kept.keys() - {before}:
+        for old in [key for key in kept if key[0] < rollout.index - 1]:
             del kept[old]
         kept[now] = {
             names[place]: _rows(extras, [place]) for place in is_open.nonzero()[0].tolist() if place not in lacking
@@ -261,7 +262,8 @@ class Turns:
         if lacking:
             warn(
                 f"{len(lacking)} moves from before rollout {rollout.index} are left out of its streams, since "
-                f"streams() was not given their {', '.join(fields)}. Call it with the same fields for every rollout."
+                f"streams() was not given their {', '.join(fields)}. Call it with the same fields for every rollout, "
+                "in the sampler's process and before pickling the rollout."
             )
         return extras, lacking
 

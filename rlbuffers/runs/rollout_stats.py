@@ -11,6 +11,7 @@ import numpy as np
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.buffers.sizes import varying_fields
 from rlbuffers.buffers.tensor_rollout import TensorRollout
+from rlbuffers.buffers.turns import has_turns
 from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.runs.names import CROPS, FILL, TIME
 
@@ -67,6 +68,7 @@ class RolloutStats:
     def __init__(self) -> None:
         self.steps = self.restarts = 0
         self.returns: list[float] = []
+        self._player_returns: defaultdict[int, list[float]] = defaultdict(list)
         self.lengths: list[int] = []
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._fills: defaultdict[str, _FillStats] = defaultdict(_FillStats)
@@ -82,6 +84,10 @@ class RolloutStats:
         for episode in rollout.episodes:
             self.returns.append(episode.total_reward)
             self.lengths.append(episode.length)
+        if has_turns(samples):  # its env_info is the library's own, and its return the sum over the players
+            samples = samples._replace(env_info=None)
+            for _, player, _, total in rollout.agents.episodes:
+                self._player_returns[player].append(total)
         for part, seconds in rollout.times._asdict().items():
             self.seconds[part] += seconds
         for path, node, real in varying_fields(samples[rollout.mask] if rollout._whole_episodes else samples):
@@ -99,9 +105,9 @@ class RolloutStats:
         self._crops.update(rollout.crops)
 
     def return_lists(self) -> dict[str, list[float]]:
-        """`Return`. With vector rewards that is the sum, and each objective has a list of its own."""
+        """`Return`. Where that is a sum over objectives or over a game's players, each has a list of its own."""
         if not self.returns or not np.ndim(self.returns[0]):
-            return {"Return": self.returns}
+            return {"Return": self.returns} | {f"Return{i}": own for i, own in sorted(self._player_returns.items())}
         totals = np.array(self.returns)
         return {"Return": totals.sum(1).tolist()} | {f"Return{i}": own.tolist() for i, own in enumerate(totals.T)}
 

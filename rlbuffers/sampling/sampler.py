@@ -518,8 +518,9 @@ class Sampler:
             if self._collector.settings and any(env.data for env in envs):
                 with contextlib.suppress(Exception):  # a SerialSampler takes values that no worker could
                     settings = cloudpickle.dumps(self._collector.settings)
+            open_fields = cloudpickle.dumps(self._open_fields) if self._open_fields and environments else None
             progress = self.source, self.seed, index, tracker.version, tracker.used
-            saved = state.State(*progress, envs, generators, ahead, settings, options, self._episode_calls)
+            saved = state.State(*progress, envs, generators, ahead, settings, options, open_fields, self._episode_calls)
             return state.to_dict(saved, self.schema, self.spec.T)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Resumed:
@@ -545,6 +546,7 @@ class Sampler:
                 self.source, self.seed, self._ahead = saved.source, saved.seed, None
                 self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
                 self._episode_calls, self._is_idle = saved.episode_calls, False
+                self._open_fields = cloudpickle.loads(saved.open_fields) if saved.open_fields else {}
                 if saved.options or any(env.data for env in saved.envs):
                     self._collector.set_options(
                         cloudpickle.loads(saved.options) if saved.options else [None] * self.spec.B
@@ -632,7 +634,7 @@ class Sampler:
         """A value that misses a field which the user never declared."""
         part, *members = error.path.split(".")
         if (origin := self._inferred.get(part)) and "schema={" not in error.fix:
-            field = "rb.Ragged((longest, ...), dtype)"
+            field = "rb.Ragged((None, ...), dtype)"
             example = f"{{{members[0]!r}: {field}, ...}}" if members else field
             error.fix = (
                 f"{error.fix} The shapes and dtypes of {part} were taken from {origin}. If they vary, declare them, "

@@ -90,6 +90,7 @@ class State(NamedTuple):
     ahead: Ahead | None
     settings: bytes | None  # what `set_attr` gave, for environments that replace these
     options: bytes | None  # what `reset` was given, if it was given any
+    open_fields: bytes | None  # of a turn-based game's open moves, for `streams`
     episode_calls: int  # of `collect_episodes`, since the seed was set
 
 
@@ -143,6 +144,7 @@ def to_dict(state: State, schema: Mapping[str, Schema], T: int) -> dict[str, Any
             "generators": state.generators,
             "settings": state.settings,
             "options": state.options,
+            "open_fields": state.open_fields,
         },
     }
 
@@ -193,9 +195,10 @@ def from_dict(data: Any, storage: Storage) -> State:
         seed, index, version = (_count(data[name]) for name in ("seed", "index", "policy_version"))
         generators = [_of_type(each, bytes) for each in pickled["generators"]]
         source, used = _of_type(data["source"], str), _of_type(data["policy_used"], bool)
-        settings, options = (_of_type(pickled.get(name), bytes | None) for name in ("settings", "options"))
+        extras = (_of_type(pickled.get(name), bytes | None) for name in ("settings", "options", "open_fields"))
+        settings, options, open_fields = extras
         calls = _count(data.get("episode_calls", 0))
-        return State(source, seed, index, version, used, envs, generators, ahead, settings, options, calls)
+        return State(source, seed, index, version, used, envs, generators, ahead, settings, options, open_fields, calls)
 
 
 def _check_fit(data: Mapping[str, Any], storage: Storage) -> None:

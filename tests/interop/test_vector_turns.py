@@ -162,7 +162,7 @@ def test_misuse_does_no_harm():
         ([Counting], {"timeout": 0}, "timeout"),
         ([Counting], {"autoreset_mode": "never"}, "NextStep"),
         ([Counting], {"observation_mode": "other"}, "observation_mode"),
-        ([Counting], {"schema": {"state": rb.Array()}}, "only observation and action"),
+        ([Counting], {"schema": {"state": rb.Array()}}, "only observation, action and reward"),
         (
             [partial(Sampled, spaces.Dict(a=spaces.Discrete(2)))],
             {"schema": {"observation": {"b": None}}},

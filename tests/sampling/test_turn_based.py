@@ -1,6 +1,7 @@
 """PettingZoo's AEC environments, against a plain loop."""
 
 import importlib
+import warnings
 from collections import defaultdict
 from functools import partial
 
@@ -232,6 +233,11 @@ def test_other_fields_travel_with_a_move_that_a_later_rollout_closes():
         for _ in range(20):
             extend(sampler.collect())
         assert len(replay) > 100
+        state = sampler.state_dict()
+    with odd(T=2) as sampler:
+        sampler.load_state_dict(state)
+        with warnings.catch_warnings(action="error"):
+            extend(sampler.collect())
         sampler.collect()
         with pytest.warns(RuntimeWarning, match="same fields for every rollout"):
             extend(sampler.collect())
@@ -272,3 +278,18 @@ class Lingering(Odd):
 def test_refusals(make_env, options, words):
     with pytest.raises(rb.RLBuffersError, match=words), rb.SerialSampler(make_env, None, (30, 2), **options) as sampler:
         sampler.collect()
+
+
+def test_a_plain_replay_and_a_log_say_that_a_game_has_players(tmp_path):
+    with rb.SerialSampler(GAMES["tictactoe_v3"], None, rb.BatchSpec(30, 2), seed=0) as sampler:
+        rollout = sampler.collect()
+    with pytest.raises(rb.SchemaError, match=r"agents\.streams"):
+        rb.Replay(sampler.agent_schema, 100).extend(rollout)
+    with pytest.warns(RuntimeWarning, match=r"agents\.streams"):
+        rb.Replay(sampler.schema, 100).extend(rollout)
+    with rb.RunLog(tmp_path) as log:
+        log.add(rollout)
+        row = log.write()
+    totals = [episode.total_reward for episode in rollout.agents.episodes if episode.player == 1]
+    assert row["Return1Average"] == pytest.approx(np.mean(totals)) == -row["Return0Average"]
+    assert not any("env_info" in name for name in row)

@@ -159,7 +159,11 @@ class TurnBasedAdapter(AgentsAdapter):
     def _end(self, agent: Any, observation: Any, info: Any, terminated: bool, truncated: bool) -> None:
         player = self._players.pop(agent)
         if observation is not None:  # a copy, since the next player's may come in the same array
-            observation = copy.deepcopy(self._observed(agent, observation, info))
+            try:
+                observation = copy.deepcopy(self._observed(agent, observation, info))
+            except Exception as error:
+                error.add_note(f"This was the final observation of {agent!r}, which has ended. observe gets those too.")
+                raise
         elif player.moves and not terminated:
             fix = "Return its last observation, from which its value is bootstrapped, or terminate it."
             raise SchemaError(f"agent {agent!r} was truncated, and has no observation", fix, "step")

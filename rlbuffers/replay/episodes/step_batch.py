@@ -12,6 +12,7 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.buffers.storage import Storage, samples_schema
+from rlbuffers.buffers.turns import TURN, has_turns
 from rlbuffers.core.arraytuple import NamedArrayTuple
 from rlbuffers.core.errors import SchemaError, warn
 from rlbuffers.core.text import describe
@@ -71,7 +72,7 @@ class StepValidator:
     """Makes a `StepBatch` from each kind of input. It refuses what does not fit, and copies only what it must."""
 
     def __init__(self, schema: dict[str, Schema], stacks: FrameStacks, site: Site) -> None:
-        self._stacks, self._watch = stacks, AutoresetWatch()
+        self._stacks, self._watch, self._site = stacks, AutoresetWatch(), site
         self.checks_rewards = True  # until a reward that is not finite has been warned of
         self._validators = {name: Validator(as_field(part, name), site.child(name)) for name, part in schema.items()}
         self._observation = self._validators.pop("observation")
@@ -100,6 +101,20 @@ class StepValidator:
             self._watch.check(observations, batch.next_observations, batch.steps[TERMINATED] | batch.steps[TRUNCATED])
         return batch
 
+    def _check_whole_games(self) -> None:
+        """For a rollout of a turn-based game, whose rows are not a player's transitions."""
+        fix = (
+            "For each player's own transitions, make the Replay with sampler.agent_schema, and extend it so: "
+            "for source, steps in rollout.agents.streams(): replay.extend(steps, source=source)."
+        )
+        if getattr(self._observation.field, "keys", None) != TURN:
+            raise SchemaError("is a turn-based game's, which holds `values` and `player`", fix, "observation")
+        self._site.warn_once(
+            "turns",
+            f"This rollout is of a turn-based game, so each successor is the next mover's observation, and each "
+            f"reward is the sum over the players. {fix}",
+        )
+
     def rollout(self, rollout: Rollout, extra: dict[str, ArrayTree], rows: np.ndarray | None = None) -> StepBatch:
         """A rollout's steps; or as one stream, only its `rows`, which are numbered t * B + b."""
         storage = rollout._storage_without_ends() if type(rollout) is Rollout and not extra and rows is None else None
@@ -112,6 +127,8 @@ class StepValidator:
                 return self._batch(storage.T, storage.B, views.observations, views.next_observations, list(views.steps))
         samples = rollout.samples
         T, B = samples.reward.shape[:2]
+        if isinstance(rollout, Rollout) and has_turns(samples):
+            self._check_whole_games()
         if self.checks_rewards and isinstance(rollout, Rollout) and rollout._has_bad_reward():
             self.checks_rewards = False  # its sampler has warned
         fields = {
