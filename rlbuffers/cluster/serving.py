@@ -63,7 +63,7 @@ def serve(
 
     A checkpoint is written at the start, periodically if the table has changed, and on `close` and `shutdown`. Calls
     wait while the table saves or restarts. After a restart, a queue gives again what it had given since the save, and
-    an insert that the crash cut off is stored once. Keys are not reused: they jump by a multiple of 2**48. The folder
+    an insert that the crash cut off is stored once. Keys are not reused: they jump by a multiple of 2^48. The folder
     refuses a table with other rows, and a second table. To change the capacity or other options, serve `rb.load(folder,
     capacity=...)` on it.
 
