@@ -47,6 +47,7 @@ SUITES = {
     "cluster": Suite(["halfcheetah", "traffic", "costs", "table"], [], 11, 0.4),
     "sources": Suite(["sync", "async", "native", "ale", "envpool"], [], 7, 0.15),
     "tensors": Suite(["vmas", "free"], [], 11, 0.3),
+    "scale": Suite(["samplers", "epochs", "tables", "files"], [], 5, 0.03),
     "gpu": Suite(["uploads", "pixels", "pong"], ["uploads"], 11, 0.25),
 }
 

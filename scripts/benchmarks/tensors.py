@@ -22,11 +22,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 class Drift:
     """A near-free simulator: points that move as they are told, for 50 steps. It resets in the same step."""
 
-    num_envs, final_observation = B, "auto"
+    final_observation = "auto"
     single_observation_space = single_action_space = gym.spaces.Box(-1, 1, (8,))
 
+    def __init__(self, num_envs: int = B) -> None:
+        self.num_envs = num_envs
+
     def reset(self, *, seed: int | None = None) -> tuple[torch.Tensor, dict]:
-        self.place, self.clock = torch.zeros(B, 8, device=DEVICE), torch.arange(B, device=DEVICE) % 50
+        self.place = torch.zeros(self.num_envs, 8, device=DEVICE)
+        self.clock = torch.arange(self.num_envs, device=DEVICE) % 50
         return self.place, {}
 
     def step(self, action: torch.Tensor) -> tuple[Any, ...]:
