@@ -186,6 +186,11 @@ class Spans(NamedArrayTuple):
         callbacks = fit, lambda size: heap.make_room(size, path), unequal
         return native.heap_writer(template, self.length, self.start, self._column, heap.own, heap.cursor, callbacks)
 
+    def column_writers(self) -> list[native.Writer]:
+        """A `writer` for each column, for entries that have been checked already."""
+        columns = (self._with(_column=column) for column in range(len(self.entry.slots)))
+        return [column.writer(np.ascontiguousarray, lambda *_: None) for column in columns]
+
     def blank_entries(self, count: int) -> ArrayTree:
         """Room to check `count` entries in, before `put`."""
         return blank(self.entry.layout, count, self.heap)

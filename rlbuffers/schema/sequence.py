@@ -66,12 +66,11 @@ class Sequence(Field):
         write_columns, width = self._column_writer(node, length_site), limit_of(self.max_length)
 
         def write(row: int, value: Any) -> None:
-            value = plain(value, site)
-            stacked = self._is_stacked(value)
+            stacked = type(value) is not list and self._is_stacked(value := plain(value, site))
             if stacked and write_columns:
                 write_columns(row, value)
                 return
-            if not stacked and not has_length(value):
+            if not (stacked or type(value) is list or has_length(value)):
                 raise site.error(f"got {describe(value)}, but the field holds a list", "Give a list or tuple.")
             count = batch_size(self.field, value, site) if stacked else len(value)
             if count > width:
@@ -181,16 +180,20 @@ class _HeapRows:
 
     def __init__(self, item: Field, node: Any, site: Site) -> None:
         self._item, self._node, self._site, self._room = item, node, site, -1
+        self._length, self._write_columns = node.length, node.column_writers()
 
     def begin(self, row: int, count: int) -> int:
         if count > self._room:
             self._room = max(count, 2 * self._room)
             self.items = self._node.blank_entries(self._room)
-            self.write_item = self._item.writer(self.items, self._site)
+            self.write_item, self._columns = self._item.writer(self.items, self._site), leaves(self.items)
         return 0
 
     def finish(self, row: int, count: int) -> None:
-        self._node[row : row + 1].put(self.items[:count], np.array([count]))
+        self._length[row] = count
+        if count:
+            for write, column in zip(self._write_columns, self._columns, strict=True):
+                write(row, column[:count])
 
 
 def assign_at(field: Field, node: ArrayTree, places: tuple[np.ndarray, ...], batch: Any, site: Site) -> None:

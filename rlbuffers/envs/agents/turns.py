@@ -106,7 +106,7 @@ class TurnBasedAdapter(AgentsAdapter):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         agent, is_first = self._agent, self.mover.moves == 1
         self.env.step(self._action(agent, action))
-        info = copy.deepcopy(self.env.infos.get(agent, {})) if self._keeps_info else None
+        info = copy.deepcopy(self.env.infos.get(agent, {})) if self._keeps_info else {}
         earlier = len(self._ended)
         observation = self._next_turn()
         ended, reward, self._ended, self._paid = self._ended, self._paid, [], 0.0
