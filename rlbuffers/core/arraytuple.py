@@ -42,6 +42,8 @@ class NamedArrayTuple(tuple[Any, ...]):
 
     @classmethod
     def _new(cls, /, *args: Any, **kwargs: Any) -> Self:
+        if len(args) == len(cls._fields) and not kwargs:
+            return tuple.__new__(cls, args)
         rest = cls._fields[len(args) :]
         if len(args) > len(cls._fields) or set(kwargs) != set(rest):
             raise TypeError(

@@ -51,8 +51,11 @@ class Signals:
     `any_ready` with its own flag.
     """
 
-    def __init__(self, slices: Sequence[EnvSlice], shared: bool, spare_core: bool, served_apart: bool = False) -> None:
-        self._slices, self._patience, self._served_apart = list(slices), Patience.given(spare_core), served_apart
+    def __init__(
+        self, slices: Sequence[EnvSlice], shared: bool, spare_core: bool, served_apart: bool = False, spins: bool = True
+    ) -> None:
+        self._slices, self._served_apart = list(slices), served_apart
+        self._patience = Patience.given(spare_core, spins)
         flags = allocate(Array(native.FLAG_WIDTH, "int32"), 2 + 2 * len(slices), shared=shared)
         self.stop, self.any_ready, self._ready, self._served = np.split(flags, [1, 2, 2 + len(slices)])
 

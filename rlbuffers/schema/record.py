@@ -77,6 +77,8 @@ class Record(Field):
 
     def split(self, value: Any, site: Site) -> tuple[Any, ...]:
         """The members of a value or a batch, in the order of `keys`."""
+        if getattr(value, "_fields", None) == self.names and is_named(value) and not isinstance(value, Padded):
+            return tuple(value)
         if self.positional and isinstance(value, tuple | list) and not isinstance(value, NamedArrayTuple):
             if len(value) != len(self.keys):
                 raise site.error(

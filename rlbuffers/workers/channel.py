@@ -27,7 +27,10 @@ class Patience(NamedTuple):
     give_way: float
 
     @staticmethod
-    def given(spare_core: bool) -> Patience:
+    def given(spare_core: bool, spins: bool = True) -> Patience:
+        """Unless it `spins`, a wait takes no CPU time and ends later. Only the C kernels can wake a sleeper."""
+        if not spins and native.ENABLED:
+            return SLEEP_AT_ONCE
         return Patience(100e-6 if spare_core else 0.0, 2e-3)
 
 

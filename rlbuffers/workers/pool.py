@@ -35,6 +35,7 @@ class WorkerConfig(NamedTuple):
 
     cpus: Sequence[int | None]  # each worker's core, or None if it is not pinned
     start_method: str
+    spins: bool = True  # as for `Patience.given`
 
 
 class Startup(NamedTuple):
@@ -176,7 +177,7 @@ class ProcessPool(Pool):
         self._common_call: Call | None = None  # the last call of every worker, after `send_to_all`
         self._workers: dict[int, WorkerProcess] = {}
         spare_core = usable_cores() > self.size
-        self._workers_patience = Patience.given(spare_core)
+        self._workers_patience = Patience.given(spare_core, config.spins)
         self._own_patience = self._workers_patience if at_every_step or spare_core else SLEEP_AT_ONCE
         self._patience = self._own_patience  # for the next wait: only the first after a call starts by spinning
         self._checked = time.monotonic()
