@@ -48,6 +48,7 @@ SUITES = {
     "sources": Suite(["sync", "async", "native", "ale", "envpool"], [], 7, 0.15),
     "tensors": Suite(["vmas", "free"], [], 11, 0.3),
     "scale": Suite(["samplers", "epochs", "tables", "files"], [], 5, 0.03),
+    "rlpyt": Suite(["ppo", "dqn", "sac", "pixels", "nested", "evaluation"], [], 9, 0.15),
     "gpu": Suite(["uploads", "pixels", "pong"], ["uploads"], 11, 0.25),
 }
 

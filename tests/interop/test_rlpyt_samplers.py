@@ -1,5 +1,6 @@
 import contextlib
 import multiprocessing
+import os
 from collections import namedtuple
 from functools import partial
 
@@ -255,6 +256,64 @@ def test_an_agents_exception_in_a_worker_reaches_the_caller():
     sampler = rlpyt.CpuSampler(Game, {}, 2, 2)
     with running(sampler, Failing()), pytest.raises(rb.WorkerError, match="ZeroDivisionError"):
         sampler.obtain_samples(1)
+
+
+class Exiting(Counter):
+    def step(self, action):
+        return os._exit(3) if self.t == 2 else super().step(action)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("T", [3, 5])
+def test_a_workers_death_reaches_the_caller(kind, T):
+    sampler = kind(Exiting, {}, T, 2, 0)
+    with running(sampler, Bare()), pytest.raises(rb.WorkerError, match="exited with status 3"):
+        sampler.obtain_samples(0)
+
+
+class Frames(Counter):
+    def reset(self):
+        return super().reset() + np.zeros((2, 3), np.float32)
+
+    def step(self, action):
+        return super().step(action)._replace(observation=np.full((2, 3), self.t, np.float32))
+
+
+class Keeping(rlpyt.TrajInfo):
+    def step(self, observation, *others):
+        self.setdefault("Observations", []).append(observation)
+
+
+class Scaling(Bare):
+    def step(self, observation, *others):
+        observation *= 10
+        return super().step(observation, *others)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_traj_info_may_keep_frames_and_an_agent_may_change_them(kind):
+    sampler = kind(Frames, {}, 3, 3, 0, Keeping)
+    with running(sampler, Scaling()):
+        sampler.obtain_samples(0)
+        samples, infos = sampler.obtain_samples(1)
+    assert samples.env.observation[:, 2, 1, 2].tolist() == [3, 0, 1]
+    assert [[frame[1, 2] for frame in info.Observations] for info in infos] == [[0, 10, 20, 30]] * 3
+
+
+def test_a_reward_that_is_not_finite_is_told_once():
+    sampler = rlpyt.SerialSampler(Counter, {"reward": np.inf}, 4, 1, 0)
+    with running(sampler, Bare()), pytest.warns(RuntimeWarning, match="env 0 at step 2 of itr 0 is inf") as caught:
+        for itr in range(2):
+            sampler.obtain_samples(itr)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("kind", [rlpyt.SerialSampler, rlpyt.GpuSampler])
+def test_a_shutdown_in_the_middle_of_a_batch_ends_it(kind):
+    sampler, agent = kind(Counter, {}, 4, 2, 0), Bare()
+    with running(sampler, agent), pytest.raises(rb.RLBuffersError, match="while it was at work"):
+        agent.step = lambda *inputs: sampler.shutdown() or Bare.step(agent, *inputs)
+        sampler.obtain_samples(0)
 
 
 def test_rlpyts_own_collectors_are_known_by_name_and_others_are_refused():

@@ -1,4 +1,4 @@
-"""rlpyt's buffers and samplers, over the library's own: a program written for rlpyt changes only its imports."""
+"""rlpyt's buffers and samplers: a program written for rlpyt changes only its imports."""
 
 from rlbuffers.interop.rlpyt.buffers import (
     buffer_from_example,

@@ -12,7 +12,6 @@ import numpy as np
 from rlbuffers.core.checks import as_int, whole_number
 from rlbuffers.core.errors import ConfigError, warn
 from rlbuffers.interop.arguments import flag
-from rlbuffers.sampling.spec import split
 
 _MOST_CORES = 8192  # that Linux can be built for
 
@@ -23,13 +22,10 @@ class Affinity(NamedTuple):
     cores: tuple[frozenset[int], ...] = ()  # of each worker; a worker with none keeps the caller's
     torch_threads: int = 1
 
-    def pin(self, column: int, B: int) -> None:
-        """In a worker that is about to make environment `column` of `B`, so that its threads inherit the cores."""
-        if not self.cores:
-            return
-        for cores, columns in zip(self.cores, split(range(B), len(self.cores)), strict=False):
-            if cores and column == columns.start:
-                os.sched_setaffinity(0, cores)
+    def pin(self, worker: int) -> None:
+        """In a worker that is about to make its environments, so that their threads inherit the cores."""
+        if self.cores and self.cores[worker]:
+            os.sched_setaffinity(0, self.cores[worker])
 
     def set_torch_threads(self) -> None:
         """In a worker whose environments have been made, since making them leaves torch with one thread."""

@@ -1,121 +1,152 @@
-"""One of the library's samplers, which steps rlpyt's environments for an rlpyt agent."""
+"""The caller's side of one set of rlpyt environments: its workers, and the agent if that acts in the caller."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+import pickle
 from functools import partial
-from typing import Any
+from multiprocessing.util import Finalize
+from operator import attrgetter
+from typing import NoReturn
 
-from rlbuffers.core.errors import SchemaError
-from rlbuffers.envs.source import EnvFunction
+from rlbuffers.core.errors import RLBuffersError, SchemaError
+from rlbuffers.envs.factories import CallersRegistry
+from rlbuffers.envs.seeds import Seeds
 from rlbuffers.interop.rlpyt.agents import AgentRunner
-from rlbuffers.interop.rlpyt.buffers import Buffer
-from rlbuffers.interop.rlpyt.envs import EnvAdapter, Trajectory
+from rlbuffers.interop.rlpyt.envs import Trajectory
 from rlbuffers.interop.rlpyt.plan import SamplingPlan
 from rlbuffers.interop.rlpyt.samples import Agent, call_if_present
-from rlbuffers.sampling.sampler import Sampler
-from rlbuffers.sampling.samplers import CpuSampler
-from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.interop.rlpyt.worker import SamplingWorker, make_in_process
+from rlbuffers.sampling import loop
+from rlbuffers.sampling.arguments import checked_seed
+from rlbuffers.sampling.policy.module_globals import GlobalsWatcher
+from rlbuffers.sampling.spec import slices_for
+from rlbuffers.workers.messages import Call, Stopped
+from rlbuffers.workers.pool import ProcessPool, Startup, WorkerConfig
+
+_in_order_of_time = attrgetter("last_step", "column")
 
 
 class AgentSampler:
-    """A sampler of the class `kind`, with the agent's and the environments' hooks around each batch.
+    """Runs a `plan`. A subclass says where the environments step and where the agent acts.
 
-    Under a `CpuSampler` each worker has a copy of the `AgentRunner`. Otherwise the caller has the only one.
+    A failure closes it, since the agent and the environments are then out of step.
     """
 
-    def __init__(
-        self, kind: type[Sampler], plan: SamplingPlan, agent: Agent, seed: int | None, options: Mapping[str, Any]
-    ) -> None:
-        self.plan, self._agent, self._acts_in_workers = plan, agent, kind is CpuSampler
-        self._runner = runner = AgentRunner(plan, agent)
-        B, schema = len(plan.seeds), {"observation": {}, "action": plan.schema["action"], "policy_info": {}}
-        if not plan.evaluating:
-            schema |= {name: plan.schema[name] for name in ("observation", "env_info")}
-            schema["policy_info"] = {"agent_info": plan.schema["agent_info"]}
-        factories = [partial(EnvAdapter, plan, b, runner if self._acts_in_workers else None) for b in range(B)]
-        with _without_schema_advice():
-            spec = BatchSpec(plan.T, B)
-            self._sampler = kind(factories, runner.policy, spec, seed=seed, schema=schema, sync=False, **options)
-        with self._closing_on_failure():
-            if self._acts_in_workers:
-                self._each(_open)
-            else:
-                runner.columns = list(range(B))
-                runner.open(initialize_agent=not plan.evaluating)
+    _shut_down: Finalize | None = None  # also runs when this is dropped, and at exit
 
-    @property
-    def samples(self) -> Buffer:
-        """The library's `samples` [T, B], which every `collect` fills again."""
-        return self._sampler._collector.storage.samples
+    def __init__(self, plan: SamplingPlan, agent: Agent, config: WorkerConfig, seed: int | None) -> None:
+        self.plan, self._agent, self._closed_by = plan, agent, ""
+        self._slices = slices_for(len(plan.seeds), range(len(config.cpus) or 1), groups=1)
+        self._signals = loop.Signals(self._slices, bool(config.cpus), spare_core=False, spins=config.spins)
+        try:
+            self._open(config, seed)
+        except BaseException as error:
+            self._close_after(error)
 
-    def begin(self, itr: int) -> None:
-        """Before a batch, or before the batches of an evaluation."""
-        if self._acts_in_workers:
-            call_if_present(self._agent, "sync_shared_memory")
-        with self._closing_on_failure():
-            self._each(partial(_begin, itr))
-            if not self._acts_in_workers:
-                self._runner.begin(itr)
+    def _open(self, config: WorkerConfig, seed: int | None) -> None:
+        raise NotImplementedError
 
-    def collect(self) -> list[Trajectory]:
-        """Fill `samples`. The result has the trajectories that ended, in order of time."""
-        with self._closing_on_failure():
-            self._sampler.collect()
-            ended = [trajectory for own in self._each(_end) for trajectory in own]
-            if not self._acts_in_workers:
-                self._runner.end()
-        return sorted(ended, key=lambda trajectory: (trajectory.last_step, trajectory.column))
+    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
+        raise NotImplementedError
+
+    def collect(self, itr: int, begins: bool) -> list[Trajectory]:
+        """`SamplingWorker.collect` for all environments."""
+        if self._closed_by:
+            raise RLBuffersError(f"This sampler was closed by {self._closed_by}. Make a new one.")
+        try:
+            return sorted(self._collect(itr, begins), key=_in_order_of_time)
+        except BaseException as error:
+            self._close_after(error)
+
+    def _close_after(self, error: BaseException) -> NoReturn:
+        """Advice about a schema is reworded, since an rlpyt program has none to correct."""
+        self._closed_by = f"an earlier {type(error).__name__}"
+        self.close()
+        if isinstance(error, Stopped):  # by a signal handler or a thread
+            raise RLBuffersError("This sampler was closed by shutdown() while it was at work.") from None
+        if isinstance(error, SchemaError) and any(word in error.fix.lower() for word in ("declare", "schema", "maybe")):
+            error.fix = "The first step sets each shape and dtype: return the same at every step, as 0.0 for a float."
+        raise error
 
     def close(self) -> None:
-        self._sampler.close()
-
-    def _each(self, function: EnvFunction) -> list[Any]:
-        """Unlike the sampler's `call`, this keeps the compiled steps, which matters for batches of one step."""
-        return self._sampler._each(function, recompile=False)
-
-    @contextlib.contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
-        """After a failure in a hook, the agent and the environments would be out of step."""
-        try:
-            with _without_schema_advice():
-                yield
-        except BaseException:
-            self.close()
-            raise
+        self._signals.halt()
+        if self._shut_down:
+            self._shut_down()
 
 
-# The hooks, for each environment in turn. A worker's agent has its turn after the worker's last environment.
+class AllInCaller(AgentSampler):
+    """For a `SerialSampler`."""
+
+    def _open(self, config: WorkerConfig, seed: int | None) -> None:
+        (own,) = self._slices
+        runner = AgentRunner(self.plan, self._agent, own.columns, initializes=not self.plan.evaluating)
+        self._worker = SamplingWorker(self.plan, own, self._signals, runner)
+        self._shut_down = Finalize(self, self._worker.close, exitpriority=10)
+        self._worker.open()
+
+    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
+        return self._worker.collect(itr, begins)
 
 
-def _open(env: EnvAdapter, column: int) -> None:
-    if runner := _runner_after(env):
-        runner.open(initialize_agent=True)
+class _WithWorkers(AgentSampler):
+    """The environments step in worker processes, which get one call for each batch."""
+
+    def _start_workers(self, config: WorkerConfig, seed: int | None, runners: list[AgentRunner] | None) -> None:
+        self._pool = pool = ProcessPool(config, timeout=None)
+        self._workers = [own.worker for own in self._slices]
+        self._shut_down = Finalize(self, pool.close, exitpriority=10)
+        seeds, registry, offered = Seeds(checked_seed(seed)), CallersRegistry(), GlobalsWatcher().offered
+        for own in self._slices:
+            worker = SamplingWorker(self.plan, own, self._signals, runners[own.worker] if runners else None)
+            make_worker = partial(make_in_process, worker, registry, offered)
+            pool.columns[own.worker] = list(own.columns)
+            pool.start(own.worker, Startup(make_worker, seeds.process(own.worker), needs_torch=bool(runners)))
+        pool.send(dict.fromkeys(self._workers, Call(SamplingWorker.open)))
+        pool.gather(self._workers, patient=False)
+        pool.note_descendants()
+
+    def _send(self, itr: int, begins: bool) -> None:
+        self._pool.send(dict.fromkeys(self._workers, Call(SamplingWorker.collect_pickled, (itr, begins), plain=True)))
+
+    def _gather(self) -> list[Trajectory]:
+        replies = self._pool.gather(self._workers, patient=False)
+        return [trajectory for reply in replies if reply for trajectory in pickle.loads(reply)]
 
 
-def _begin(itr: int, env: EnvAdapter, column: int) -> None:
-    env.begin()
-    if runner := _runner_after(env):
-        runner.begin(itr)
+class AgentInWorkers(_WithWorkers):
+    """For a `CpuSampler`. Each worker keeps its own copy of the agent."""
+
+    def _open(self, config: WorkerConfig, seed: int | None) -> None:
+        runners = [AgentRunner(self.plan, self._agent, own.columns, initializes=True) for own in self._slices]
+        self._start_workers(config, seed, runners)
+
+    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
+        if begins:
+            call_if_present(self._agent, "sync_shared_memory")
+        self._send(itr, begins)
+        return self._gather()
 
 
-def _end(env: EnvAdapter, column: int) -> list[Trajectory]:
-    if runner := _runner_after(env):
-        runner.end()
-    return env.take_trajectories()
+class AgentInCaller(_WithWorkers):
+    """For a `GpuSampler`. The caller meets the workers at every step."""
 
+    def _open(self, config: WorkerConfig, seed: int | None) -> None:
+        self._start_workers(config, seed, None)
+        plan, signals = self.plan, self._signals
+        self._runner = AgentRunner(plan, self._agent, range(len(plan.seeds)), initializes=not plan.evaluating)
+        self._runner.open()
+        self._phases = [
+            (loop.WAITING, signals.waiter(signals.ready(0), self._pool.check)),
+            (loop.POLICY, self._runner.act),
+            (loop.WAITING, signals.served_poster(0)),
+        ]
 
-def _runner_after(env: EnvAdapter) -> AgentRunner | None:
-    return env.runner if env.runner and env.column == env.runner.columns[-1] else None
-
-
-@contextlib.contextmanager
-def _without_schema_advice() -> Iterator[None]:
-    """Reword advice about a schema, since an rlpyt program has none to correct."""
-    try:
-        yield
-    except SchemaError as error:
-        if any(word in error.fix.lower() for word in ("declare", "schema", "maybe")):
-            error.fix = "The first step sets each shape and dtype: return the same at every step, as 0.0 for a float."
-        raise
+    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
+        self._signals.rewind()
+        self._send(itr, begins)
+        if begins:
+            self._runner.begin(itr)
+        loop.run(range(self.plan.T), self._phases, self._signals)
+        ended = self._gather()
+        self._runner.end()
+        return ended

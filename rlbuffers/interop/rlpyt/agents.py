@@ -1,26 +1,22 @@
-"""An rlpyt agent as a policy.
+"""Calling an rlpyt agent, and bringing it to a worker.
 
-Each rollout starts from the caller's policy, but an agent keeps its recurrent state inside itself, gets its weights
-through shared memory, and may hold locks that only a fork can inherit. So the agent goes to each worker once, with the
-environments, and the policy only says where to find the agent.
+An agent keeps its recurrent state inside itself, gets its weights through shared memory, and may hold locks that only
+a fork can inherit. So it goes to each worker once, as the worker starts.
 """
 
 from __future__ import annotations
 
 import io
 import pickle
-import uuid
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
-from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.tree import is_module, is_tensor, leaves
 from rlbuffers.interop.rlpyt.buffers import Buffer, buffer_func, torchify_buffer
 from rlbuffers.interop.rlpyt.plan import SamplingPlan
 from rlbuffers.interop.rlpyt.samples import Agent, call_if_present, checked_agent_step
+from rlbuffers.sampling.policy.actor import batch_writer
 from rlbuffers.schema import as_field
 from rlbuffers.schema.field import Site
 from rlbuffers.workers.namespaces import Namespace
@@ -29,34 +25,31 @@ from rlbuffers.workers.pickling import CallPickler, Reduction, SharedTensor, dum
 if TYPE_CHECKING:
     import torch
 
-_runners: WeakValueDictionary[str, AgentRunner] = WeakValueDictionary()  # of this process, by key
-
 
 class AgentRunner:
-    """Calls the agent for the consecutive `columns` that this process acts for. Its copies have the same `key`."""
+    """Calls the agent for consecutive `columns`. Of two runners that share an agent, only one `initializes` it."""
 
-    def __init__(self, plan: SamplingPlan, agent: Agent, key: str | None = None) -> None:
-        self._plan, self._agent, self._key = plan, agent, key or uuid.uuid4().hex
-        self.columns: list[int] = []
-        self._fields = {name: (as_field(schema), Site(name)) for name, schema in plan.schema.items()}
-        _runners[self._key] = self
+    def __init__(self, plan: SamplingPlan, agent: Agent, columns: range, initializes: bool) -> None:
+        self._plan, self._agent, self._columns, self._initializes = plan, agent, columns, initializes
 
     def __reduce__(self) -> Reduction:
-        return _unpickle_runner, (self._plan, dumps(self._agent, _AgentPickler), self._key)
+        return _unpickle_runner, (self._plan, dumps(self._agent, _AgentPickler), self._columns, self._initializes)
 
-    @property
-    def policy(self) -> Callable[[Step], Decision]:
-        """A policy that calls this runner, or its copy in a worker."""
-        return partial(_act, self._key)
+    def open(self) -> None:
+        """In the process where the agent acts."""
+        import torch
 
-    def open(self, initialize_agent: bool) -> None:
-        """Call this once `columns` is complete. An agent that two runners share is initialized by only the first."""
-        plan, own = self._plan, slice(self.columns[0], self.columns[-1] + 1)
+        plan, own = self._plan, slice(self._columns.start, self._columns.stop)
         self._current = current = buffer_func(plan.current, lambda array: array[own])
         self._inputs = torchify_buffer((current.observation, current.action, current.reward))
-        self._outputs = leaves((current.action, current.agent_info))
-        self._decision = Decision(current.action, None if plan.evaluating else {"agent_info": current.agent_info})
-        if initialize_agent:
+        self._outputs, self._no_grad = leaves((current.action, current.agent_info)), torch.no_grad()
+        one_step = buffer_func(current, lambda array: array[None])
+        self._writers = {
+            name: batch_writer(as_field(plan.schema[name]), one_step[name], len(self._columns), Site(name))
+            for name in ("action", "agent_info", "value")
+            if current[name] is not None
+        }
+        if self._initializes:
             call_if_present(
                 self._agent, "collector_initialize", global_B=plan.global_B, env_ranks=list(plan.ranks[own])
             )
@@ -71,15 +64,14 @@ class AgentRunner:
         else:
             call_if_present(self._agent, "sample_mode", itr)
 
-    def act(self) -> Decision:
+    def act(self, t: int) -> None:
         action, agent_info = checked_agent_step(self._call(self._agent.step))
         if self._current.agent_info is not None:
             self._store("agent_info", agent_info)  # first, since agent_info may hold a view of prev_action
         self._store("action", action)
-        if not self._plan.collector.mid_batch_reset:
+        if not self._plan.collector.mid_batch_reset and len(waiting := self._current.waiting.nonzero()[0]):
             for array in self._outputs:
-                array[self._current.waiting] = 0
-        return self._decision
+                array[waiting] = 0
 
     def end(self) -> None:
         """Leave the agent ready for the next batch, since its state is put aside for training."""
@@ -89,10 +81,8 @@ class AgentRunner:
             self._store("value", self._call(self._agent.value))
 
     def _call(self, method: Callable[..., Any]) -> Any:
-        import torch
-
         self._reset_ended()
-        with torch.no_grad():
+        with self._no_grad:
             return method(*self._inputs)
 
     def _reset_ended(self) -> None:
@@ -106,17 +96,12 @@ class AgentRunner:
             call_if_present(self._agent, "reset_one", idx=index)
 
     def _store(self, name: str, batch: Buffer) -> None:
-        field, site = self._fields[name]
         try:
-            field.assign(self._current[name], len(self.columns), batch, site)
+            self._writers[name](0, batch)
         except SchemaError as error:
             if error.row is not None:
-                error.env = self.columns[error.row]
+                error.env = self._columns[error.row]
             raise
-
-
-def _act(key: str, step: Step) -> Decision:
-    return _runners[key].act()
 
 
 def share_weights(agent: Agent) -> None:
@@ -144,5 +129,5 @@ def _as_kind(tensor: torch.Tensor, kind: type, requires_grad: bool) -> torch.Ten
     return tensor if kind is type(tensor) else kind(tensor, requires_grad)
 
 
-def _unpickle_runner(plan: SamplingPlan, agent: bytes, key: str) -> AgentRunner:
-    return AgentRunner(plan, pickle.loads(agent), key)
+def _unpickle_runner(plan: SamplingPlan, agent: bytes, columns: range, initializes: bool) -> AgentRunner:
+    return AgentRunner(plan, pickle.loads(agent), columns, initializes)

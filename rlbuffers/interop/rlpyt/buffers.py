@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -155,6 +157,20 @@ def with_arrays(buffer_: Buffer, arrays: Iterable[Any]) -> Buffer:
     """`buffer_` around other arrays, given in the order of its own."""
     remaining: Iterator[Any] = iter(arrays)
     return buffer_func(buffer_, lambda _: next(remaining))
+
+
+def copied_rows(buffer_: Buffer, as_tensors: bool = False) -> Iterable[Buffer]:
+    """Copies of `buffer_[0]`, `buffer_[1]` and so on, far quicker than by indexing. Without arrays, it has no end."""
+    if type(buffer_) is np.ndarray:
+        if as_tensors:
+            return sys.modules["torch"].from_numpy(buffer_.copy()).unbind()
+        # Frames are copied as they are asked for, so that each stays in the cache.
+        return map(np.ndarray.copy, buffer_) if buffer_.ndim > 2 else buffer_.copy()
+    if not buffer_:
+        return repeat(buffer_)
+    has_attributes = getattr(buffer_, "__dict__", None)  # as the tuples of rlpyt's schemas have
+    make = partial(_rebuilt, buffer_) if has_attributes else partial(tuple.__new__, type(buffer_))
+    return map(make, zip(*[copied_rows(part, as_tensors) for part in buffer_], strict=False))
 
 
 def buffer_func(buffer_: Buffer, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Buffer:

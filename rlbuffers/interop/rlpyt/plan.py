@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rlbuffers.core.arraytuple import namedarraytuple
@@ -16,7 +17,7 @@ from rlbuffers.schema import Schema
 
 # The current step of each environment. `action` and `reward` are the agent's next `prev_action` and `prev_reward`.
 # `restart` asks for `reset_one`, and `waiting` marks an environment that sits out the rest of the batch.
-CurrentStep = namedarraytuple("CurrentStep", "observation action reward agent_info value restart waiting")
+CurrentStep = namedarraytuple("CurrentStep", "observation action reward done env_info agent_info value restart waiting")
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,29 @@ class SamplingPlan:
     global_B: int
     T: int
     collector: type[Collector]
-    evaluating: bool
     max_steps: float  # of each environment, in one evaluation
     max_decorrelation_steps: int
     TrajInfoCls: Callable[[], TrajInfo]
     traj_info_kwargs: Mapping[str, Any]
     tensor_infos: bool  # whether TrajInfo.step gets agent_info as tensors
     affinity: Affinity
-    schema: Mapping[str, Schema]  # of `env_info`, and of each member of `current`
+    schema: Mapping[str, Schema]  # of each member of `current`
     current: Buffer  # a `CurrentStep` [B], shared with the workers
+    samples: Buffer  # NumPy `Samples` [T, B], shared too, or None for an evaluation
+
+    @cached_property
+    def evaluating(self) -> bool:
+        return self.samples is None
+
+    @cached_property
+    def traj_info_reads_inputs(self) -> bool:
+        """Whether `TrajInfo.step` may look at `observation` and `agent_info`, which the base class does not."""
+        return getattr(self.TrajInfoCls, "step", None) is not TrajInfo.step
 
     def configure_traj_info(self) -> None:
         """rlpyt passes `traj_info_kwargs` as attributes of the class, which another sampler may have set meanwhile."""
         for name, value in self.traj_info_kwargs.items():
-            setattr(self.TrajInfoCls, f"_{name}", value)
+            if (
+                getattr(self.TrajInfoCls, f"_{name}", ...) is not value
+            ):  # setting it empties Python's caches of the class
+                setattr(self.TrajInfoCls, f"_{name}", value)

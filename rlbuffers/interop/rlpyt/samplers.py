@@ -1,4 +1,4 @@
-"""rlpyt's samplers, over the library's own."""
+"""rlpyt's samplers, on the library's rollout loop and worker pool."""
 
 from __future__ import annotations
 
@@ -12,24 +12,36 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from rlbuffers import native
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, RLBuffersError, warn
+from rlbuffers.core.machine import usable_cores
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import leaves
+from rlbuffers.core.tree import leaves, merge_axes
 from rlbuffers.interop.arguments import flag
 from rlbuffers.interop.rlpyt import collectors
 from rlbuffers.interop.rlpyt.affinity import Affinity, checked_affinity
-from rlbuffers.interop.rlpyt.agent_sampler import AgentSampler
+from rlbuffers.interop.rlpyt.agent_sampler import AgentInCaller, AgentInWorkers, AgentSampler, AllInCaller
 from rlbuffers.interop.rlpyt.agents import share_weights
-from rlbuffers.interop.rlpyt.buffers import Buffer, buffer_from_example, map_example, torchify_buffer, with_arrays
+from rlbuffers.interop.rlpyt.buffers import Buffer, buffer_from_example
 from rlbuffers.interop.rlpyt.envs import Trajectory
 from rlbuffers.interop.rlpyt.plan import CurrentStep, SamplingPlan
 from rlbuffers.interop.rlpyt.records import BatchSpec, TrajInfo
-from rlbuffers.interop.rlpyt.samples import Agent, assemble, call_if_present, schema_of, trial_step, value_example
-from rlbuffers.sampling import samplers
-from rlbuffers.sampling.sampler import Sampler
+from rlbuffers.interop.rlpyt.samples import (
+    Agent,
+    build_samples_buffer,
+    call_if_present,
+    schema_of,
+    trial_step,
+    value_example,
+)
+from rlbuffers.sampling import limits, spec
+from rlbuffers.sampling.samplers import served_cpus
+from rlbuffers.workers.pool import WorkerConfig
 
-_EVALUATION_STEPS = 32  # between looks at whether an evaluation has enough trajectories
+# The steps between looks at whether an evaluation has enough trajectories. The agent acts to the end of the last chunk,
+# so the random numbers of a seeded run depend on this.
+_EVALUATION_STEPS = 32
 
 
 class BaseSampler:
@@ -71,7 +83,7 @@ class BaseSampler:
     """
 
     alternating = False
-    _sampler_class: ClassVar[type[Sampler]]
+    _sampler_class: ClassVar[type[AgentSampler]]
     _default_collector: ClassVar[type[collectors.Collector]]
     _default_eval_collector: ClassVar[type[collectors.Collector]]
 
@@ -173,7 +185,6 @@ class BaseSampler:
         if rank >= world_size:
             raise ConfigError(f"rank must be below world_size, which is {world_size}, got {rank}. Give both by name.")
         worker_affinity, kwargs = self._affinity(affinity), _keywords("traj_info_kwargs", traj_info_kwargs)
-        options, has_workers = self._sampler_options(worker_affinity), self._sampler_class is not samplers.SerialSampler
         if kwargs and not isinstance(self.TrajInfoCls, type):
             warn(
                 f"traj_info_kwargs has {list(kwargs)}, but TrajInfoCls is no class, so the objects that it makes do "
@@ -183,10 +194,14 @@ class BaseSampler:
         self.agent, self.world_size, self.rank = agent, world_size, rank
         T, B = self.batch_spec
         ranks = range(rank * B, (rank + 1) * B)
-        examples = self._initialize_agent(ranks)
-        parts = {name: examples[name] for name in ("observation", "action", "reward", "agent_info")}
+        workers = self._workers(worker_affinity, B)
+        limits.check_start(spec.BatchSpec(T, B), {}, len(workers.cpus))
+        examples, shared = self._initialize_agent(ranks), bool(workers.cpus)
         value = value_example(examples) if bootstrap_value else None
-        row = CurrentStep(**parts, value=value, restart=False, waiting=False)
+        row = CurrentStep(**examples, value=value, restart=False, waiting=False)
+        self.samples_pyt, self.samples_np, _ = build_samples_buffer(
+            agent, None, (T, B), bootstrap_value, shared, shared, examples=examples
+        )
         plan = SamplingPlan(
             make_env=partial(self.EnvCls, **self.env_kwargs),
             seeds=_seeds(seed, ranks),
@@ -194,24 +209,28 @@ class BaseSampler:
             global_B=B * world_size,
             T=T,
             collector=self.CollectorCls,
-            evaluating=False,
             max_steps=math.inf,
             max_decorrelation_steps=self.max_decorrelation_steps,
             TrajInfoCls=self.TrajInfoCls,
             traj_info_kwargs=kwargs,
-            tensor_infos=self._sampler_class is not samplers.GpuSampler,
+            tensor_infos=self._sampler_class is not AgentInCaller,
             affinity=worker_affinity,
-            schema={name: schema_of(part, name) for name, part in (*row.items(), ("env_info", examples["env_info"]))},
-            current=buffer_from_example(row, B, has_workers),
+            schema={name: schema_of(part, name) for name, part in row.items()},
+            current=buffer_from_example(row, B, shared),
+            samples=self.samples_np,
         )
         plan.configure_traj_info()
+        previous = leaves((self.samples_np.agent.prev_action, self.samples_np.env.prev_reward))
+        self._copy_previous = native.row_copier(
+            merge_axes(previous), leaves((plan.current.action, plan.current.reward))
+        )
+        self._warned_of_reward = False
         try:
-            self._training = AgentSampler(self._sampler_class, plan, agent, seed, options)
+            self._training = self._sampler_class(plan, agent, workers, seed)
             if self.eval_n_envs:
-                current = buffer_from_example(row._replace(value=None), self.eval_n_envs, has_workers)
-                evaluation = self._evaluation_plan(plan, current, seed)
-                self._evaluation = AgentSampler(self._sampler_class, evaluation, agent, evaluation.seeds[0], options)
-            self._lay_out(examples, self._training)
+                evaluation = self._evaluation_plan(plan, row, shared, seed)
+                workers = self._workers(worker_affinity, self.eval_n_envs)
+                self._evaluation = self._sampler_class(evaluation, agent, workers, evaluation.seeds[0])
         except BaseException:
             self.shutdown()
             raise
@@ -220,13 +239,18 @@ class BaseSampler:
     def _affinity(self, affinity: Mapping[str, Any] | None) -> Affinity:
         return checked_affinity(_keywords("affinity", affinity), self.start_method)
 
-    def _sampler_options(self, affinity: Affinity) -> dict[str, Any]:
-        """The arguments that start the workers. Each worker pins itself, as it makes its first environment."""
-        return {"start_method": self.start_method, "workers": len(affinity.cores) or None}
+    def _workers(self, affinity: Affinity, B: int) -> WorkerConfig:
+        """They pin themselves. As rlpyt's do, they sleep while they wait, which leaves the cores to the learner."""
+        return WorkerConfig(
+            [None] * min(len(affinity.cores) or self._default_workers(B), B), self.start_method, spins=False
+        )
+
+    def _default_workers(self, B: int) -> int:
+        raise NotImplementedError
 
     def _initialize_agent(self, ranks: range) -> dict[str, Any]:
         """Initialize the agent and take the examples, with an environment that is made for the purpose."""
-        env, shares = self.EnvCls(**self.env_kwargs), self._sampler_class is samplers.CpuSampler
+        env, shares = self.EnvCls(**self.env_kwargs), self._sampler_class is AgentInWorkers
         try:
             if missing := [name for name in ("spaces", "action_space", "reset", "step") if not hasattr(env, name)]:
                 raise ConfigError(
@@ -242,52 +266,39 @@ class BaseSampler:
             share_weights(self.agent)
         return examples
 
-    def _evaluation_plan(self, training: SamplingPlan, current: Buffer, seed: int | None) -> SamplingPlan:
+    def _evaluation_plan(self, training: SamplingPlan, row: Buffer, shared: bool, seed: int | None) -> SamplingPlan:
         count = self.eval_n_envs
+        row = row._replace(value=None, agent_info=row.agent_info if training.traj_info_reads_inputs else None)
         first = training.global_B + self.rank * count
         max_steps = math.inf if self.eval_max_steps is None else self.eval_max_steps // count
+        T = int(min(max_steps, _EVALUATION_STEPS))
+        if not self.eval_max_trajectories:  # with nothing to look at in between, all the chunks are one call
+            T *= math.ceil(max_steps / T)
         return replace(
             training,
             make_env=partial(self.EnvCls, **self.eval_env_kwargs),
             seeds=_seeds(seed, range(first, first + count)),
             ranks=[training.ranks[b % self.batch_B] for b in range(count)],
-            T=int(min(max_steps, _EVALUATION_STEPS)),
+            T=T,
             collector=self.eval_CollectorCls,
-            evaluating=True,
             max_steps=max_steps,
-            current=current,
+            current=buffer_from_example(row, count, shared),
+            samples=None,
         )
-
-    def _lay_out(self, examples: Mapping[str, Any], sampler: AgentSampler) -> None:
-        """The large parts are the sampler's own memory, which every `collect()` fills again."""
-        (T, B), stored, current = self.batch_spec, sampler.samples, sampler.plan.current
-
-        def view(name: str, node: Buffer) -> Buffer:
-            return with_arrays(map_example(np.asarray, examples[name]), leaves(node))
-
-        self.samples_np = assemble(
-            actions=buffer_from_example(examples["action"], (T + 1, B)),
-            agent_info=view("agent_info", stored.policy_info),
-            value=None if current.value is None else buffer_from_example(value_example(examples), (1, B)),
-            observation=view("observation", stored.observation),
-            rewards=np.zeros((T + 1, B), np.float32),
-            done=stored.terminated,
-            env_info=view("env_info", stored.env_info),
-        )
-        self.samples_pyt = torchify_buffer(self.samples_np)
 
     def obtain_samples(self, itr: int) -> tuple[Buffer, list[TrajInfo]]:
         """The next `Samples` [T, B] of tensors, which overwrite the last batch, and the trajectories that ended."""
-        sampler = self._started(self._training)
-        current, (agent, env) = sampler.plan.current, self.samples_np
-        sampler.begin(itr)
-        agent.prev_action[0], env.prev_reward[0] = current.action, current.reward
-        finished, stored = sampler.collect(), sampler.samples
-        for target, source in zip(leaves(agent.action), leaves(stored.action), strict=True):
-            target[:] = source
-        env.reward[:] = stored.reward
-        if current.value is not None:
-            agent.bootstrap_value[0] = current.value
+        sampler, (agent, env) = self._started(self._training), self.samples_np
+        self._copy_previous(0, 0, self.batch_B)
+        finished = sampler.collect(itr, begins=True)
+        if (value := sampler.plan.current.value) is not None:
+            agent.bootstrap_value[0] = value
+        if not (self._warned_of_reward or native.all_finite(env.reward)):
+            self._warned_of_reward, (t, b) = True, np.argwhere(~np.isfinite(env.reward))[0]
+            warn(
+                f"The reward of env {b} at step {t} of itr {itr} is {env.reward[t, b]}. It was stored, and spoils "
+                "every return that includes it. Correct it in the environment."
+            )
         return self.samples_pyt, [trajectory.info for trajectory in finished]
 
     def evaluate_agent(self, itr: int) -> list[TrajInfo]:
@@ -298,9 +309,8 @@ class BaseSampler:
         sampler, enough = self._started(self._evaluation), self.eval_max_trajectories
         finished: list[Trajectory] = []
         steps, last = 0, sampler.plan.max_steps
-        sampler.begin(itr)
         while steps < last:
-            finished += sampler.collect()
+            finished += sampler.collect(itr, begins=not steps)
             steps += sampler.plan.T
             if enough and len(finished) >= enough:
                 last = finished[enough - 1].last_step
@@ -322,14 +332,14 @@ class BaseSampler:
 class SerialSampler(BaseSampler):
     """Everything runs in the caller. See `BaseSampler` for the arguments and an example."""
 
-    _sampler_class = samplers.SerialSampler
+    _sampler_class = AllInCaller
     _default_collector, _default_eval_collector = collectors.CpuResetCollector, collectors.SerialEvalCollector
 
     def _affinity(self, affinity: Mapping[str, Any] | None) -> Affinity:
         return Affinity()
 
-    def _sampler_options(self, affinity: Affinity) -> dict[str, Any]:
-        return {}
+    def _default_workers(self, B: int) -> int:
+        return 0
 
 
 class CpuSampler(BaseSampler):
@@ -341,8 +351,11 @@ class CpuSampler(BaseSampler):
     in `sample_mode(itr)`. The default collector is `CpuResetCollector`.
     """
 
-    _sampler_class = samplers.CpuSampler
+    _sampler_class = AgentInWorkers
     _default_collector, _default_eval_collector = collectors.CpuResetCollector, collectors.CpuEvalCollector
+
+    def _default_workers(self, B: int) -> int:
+        return usable_cores()
 
 
 class GpuSampler(BaseSampler):
@@ -353,11 +366,11 @@ class GpuSampler(BaseSampler):
     The agent gets tensors on the CPU, and moves them itself. The default collector is `GpuResetCollector`.
     """
 
-    _sampler_class = samplers.GpuSampler
+    _sampler_class = AgentInCaller
     _default_collector, _default_eval_collector = collectors.GpuResetCollector, collectors.GpuEvalCollector
 
-    def _sampler_options(self, affinity: Affinity) -> dict[str, Any]:
-        return {**super()._sampler_options(affinity), "device": "cpu"}  # an rlpyt agent moves its inputs itself
+    def _default_workers(self, B: int) -> int:
+        return len(served_cpus(None, spec.BatchSpec(1, B), pin=False))
 
 
 def _seeds(seed: int | None, offsets: range) -> list[int | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ from rlbuffers.schema import Array, Schema
 from rlbuffers.schema.field import Site
 
 Agent: TypeAlias = Any  # the user's own object, with rlpyt's `initialize` and `step`
+_SEQUENCES = (tuple, list)
 
 
 def build_samples_buffer(
@@ -48,32 +49,20 @@ def build_samples_buffer(
     bootstrap_value = flag("bootstrap_value", bootstrap_value or False)
     agent_shared, env_shared = flag("agent_shared", agent_shared), flag("env_shared", env_shared)
     examples = trial_step(agent, env, B) if examples is None else examples
-    samples = assemble(
-        actions=buffer_from_example(examples["action"], (T + 1, B), agent_shared),
-        agent_info=buffer_from_example(examples["agent_info"], (T, B), agent_shared),
-        value=buffer_from_example(value_example(examples), (1, B), agent_shared) if bootstrap_value else None,
-        observation=buffer_from_example(examples["observation"], (T, B), env_shared),
-        rewards=buffer_from_example(examples["reward"], (T + 1, B), env_shared),
-        done=buffer_from_example(examples["done"], (T, B), env_shared),
-        env_info=buffer_from_example(examples["env_info"], (T, B), env_shared),
+    # With T + 1 rows, `action[t]` and `prev_action[t + 1]` are the same memory.
+    actions = buffer_from_example(examples["action"], (T + 1, B), agent_shared)
+    rewards = buffer_from_example(examples["reward"], (T + 1, B), env_shared)
+    parts = [actions[1:], actions[:-1], buffer_from_example(examples["agent_info"], (T, B), agent_shared)]
+    if bootstrap_value:
+        parts.append(buffer_from_example(value_example(examples), (1, B), agent_shared))
+    observation, done, env_info = (
+        buffer_from_example(examples[name], (T, B), env_shared) for name in ("observation", "done", "env_info")
+    )
+    samples = Samples(
+        AgentSamplesBsv(*parts) if bootstrap_value else AgentSamples(*parts),
+        EnvSamples(observation, rewards[1:], rewards[:-1], done, env_info),
     )
     return torchify_buffer(samples), samples, examples
-
-
-def assemble(
-    *,
-    actions: Buffer,
-    agent_info: Buffer,
-    value: Buffer,
-    observation: Buffer,
-    rewards: np.ndarray,
-    done: np.ndarray,
-    env_info: Buffer,
-) -> Buffer:
-    """`actions` and `rewards` are [T + 1, B], so that `action[t]` and `prev_action[t + 1]` are the same memory."""
-    parts = actions[1:], actions[:-1], agent_info
-    agent = AgentSamples(*parts) if value is None else AgentSamplesBsv(*parts, value)
-    return Samples(agent, EnvSamples(observation, rewards[1:], rewards[:-1], done, env_info))
 
 
 def trial_step(agent: Agent, env: Env, B: int) -> dict[str, Buffer]:
@@ -123,17 +112,17 @@ def schema_of(example: Buffer, path: str) -> Schema:
     return Array(array.shape, array.dtype)
 
 
-def checked_env_step(result: object) -> tuple[Any, ...]:
-    if not isinstance(result, tuple | list) or len(result) != 4:
+def checked_env_step(result: object) -> Sequence[Any]:
+    if not isinstance(result, _SEQUENCES) or len(result) != 4:
         fix = "Return (observation, reward, done, env_info). For a Gymnasium environment, use rb.CpuSampler."
         raise SchemaError(f"returned {describe(result)}", fix, "env.step")
-    return tuple(result)
+    return result
 
 
-def checked_agent_step(result: object) -> tuple[Any, ...]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
+def checked_agent_step(result: object) -> Sequence[Any]:
+    if not isinstance(result, _SEQUENCES) or len(result) != 2:
         raise SchemaError(f"returned {describe(result)}", "Return (action, agent_info).", "agent.step")
-    return tuple(result)
+    return result
 
 
 def call_if_present(target: object, method: str, /, *args: Any, **kwargs: Any) -> None:
