@@ -326,9 +326,9 @@ class Collector:
 
     # Between rollouts.
 
-    def each(self, function: EnvFunction, recompile: bool = True) -> list[Any]:
+    def each(self, function: EnvFunction) -> list[Any]:
         """`function(env, column)` for every environment, where it lives."""
-        replies = self._ask(RolloutWorker.each, function, recompile, harmless=True)
+        replies = self._ask(RolloutWorker.each, function, harmless=True)
         results = {b: result for reply in replies for b, result in reply.items()}
         return [results[b] for b in range(self._spec.B)]
 

@@ -585,10 +585,10 @@ class Sampler:
             self._settle()
             self._collector.put(name, list(values))
 
-    def _each(self, function: EnvFunction, recompile: bool = True) -> list[Any]:
+    def _each(self, function: EnvFunction) -> list[Any]:
         with self._guard(may_interrupt=self._pool is None):
             self._settle()
-            return self._collector.each(function, recompile)
+            return self._collector.each(function)
 
     @contextlib.contextmanager
     def _guard(self, may_interrupt: bool = False) -> Iterator[None]:

@@ -312,10 +312,9 @@ class RolloutWorker:
         finally:
             self._replica.forget_writes()
 
-    def each(self, function: EnvFunction, recompile: bool = True) -> dict[int, Any]:
+    def each(self, function: EnvFunction) -> dict[int, Any]:
         """`function` of every environment, by column."""
-        if recompile:  # unless it is known not to, it may replace an action space
-            self._forget_compiled()
+        self._forget_compiled()  # it may replace an action space
         return {column: result for source in self._episodes for column, result in source.each(function).items()}
 
     def save(self, with_copies: bool) -> tuple[dict[int, SavedEnv], bytes | None]:
