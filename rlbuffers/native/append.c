@@ -1,4 +1,4 @@
-/* The commonest writes: arrays that need no conversion, and a step of streams whose episodes all go on.
+/* The commonest writes: arrays that need no conversion, and a step of streams that nothing has interrupted.
  * twins/append.py documents the arguments. */
 #include "kernels.h"
 
@@ -42,16 +42,35 @@ static int64_t *entry_at(const Appender *a, int64_t row) {
     return NULL;
 }
 
-/* Whether each stream's last step lies in [start, end) and leads on to this one, or -1 on an error. */
-static int continues(const Appender *a, const Step *s, int64_t start, int64_t end) {
+/* How many of the streams start an episode, or -1 on an error. Their last keys go in the step's `keys`. */
+static Py_ssize_t count_heads(const Appender *a, const Step *s) {
+    Py_ssize_t heads = 0;
     for (Py_ssize_t i = 0; i < s->n; i++) {
         const int64_t *entry = entry_at(a, s->rows[i]);
         if (!entry) return -1;
-        int64_t last = s->keys[i] = entry[LAST_KEY];
-        if (s->starts[i] || last <= 0 || last < start || last >= end) return 0;
+        heads += (s->keys[i] = entry[LAST_KEY]) < 0;
+    }
+    return heads;
+}
+
+/* Whether each open episode's last step lies in [start, end) and leads on to this one, or -1 on an error. */
+static int continues(const Appender *a, const Step *s, int64_t start, int64_t end) {
+    for (Py_ssize_t i = 0; i < s->n; i++) {
+        const int64_t *entry = entry_at(a, s->rows[i]), last = s->keys[i];
+        if (!entry) return -1;
+        if (last < 0) continue;
+        if (s->starts[i] || !last || last < start || last >= end) return 0;
         if (s->index >= 0 && entry[NEXT_INDEX] != s->index) return 0;
     }
     return records_equal(a->observations, s->keys, s->n, s->observations);
+}
+
+/* Store the first observations, and turn the last keys into the new ones, from `end` on. Returns 0 on an error. */
+static int store_heads(const Appender *a, const Step *s, int64_t end, Py_ssize_t heads) {
+    for (Py_ssize_t i = 0, before = 0; i < s->n; i++) s->keys[i] = s->keys[i] < 0 ? end + i + before++ : -1;
+    if (heads && !store_records(a->observations, s->keys, s->n, s->observations)) return 0;
+    for (Py_ssize_t i = 0; i < s->n; i++) s->keys[i] = (end += s->keys[i] >= 0) + i;
+    return 1;
 }
 
 static void add_masses(const Appender *a, const Step *s) {
@@ -61,27 +80,26 @@ static void add_masses(const Appender *a, const Step *s) {
 }
 
 /* Evict the keys below `new_start`, and store the step from `end` on. Returns 1, or -1 on an error. */
-static int store(const Appender *a, const Step *s, int64_t new_start, int64_t end) {
+static int store(const Appender *a, const Step *s, int64_t new_start, int64_t end, Py_ssize_t heads) {
     volatile int64_t *header = a->header.buf; /* a repair after a crash relies on the order of these writes */
-    for (Py_ssize_t i = 0; i < s->n; i++) s->keys[i] = end + i;
+    const int64_t new_end = end + s->n + heads;
     header[DIRTY] = 1;
     uint64_t held_steps = (uint64_t)header[STEPS] - evict_keys(a->chain, new_start, NULL);
     header[START] = new_start;
-    add_masses(a, s);
-    if (!store_records(a->observations, s->keys, s->n, s->next_observations) ||
-        !store_records(a->steps, s->keys, s->n, s->steps))
+    if (!store_heads(a, s, end, heads) || !store_records(a->observations, s->keys, s->n, s->next_observations) ||
+        !store_records(a->steps, s->keys, s->n, s->steps) || !enter_span(a->chain, new_start, new_end))
         return -1;
+    add_masses(a, s);
     for (Py_ssize_t i = 0; i < s->n; i++) {
         volatile int64_t *entry = entry_at(a, s->rows[i]);
         if (!entry) return -1;
         int64_t last_key = entry[LAST_KEY], position = entry[POSITION];
-        if (!continue_episode(a->chain, new_start, end + s->n, s->keys[i], s->terminated[i], s->truncated[i], &last_key,
-                              &position))
-            return -1;
+        if (last_key < 0) set_last_flag(a->steps, s->keys[i]);
+        if (!link_next(a->chain, s->keys[i], s->terminated[i], s->truncated[i], &last_key, &position)) return -1;
         entry[NEXT_INDEX] = s->index + 1, entry[POSITION] = position, entry[LAST_KEY] = last_key;
     }
-    header[STEPS] = held_steps + settle_keys(a->chain, s->keys, s->n);
-    header[END] = end + s->n;
+    header[STEPS] = held_steps + settle_from(a->chain, end);
+    header[END] = new_end;
     header[INSERTED] = (uint64_t)header[INSERTED] + s->n;
     header[DIRTY] = 0;
     return 1;
@@ -106,11 +124,11 @@ static PyObject *append(Appender *a, PyObject *args) {
     if (!held.failed && (held.failed = s.mass_count != 1 && s.mass_count != s.n))
         PyErr_SetString(PyExc_ValueError, "append needs one mass, or one for each key");
     const int64_t *header = a->header.buf, start = header[START], end = header[END];
-    int result = held.failed || !enter_span(a->chain, start, end) ? -1 : 1;
-    int64_t new_start = result > 0 && end + s.n - a->capacity > start ? end + s.n - a->capacity : start;
-    if (result > 0) result = continues(a, &s, new_start, end);
-    if (result > 0) result = !has_open_end(a->chain, start, new_start);
-    if (result > 0) result = store(a, &s, new_start, end);
+    Py_ssize_t heads = held.failed || !enter_span(a->chain, start, end) ? -1 : count_heads(a, &s);
+    int64_t new_start = heads >= 0 && end + s.n + heads - a->capacity > start ? end + s.n + heads - a->capacity : start;
+    int result = heads < 0 ? -1 : continues(a, &s, new_start, end);
+    if (result > 0) result = new_start <= end && !has_open_end(a->chain, start, new_start);
+    if (result > 0) result = store(a, &s, new_start, end, heads);
     drop_all(&held);
     return result < 0 ? NULL : PyBool_FromLong(result);
 }

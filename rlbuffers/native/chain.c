@@ -245,13 +245,10 @@ static void settle_slot(Chain *c, int64_t key, Changes *changes) {
         admit(c, key, changes);
 }
 
-Py_ssize_t settle_keys(PyObject *chain, const int64_t *keys, Py_ssize_t n) {
+Py_ssize_t settle_from(PyObject *chain, int64_t key) {
     Chain *c = (Chain *)chain;
     CHANGES(changes, 1);
-    for (Py_ssize_t i = 0; i < n; i++) {
-        int64_t key = keys[i];
-        if (inside(c, key)) settle_slot(c, key, &changes);
-    }
+    for (; inside(c, key); key++) settle_slot(c, key, &changes);
     update_trees(c, &changes);
     return changes.steps;
 }
@@ -263,17 +260,20 @@ static PyObject *settle(Chain *c, PyObject *args) {
     HELD(held);
     const int64_t *keys = take(&held, key_array, 0, 'i', 8, ANY_COUNT);
     held.failed = held.failed || !enter(c, start, end);
-    Py_ssize_t steps = settle_keys((PyObject *)c, keys, elements(&held, 0));
+    CHANGES(changes, 1);
+    for (Py_ssize_t i = 0, n = elements(&held, 0); i < n; i++) {
+        int64_t key = keys[i];
+        if (inside(c, key)) settle_slot(c, key, &changes);
+    }
+    update_trees(c, &changes);
     drop_all(&held);
-    return held.failed ? NULL : PyLong_FromSsize_t(steps);
+    return held.failed ? NULL : PyLong_FromSsize_t(changes.steps);
 }
 
 int is_chain(PyObject *object) { return Py_IS_TYPE(object, (PyTypeObject *)chain_type); }
 
-int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
-                     int64_t *last_key, int64_t *position) {
-    Chain *c = (Chain *)chain;
-    return enter(c, start, end) && link_step(c, key, 0, end_flags(terminated, truncated, 0), last_key, position);
+int link_next(PyObject *chain, int64_t key, int terminated, int truncated, int64_t *last_key, int64_t *position) {
+    return link_step((Chain *)chain, key, *last_key < 0, end_flags(terminated, truncated, 0), last_key, position);
 }
 
 int enter_span(PyObject *chain, int64_t start, int64_t end) { return enter((Chain *)chain, start, end); }

@@ -103,26 +103,27 @@ int add_type(PyObject *module, PyObject **type, const char *name, int size, void
 int is_tree(PyObject *object);
 double set_masses(PyObject *tree, const int64_t *keys, Py_ssize_t n, const double *masses, int step, int sign);
 
-/* Whether an object is a record mover. For one, whether a list of columns equals the records of `n` keys that are not
- * negative (-1 on an error), and the mover's `scatter` (0 on an error). */
+/* Whether an object is a record mover. For one: whether a list of columns equals the records of those of `n` keys that
+ * are not negative (-1 on an error); its `scatter` (0 on an error); and setting a key's last column, if it is a flag. */
 int is_mover(PyObject *object);
 int records_equal(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
 int store_records(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *columns);
+void set_last_flag(PyObject *mover, int64_t key);
 
 /* Whether an object is a step chain. For one, in this order:
  * - whether it can hold a span, which it then has (0 on an error);
  * - whether any key of a part of its span is an open episode's last step;
  * - its `evict` from its span, which returns the steps lost, and sets `last_keys` unless that is NULL;
  * - inactive masses for new keys, if it has a tree of masses, as `set_masses` takes and returns them;
- * - its `link` for one step that has no head (0 on an error), and its `settle` within the span of that call. */
+ * - its `link` for a stream's next step, which has a head if the last one ended an episode (0 on an error);
+ * - its `settle` for the keys of its span from one on. */
 int is_chain(PyObject *object);
 int enter_span(PyObject *chain, int64_t start, int64_t end);
 int has_open_end(PyObject *chain, int64_t from, int64_t to);
 Py_ssize_t evict_keys(PyObject *chain, int64_t new_start, int *last_keys);
 double give_masses(PyObject *chain, const int64_t *keys, Py_ssize_t n, const double *masses, int step);
-int continue_episode(PyObject *chain, int64_t start, int64_t end, int64_t key, int terminated, int truncated,
-                     int64_t *last_key, int64_t *position);
-Py_ssize_t settle_keys(PyObject *chain, const int64_t *keys, Py_ssize_t n);
+int link_next(PyObject *chain, int64_t key, int terminated, int truncated, int64_t *last_key, int64_t *position);
+Py_ssize_t settle_from(PyObject *chain, int64_t key);
 
 int add_writers(PyObject *module);
 int add_rows(PyObject *module);

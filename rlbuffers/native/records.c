@@ -292,7 +292,7 @@ int records_equal(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *
     Columns columns;
     int equal = begin(m, &held, &columns, list, n, 0);
     Places places = places_of(m);
-    for (Py_ssize_t i = 0; equal && i < n; i++) equal = !differs(m, &places, keys[i], columns.views, i);
+    for (Py_ssize_t i = 0; equal && i < n; i++) equal = keys[i] < 0 || !differs(m, &places, keys[i], columns.views, i);
     Py_XDECREF(finish(&held, &columns));
     return held.failed ? -1 : equal;
 }
@@ -304,6 +304,12 @@ int store_records(PyObject *mover, const int64_t *keys, Py_ssize_t n, PyObject *
     if (begin(m, &held, &columns, list, n, 0)) move_rows(m, keys, n, 0, columns.views, 0);
     Py_XDECREF(finish(&held, &columns));
     return !held.failed;
+}
+
+void set_last_flag(PyObject *mover, int64_t key) {
+    const Mover *m = (Mover *)mover;
+    Places places = places_of(m);
+    if (m->count && m->spans[m->count - 1].size) locate(&places, key, (Span){0, 0})[m->spans[m->count - 1].offset] = 1;
 }
 
 static int read_spans(Mover *m, const int64_t *numbers, Py_ssize_t count) {

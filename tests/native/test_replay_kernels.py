@@ -63,7 +63,7 @@ def plain_history(seed, fast):
     now, seen = rng.integers(99, size=(3, B, 3)), []
     for _ in range(400):
         source = rng.choice(3, p=[0.8, 0.19, 0.01])
-        after, (*ends, first, jumps) = rng.integers(99, size=(B, 3)), rng.random((4, B)) < 0.02
+        after, (*ends, first, jumps) = rng.integers(99, size=(B, 3)), rng.random((4, B)) < (0.02, 0.02, 0.2)[seed % 7 % 3]
         observations = [{"x": x, "y": x[:, 0]} for x in (now[source] + jumps[:, None], after)]
         options = {"source": int(source), "first": first, "priorities": rng.random(B) if seed % 2 else None}
         seen.append(replay.add(observations[0], after[:, 0], rng.random(B), observations[1], *ends, **options))
@@ -234,7 +234,7 @@ class Fuzzer:
             steps = kernels.record_mover(a("u1", 140, 3), a("u1", 3), flag_spans, a("i8", 1, most=4))
             entries, header = abs(a("i8", 14, 6, most=9)), a("i8", 12)
             header.flat[:2] = span() if header.dtype == np.int64 else 0
-            entries.flat[2::6] = 11
+            entries.flat[2::6], entries.flat[2::18] = 11, -11 if entries.dtype.kind == "i" else 0
             blind = kernels.record_mover(a("u1", 140, 3), a("u1", 3), np.zeros((0, 2), int), a("i8", 1, most=4))
             return kernels.step_appender(chain() if n else tree(), blind, steps, entries, header, number(9), 1.0)
 

@@ -1,4 +1,4 @@
-"""The commonest writes: arrays that need no conversion, and a step of streams whose episodes all go on."""
+"""The commonest writes: arrays that need no conversion, and a step of streams that nothing has interrupted."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ START, END, DIRTY, INSERTED, STEPS, MAX_MASS = 0, 1, 2, 4, 10, 11  # as in repla
 Converter = Callable[[Any, int], list[np.ndarray]]
 
 
-def column_converter(kind: type, dtype: np.dtype, shape: tuple[int, ...], otherwise: Converter, /) -> Converter:
+def column_converter(kind: type[np.ndarray], dtype: np.dtype, shape: tuple[int, ...], otherwise: Converter, /) -> Converter:
     """A function of a batch and a count. It gives `[batch]` for a contiguous array [count, *shape] of exactly this
     `kind` and `dtype`, and leaves anything else to `otherwise`."""
 
@@ -62,26 +62,27 @@ class StepAppender:
         /,
     ) -> bool:
         """Store a step of each of the streams with these `rows` [n] in `entries`, and fill `keys` [n]. Returns False,
-        and changes no memory of the table, if any episode starts, or if an open episode's last step would be evicted.
+        and changes no memory of the table, if an open episode does not go on, or its last step would be evicted.
 
         Args:
-            index: the rollout's, or -1 if the steps come from no rollout. A gap starts episodes.
-            observations: an episode starts where these are not what the stream's last step led to.
+            index: the rollout's, or -1 if the steps come from no rollout. A gap interrupts episodes.
+            observations: an episode is interrupted where these are not what the stream's last step led to.
             steps: they end with `terminated`, `truncated` and `first`.
             masses: float64 [n] or [1], or None for the highest seen.
         """
         header, chain, entries = self._header, self._chain, self._entries[rows]
-        start, end, new_end = int(header[START]), int(header[END]), int(header[END]) + len(keys)
-        new_start, (*_, terminated, truncated, first) = max(start, new_end - self._capacity), steps
         last_keys, positions = entries[:, LAST_KEY].copy(), entries[:, POSITION].copy()
-        starts = first | (last_keys < max(new_start, 1)) | (last_keys >= end)
+        start, end, heads = int(header[START]), int(header[END]), last_keys < 0
+        keys[:] = end + np.arange(len(keys)) + heads.cumsum()
+        new_end, (*others, terminated, truncated, starts) = end + len(keys) + int(heads.sum()), steps
+        new_start = max(start, new_end - self._capacity)
+        breaks = starts | (last_keys < max(new_start, 1)) | (last_keys >= end)
         if index >= 0:
-            starts |= entries[:, NEXT_INDEX] != index
-        self._observations.compare(starts, last_keys, observations, 0)
-        if starts.any() or chain._has_open_end(np.arange(start, new_start)):
+            breaks |= entries[:, NEXT_INDEX] != index
+        self._observations.compare(breaks, last_keys, observations, 0)
+        if (breaks & ~heads).any() or new_start > end or chain._has_open_end(np.arange(start, new_start)):
             return False
 
-        keys[:] = np.arange(end, new_end)
         header[DIRTY] = 1
         lost, _ = chain.evict(start, end, new_start)
         header[START] = new_start
@@ -89,14 +90,15 @@ class StepAppender:
             max_mass = header[MAX_MASS : MAX_MASS + 1].view(np.float64)
             masses = np.array([max_mass[0] or self._first_mass]) if masses is None else masses
             max_mass[0] = max(max_mass[0], chain._masses.set(keys, masses, new_start, new_end, -1)[1])
+        first = np.empty(len(keys), bool)
+        chain.link(new_start, new_end, keys, heads.astype(np.int32), terminated, truncated, first, last_keys, positions)
+        self._observations.scatter(np.where(heads, keys - 1, -1), observations, 0)
         self._observations.scatter(keys, next_observations, 0)
-        self._steps.scatter(keys, steps, 0)
-        no_heads = np.zeros(len(keys), np.int32)
-        chain.link(new_start, new_end, keys, no_heads, terminated, truncated, starts, last_keys, positions)
+        self._steps.scatter(keys, [*others, terminated, truncated, first], 0)
         # The last key goes last, since a repair after a crash trusts an entry whose last key is valid.
         self._entries[rows, NEXT_INDEX], self._entries[rows, POSITION] = index + 1, positions
         self._entries[rows, LAST_KEY] = last_keys
-        header[STEPS] += chain.settle(new_start, new_end, keys) - lost
+        header[STEPS] += chain.settle(new_start, new_end, np.arange(end, new_end)) - lost
         header[END] = new_end
         header[INSERTED] += len(keys)
         header[DIRTY] = 0

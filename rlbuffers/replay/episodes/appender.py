@@ -58,9 +58,9 @@ class Appender:
         B = batch.B
         stream_rows, complete = self.streams.look_up(source, B)
         if complete and batch.T == 1 and self._kernel and batch.successor_unknown is None:
-            # In most single steps no episode starts, and then one kernel does all that follows.
+            # Most single steps cut no episode, and then one kernel does all that follows.
             if self._store.is_file:
-                self._store.plan((), B)
+                self._store.plan((), 2 * B)
             keys, number = np.empty(B, _KEY), -1 if index is None else index
             if self._kernel.append(
                 keys, stream_rows, number, batch.observations, batch.next_observations, batch.steps, masses

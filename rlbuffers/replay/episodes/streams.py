@@ -145,13 +145,13 @@ def _smallest(values: np.ndarray, count: int) -> np.ndarray:
 
 def source_id(source: SourceName) -> int:
     """A name as a positive 63-bit number that is the same in every process."""
-    if type(source) is str:
-        return _string_id(source)
+    if type(source) is str or type(source) is int:
+        return _simple_id(source)
     return 1 if source is None else _hash(_canonical(source).encode())
 
 
-@functools.lru_cache(1024)
-def _string_id(source: str) -> int:
+@functools.lru_cache(4096)
+def _simple_id(source: str | int) -> int:
     """Cached, since each of a sampler's rollouts brings the same name."""
     return _hash(_canonical(source).encode())
 
