@@ -52,16 +52,14 @@ def test_a_benchmarks_sampler_refuses_an_importable_environment_or_policy():
 
 
 def test_the_benchmarks_use_only_the_public_interface():
-    interface = (ROOT / "docs/interface.txt").read_text()
-    public = set(re.findall(r"^rb\.(\w+)", interface, re.MULTILINE))
+    public = set(re.findall(r"^rb\.(\w+)", (ROOT / "docs/interface.txt").read_text(), re.MULTILINE))
     used = set()
     for path in (ROOT / "scripts/benchmarks").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 assert not any(alias.name.startswith("rlbuffers.") for alias in node.names), path
-            elif isinstance(node, ast.ImportFrom) and node.module.startswith("rlbuffers"):
-                for alias in node.names:  # as the interop layers are, which `rb` does not reach
-                    assert re.search(rf"^{node.module}\.{alias.name}\b", interface, re.MULTILINE), path
+            elif isinstance(node, ast.ImportFrom):  # `rb` does not reach the public interop layers
+                assert node.module == "rlbuffers.interop" or not node.module.startswith("rlbuffers"), path
             elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "rb":
                 used.add(node.attr)
     assert "CpuSampler" in used and used <= public

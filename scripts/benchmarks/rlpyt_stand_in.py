@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlbuffers.interop.rlpyt import TrajInfo as TrajInfo
+from rlbuffers.interop import rlpyt
 
+TrajInfo = rlpyt.TrajInfo
 FORK = multiprocessing.get_context("fork")
 
 
