@@ -170,6 +170,32 @@ def test_a_value_that_does_not_fit_the_first_is_refused(kind, results, message):
             sampler.obtain_samples(1)
 
 
+class Changing(Bare):
+    """Its info is a `Pair` of float32 at first, and `later` from the third step on."""
+
+    Pair = namedtuple("Pair", "first second")
+
+    def step(self, observation, *others):
+        usual = self.Pair(torch.zeros(2), torch.zeros(2))
+        return super().step(observation, *others)[0], self.info if observation[0] >= 2 else usual
+
+
+def test_an_agents_later_info_may_have_another_order_or_dtype():
+    later = namedtuple("Pair", "second first")(np.full(2, 2.0), torch.ones(2, dtype=torch.bfloat16))
+    sampler = rlpyt.SerialSampler(Counter, {}, 4, 2, 0)
+    with running(sampler, Changing(later)):
+        info = sampler.obtain_samples(0)[0].agent.agent_info
+    assert (info.first[:, 1].tolist(), info.second[:, 1].tolist()) == ([0, 0, 1, 1], [0, 0, 2, 2])
+
+
+@pytest.mark.parametrize("second", [torch.zeros(1), torch.zeros(2, 1), torch.zeros(()), None])
+def test_an_agents_later_info_of_another_shape_is_refused(second):
+    sampler = rlpyt.SerialSampler(Counter, {}, 4, 2, 0)
+    agent = Changing(Changing.Pair(torch.zeros(2), second))
+    with running(sampler, agent), pytest.raises(rb.SchemaError, match=r"agent_info\.second"):
+        sampler.obtain_samples(0)
+
+
 Inner = namedtuple("Inner", "hit where unused")
 Outer = namedtuple("Outer", "grid inner")
 PRESENT = Outer(np.full((2, 3), 0.5, np.float32), Inner(True, np.array([4, 5], np.uint8), None))

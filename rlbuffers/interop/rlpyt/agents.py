@@ -11,14 +11,16 @@ import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from rlbuffers import native
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.tree import is_module, is_tensor, leaves
 from rlbuffers.interop.rlpyt.buffers import Buffer, buffer_func, torchify_buffer
 from rlbuffers.interop.rlpyt.plan import SamplingPlan
 from rlbuffers.interop.rlpyt.samples import Agent, call_if_present, checked_agent_step
 from rlbuffers.sampling.policy.actor import batch_writer
-from rlbuffers.schema import as_field
+from rlbuffers.schema import Field, as_field
 from rlbuffers.schema.field import Site
+from rlbuffers.schema.record import Record
 from rlbuffers.workers.namespaces import Namespace
 from rlbuffers.workers.pickling import CallPickler, Reduction, SharedTensor, dumps
 
@@ -45,7 +47,7 @@ class AgentRunner:
         self._outputs, self._no_grad = leaves((current.action, current.agent_info)), torch.no_grad()
         one_step = buffer_func(current, lambda array: array[None])
         self._writers = {
-            name: batch_writer(as_field(plan.schema[name]), one_step[name], len(self._columns), Site(name))
+            name: _output_writer(as_field(plan.schema[name]), one_step[name], len(self._columns), Site(name))
             for name in ("action", "agent_info", "value")
             if current[name] is not None
         }
@@ -102,6 +104,25 @@ class AgentRunner:
             if error.row is not None:
                 error.env = self._columns[error.row]
             raise
+
+
+def _output_writer(field: Field, node: Buffer, count: int, site: Site) -> native.Writer:
+    """`batch_writer` with the same checks, but little Python between a namedtuple of tensors and their copies."""
+    import torch
+
+    if not isinstance(field, Record):
+        write, tensor, bfloat16 = batch_writer(field, node, count, site), torch.Tensor, torch.bfloat16
+        return lambda t, x: write(t, x.numpy(force=True) if type(x) is tensor and x.dtype is not bfloat16 else x)
+    ordered_types: set[type] = set()  # which the kernel splits by itself
+
+    def split(batch: Buffer) -> tuple[Buffer, ...]:
+        if getattr(type(batch), "_fields", None) == field.names:
+            ordered_types.add(type(batch))
+        return field.split(batch, site)
+
+    members = zip(field.names, field.fields, node, strict=True)
+    writers = tuple(_output_writer(member, child, count, site.child(name)) for name, member, child in members)
+    return native.record_writer(field.keys, writers, split, ordered_types, False)
 
 
 def share_weights(agent: Agent) -> None:
