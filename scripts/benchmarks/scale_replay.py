@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,6 @@ import h5py
 import numpy as np
 
 import rlbuffers as rb
-from rlbuffers.datasets.minari.writer import MinariWriter
 
 CAPACITY, BATCH = 100_000, 256
 GOALS = dict.fromkeys(("observation", "achieved_goal", "desired_goal"), rb.Array((4,)))
@@ -38,19 +38,21 @@ def _full(capacity: int = CAPACITY, length: int = 100, **options: Any) -> rb.Rep
 def adds(capacity: int = CAPACITY, width: int = 16, sources: int = 1, length: int = 100) -> Iterator[Any]:
     """Each source in turn adds a step. Its columns' episodes end at different steps."""
     replay, step = _full(capacity, selector=rb.Prioritized()), _steps(width, 1)
-    ends = [np.arange(t, t + width) % length == 0 for t in range(length)]
+    ends = [np.arange(t, t + width) % length == length - 1 for t in range(length)]
     calls = ((source, ended) for ended in itertools.cycle(ends) for source in range(sources))
 
     def job(count: int = 100) -> None:
         for source, ended in itertools.islice(calls, count):
             replay.add(**step | {"terminated": ended}, source=source)
 
-    job(sources)
+    job(2 * sources)
     yield job, 100 * width
 
 
 def draws(capacity: int = CAPACITY, length: int = 100, n: int = BATCH, **options: Any) -> Iterator[Any]:
     replay = _full(capacity, length, **options)
+    for _ in range(capacity // 4000):  # `Hindsight` indexes each episode when it first meets it
+        replay.sample(n)
     yield partial(replay.sample, n), replay.sample(n).data.reward.size
 
 
@@ -101,9 +103,16 @@ def d4rl(count: int, length: int) -> Iterator[Any]:
 
 
 def minari(count: int, length: int) -> Iterator[Any]:
-    replay = _full(10_000, length, view=rb.Episodes())
-    episode = replay.sample(1).data[:, 0]
-    MinariWriter(SCHEMA, {}).write(Path("minari"), [episode] * count, "scale-v0", "none")
+    (data := Path("minari/data")).mkdir(parents=True)
+    box = json.dumps({"type": "Box", "dtype": "float32", "shape": [4], "low": [0] * 4, "high": [1] * 4})
+    counts = {"total_episodes": count, "total_steps": count * length, "data_format": "hdf5"}
+    (data / "metadata.json").write_text(json.dumps({"observation_space": box, "action_space": box, **counts}))
+    rows, ended = np.zeros((length + 1, 4), np.float32), np.arange(length) == length - 1
+    episode = {"observations": rows, "actions": rows[1:], "rewards": rows[1:, 0]}
+    episode |= {"terminations": ended, "truncations": np.zeros(length, bool)}
+    with h5py.File(data / "main_data.hdf5", "w") as file:
+        for number, name in itertools.product(range(count), episode):
+            file[f"episode_{number}/{name}"] = episode[name]
     yield partial(rb.load_dataset, "minari", progress=False), count * length
 
 
@@ -121,7 +130,7 @@ ROWS = {
     "tables": {
         "add, capacity 100,000": lambda k: adds(CAPACITY * k),
         "add, 64 columns": lambda k: adds(width=64 * k),
-        "add, 100 sources": lambda k: adds(1_000_000, width=4, sources=100 * k),
+        "add, 2,000 sources": lambda k: adds(1_000_000, width=1, sources=2000 * k),
         "draw, capacity 100,000": lambda k: draws(CAPACITY * k),
         "draw under Epochs, capacity 100,000": lambda k: draws(CAPACITY * k, selector=rb.Epochs()),
         "Episodes, 1,000 of them": lambda k: draws(CAPACITY * k, n=16, view=rb.Episodes()),

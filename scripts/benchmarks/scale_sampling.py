@@ -37,7 +37,7 @@ class Counting(gym.Env):
 class Turns(AECEnv):
     """Two players take ten turns each."""
 
-    possible_agents, metadata = ("one", "two"), {}  # noqa: RUF012
+    possible_agents, metadata = ("one", "two"), {}
 
     def observation_space(self, agent: str) -> Any:
         return _SPACE

@@ -60,10 +60,10 @@ def plain_history(seed, fast):
     replay, B = rb.Replay(schema, int(rng.integers(40, 200)), seed=seed, **parts), 1 + seed % 3
     if not fast:
         replay._appender._kernel = None
-    now, seen = rng.integers(99, size=(3, B, 3)), []
+    now, seen, chance = rng.integers(99, size=(3, B, 3)), [], 0.2 if seed % 4 == 3 else 0.02
     for _ in range(400):
         source = rng.choice(3, p=[0.8, 0.19, 0.01])
-        after, (*ends, first, jumps) = rng.integers(99, size=(B, 3)), rng.random((4, B)) < (0.02, 0.02, 0.2)[seed % 7 % 3]
+        after, (*ends, first, jumps) = rng.integers(99, size=(B, 3)), rng.random((4, B)) < chance
         observations = [{"x": x, "y": x[:, 0]} for x in (now[source] + jumps[:, None], after)]
         options = {"source": int(source), "first": first, "priorities": rng.random(B) if seed % 2 else None}
         seen.append(replay.add(observations[0], after[:, 0], rng.random(B), observations[1], *ends, **options))

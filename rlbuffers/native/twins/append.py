@@ -18,7 +18,9 @@ START, END, DIRTY, INSERTED, STEPS, MAX_MASS = 0, 1, 2, 4, 10, 11  # as in repla
 Converter = Callable[[Any, int], list[np.ndarray]]
 
 
-def column_converter(kind: type[np.ndarray], dtype: np.dtype, shape: tuple[int, ...], otherwise: Converter, /) -> Converter:
+def column_converter(
+    kind: type[np.ndarray], dtype: np.dtype, shape: tuple[int, ...], otherwise: Converter, /
+) -> Converter:
     """A function of a batch and a count. It gives `[batch]` for a contiguous array [count, *shape] of exactly this
     `kind` and `dtype`, and leaves anything else to `otherwise`."""
 

@@ -75,7 +75,7 @@ class Streams:
 
     def look_up(self, source: int, width: int) -> tuple[np.ndarray, bool]:
         """The row in `entries` of each of a source's `width` columns, or -1, and whether every column has a row."""
-        if self._cached_at != self._header[STREAM_CHANGES] or len(self._cache) > 4096:
+        if self._cached_at != self._header[STREAM_CHANGES] or len(self._cache) > MAX_STREAMS:
             self._cache, self._cached_at = {}, self._header[STREAM_CHANGES]
         if (rows := self._cache.get((source, width))) is not None:
             return rows, True
