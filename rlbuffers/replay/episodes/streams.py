@@ -150,7 +150,7 @@ def source_id(source: SourceName) -> int:
     return 1 if source is None else _hash(_canonical(source).encode())
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(MAX_STREAMS)
 def _simple_id(source: str | int) -> int:
     """Cached, since each of a sampler's rollouts brings the same name."""
     return _hash(_canonical(source).encode())
