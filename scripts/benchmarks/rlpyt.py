@@ -25,7 +25,7 @@ from benchmarks.results import Results
 from benchmarks.timing import Timing, progress
 from rlbuffers.interop import rlpyt as layer
 
-EPISODE_STEPS, ACTIONS, EVALUATION_STEPS = 50, 2, 1000
+EPISODE_STEPS, ACTIONS, EVALUATION_STEPS = 50, 2, 200
 LEARNER_SECONDS = 2e-3
 NOTE = (
     f"The caller sleeps for {LEARNER_SECONDS * 1e3:g} ms between batches, in place of a learner. What the two workers "
