@@ -34,8 +34,8 @@ from rlbuffers.core.tree import ArrayTree, Columns, tree_map
 from rlbuffers.replay import settings, sharing
 from rlbuffers.replay.drawn import Drawn
 from rlbuffers.replay.files.manifest import FIRST_VERSION, MANIFEST, VERSION, FolderWriter, as_folder
-from rlbuffers.replay.files.mapped import FileMemory, check_header
-from rlbuffers.replay.files.saved_rows import TableContents, write_rows
+from rlbuffers.replay.files.mapped import FileMemory, FileSnapshot, check_header
+from rlbuffers.replay.files.saved_rows import TableContents, check_rows, write_rows
 from rlbuffers.replay.prefetch import BatchSource
 from rlbuffers.replay.selectors import Selection, Selector, Uniform, checked_selection, is_built_in
 from rlbuffers.replay.storage import header
@@ -557,7 +557,7 @@ class BaseTable(BatchSource[Drawn]):
         """Write everything to a folder, for `rb.load`. An earlier save there stays whole until this one is.
 
         It takes little memory, and holds the table's lock. A signal handler may call it, whatever call of the table
-        the signal has interrupted.
+        the signal has interrupted. If a `path=` file's compressed bytes are damaged, it raises `FormatError`.
         """
         # It may run in the middle of a write, since loading repairs a table as after a crash.
         FolderWriter(as_folder(folder)).run(lambda writer: self._locked_read(self._save, writer, mid_write=True))
@@ -565,6 +565,8 @@ class BaseTable(BatchSource[Drawn]):
     def _save(self, writer: FolderWriter) -> dict[str, Any]:
         """Write the arrays, and return the rest of the manifest."""
         self._journal.apply()
+        if isinstance(self._memory, FileMemory | FileSnapshot):  # a disk's damage must not replace a good save
+            check_rows(self._contents())
         state = write_rows(self._contents(), writer)
         saved = {**settings.to_data(self.kind, self._arguments()), "shared": isinstance(self._memory, SharedMemory)}
         return {"version": self._version(), "settings": saved, "state": state, "stats": self._stats()}

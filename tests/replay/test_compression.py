@@ -15,6 +15,7 @@ import pytest
 import rlbuffers as rb
 from rlbuffers.core.tree import named_leaves
 from rlbuffers.core.varying import Jagged
+from rlbuffers.datasets.inspection.files import summarise
 from rlbuffers.replay.files import manifest
 from rlbuffers.replay.storage import compression, memory, ring
 from rlbuffers.replay.storage.codecs import CODECS
@@ -294,3 +295,43 @@ def test_a_damaged_save_is_refused_even_with_fresh_checksums(name, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({**described, "crc32": manifest._checksum(described)}))
     with pytest.raises(rb.FormatError, match="damaged"):
         rb.load(tmp_path).get(keys)
+    with pytest.raises(rb.FormatError, match=f"{tmp_path.name}: The lz4 bytes .* damaged"):
+        summarise(tmp_path)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_damaged_file_fails_inspection_and_replaces_no_save(codec, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlbuffers.replay.files.saved_rows.CHUNK", 4000)
+    file, backup = tmp_path / "file", tmp_path / "backup"
+    replay = rb.Replay({"observation": IMAGE, "action": IMAGE}, 12, compress=codec, path=file)
+    for _ in range(3):
+        replay.note_lost(1)
+        replay.add_episode([image(t) for t in range(6)], [image(1)] * 5, np.zeros(5))
+    replay.save(backup)
+    good = contents(replay.get(replay.keys()))
+    assert summarise(file).steps == summarise(backup).steps == len(replay)
+    replay._store.ring[replay._store.held_addresses().stop - 50] ^= 1
+    for use in (lambda: summarise(file), lambda: replay.save(backup), lambda: rb.load(file, path=tmp_path / "copy")):
+        with pytest.raises(rb.FormatError, match="bytes of action are damaged"):
+            use()
+    assert contents(rb.load(backup).get(replay.keys())) == good
+
+
+@pytest.mark.parametrize("storage", STORAGES[:3])
+@pytest.mark.parametrize("most", [None, 20])
+def test_packed_bytes_holds_the_same_rows_with_compression(most, storage, tmp_path):
+    """An image alone may take more than `packed_bytes`, which the words fill several times over."""
+    schema = {"observation": {"image": IMAGE, "words": rb.Ragged(most, "int64")}, "action": rb.Ragged(most, "int8")}
+    twin = rb.Replay(schema, 40, packed_bytes=1000, seed=0)
+    replay = rb.Replay(schema, 40, packed_bytes=1000, seed=0, compress="lz4", **options(storage, tmp_path / "file"))
+    assert_alike(replay, twin)
+    for turn, length in enumerate([3, 9, 60, 2, 30, 25, 5, 8]):
+        sizes = [t % 2 if turn in (4, 5) else t % 17 for t in range(length + 1)]
+        observations = [{"image": image(turn + t), "words": [t] * size} for t, size in enumerate(sizes)]
+        for each in (replay, twin):
+            each.add_episode(observations, [[turn] * size for size in sizes[1:]], np.zeros(length))
+        assert_alike(replay, twin)
+        if turn == 3:
+            twin.save(tmp_path / "saved")
+            replay = rb.load(tmp_path / "saved", compress="zstd", **options(storage, tmp_path / "second"))
+    assert_alike(pickle.loads(pickle.dumps(replay)), copy.deepcopy(twin))

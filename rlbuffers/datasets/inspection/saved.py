@@ -17,9 +17,12 @@ from rlbuffers.replay import loading
 from rlbuffers.replay.episodes.step_batch import stored_schema
 from rlbuffers.replay.files.manifest import ArrayReader, open_saved
 from rlbuffers.replay.files.mapped import is_table_file, table_file
-from rlbuffers.replay.files.saved_rows import SAVED_FLAGS, SAVED_LINK, SAVED_POSITION
+from rlbuffers.replay.files.saved_part import SavedPart
+from rlbuffers.replay.files.saved_rows import SAVED_FLAGS, SAVED_LINK, SAVED_POSITION, check_rows
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.storage import header
+from rlbuffers.replay.table import Table
+from rlbuffers.schema.field import Site
 
 _FLAGS = ("terminated", "truncated", "first")
 
@@ -54,6 +57,8 @@ def summarise_saved(path: Path, report: Report) -> Summary:
         summary.format = f"a {kind}'s path= file"
         table = loading.open_file(path, {}, False)  # not closed: that would end others' waits
         summary.steps, summary.memory_bytes = len(table), table._nbytes()
+        with errors_about(path):
+            table._locked(check_rows, table._contents())
         if isinstance(table, Replay):
             table._locked(_add_episodes, summary, _live_slots(table), frames)
         return summary
@@ -65,8 +70,10 @@ def summarise_saved(path: Path, report: Report) -> Summary:
             array.verify()
         summary.format += f", format version {manifest['version']}"
         summary.steps, summary.memory_bytes = manifest["stats"]["rows"], manifest["stats"]["nbytes"]
-        if kind == "Replay":
-            with errors_about(path):
+        with errors_about(path):
+            for name, field in (Replay if kind == "Replay" else Table)._part_fields(settings).items():
+                SavedPart(name, field.layout(Site()), codecs).check_compressed(arrays)
+            if kind == "Replay":
                 _add_episodes(summary, _saved_slots(arrays, report), frames)
     return summary
 

@@ -8,9 +8,9 @@ After the description, these arrays follow one another, each aligned to 64 bytes
 - records: each slot's fields side by side, in the schema's order. A `Replay`'s slots lie in transposed tiles
   (`native/twins/records.py`).
 - heap and places, with `packed_bytes` or `compress`: a ring of `packed_bytes` bytes, and where each slot's parts begin
-  in it.
-- sparse heap, with `compress` and no `packed_bytes`: the ring instead, from its first multiple of 1 MiB on, with holes
-  where no row lies (`storage/ring.py`).
+  in it. With both, a slot has one more place, which leaves out the compressed bytes before it.
+- sparse heap, with `compress`: the ring instead, from its first multiple of 1 MiB on, with holes where no row lies
+  (`storage/ring.py`).
 - journal, from the next multiple of 64 KiB: a flag for each column, and the keys and new values of an update. While the
   header counts rows in it, a reader must copy them to the records (`storage/journal.py`).
 
@@ -114,8 +114,7 @@ class FileMemory(Memory):
                 self.path.unlink()
             problem = f"{self.path} cannot be made {format_bytes(size)} long: {getattr(error, 'strerror', error)}."
             raise StorageError(f"{problem} Lower capacity, or use another disk.") from None
-        is_sparse = "compress" in description and not description["packed_bytes"]
-        if self.is_new and not is_sparse and size > (free := shutil.disk_usage(self.path).free):
+        if self.is_new and "compress" not in description and size > (free := shutil.disk_usage(self.path).free):
             warn(f"{self.path} will grow to {format_bytes(size)}, but its disk has {format_bytes(free)} free.")
 
     def reserve(self, array: np.ndarray, count: int) -> None:

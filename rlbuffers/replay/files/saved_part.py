@@ -12,7 +12,7 @@ from rlbuffers.buffers.allocate import check_memory, repeat
 from rlbuffers.core.errors import FormatError
 from rlbuffers.core.tree import Columns, leaves, named_leaves
 from rlbuffers.core.varying import Jagged
-from rlbuffers.replay.files.manifest import ArrayReader
+from rlbuffers.replay.files.manifest import CHUNK, ArrayReader
 from rlbuffers.replay.storage.compression import compressed_columns
 from rlbuffers.replay.storage.jagged import JaggedColumns, columns_with_entries
 from rlbuffers.replay.storage.packing import padded_columns
@@ -85,9 +85,8 @@ class SavedPart:
             if (arrays[name].dtype.name, arrays[name].shape[1:]) != (dtype.name, shape):
                 raise FormatError(f"{arrays[name].path} does not have the dtype and the shape of its field.")
         columns: list[Any] = [np.empty((count, *slot.shape), slot.dtype) for slot in self._slots]
-        for i, (lengths, encoded) in self._encoded.items():
-            self.compressed[i].check_lengths(length := arrays[lengths.name].read(count))
-            columns[i] = Jagged._unchecked(arrays[encoded.name].read(int(length.sum())), length)
+        for i in self._encoded:
+            columns[i] = self._read_encoded(arrays, i, count)
         for i in self._own.keys() - self._flat:
             columns[i] = arrays[self._names[i]].read(count)
         for padded in self._padded:
@@ -103,6 +102,18 @@ class SavedPart:
             check_memory(repeat(part.layout, total := int(length.sum())), f"It holds rows of {part.name}.")
             columns[i] = Jagged._unchecked(inner.as_batch(part.read(arrays, total)), length, spans._binding)
         return columns
+
+    def check_compressed(self, arrays: dict[str, ArrayReader]) -> None:
+        """Read the compressed arrays through and decode them, so that damage raises `FormatError`."""
+        for i, column in self.compressed.items():
+            total, count = arrays[self._encoded[i][0].name].shape[0], max(CHUNK // column.most_bytes, 1)
+            for done in range(0, total, count):
+                column.decode(self._read_encoded(arrays, i, min(count, total - done)))
+
+    def _read_encoded(self, arrays: dict[str, ArrayReader], column: int, count: int) -> Jagged:
+        lengths, encoded = self._encoded[column]
+        self.compressed[column].check_lengths(length := arrays[lengths.name].read(count))
+        return Jagged._unchecked(arrays[encoded.name].read(int(length.sum())), length)
 
 
 def _distinct(paths: list[str], taken: set[str]) -> list[str]:

@@ -71,6 +71,21 @@ def write_rows(table: TableContents, folder: FolderWriter) -> dict[str, Any]:
     return {**state, "highest_mass": repr(table.pool.max_mass), "mark": table.pool.selector_state}
 
 
+def check_rows(table: TableContents) -> None:
+    """Decode every compressed array, so that damage raises `FormatError`. The table's lock must be held."""
+    if not table.codecs:
+        return
+    store, counters = table.store, table.header
+    entry_bytes = len(store.held_addresses()) if store.has_jagged else 0
+    for keys in _chunks(counters[header.START], counters[header.END], nbytes(store.layouts), entry_bytes):
+        links = None if table.links is None else table.links[keys % table.capacity][:, SAVED_LINK]
+        for number, has_part in enumerate(_filled_slots(links, len(keys))):
+            columns: list[Any] = store.read_stored(number, keys[has_part])
+            for i, column in store.compressed[number].items():
+                column.decode(columns[i])
+        counters[header.HEARTBEAT] += 1
+
+
 def read_rows(
     table: TableContents, manifest: dict[str, Any], arrays: dict[str, ArrayReader], saved_fields: dict[str, Field]
 ) -> None:

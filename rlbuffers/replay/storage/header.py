@@ -34,3 +34,4 @@ STARVING = 17  # a process has waited long for the lock, and the others should l
 HEAP_FREED = 18  # blocks of a sparse ring ever given back
 JOURNALED = 19  # rows of an update that are in the journal, and perhaps not yet in the records
 CLEARED = 20  # END when the table was last cleared
+PACKED_END = 21  # HEAP_END less the compressed bytes, in a table with packed_bytes

@@ -77,7 +77,7 @@ class SharedMemory(Memory):
         if (size := sum(map(len, pieces))) + UNCHECKED_BYTES > (free := available_memory()):
             raise MemoryLimitError(
                 f"The table's compressed fields need {format_bytes(size)} more, but only {format_bytes(free)} is "
-                "available. Lower capacity, give packed_bytes so that the oldest rows make room, or give path=."
+                "available. Lower capacity, or give path=."
             )
 
     def release(self, piece: np.ndarray) -> None:

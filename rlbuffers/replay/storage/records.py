@@ -17,7 +17,7 @@ from rlbuffers.core.machine import UNCHECKED_BYTES
 from rlbuffers.core.tree import Columns, leaves
 from rlbuffers.native.twins.records import TILE, Mover, record_places
 from rlbuffers.replay.storage.compression import SPAN, compressed_columns
-from rlbuffers.replay.storage.header import END, HEAP_END, START, TILE_WIDTH, Header
+from rlbuffers.replay.storage.header import END, HEAP_END, PACKED_END, START, TILE_WIDTH, Header
 from rlbuffers.replay.storage.jagged import JaggedColumns
 from rlbuffers.replay.storage.memory import Memory
 from rlbuffers.replay.storage.packing import padded_columns
@@ -35,8 +35,9 @@ _SMALL_RECORD = 2048
 class Placement(NamedTuple):
     """Where new rows go in the heap."""
 
-    places: np.ndarray  # [rows, parts]: byte offsets
+    places: np.ndarray  # [rows, parts]: byte offsets. With compression and `packed_bytes`, then the packed bytes so far
     end: int  # the heap's new end
+    packed_end: int  # the same, counting only what `packed_bytes` limits
     counts: list[list[np.ndarray]]  # for each write and each padded column, the real bytes in each run
     writes: Sequence[Write]  # with their compressed columns encoded
 
@@ -53,7 +54,8 @@ class RecordStore:
     A row has one or more *parts*, each with a layout, that are written and read apart. With `packed_bytes`, the
     padded arrays are stored in a heap instead, without their padding, in the order of their rows. The entries of
     fields with no maximum are always there, and without `packed_bytes` that heap is private, and `grows`.
-    Compressed arrays are there too. A heap with nothing else needs no `packed_bytes` to be shared: it `is_sparse`.
+    Compressed arrays are there too, but do not count against `packed_bytes`: for them a private heap grows, and a
+    shared one `is_sparse`.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class RecordStore:
         is_private: bool,
     ) -> None:
         self.layouts = layouts = list(parts.values())
-        self._capacity, self._heap_bytes = capacity, packed_bytes or 0
+        self._capacity, self._packed_bytes = capacity, packed_bytes or 0
         self.compressed = [compressed_columns(name, layout, codecs) for name, layout in parts.items()]
         self._padded = [padded_columns(layout) if packed_bytes else [] for layout in layouts]
         self._slots = [
@@ -75,8 +77,9 @@ class RecordStore:
         self.jagged = [JaggedColumns(layout) for layout in layouts]
         self.has_jagged = any(self.jagged)
         self._has_heap = any(self._padded) or self.has_jagged or any(self.compressed)
-        self.is_sparse = any(self.compressed) and not (is_private or packed_bytes or self.has_jagged)
-        self.grows = self._has_heap and not packed_bytes and not self.is_sparse
+        self._counts_apart = any(self.compressed) and bool(packed_bytes)
+        self.is_sparse = any(self.compressed) and not is_private and bool(packed_bytes or not self.has_jagged)
+        self.grows = self._has_heap and (self._counts_apart or not packed_bytes) and not self.is_sparse
         self.heap = Heap()  # for its one segment, which is read as a ring
         self._spans: list[dict[int, tuple[int, int]]] = [{} for _ in layouts]
         size = 0
@@ -88,11 +91,12 @@ class RecordStore:
                     size += spans[column][1]
         self.slots = {"records": Slot((capacity, size), _BYTE)}
         if self._has_heap:
-            self.slots["heap"] = Slot((self._heap_bytes,), _BYTE)
-            self.slots["places"] = Slot((capacity, len(layouts)), np.dtype(np.int64))
+            # The kernel for runs takes no empty ring, so one that will be replaced starts with a byte.
+            self.slots["heap"] = Slot((1 if self._counts_apart else self._packed_bytes,), _BYTE)
+            self.slots["places"] = Slot((capacity, len(layouts) + self._counts_apart), np.dtype(np.int64))
         if self.is_sparse:  # last, so that the bytes before it are those of a private table
-            self._heap_bytes = capacity * sum(column.most_bytes for part in self.compressed for column in part.values())
-            self.slots["sparse_heap"] = Slot((sparse_size(self._heap_bytes),), _BYTE)
+            most = capacity * sum(column.most_bytes for part in self.compressed for column in part.values())
+            self.slots["sparse_heap"] = Slot((sparse_size(most + self._packed_bytes),), _BYTE)
 
     def bind(self, arrays: dict[str, np.ndarray], header: Header, memory: Memory) -> None:
         self._header, self._records, self._width = (
@@ -251,18 +255,21 @@ class RecordStore:
         elif self.is_file:
             self._memory.reserve(self.ring, placement.end)
 
-        def place(key: int) -> int:
-            return int(placement.places[key - end, 0] if key >= end else self._places[key % self._capacity, 0])
+        def place(key: int, column: int = 0) -> int:
+            return int((placement.places[key - end] if key >= end else self._places[key % self._capacity])[column])
 
         candidates = range(max(new_start, start), end + count)
+        if self._packed_bytes:
+            packed_before = partial(place, column=-1) if self._counts_apart else place
+            evicted = bisect.bisect_left(candidates, placement.packed_end - self._packed_bytes, key=packed_before)
+            candidates = range(candidates.start + evicted, candidates.stop)
         if self.grows:
             needed = placement.end - place(candidates.start) if candidates else 0
             # Compressed rows are alike in size, so those held tell what a full table will need.
             spare = min(self._capacity / max(len(candidates), 1) - 15 / 16, 1 / 2) if any(self.compressed) else 1 / 4
             largest = partial(self._largest_field, placement.writes)
             self.ring = resized(self.ring, self.held_addresses(), needed, spare, largest)
-            return candidates.start, placement
-        return candidates.start + bisect.bisect_left(candidates, placement.end - self._heap_bytes, key=place), placement
+        return candidates.start, placement
 
     def _largest_field(self, writes: Sequence[Write]) -> tuple[int, str]:
         sizes = [(0, "")]
@@ -278,7 +285,7 @@ class RecordStore:
                 self._movers[part].scatter(keys, columns, new_start)
             return
         end = self._header[END]
-        self._header[HEAP_END] = placement.end
+        self._header[HEAP_END], self._header[PACKED_END] = placement.end, placement.packed_end
         kept = np.arange(max(new_start, end), end + len(placement.places))
         self._places[kept % self._capacity] = placement.places[kept - end]
         for (part, keys, columns), counts in zip(placement.writes, placement.counts, strict=True):
@@ -305,12 +312,18 @@ class RecordStore:
             sizes[keys - end, part] = sum(each.sum(axis=1) for each in counts[-1])
             if self.jagged[part]:
                 sizes[keys - end, part] += self.jagged[part].sizes(columns, len(keys))
+        # A step is of no use without the slot before it, so a Replay must have room for two.
+        packed = sizes.sum(axis=1)
+        if (needed := int(packed.max(initial=0)) * len(self.layouts)) > self._packed_bytes > 0:
+            problem = f"a row needs {needed:,} bytes when packed, but packed_bytes is {self._packed_bytes:,}"
+            raise SchemaError(problem, "Raise packed_bytes.")
+        for part, keys, columns in writes:
             for column, compressed in self.compressed[part].items():
                 encoded = columns[column] = compressed.encode(columns[column])
                 sizes[keys - end, part] += encoded.length
-        # A step is of no use without the slot before it, so a Replay must have room for two.
-        if (needed := int(sizes.sum(axis=1).max(initial=0)) * len(self.layouts)) > self._heap_bytes > 0:
-            problem = f"a row needs {needed:,} bytes when packed, but packed_bytes is {self._heap_bytes:,}"
-            raise SchemaError(problem, "Raise packed_bytes.")
         places = sizes.cumsum().reshape(sizes.shape) - sizes + self._header[HEAP_END]
-        return Placement(places, self._header[HEAP_END] + int(sizes.sum()), counts, writes)
+        heap_end = packed_end = self._header[HEAP_END] + int(sizes.sum())
+        if self._counts_apart:
+            places = np.column_stack([places, packed.cumsum() - packed + self._header[PACKED_END]])
+            packed_end = self._header[PACKED_END] + int(packed.sum())
+        return Placement(places, heap_end, packed_end, counts, writes)

@@ -1,7 +1,7 @@
-"""The ring of bytes of a table without `packed_bytes`, whose memory follows the rows that it holds.
+"""The ring of bytes of a table with compression or without `packed_bytes`, whose memory follows the rows that it holds.
 
 An address counts the bytes ever stored, and its place is that modulo the ring's size. So addresses outlive a new size,
-which a private ring takes as needed. A shared or mapped ring cannot move. If it holds only compressed arrays, it is
+which a private ring takes as needed. A shared or mapped ring cannot move. If it holds compressed arrays, it is
 *sparse*: long enough for rows that do not shrink at all, but with pages only where rows lie.
 """
 
@@ -41,7 +41,7 @@ def resized(
             raise MemoryLimitError(
                 f"{path or 'The rows'} needs {format_bytes(added)} more, so the table's fields that vary in size would "
                 f"move to {format_bytes(needed)} of new memory, but {format_bytes(free)} is available. Lower capacity, "
-                "or give packed_bytes, so that the oldest rows make room; with path= too, the table may exceed memory."
+                "or give packed_bytes, which limits all but compressed fields. With path=, the table may exceed memory."
             )
         size = (needed + free) // 2
     return moved(ring, held, size)
