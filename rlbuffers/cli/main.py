@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +15,7 @@ from rlbuffers.cli.config import load_config
 from rlbuffers.cli.terminal import printable
 from rlbuffers.core.checks import real_number
 from rlbuffers.core.errors import ConfigError, RLBuffersError, WorkerError
+from rlbuffers.workers.process import prepare_start
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,12 +113,24 @@ def _train(options: argparse.Namespace) -> None:
     if options.resume is not None and options.config is not None:
         raise ConfigError("--resume takes the config from the run's checkpoint. Leave CONFIG out.")
     config = load_config(options.config, options.set) if options.resume is None else None
+    if config is not None and config.sampler.kind == "cpu":  # whose workers run the policy
+        prepare_start(config.sampler.start_method, with_torch=True)
+    _import_torch()
     from rlbuffers.cli import train
 
     if config is None:
         train.resume(options.resume, options.set)
     else:
         train.run(config, options.out)
+
+
+def _import_torch() -> None:
+    """Its objects last as long as the process, so the garbage collector is kept from them, now and at the exit."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()
 
 
 def _plan(options: argparse.Namespace) -> None:

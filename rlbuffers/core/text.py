@@ -56,6 +56,8 @@ def decode(data: bytes) -> DecodedText:
     >>> decode("größer".encode("utf-16")).text, decode(b"caf\xe9")
     ('größer', DecodedText(text='café', encoding='windows-1252'))
     """
+    if data.isascii() and b"\0" not in data:  # the usual case, which spares a command a slow import
+        return DecodedText(data.decode(), "utf-8")
     from bs4 import UnicodeDammit
 
     # Latin-1 takes the five bytes that Windows-1252 lacks, so the result never rests on a statistical guess.

@@ -47,6 +47,7 @@ class InheritedDescriptor(NamedTuple):
 
 def serve(descriptor: int, with_torch: bool) -> NoReturn:
     """Fork a worker for each request, until the caller has hung up and the last worker has ended."""
+    gc.disable()  # imports make many objects and little garbage
     for name in (*_LIBRARIES, *["torch"] * with_torch):
         with contextlib.suppress(Exception):  # the worker that needs it reports the failure
             importlib.import_module(name)
@@ -55,6 +56,7 @@ def serve(descriptor: int, with_torch: bool) -> NoReturn:
         os.dup2(nothing := os.open(os.devnull, os.O_WRONLY), output)
         os.close(nothing)
     gc.freeze()  # a collection in a worker would copy every page that holds an object
+    gc.enable()
 
     requests, (wakeup, wakeup_writer) = socket.socket(fileno=descriptor), os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)

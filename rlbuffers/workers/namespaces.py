@@ -73,6 +73,13 @@ def is_users_module(name: str | None) -> bool:
 
 @functools.cache
 def _is_users_file(name: str, place: str) -> bool:
+    if name.partition(".")[0] in _LIBRARIES:
+        return False
     path = Path(place)
-    installed = path.is_relative_to(sysconfig.get_path("stdlib")) or not _INSTALLED.isdisjoint(path.parts)
-    return not installed and name.partition(".")[0] not in _LIBRARIES and (path.suffix == ".py" or path.is_dir())
+    installed = not _INSTALLED.isdisjoint(path.parts) or path.is_relative_to(_standard_library())
+    return not installed and (path.suffix == ".py" or path.is_dir())
+
+
+@functools.cache
+def _standard_library() -> str:
+    return sysconfig.get_path("stdlib")

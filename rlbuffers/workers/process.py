@@ -189,14 +189,31 @@ def end(workers: Collection[WorkerProcess], to_stop: float, to_close: float) -> 
         descendants.end(groups, [stray for each in workers for stray in each.descendants])
 
 
+def prepare_start(start_method: str, with_torch: bool) -> None:
+    """Have the libraries that workers will need imported now, in parallel with whatever the caller does next."""
+    if _uses_fork_server(start_method):
+        from rlbuffers.workers.fork_server import ForkServer
+
+        with contextlib.suppress(OSError):  # starting a worker reports it
+            ForkServer.suited_to(with_torch, _worker_variables())
+
+
+def _uses_fork_server(start_method: str) -> bool:
+    return start_method == "spawn" and sys.platform == "linux"
+
+
+def _worker_variables() -> dict[str, str]:
+    return _THREAD_LIMITS | dict(os.environ)
+
+
 def _started(start_method: str, name: str, arguments: tuple[Any, ...], payload: StartupPayload) -> Any:
     """A running process. It is no daemon, so that environments may start processes of their own."""
     surroundings: contextlib.AbstractContextManager[None]
-    if start_method == "spawn" and sys.platform == "linux":
+    if _uses_fork_server(start_method):
         from rlbuffers.workers.fork_server import ForkServerProcess
 
         process: Any = ForkServerProcess(target=worker.main, args=arguments, name=name)
-        process.payload, process.variables = payload, _THREAD_LIMITS | dict(os.environ)
+        process.payload, process.variables = payload, _worker_variables()
         surroundings = contextlib.nullcontext()
     else:
         context: Any = multiprocessing.get_context(start_method)

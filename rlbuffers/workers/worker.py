@@ -70,7 +70,7 @@ def main(
     lifetime.keep_private(pipe, stack_pipe)
     lifetime.report_stacks(stack_pipe)
     lifetime.end_with_caller()
-    _keep_freed_memory()
+    keep_freed_memory()
     if options.cpu is not None:
         os.sched_setaffinity(0, {options.cpu})
     if payload.follows:
@@ -117,7 +117,7 @@ def main(
                 lifetime.end_as_orphan()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc returns free memory to the system once it has twice the largest block that was ever freed. In a new process
     that is so little that a network's temporaries are mapped again at every step, which took a third of its time."""
     np.empty(_LARGE_BLOCK, np.uint8)  # never touched, so it costs nothing
