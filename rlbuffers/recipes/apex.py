@@ -128,7 +128,7 @@ def train(
         while True:
             progress, updates_before = min(steps / settings.steps, 1), updates
             replay.beta = settings.beta + progress * (1 - settings.beta)
-            learner.optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - progress)
+            learner.optimizer.lr = settings.learning_rate * (1 - progress)
             with contextlib.suppress(NotEnoughData):  # so that a collector's failure or end is noticed
                 for sample in replay.batches(
                     settings.minibatch, device=learner.device, count=settings.updates, timeout=1

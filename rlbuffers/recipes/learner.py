@@ -12,6 +12,7 @@ import torch
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.buffers.tensors import device_of
 from rlbuffers.core.errors import RLBuffersError
+from rlbuffers.recipes.adam import Adam
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.settings import LearnerSettings
 from rlbuffers.sampling.sampler import Sampler
@@ -45,7 +46,7 @@ class Learner:
         self.agent: Any = agent
         self.settings: Any = settings
         self.device = device_of(agent)
-        self.optimizer = torch.optim.Adam(agent.parameters(), settings.learning_rate, eps=1e-5, fused=True)
+        self.optimizer = Adam(agent.parameters(), settings.learning_rate)
         self.generator = np.random.default_rng(sampler.seed)
         self.steps = 0
         self.steps_per_iteration = sampler.spec.size
@@ -70,7 +71,7 @@ class Learner:
         """Learn from one rollout, and yield the loss after each gradient step. The caller may stop early."""
         progress = self.steps / self.settings.steps
         self.steps += self.steps_in(rollout)
-        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * (1 - progress)
+        self.optimizer.lr = self.settings.learning_rate * (1 - progress)
         return self.update(rollout, progress)
 
     def update(self, rollout: Rollout, progress: float) -> Iterator[float]:
@@ -80,7 +81,7 @@ class Learner:
     def gradient_step(self, loss: torch.Tensor) -> float:
         """One optimizer step on `loss`. A gradient that is not finite raises before it reaches the weights."""
         # For a small network, zero_grad and clip_grad_norm_ spend a seventh of the step on their own bookkeeping.
-        weights = self.optimizer.param_groups[0]["params"]
+        weights = self.optimizer.weights
         for weight in weights:
             weight.grad = None
         loss.backward()
