@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rlbuffers.core.varying import Jagged, Padded, offsets_of
-from rlbuffers.learning.masked import masked_mean, masked_sum
+from rlbuffers.learning.masked import masked_sum
+from rlbuffers.recipes.graph_links import Links
 from rlbuffers.schema import Graph
 
 _USUAL_NODES = 20  # scales the sum over a graph's nodes, where they have no maximum
@@ -19,9 +20,8 @@ _USUAL_NODES = 20  # scales the sum over a graph's nodes, where they have no max
 class GraphNetwork(nn.Module):
     """Embeds each node of graphs whose nodes and edges are arrays, and gives each graph a value.
 
-    Where nodes and links have maxima, messages go through a dense adjacency matrix, which for some tens of nodes is
-    faster than scattering them and suits CUDA graphs. Otherwise they go along the links, and cost what those do. Both
-    ways compute one function.
+    Where nodes and links have maxima, messages go through a dense adjacency matrix, which takes few operations and
+    suits CUDA graphs. Otherwise they go along the links, and cost what those do. Both ways compute one function.
     """
 
     def __init__(self, field: Graph, hidden: int, layers: int) -> None:
@@ -34,32 +34,40 @@ class GraphNetwork(nn.Module):
         self.critic = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
         self.sum_scale = field.max_nodes or _USUAL_NODES
 
-    def forward(self, graph: Any) -> tuple[Padded | Jagged, Tensor]:
-        """The nodes' embeddings [hidden], and the values [n]. A node aggregates the targets of its outgoing links."""
-        if is_padded(graph):
+    def forward(self, graph: Any, links: Links | None = None) -> tuple[Padded | Jagged, Tensor]:
+        """The nodes' embeddings [hidden], and the values [n]. A node aggregates the targets of its outgoing links.
+
+        A caller that has `links_of(graph)` may give that.
+        """
+        if links is None and is_padded(graph):
             aggregate, items = self._through_matrix(graph), graph.nodes
         else:
-            aggregate, items = self._along_links(graph), as_jagged(graph.nodes)
-        nodes = self.embed(features(items)).relu()
+            aggregate, items = self._along_links(graph, links or links_of(graph)), as_jagged(graph.nodes)
+        inputs = features(items)
+        nodes = self.embed(inputs.flatten(0, -2)).relu_()
         for self_layer, neighbour_layer in zip(self.own, self.heard, strict=True):
-            nodes = nodes + (self_layer(nodes) + neighbour_layer(aggregate(nodes))).relu()
-        embeddings = type(items)(nodes, items.length)
-        summary = torch.cat([masked_mean(embeddings), masked_sum(embeddings) / self.sum_scale], -1)
+            nodes = nodes + self_layer(nodes).addmm_(aggregate(nodes), neighbour_layer.weight.T).relu_()
+        embeddings = type(items)(nodes.unflatten(0, inputs.shape[:-1]), items.length)
+        total = masked_sum(embeddings)
+        summary = torch.cat([total / items.length.clamp(min=1)[:, None], total / self.sum_scale], -1)
         return embeddings, self.critic(summary)[:, 0]
 
     def _through_matrix(self, graph: Any) -> Callable[[Tensor], Tensor]:
-        weights = adjacency(graph)
-        degree = weights.sum(-1, keepdim=True).clamp(min=1)
+        (width,), (sources, targets) = graph.nodes.widths, graph.links.values.long().unbind(-1)
+        weights, count = graph.links.mask.float(), len(sources)
+        degree = weights.new_zeros(count, width).scatter_add_(1, sources, weights)
+        weights = weights * degree.clamp_(min=1).rsqrt_().gather(1, sources)
         if self.gate is not None:
-            weights = adjacency(graph, 2 * self.gate(features(graph.edges))[..., 0].sigmoid())
-        return (weights / degree.sqrt()).matmul
+            weights = weights * 2 * self.gate(features(graph.edges))[..., 0].sigmoid()
+        matrix = weights.new_zeros(count, width * width).scatter_add_(1, targets.add(sources, alpha=width), weights)
+        matrix = matrix.view(count, width, width)
+        return lambda nodes: matrix.bmm(nodes.unflatten(0, (count, width))).flatten(0, 1)
 
-    def _along_links(self, graph: Any) -> Callable[[Tensor], Tensor]:
-        sources, targets = link_ends(graph)
-        weights = sources.bincount()[sources, None].rsqrt()
+    def _along_links(self, graph: Any, links: Links) -> Callable[[Tensor], Tensor]:
+        weights = links.by_source.degree.rsqrt().index_select(0, links.sources)
         if self.gate is not None:
-            weights = weights * 2 * self.gate(features(as_jagged(graph.edges))).sigmoid()
-        return lambda nodes: torch.zeros_like(nodes).index_add_(0, sources, nodes.index_select(0, targets) * weights)
+            weights = weights * 2 * self.gate(features(as_jagged(graph.edges))).view(-1).sigmoid()
+        return lambda nodes: links.aggregate(nodes, weights)
 
 
 def is_padded(graph: Any) -> bool:
@@ -77,17 +85,7 @@ def features(items: Padded | Jagged) -> Tensor:
     return values.reshape(*values.shape[:axes], math.prod(values.shape[axes:])).float()
 
 
-def link_ends(graph: Any) -> tuple[Tensor, Tensor]:
-    """The source and the target of every link, as indices among the nodes of the whole batch."""
-    links = as_jagged(graph.links)
-    return (links.values + offsets_of(graph.nodes.length)[links.row, None]).T.contiguous().unbind()
-
-
-def adjacency(graph: Any, weights: Tensor | None = None) -> Tensor:
-    """[n, nodes, nodes]: the `weights` [n, edges] of the links from each node to each other, by default 1."""
-    (width,), links, is_link = graph.nodes.widths, graph.links.values, graph.links.mask.float()
-    flat_indices = (links[..., 0] * width + links[..., 1]).long()
-    matrix = is_link.new_zeros(len(links), width * width)
-    return matrix.scatter_add_(1, flat_indices, is_link if weights is None else is_link * weights).view(
-        -1, width, width
-    )
+def links_of(graph: Any) -> Links:
+    links, first_nodes = as_jagged(graph.links), offsets_of(graph.nodes.length)
+    shift = first_nodes.index_select(0, links.row)
+    return Links(links.values[:, 0] + shift, links.values[:, 1] + shift, first_nodes)
