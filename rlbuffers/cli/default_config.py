@@ -12,7 +12,7 @@ max_edges = 94
 max_length = 4  # vehicles, in the observation and in the action
 
 [batch]
-T = 32
+T = 16
 B = 64
 
 [sampler]
@@ -20,11 +20,11 @@ kind = "cpu"
 seed = 0
 
 [learner]
-steps = 80_000
+steps = 60_000
 hidden = 32
 layers = 3
 learning_rate = 3e-3
-epochs = 3
+epochs = 2
 minibatch = 256
 gamma = 0.9
 lam = 0.8

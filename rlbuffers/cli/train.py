@@ -36,14 +36,19 @@ from rlbuffers.cli.task import Task, load_task, refuse_agents
 from rlbuffers.cli.training import Training
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.recipes.agent import Agent
-from rlbuffers.recipes.settings import CloningSettings
+from rlbuffers.recipes.settings import CloningSettings, PpoSettings
 from rlbuffers.runs.names import RESTARTS
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.sampling.spec import BatchSpec
+from rlbuffers.workers.worker import keep_freed_memory
 
 
 def run(config: Config, out: str | None = None) -> None:
     """Start a run in the folder `out`, or in a new one under runs/."""
+    if isinstance(config.learner, PpoSettings) and config.learner.overlap is None:
+        # Where the policy runs in workers, collecting needs none of this process's time. The choice goes into the
+        # checkpoints, so that a run that resumes with another kind of sampler goes on as it began.
+        config = replace(config, learner=replace(config.learner, overlap=config.sampler.kind in ("cpu", "ray")))
     with contextlib.nullcontext() if out is None else RunFolder.create(out) as folder:
         _train(config, folder, None)
 
@@ -64,6 +69,7 @@ def _train(config: Config, folder: RunFolder | None, saved: Checkpoint | None) -
     with StopSignals() as signals, contextlib.ExitStack() as stack:
         task = load_task(config)
         _check_trainable(config, task)
+        keep_freed_memory()
         torch.set_num_threads(settings.threads)
         torch.manual_seed(seed)
         agent, make_learner = choose_recipe(config, task, saved)

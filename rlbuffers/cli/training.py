@@ -41,6 +41,7 @@ class Training:
         self._checkpoint_steps: int | None = None  # the steps of the newest checkpoint
         self._next_checkpoint_time = time.monotonic() + config.checkpoint.seconds
         self._sampler_failure: SamplerStateUnavailable | None = None
+        self._rollout_error: WorkerError | None = None  # of a rollout collected ahead, which a checkpoint waited for
         self._warned_of_cuts = False
         if saved:
             saved.restore(learner)
@@ -159,6 +160,8 @@ class Training:
         if lost and not self._warned_of_cuts:
             warn(f"Resuming from this checkpoint will cut the episodes in progress: {lost}.")
         self._warned_of_cuts = bool(lost)
+        if self._rollout_error and self._signals.signal is None:
+            raise self._rollout_error
 
     def _sampler_state(self) -> dict[str, Any] | SamplerStateUnavailable:
         try:
@@ -167,6 +170,8 @@ class Training:
         except GraceExpired:
             return SamplerStateUnavailable("copying the environments outlasted checkpoint.grace")
         except WorkerError as error:  # the learner is still worth keeping
+            if getattr(self.learner.settings, "overlap", False):
+                self._rollout_error = error
             return SamplerStateUnavailable(str(error).splitlines()[0].rstrip("."))
 
 

@@ -16,6 +16,8 @@ from rlbuffers.recipes.agent import Agent, Observations, orthogonal_layer, outpu
 from rlbuffers.recipes.distributions import Distribution, Gaussian, Shifted
 from rlbuffers.recipes.inputs import Inputs
 
+_LOG_ROOT_TAU = math.log(math.tau) / 2
+
 
 class MlpAgent(Agent):
     """Two small networks, a policy and its value function, for `Discrete` or `Box` actions."""
@@ -34,17 +36,34 @@ class MlpAgent(Agent):
             self.register_buffer("reach", torch.tensor(high / 2 - low / 2).float().clamp(min=1e-6))
             self.log_std = nn.Parameter(torch.full(action_space.shape, -0.5))
         outputs = math.prod(action_space.shape) if self.start is None else int(action_space.n)
-        self.bodies = nn.Sequential(*(_ActorCriticLayer(size, hidden) for size in _input_sizes(inputs, hidden, layers)))
+        self.bodies = nn.ModuleList(_ActorCriticLayer(size, hidden) for size in _input_sizes(inputs, hidden, layers))
         self.actor, self.critic = output_layer(hidden, outputs), nn.Linear(hidden, 1)
 
     def distribution_and_value(self, observation: Observations) -> tuple[Distribution, Tensor]:
-        for_actor, for_critic = self.bodies(self.inputs(observation).expand(2, -1, -1)).unbind()
-        outputs, value = self.actor(for_actor), self.critic(for_critic).view(-1)
+        outputs, value = self._outputs_and_value(observation)
         if self.start is not None:
             choice = Categorical(outputs)
             return Shifted(choice, self.start) if self.start else choice, value
         mean = self.centre.addcmul(self.reach, outputs.view(-1, *self.centre.shape))
         return Gaussian(mean, self.log_std + self.reach.log()), value
+
+    def forward(self, step: Step) -> Decision:
+        if self.start is not None or not self.training:
+            return super().forward(step)
+        # The same draw in fewer operations. Between a simulator's steps the caches are cold, and each one is dear.
+        outputs, value = self._outputs_and_value(step.observation)
+        size, log_std, reach = outputs.shape[1], self.log_std.view(-1), self.reach.view(-1)
+        noise = torch.special.ndtri(step.random(size))
+        action = self.centre.view(-1).addcmul(reach, outputs.addcmul(noise, log_std.exp()))
+        log_prob = (-_LOG_ROOT_TAU - log_std - reach.log()).addcmul(noise, noise, value=-0.5).sum(1)
+        return Decision(action.view(-1, *self.centre.shape), {"log_prob": log_prob, "value": value})
+
+    def _outputs_and_value(self, observation: Observations) -> tuple[Tensor, Tensor]:
+        features = self.inputs.forward(observation).expand(2, -1, -1)  # a module's `__call__` costs an operation's time
+        for layer in self.bodies:
+            features = layer.forward(features)
+        for_actor, for_critic = features.unbind()
+        return self.actor.forward(for_actor), self.critic.forward(for_critic).view(-1)
 
     def update_normalization(self, observations: Observations) -> None:
         self.inputs.update_normalization(observations)

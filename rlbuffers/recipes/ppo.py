@@ -1,4 +1,9 @@
-"""Proximal policy optimisation, from top to bottom. It is the same for vectors and for graphs of any size."""
+"""Proximal policy optimisation, from top to bottom. It is the same for vectors and for graphs of any size.
+
+A rollout may come from `sampler.stream()`, and so from the weights and input statistics of one update ago. Clipping
+around that policy's log-probabilities would count the last update's move against this one. So the clipping is around
+the policy as it is now, and V-trace corrects for the one that acted. For a fresh rollout, this is plain PPO with GAE.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from rlbuffers.buffers.rollout import Rollout
-from rlbuffers.learning.advantages import gae
-from rlbuffers.learning.minibatches import minibatches
+import rlbuffers as rb
 from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.learner import Learner
-from rlbuffers.recipes.settings import PpoSettings
+from rlbuffers.recipes.settings import ClippingSettings, PpoSettings
 
 
 class Ppo(Learner):
@@ -20,32 +24,51 @@ class Ppo(Learner):
 
     settings: PpoSettings
 
-    def update(self, rollout: Rollout, progress: float) -> Iterator[float]:
+    def collect(self, sampler: rb.Sampler) -> rb.Rollout:
+        # A stream leaves one rollout under way, and the next stream begins with it.
+        return next(sampler.stream()) if self.settings.overlap else sampler.collect()
+
+    def update(self, rollout: rb.Rollout, progress: float) -> Iterator[float]:
         agent, settings, samples = self.agent, self.settings, rollout.samples
 
-        value = samples.policy_info.value
-        advantage, target = gae(
+        log_prob, value = self._log_probs_and_values(samples)
+        _, target = rb.vtrace(
             samples.reward * settings.reward_scale,
             value,
             rollout.next_values(value, agent.value),
             samples.terminated,
             samples.truncated,
+            log_prob - torch.from_numpy(samples.policy_info.log_prob),
             settings.gamma,
             settings.lam,
         )
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        advantage = target - value
+        advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
 
-        rows = (samples.observation, samples.action, samples.policy_info.log_prob, advantage, target)
-        for batch in minibatches(
+        rows = (samples.observation, samples.action, log_prob, advantage, target)
+        for batch in rb.minibatches(
             rows, settings.minibatch, settings.epochs, seed=self.generator, device=self.device, trim=True
         ):
             yield self.gradient_step(ppo_loss(agent, settings, batch))
 
-        # Only now, since the old log-probabilities assume the old statistics.
+        # Only now, since `log_prob` assumes the old statistics.
         agent.update_normalization(samples.observation)
 
+    @torch.no_grad()
+    def _log_probs_and_values(self, samples: Any) -> tuple[Tensor, Tensor]:
+        """Each [T, B], under the present weights."""
+        shape = samples.reward.shape
+        log_probs, values = torch.empty(shape), torch.empty(shape)
+        rows = (samples.observation, samples.action, torch.arange(values.numel()).view(shape))
+        size = 2 * self.settings.minibatch  # with no gradients to keep, this takes less memory than a step does
+        for observation, action, places in rb.minibatches(rows, size, seed=0, device=self.device, trim=True):
+            distribution, value = self.agent.distribution_and_value(observation)
+            log_probs.put_(places.cpu(), distribution.log_prob(action).cpu())
+            values.put_(places.cpu(), value.cpu())
+        return log_probs, values
 
-def ppo_loss(agent: Agent, settings: PpoSettings, batch: tuple[Any, ...]) -> torch.Tensor:
+
+def ppo_loss(agent: Agent, settings: ClippingSettings, batch: tuple[Any, ...]) -> Tensor:
     """The clipped objective of a minibatch, with the value's error and the entropy."""
     observation, action, old_log_prob, advantage, target = batch
     distribution, value = agent.distribution_and_value(observation)

@@ -41,8 +41,8 @@ class LearnerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PpoSettings(LearnerSettings):
-    """The keys of a config's `[learner]` table for `algorithm = "ppo"`."""
+class ClippingSettings(LearnerSettings):
+    """The settings of PPO's update, which self-play shares."""
 
     epochs: int = bounded(4, 1)
     gamma: float = bounded(0.99, 0, 1)
@@ -51,6 +51,13 @@ class PpoSettings(LearnerSettings):
     entropy_weight: float = bounded(0.01, 0)
     value_weight: float = bounded(0.5, 0)
     reward_scale: float = bounded(1.0, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoSettings(ClippingSettings):
+    """The keys of a config's `[learner]` table for `algorithm = "ppo"`."""
+
+    overlap: bool | None = None  # collect during the update; if None, `rlbuffers train` chooses by the sampler's kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +145,7 @@ class GrpoSettings(LearnerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SelfPlaySettings(PpoSettings):
+class SelfPlaySettings(ClippingSettings):
     """The keys of a config's `[learner]` table for `algorithm = "selfplay"`."""
 
     algorithm: str = "selfplay"

@@ -122,6 +122,28 @@ def test_a_run_that_is_stopped_twice_ends_as_one_that_is_not(command, algorithm)
     assert [path.name for path in checkpoints("run")] == ["checkpoint-000000000416", "checkpoint-000000000640"]
 
 
+def test_a_run_that_overlaps_resumes_exactly_and_keeps_overlapping_under_another_sampler(command):
+    command(*start("ppo", "whole", "learner.overlap=true"))
+    trouble("SIGTERM", 75)
+    assert command(*start("ppo", "run", "learner.overlap=true"))[0] == 143
+    assert command("train", "--resume", "run")[::2] == (0, "")
+    assert_same("run", "whole")
+
+    command(*start("ppo", "plain"))
+    assert log("plain")[0]["lossAverage"] == log("whole")[0]["lossAverage"]  # the first rollout has no lag
+    assert log("plain")[1]["lossAverage"] != log("whole")[1]["lossAverage"]
+    command(*start("ppo", "workers", "sampler.kind=cpu", "sampler.workers=1", "sampler.start_method=fork"))
+    command("train", "--resume", "workers", *sets("sampler.kind=serial", "learner.steps=672"))
+    assert [Checkpoint(checkpoints(run)[-1]).config["learner"]["overlap"] for run in ("plain", "workers")] == [0, 1]
+
+
+def test_a_failure_in_the_rollout_ahead_is_shown_after_the_checkpoint_that_waited_for_it(command):
+    trouble("raise", 12)
+    workers = ("sampler.kind=cpu", "sampler.workers=1", "sampler.start_method=fork", "checkpoint.seconds=0")
+    status, _, err = command(*start("ppo", "run", *workers))
+    assert status == 1 and "in obey" in err and checkpoints("run")[-1].name.endswith("032")
+
+
 def test_sigterm_to_every_process_of_a_job_loses_nothing(command):
     workers = ("sampler.kind=cpu", "sampler.workers=1")
     command(*start("dqn", "whole"))

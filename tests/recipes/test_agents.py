@@ -120,6 +120,15 @@ def test_with_maxima_nothing_is_read_back_from_the_device(task):
     assert agent(rb.Step(observation, *[None] * 6)).info["log_prob"].shape == (3,)
 
 
+def test_scoring_every_node_as_a_gpu_does_gives_what_scoring_the_linked_ones_does(monkeypatch):
+    schema, rng = graph_schema("positions", 20, 9, 4), np.random.default_rng(0)
+    batch = rb.to_torch(rb.collate(schema, [odd_step("positions", rng) for _ in range(40)]))
+    agent = opinionated(make_agent(schema, None, None, 16, 2))
+    expected = agent.distribution_and_value(batch.observation)[0].log_prob(batch.action)
+    monkeypatch.setattr("rlbuffers.recipes.graph_agents.is_on_host", lambda tensor: False)
+    torch.testing.assert_close(agent.distribution_and_value(batch.observation)[0].log_prob(batch.action), expected)
+
+
 def test_distributions_agree_with_torch_and_draw_as_they_say():
     count = 20_000
     step = rb.Step(*[None] * 6, torch.from_numpy(np.random.default_rng(0).integers(2**63, size=count)))
@@ -157,15 +166,46 @@ class Aim(gymnasium.Env):
         return self.observation, -abs(action[0] - self.best), True, False, {}
 
 
-def test_ppo_learns_box_actions_from_a_dict_of_unscaled_arrays():
+@pytest.mark.parametrize("shape", [(), (3,), (2, 2)])
+def test_box_actions_are_drawn_from_the_distribution_that_ppo_learns_with(shape):
+    env = Aim()
+    env.action_space = spaces.Box(8, 14, shape)
+    agent = opinionated(agent_for(env))
+    schema = rb.schema_from_space(env.observation_space)
+    observation = rb.to_torch(rb.collate(schema, [env.reset(seed=seed)[0] for seed in range(5)]))
+    decision = agent(rb.Step(observation, *[None] * 5, torch.arange(5)))
+    distribution, value = agent.distribution_and_value(observation)
+    torch.testing.assert_close(decision.action, distribution.sample(rb.Step(*[None] * 6, torch.arange(5))))
+    torch.testing.assert_close(decision.info, {"log_prob": distribution.log_prob(decision.action), "value": value})
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ppo_learns_box_actions_from_a_dict_of_unscaled_arrays(overlap):
     agent = agent_for(Aim())
     with rb.SerialSampler(Aim, agent, rb.BatchSpec(8, 64), seed=0, clip_actions=True) as sampler:
-        learner, losses = Ppo(sampler, agent, PpoSettings(steps=20 * 512, learning_rate=1e-2)), []
+        learner, losses = Ppo(sampler, agent, PpoSettings(steps=20 * 512, learning_rate=1e-2, overlap=overlap)), []
         while not learner.finished:
-            losses.append(list(learner.learn(sampler.collect())))
+            losses.append(list(learner.learn(learner.collect(sampler))))
         episodes = sampler.evaluate(100, policy=agent.eval())
     assert [len(each) for each in losses] == [8] * 20
     assert np.mean([episode.total_reward for episode in episodes]) > -0.2  # ignoring either input scores -0.5
+
+
+def test_ppo_clips_around_the_present_policy_and_discounts_what_that_would_not_do(monkeypatch):
+    batches, agent = [], agent_for(Aim())
+    monkeypatch.setattr("rlbuffers.recipes.ppo.ppo_loss", lambda *arguments: batches.append(arguments[-1]))
+    with rb.SerialSampler(Aim, agent, rb.BatchSpec(3, 5), seed=0) as sampler:
+        rollout, learner = sampler.collect(), Ppo(sampler, opinionated(agent), PpoSettings(epochs=1))
+        learner.gradient_step, samples = lambda loss: 0.0, rb.to_torch(merge_axes(rollout.samples))
+        distribution, value = agent.distribution_and_value(samples.observation)
+        present = distribution.log_prob(samples.action)
+        list(learner.learn(rollout))
+    ((_, action, log_prob, _, target),) = batches
+    rows = (action == samples.action.T).int().argmax(1)
+    weight = (present - samples.policy_info.log_prob).exp().clamp(max=1)
+    assert weight.min() < 0.9
+    torch.testing.assert_close(log_prob, present[rows])
+    torch.testing.assert_close(target, (value + weight * (samples.reward - value))[rows])  # an episode is one step
 
 
 def test_the_input_statistics_are_those_of_every_rollout_so_far():
