@@ -42,7 +42,7 @@ SUITES = {
     "compression": Suite(["bytes", "draw"], [], 11, 0.1),
     "hindsight": Suite(["horizon50", "horizon1000"], [], 9, 0.1),
     "robots": Suite(["camera", "chunks", "states"], [], 7, 3.0),
-    "usage": Suite(["start", "mlp", "graphnet", "ppo"], ["mlp", "graphnet"], 7, 0.2),
+    "usage": Suite(["start", "mlp", "graphnet", "ppo", "routing", "heavy"], ["mlp", "graphnet"], 7, 0.2),
     "factory": Suite(["factory"], [], 9, 0.2),
     "cluster": Suite(["halfcheetah", "traffic", "costs", "table"], [], 11, 0.4),
     "sources": Suite(["sync", "async", "native", "ale", "envpool"], [], 7, 0.15),

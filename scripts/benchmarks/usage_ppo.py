@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import json
 import subprocess
@@ -22,6 +23,7 @@ from benchmarks.timing import Timing
 from benchmarks.workloads import WORKLOADS, T
 
 B, QUICK_ROLLOUTS = 32, 4
+PACKAGE = Path(__file__).parents[2] / "rlbuffers"
 
 
 class Task(NamedTuple):
@@ -46,10 +48,11 @@ class Trained(NamedTuple):
 
 
 def run(results: Results, timing: Timing) -> None:
+    compileall.compile_dir(PACKAGE, quiet=1)  # as installing it does, and did for Stable-Baselines3
     for name, task in TASKS.items():
         runs, steps = defaultdict(list), T * B * (QUICK_ROLLOUTS if timing.quick else task.rollouts)
         settings: dict[str, Any] = {}  # the recipe's defaults. Our first run gives them, and SB3's first comes later
-        for seed in range(max(1, timing.rounds // 3)):
+        for seed in range(max(1, timing.rounds // 2)):
             for label in [*task.sides, "SB3"][:: -1 if seed % 2 else 1]:
                 try:
                     if label == "SB3":
