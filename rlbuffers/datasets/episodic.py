@@ -125,6 +125,7 @@ class EpisodicReader(Reader):
             counts.episodes += int(np.count_nonzero(terminated | truncated))
         if not self.has_finals and not terminated[-1]:
             counts.lost += 1
+            counts.lost_episodes += steps == 1
 
     def _describe(self) -> dict:
         fields = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError, FormatError, MemoryLimitError, SchemaError
 from rlbuffers.core.machine import available_memory
 from rlbuffers.core.text import format_bytes
+from rlbuffers.core.tree import tree_map
 from rlbuffers.datasets.progress import Report
 from rlbuffers.datasets.reader import Block, Counts, Reader, SurveyProgress, errors_about
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.storage.header import LOADING
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site
+from rlbuffers.schema.heap import blank
 
+PARTS = ("observation", "action", "reward", "env_info")  # what a file can have; other fields start as zeros
 _LINK_BYTES = 16  # what every slot takes at least
 _TELLING_BYTES = 8 << 20  # of compressed rows: enough to judge the rest by
 
@@ -78,18 +82,28 @@ def _check_growth(path: Path, grown: int, done: int, steps: int, options: Mappin
 
 
 def fill_replay(
-    path: Path, reader: Reader, counts: Counts, schema: Schema, capacity: int, options: dict[str, Any], report: Report
+    path: Path, reader: Reader, counts: Counts, schema: Any, capacity: int, options: dict[str, Any], report: Report
 ) -> Replay:
     replay = None
     try:
         replay = Replay(schema, capacity, **options)
         replay._header[LOADING] = 1  # so that the file of a load that was killed is not taken for the dataset
+        if counts.lost_episodes:  # first, so that these slots are the first that later additions take
+            replay.note_lost(counts.lost_episodes, counts.lost_episodes)
+        added = {name: as_field(schema[name]).layout(Site()) for name in schema if name not in PARTS}
+        starts_episode = True  # whether the next block does
         done, bad_reward, empty_bytes, judged = 0, None, replay.stats()["nbytes"], 0
         replay._validator.checks_rewards = False  # its own warning would count steps from the start of a block
         for block in blocks(path, reader):
             bad_reward = bad_reward or _first_bad_reward(block, done, replay.view.needs_successors)
+            rows = {**block.rows, "successor_unknown": block.unknown}
+            if counts.lost_episodes:  # which were counted above, and are left out
+                starts = np.append(starts_episode, rows["terminated"] | rows["truncated"])
+                kept, starts_episode = ~(starts[:-1] & block.unknown) | rows["terminated"], starts[-1]
+                rows = rows if kept.all() else tree_map(itemgetter(kept), rows)
+            rows |= {name: blank(layout, len(rows["reward"])) for name, layout in added.items()}
             try:
-                replay.extend(block.rows, successor_unknown=block.unknown)
+                replay.extend(rows)
             except SchemaError as error:
                 place = f"steps {done:,} to {done + len(block.unknown) - 1:,}"
                 raise SchemaError(f"{error.problem} ({path}, {place})", error.fix, error.path) from None

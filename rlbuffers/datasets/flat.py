@@ -120,7 +120,8 @@ class FlatReader(Reader):
             counts.add_ends(np.diff(end_rows), ambiguous[ended])
             counts.episodes, last_end = counts.episodes + len(end_rows) - 1, end_rows[-1]
             if not self._successors:
-                counts.lost += int((truncated & ~terminated).sum())
+                counts.lost += int((lost := ~terminated[ended]).sum())
+                counts.lost_episodes += int((lost & (np.diff(end_rows) == 1)).sum())
             progress.advance(stop, self._steps)
         if self._stray_terminals:
             flag = next(name for name in self._flags if _ROLES[name] in ("terminal", "done"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -15,9 +16,9 @@ from numpy.typing import ArrayLike
 from rlbuffers.core.checks import whole_number
 from rlbuffers.core.errors import ConfigError
 from rlbuffers.core.text import describe
-from rlbuffers.core.tree import ArrayTree
+from rlbuffers.core.tree import ArrayTree, leaves
 from rlbuffers.datasets.arrays import ARRAYS, open_arrays
-from rlbuffers.datasets.fill import CapacityCheck, extra_frames, fill_replay, merge_schemas, survey
+from rlbuffers.datasets.fill import PARTS, CapacityCheck, extra_frames, fill_replay, merge_schemas, survey
 from rlbuffers.datasets.progress import Report, progress_bar
 from rlbuffers.datasets.reader import (
     Counts,
@@ -32,9 +33,10 @@ from rlbuffers.datasets.recognise import open_reader
 from rlbuffers.datasets.saved import is_saved, load_saved, saved_notes, saved_settings
 from rlbuffers.replay.files.mapped import is_table_file, table_file
 from rlbuffers.replay.replay import Replay
-from rlbuffers.schema import Schema, as_field
+from rlbuffers.replay.views import Transitions, View
+from rlbuffers.schema import Array, Schema, as_field
 
-_PARTS = ("observation", "action", "reward", "env_info")
+_FILE_NAMES = (*PARTS, "next_observation", "terminated", "truncated", "first", "infos")
 _ENDS_UNUSED = 'ends="{}" changes nothing, since the dataset says how each of its episodes ended. Leave it out.'
 
 
@@ -59,10 +61,13 @@ def load_dataset(
         source: the dataset's file or folder.
         capacity: by default, exactly what the dataset needs, or a saved `Replay`'s own. Too little is refused.
         schema: fields to use in place of the file's, such as `{"observation": rb.Array((17,), "float32")}`. Dicts
-            merge by name. Otherwise each field has the file's widest dtype, and integer rewards become floats.
+            merge by name. Otherwise each field has the file's widest dtype, and integer rewards become floats. An
+            `Array` under a new name, or a dict of those, adds a field of zeros for `update`. A name that looks like a
+            misspelt part, such as `obs` or `rewards`, is refused. A saved `Replay` takes a new field only as a `Maybe`.
         infos: True, or a list of names, keeps the file's per-step infos as `env_info`. A saved `Replay` keeps all.
         ends: "truncated" or "terminated", for the ends that the file does not tell from a time limit. By default
-            they are terminated where one flag serves for both, and truncated where the file has no flags.
+            they are terminated where one flag serves for both, and truncated where the file has no flags. In a file
+            that has a terminal flag, an end where it is not set is always truncated.
         fields: the observations to keep, by the file's names. The others are not read, and need not exist.
         progress: whether to show a bar when standard error is a terminal.
         options: those of `Replay`, such as `view`, `selector`, `seed`, and `compress` or `path` for data that
@@ -82,7 +87,8 @@ def load_dataset(
     - LeRobot's action is `action`, `actions` or a dict of `action.*`. Each row gets the frame at its `timestamp`. A
       depth video becomes uint16 millimetres, a depth image keeps its unit, and a feature of shape [1] is a scalar.
       `fields` may name any feature, such as `task`. Where no name starts with `observation.`, the observations are all
-      features but actions, `next.*` and the counters. Language annotations and Lance storage are not read.
+      features but actions, `next.*` and the counters. Language annotations and Lance storage are not read. Rows whose
+      `index` or `frame_index` decreases within an episode are refused, as is a version 2 video that outlasts its rows.
     - robomimic's demos are loaded in the order of their numbers.
     - Diffusion Policy's store may be zarr 2 or 3, in a folder or a zip, with `done` or with `terminated` and
       `truncated`. Register another package's codec, such as imagecodecs' JPEG XL, before loading.
@@ -90,7 +96,8 @@ def load_dataset(
       that gets a copy, which may have another `capacity`, `schema` or `view`.
 
     In robot demonstrations, `done` counts only on an episode's last row. A dataset's episodes form one stream. A
-    terminal step with no successor repeats its observation as `next_observation`.
+    terminal step with no successor repeats its observation as `next_observation`. Under a view that needs successors,
+    an episode of one truncated step with no successor is counted but not stored, so a save of that replay lacks it.
 
     A warning is given for: an `infos` or `ends` that has nothing to act on; without `ends`, two or more ambiguous
     episodes that are exactly the longest, and longer than one step; an imitation file without rewards; HDF5
@@ -226,7 +233,15 @@ def _from_reader(
     with contextlib.closing(reader):
         counts = survey(path, reader, CapacityCheck(path, overrides, options, report))
         notes = notes_on_ends(counts, wanted.ends) + _check_infos_found(path, infos, reader.schema)
-        needed = max(counts.slots, 2) + counts.episodes * extra_frames(options)
+        view = options["view"] if isinstance(options.get("view"), View) else Transitions()
+        if not view.needs_successors:  # it draws those steps, so they are stored
+            counts.lost_episodes = 0
+        needed = max(counts.slots, 2) + counts.episodes * (extra := extra_frames(options))
+        if capacity is None and view.reach.tails == "none" and (view.reach.ahead or 0) + extra >= needed:
+            raise ConfigError(
+                f"{path} has only {counts.steps:,} steps, but {view!r} needs {view.reach.ahead:,} in a row. Shorten"
+                " the view, give Windows pad=True, or give capacity= if you will add steps."
+            )
         if capacity is not None and capacity < counts.slots:
             raise ConfigError(
                 f"capacity is {capacity:,}, but {path} needs {needed:,}: a slot for each step, and one for each"
@@ -270,12 +285,23 @@ def dataset_path(source: Any) -> Path:
 
 def _checked_overrides(schema: Any) -> Mapping[str, Schema]:
     if schema is not None and not isinstance(schema, Mapping):
-        raise ConfigError(f"schema must be a dict with some of the keys {list(_PARTS)}, got {describe(schema)}.")
+        raise ConfigError(f"schema must be a dict with some of the keys {list(PARTS)}, got {describe(schema)}.")
     overrides = _used_parts(schema or {})
-    if unknown := [name for name in overrides if name not in _PARTS]:
-        raise ConfigError(f"schema has {unknown[0]!r}, but a dataset only has {', '.join(_PARTS)}. Leave it out.")
+    for name in overrides:
+        if name not in PARTS:
+            _check_new_field(name, overrides[name])
     as_field(overrides)
     return overrides
+
+
+def _check_new_field(name: str, field: Schema) -> None:
+    """A misspelt part must not become a field of zeros."""
+    problem, word = f"schema has {name!r}, but a dataset only has {', '.join(PARTS)}", str(name).lower()
+    shortened = [part for part in _FILE_NAMES if len(word) > 2 and part.startswith(word)]
+    if alike := shortened or difflib.get_close_matches(word, _FILE_NAMES, cutoff=0.8):
+        raise ConfigError(f"{problem}. Correct it, or for a new field choose a name that is less like {alike[0]!r}.")
+    if not all(isinstance(leaf, Array) for leaf in leaves(field)):
+        raise ConfigError(f"{problem}. A new field starts as zeros, so it must be an rb.Array or a dict of those.")
 
 
 def _used_parts(schema: Mapping[str, Schema]) -> dict[str, Schema]:

@@ -43,6 +43,7 @@ class Counts:
     steps: int = 0
     episodes: int = 0
     lost: int = 0  # steps whose successor is unknown, and matters
+    lost_episodes: int = 0  # episodes of nothing but such a step, which are only counted and take one slot
     # An end is ambiguous where its flag means either a true termination or a time limit, or the file has no flag.
     ambiguous_ends: int = 0
     flagged: bool = True  # whether the file has one
@@ -53,7 +54,7 @@ class Counts:
 
     @property
     def slots(self) -> int:
-        return self.steps + self.episodes
+        return self.steps + self.episodes - self.lost_episodes
 
     def add_ends(self, lengths: np.ndarray, ambiguous: np.ndarray) -> None:
         """Formats that can have ambiguous ends give each episode's length, and whether its end is ambiguous."""

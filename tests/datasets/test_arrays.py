@@ -134,3 +134,31 @@ def test_what_does_not_compress_enough_is_refused_early(monkeypatch):
     monkeypatch.setattr(fill, "available_memory", lambda: 1 << 30)
     with pytest.raises(rb.MemoryLimitError, match=r"its first \d{3} steps.*Give path="):
         load_arrays(noise, np.zeros(100_000), compress="lz4")
+
+
+def test_a_new_field_starts_as_zeros_and_can_be_updated(any_block_size):
+    rows, schema = np.arange(6.0), {"latent": rb.Array((3,)), "h": {"count": rb.Array((), "int8")}}
+    replay = load_arrays(rows, rows, episode_ends=[2, 3, 6], schema=schema)
+    keys = replay.keys()
+    assert replay.update(keys[1:], latent=np.ones((2, 3))) == 2
+    batch = replay.get(keys)
+    assert batch.action.tolist() == [0, 3, 4] and batch.h["count"].tolist() == [0, 0, 0]
+    assert batch.latent.tolist() == [[0] * 3, [1] * 3, [1] * 3]
+    with pytest.raises(rb.ConfigError, match="starts as zeros"):
+        load_arrays(rows, rows, schema={"latent": rb.Ragged(3)})
+
+
+@pytest.mark.parametrize("name", ["obs", "Observation", "obervation", "actions", "rewrd", "info", "next_obs", "first"])
+def test_a_misspelt_part_is_no_new_field(name):
+    with pytest.raises(rb.ConfigError, match=f"schema has '{name}', .* Correct it"):
+        load_arrays([0, 1], [0, 1], schema={name: rb.Array()})
+
+
+def test_too_few_steps_for_a_window_are_not_blamed_on_capacity():
+    rows = np.arange(6.0)
+    with pytest.raises(rb.ConfigError, match=r"has only 6 steps, but Windows\(.* needs 7 in a row"):
+        load_arrays(rows, rows, view=rb.Windows(7))
+    assert len(load_arrays(rows, rows, view=rb.Windows(6), ends="terminated").keys()) == 1
+    assert len(load_arrays(rows, rows, view=rb.Windows(7, pad=True)).keys()) == 1
+    with pytest.warns(RuntimeWarning, match="No window"):
+        assert len(load_arrays(rows, rows, view=rb.Windows(7), capacity=20)) == 6

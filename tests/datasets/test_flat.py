@@ -37,6 +37,18 @@ def test_without_successors_the_timeout_is_lost_and_the_terminal_reward_stays(tm
     assert counts(replay) == (5, 2, 1) and everything(replay).discount[-1] == 0
 
 
+@pytest.mark.parametrize(("timeouts", "capacity"), [([0, 8, 11], 14), ([7, 8, 9, 10], 13), (range(12), 12)])
+def test_a_one_step_timeout_takes_one_slot_unless_the_view_draws_it(tmp_path, any_block_size, timeouts, capacity):
+    rows = np.arange(12.0)
+    arrays = dict.fromkeys(("observations", "actions", "rewards"), rows)
+    path = write_hdf5(tmp_path / "data", arrays | {"terminals": rows < 0, "timeouts": np.isin(rows, timeouts)})
+    replay, ends = load_dataset(path, capacity=capacity), {*timeouts, 11}
+    assert everything(replay).action.tolist() == [row for row in range(12) if row not in ends]
+    assert counts(replay) == (12, len(ends), len(ends))
+    windows = load_dataset(path, view=rb.Windows(1, next_observation=False))
+    assert everything(windows).action[0].tolist() == rows.tolist()
+
+
 def write_d3rlpy_2(path, episodes, **changes):
     arrays = {"columns": ["observations", "actions", "rewards", "terminated"], "num_episodes": len(episodes)}
     for number, (rows, terminated) in enumerate(episodes):
@@ -74,7 +86,7 @@ def test_random_files_agree_with_a_list_of_episodes(tmp_path, any_block_size, st
     replay = load_dataset(path, view=rb.Transitions(n_step=1))
     assert transitions(replay) == expected
     assert counts(replay) == (len(values), 12, lost)
-    assert replay.capacity == len(values) + 12
+    assert replay.capacity == len(expected) + sum(row[4] or row[5] for row in expected) + lost
     assert len(load_dataset(path, view=rb.Transitions(n_step=3)).keys()) == len(expected), "an episode was left open"
 
 
