@@ -176,6 +176,23 @@ def test_a_shorter_episodes_file_is_not_taken_for_anothers(v2):
             rb.load_dataset(v2)
 
 
+def test_a_longer_episodes_video_is_not_taken_for_anothers(v2):
+    longest, _, shorter = sorted(v2.glob(f"videos/*/{TOP}/*"))
+    shutil.copy(longest, shorter)
+    with pytest.raises(rb.FormatError, match=f"{shorter.name}: it lasts 0.500 s, but its episode 0.400 s"):
+        rb.load_dataset(v2)
+
+
+@pytest.mark.parametrize(("counter", "other"), [("index", "frame_index"), ("frame_index", "index")])
+def test_rows_out_of_order_are_refused(folder, counter, other):
+    rename(folder, {other: None})
+    path, name = last(folder, "data/*/*")
+    table = pq.read_table(path)
+    pq.write_table(table.take([*range(len(table) - 2), len(table) - 1, len(table) - 2]), path)
+    with pytest.raises(rb.FormatError, match=f"{name} has the rows of episode 2 out of order: {counter} goes"):
+        rb.load_dataset(folder)
+
+
 def test_frames_are_found_by_their_time(v2):
     """In a long video, whose frames are stored out of order."""
     with av.open(last_video(v2)[0], "w") as container:

@@ -61,6 +61,10 @@ def _nested(name: str, names: Collection[str]) -> Key:
     return (*parts[:depth], ".".join(parts[depth:]))
 
 
+def _counter(folder: Path, file: str, name: str) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int64), *(piece.reshape(-1) for piece in read_feature(folder, [file], name))])
+
+
 class _Features:
     """The columns of a dataset whose files are all there, and hold the episodes that its metadata lists."""
 
@@ -74,14 +78,20 @@ class _Features:
         for file in dict.fromkeys([*self._files, *(file for one in self._episodes for file, _ in one.videos.values())]):
             metadata.file(file)
         for file, episodes in by_file:
-            pieces = read_feature(metadata.folder, [file], "episode_index")
-            found = np.concatenate([np.zeros(0, np.int64), *(piece.reshape(-1) for piece in pieces)])
+            found = _counter(metadata.folder, file, "episode_index")
             numbers, lengths = [one.number for one in episodes], [one.length for one in episodes]
             if len(found) != sum(lengths) or (found != np.repeat(numbers, lengths)).any():
                 raise FormatError(
                     f"{file} does not hold what meta/ lists: {sum(lengths):,} steps of episodes {numbers[0]} to"
                     f" {numbers[-1]}, in order. It has {len(found):,} steps of {len(np.unique(found)):,} episodes."
                 )
+            for name in sorted({"frame_index", "index"} & metadata.features.keys()):
+                counter = _counter(metadata.folder, file, name)
+                if len(rows := np.flatnonzero((counter[1:] < counter[:-1]) & (found[1:] == found[:-1]))):
+                    raise FormatError(
+                        f"{file} has the rows of episode {found[rows[0]]} out of order: {name} goes from"
+                        f" {counter[rows[0]]} to {counter[rows[0] + 1]}. Sort them by {name}."
+                    )
 
     def column(self, name: str) -> Column:
         match self._metadata.features.get(name, {}).get("dtype"):
@@ -108,4 +118,4 @@ class _Features:
             starts = np.concatenate([np.full(one.length, one.videos[camera][1], np.float64) for one in group])
             seconds = starts + timestamps[row : (row := row + len(starts))].reshape(-1)
             with errors_about(file):
-                yield from read_frames(folder / file, seconds, depths)
+                yield from read_frames(folder / file, seconds, depths, whole=self._metadata.version.startswith("2"))

@@ -17,13 +17,19 @@ _MARGIN = 1.0  # seconds: a seek goes back this far, since the frames just befor
 _DEPTH_CODES = 4096
 
 
-def read_frames(path: Path, seconds: np.ndarray, depths: np.ndarray | None) -> Pieces:
-    """The frame at each time, as uint8 RGB [1, H, W, 3], or, with the table of `depth_table`, as [1, H, W, 1]."""
+def read_frames(path: Path, seconds: np.ndarray, depths: np.ndarray | None, whole: bool) -> Pieces:
+    """The frame at each time, as uint8 RGB [1, H, W, 3], or, with the table of `depth_table`, as [1, H, W, 1].
+
+    With `whole`, the video is one episode's, and must end with the last of the `seconds`.
+    """
     av = require("av", "robots")
     # With the format given, the file's content cannot make FFmpeg open other files or addresses.
     with av.open(str(path.absolute()), format="mp4") as container:
         stream, reformatter = container.streams.video[0], av.video.reformatter.VideoReformatter()
         tolerance = 0.5 / float(max(stream.average_rate or 1, stream.guessed_rate or 1))
+        end = seconds.max() + np.diff(seconds).max(initial=2 * tolerance)  # of the last row's turn
+        if whole and (duration := float((stream.duration or 0) * stream.time_base)) > end + tolerance:
+            raise FormatError(f"it lasts {duration:.3f} s, but its episode {end:.3f} s, so it is another episode's.")
         frames, frame = _decoded(container, stream), None
         for time in seconds.tolist():
             if not -tolerance < time - (frame.time if frame else 0.0) < _FAR:
