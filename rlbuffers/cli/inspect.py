@@ -33,7 +33,8 @@ def _summary_rows(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "ends", ends + (f", {still_open:,} open" if still_open else "")
         yield "length", _spread(summary.lengths, ",.0f", ",.1f")
         yield "return", f"{_spread(summary.returns, ',.2f', ',.2f')}, total {summary.returns.total:,.2f}"
-        yield "lost rows", f"{summary.lost:,}" + (" (their next observation is unknown)" if summary.lost else "")
+        if summary.lost:
+            yield "no successor", f"{summary.lost:,} of the steps (their next observation is unknown)"
     yield from summary.details.items()
     yield "size", f"{format_bytes(summary.disk_bytes)} on disk, about {format_bytes(summary.memory_bytes)} loaded"
 

@@ -75,7 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     collect.add_argument("--policy", metavar="MODULE:CALLABLE", help="a policy(step); by default, a random one")
 
     inspect = add("inspect", _inspect, "describe a dataset or a saved buffer without loading it")
-    inspect.add_argument("path", metavar="PATH", help="a D4RL, d3rlpy, Minari or imitation dataset, or a saved buffer")
+    formats = "D4RL, d3rlpy, Minari, imitation, LeRobot, robomimic, Isaac Lab or Diffusion Policy"
+    inspect.add_argument("path", metavar="PATH", help=f"a {formats} dataset, or a saved buffer")
 
     report = add("report", _report, "compare runs on one HTML page that works offline")
     report.add_argument("folders", nargs="+", metavar="FOLDER", help="a run's folder, or any folder above runs")

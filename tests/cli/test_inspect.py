@@ -17,7 +17,7 @@ def facts(output, *names):
 
 @pytest.mark.parametrize("block", [1, 2, 1000])
 @pytest.mark.parametrize(("write", "format"), [(write_hdf5, "D4RL HDF5"), (write_npz, "D4RL .npz")])
-def test_a_file_is_described_with_its_lost_rows(command, tmp_path, monkeypatch, block, write, format):
+def test_a_file_is_described_with_its_unknown_successors(command, tmp_path, monkeypatch, block, write, format):
     monkeypatch.setattr(reader, "BLOCK_ROWS", block)
     path = write(tmp_path / "five", five_rows(next_observations=None) | {"infos/qpos": np.zeros((5, 3))})
     status, out, errors = command("inspect", path)
@@ -31,7 +31,12 @@ def test_a_file_is_described_with_its_lost_rows(command, tmp_path, monkeypatch, 
         "float64 []",
         "float64 [3]",
     ]
-    assert row(out, "lost")[1] == "1"
+    assert row(out, "no")[:2] == ["successor", "1"] and "lost" not in out.partition("\n")[2]
+
+
+def test_the_help_names_the_robot_formats(command):
+    _, out, _ = command("inspect", "-h")
+    assert all(name in " ".join(out.split()) for name in ("LeRobot", "robomimic", "Isaac Lab", "Diffusion Policy"))
 
 
 @pytest.mark.parametrize("block", [1, 4, 1000])
