@@ -1,12 +1,14 @@
 """The report in a headless browser, opened as a local file. The checks are on what Plotly was given and drew."""
 
+import itertools
 import json
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from tests.runs.pages import legend, table, traces, write
+import rlbuffers as rb
+from tests.runs.pages import STEPS, legend, table, traces, write
 
 
 def test_the_controls_group_split_filter_and_smooth(show, tmp_path):
@@ -201,3 +203,26 @@ def test_names_and_values_stay_text(show, tmp_path):
     shown = [card.locator(part).text_content() for part in ("h2", "h3", ".xtitle")]
     assert shown == [texts[2], f"k = {texts[2]}", texts[2]]
     assert page.evaluate("[typeof ran, document.querySelectorAll('img, b, a[*|href]').length]") == ["undefined", 0]
+
+
+def test_the_labels_of_a_logarithmic_axis_do_not_overlap(show, tmp_path):
+    for top in (14, 3000):
+        with rb.RunLog(tmp_path, {"top": top}, tensorboard=False) as log:
+            for step, value in enumerate((1, top)):
+                log.write({STEPS: step, "ReturnAverage": 1, "lossAverage": 500 * value, "StepsPerSecond": 1})
+    page = show()
+    page.get_by_label("Logarithmic").check()
+    for _ in range(2):
+        edges = "all => all.map(label => label.getBoundingClientRect()).map(box => [box.top, box.bottom])"
+        labels = sorted(page.eval_on_selector_all("#curves .card:nth-child(2) .ytick text", edges))
+        assert len(labels) >= 3 and all(above[1] <= below[0] + 1 for above, below in itertools.pairwise(labels))
+        page.get_by_role("group", name="top").get_by_role("button", name="3000").click()
+
+
+def test_runs_with_no_parameter_in_common_have_no_such_table(show, tmp_path):
+    for name in "ab":
+        write(tmp_path, {"name": name}, range(3), range(3))
+    page = show()
+    assert not page.is_visible("#same-count")
+    page.get_by_role("group", name="name").get_by_role("button", name="a").click()
+    assert page.is_visible("#same-count")

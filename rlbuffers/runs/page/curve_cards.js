@@ -84,11 +84,14 @@ function addCard(column, panels, first) {
     return { exponentformat: "SI", minorloglabels: "complete", ...(range && { range: [...range] }) };
   };
   const drawPlots = () => {
+    // With more than three ticks a decade, Plotly labels every digit, and the labels overlap.
+    const decades = drawn.length ? most(drawn) - least(drawn) : 0;
+    const nticks = view.log ? Math.min(8, Math.max(3, Math.floor(3 * decades))) : 0;
     for (const { heading, groups, traces, plot } of figures) {
       const title = { text: literal(shortened(against, 80)), standoff: 6, font: { size: 12 } };
       const layout = {
         xaxis: { type: "linear", title, ...scale("xaxis", ends, 0.01) },
-        yaxis: { type: view.log ? "log" : "linear", ...scale("yaxis", drawn, 0.05) },
+        yaxis: { type: view.log ? "log" : "linear", nticks, ...scale("yaxis", drawn, 0.05) },
         hovermode: groups.length > 12 ? "closest" : "x unified",
         dragmode: plot.layout?.dragmode ?? "zoom",
       };

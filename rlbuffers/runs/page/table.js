@@ -108,6 +108,7 @@ function showTables() {
   ].join("\n");
 
   const same = stated.filter((parameter) => runs.length && !differsIn(runs, parameter) && isSetIn(runs[0], parameter));
+  $("#same-count").parentElement.hidden = !same.length;
   $("#same-count").textContent = `${counted(same.length, "parameter")} in common`;
   const pairs = same.map((parameter) => [{ content: parameter.name }, parameterCell(runs, parameter)]);
   fillTable($("#same"), [element("th", {}, "parameter"), element("th", {}, "value")], pairs);
