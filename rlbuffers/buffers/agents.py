@@ -43,6 +43,9 @@ class Agents:
     With `max_agents`, an agent holds its slot until one step after its end, and `sampler.get_attr("slots")` has each
     slot's agent. With no `possible_agents`, the spaces are those of the first agents, so declare a `schema` if later
     ones differ.
+
+    The action of an agent that does not act is stored, but never sent. A slot that is not `present` has an empty
+    observation. Return actions with no maximum as a `Jagged` whose `length` is [n, A], or as nested lists.
     """
 
     def __init__(self, rollout: JointRollout) -> None:

@@ -42,7 +42,12 @@ def episode_of(end: End) -> Episode:
 
 
 class Restart(NamedTuple):
-    """A worker that was replaced. The episodes of its `envs` were cut, and new ones start at row 0."""
+    """A worker that was replaced. The episodes of its `envs` were cut, and new ones start at row 0.
+
+    The `rlbuffers` logger warns of each restart. The other workers' columns keep their bytes, and the new environments
+    get the last `set_attr` of each name, also across `load_state_dict`. If a simulator often fails within T steps,
+    lower T or raise `max_restarts`.
+    """
 
     worker: int
     envs: tuple[int, ...]

@@ -1,5 +1,8 @@
 """`rlbuffers report`: one page that compares the runs under some folders.
 
+A CSV file of any name may be given in place of a folder. rlpyt's older columns, such as `CumTotalSteps` and
+`Return/Average`, get today's names. The standard deviation across runs is the sample's, with n - 1.
+
 Hidden folders are skipped, and `--out` replaces only an earlier report. The page holds plotly.js (4.5 MiB) and every
 column of numbers, and shows all names and values as text. Downsampling to `--points` keeps the extremes of `Min` and
 `Max` columns. If two folders have the same parameters and seed, all runs are grouped by folder.

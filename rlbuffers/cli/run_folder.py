@@ -2,6 +2,8 @@
 
 `rlbuffers.lock` holds the training process's number, and does no harm once that has ended. `.unfinished/` holds a
 checkpoint that is being written or removed, and the next save removes what a kill left there.
+
+The default folder is `runs/ENV-ALGORITHM-DATE-TIME`. Each resume adds a file of TensorBoard's events.
 """
 
 from __future__ import annotations

@@ -192,6 +192,9 @@ def namedarraytuple(name: str, fields: str | Iterable[str]) -> type[NamedArrayTu
         name: the type's name.
         fields: a list of names, or one string of them, separated by spaces or commas.
 
+    As in rlpyt, an instance has `items()`, `get(position)`, `"name" in pair`, and a namedtuple's `_fields`, `_make`,
+    `_replace` and `_asdict`.
+
     >>> import numpy as np
     >>> Pair = namedarraytuple("Pair", ["x", "y"])
     >>> pair = Pair(np.zeros(3), np.zeros((3, 2)))

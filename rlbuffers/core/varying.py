@@ -70,6 +70,7 @@ class Padded(NamedArrayTuple):
 
     @property
     def leading_shape(self) -> tuple[int, ...]:
+        """The sizes of the axes before those that vary, such as (T, B)."""
         return tuple(self.length.shape if len(self.axes) == 1 else self.length.shape[:-1])
 
     @property
@@ -151,6 +152,9 @@ class Jagged(CompositeLeaf):
     Under `torch.compile`, lengths are not checked, and an index outside its row is torch's `RuntimeError`. A
     namedarraytuple with a dot in a field's name cannot be compiled over: pass its members. A `Jagged` or `Padded` that
     `torch.utils._pytree` rebuilds has no schema, so `unpad` gives a `Text` field's bytes.
+
+    `shape` is that of `length`, and `values, length = rows` works. Rows cannot be assigned, and have no `rb.handle`. A
+    `Jagged` can be written to a field with a maximum, and a `Padded` to a field without one.
 
     >>> rows = Jagged(np.array([1, 2, 3]), np.array([2, 0, 1]))
     >>> rows.offsets, rows.row

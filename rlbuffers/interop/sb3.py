@@ -51,6 +51,9 @@ class VecEnv(vec_env.VecEnv):
     spare that memory and time, pass plain environments and wrap the whole in `VecMonitor`. Only `make_vec_env` converts
     environments of the old `gym` package.
 
+    `seed`, `set_options`, `get_attr`, `set_attr`, `has_attr`, `env_method`, `env_is_wrapped` and `render` work as in
+    `DummyVecEnv`.
+
     >>> with VecEnv("CartPole-v1", num_envs=4, workers=2) as envs:
     ...     observations = envs.reset()
     ...     observations, rewards, dones, infos = envs.step(np.zeros(4, np.int64))

@@ -53,6 +53,8 @@ def to_tensordict(tree: Node, *, batch_dims: int | None = None, tensors_only: bo
     are refused. The tag survives indexing, stacking, reshaping and saving. Entries may be added or removed beside a
     field, but not inside one.
 
+    Where one row of a `Jagged` is far longer than the rest, convert a minibatch at a time.
+
     Example:
         tensordict = rb.to_tensordict(rollout.samples)
         assert tensordict.batch_size == (T, B)

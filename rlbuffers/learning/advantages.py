@@ -29,7 +29,8 @@ def gae(
 ) -> tuple[ArrayOrTensor, ArrayOrTensor]:
     """Generalised advantage estimation: the advantages and the returns, each [T, ...].
 
-    If any input is a tensor, the results are tensors without gradients, computed on its device.
+    If any input is a tensor, the results are tensors without gradients, computed on its device. Shapes that differ
+    from those below are refused, and never broadcast.
 
     Args:
         reward: [T, ...]. For vector rewards it is [T, B, k], as the values are, and the flags and the mask stay [T, B].

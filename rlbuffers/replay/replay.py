@@ -118,7 +118,7 @@ class Replay(BaseTable):
         timeout: float | None = None,
         **fields: ArrayTree,
     ) -> np.ndarray:
-        """Store a rollout, and return its keys, [T, B]. Fields of the rollout that the schema lacks are left out.
+        """Store a rollout, and return its keys, [T, B]. Fields and info keys that the schema lacks are left out.
 
         Args:
             rows: a `Rollout`. Or N consecutive steps of one stream, with the names that `add` has, as a list of dicts

@@ -77,7 +77,7 @@ class Table(BaseTable):
         priorities: ArrayLike | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Store one row, and return its key."""
+        """Store one row, and return its key. `priorities` is another name for `priority`."""
         masses = self._masses(row_priority(priority, priorities), (1,))
         return int(self._retry_until_ready(timeout, self._insert, self._validator.row(row), 1, masses)[0])
 

@@ -182,6 +182,8 @@ class RunLog:
         The row is in the file on return. A column may first appear in any row: the file is then replaced in one step,
         with `nan` in the earlier rows. Masked entries are left out. A name or a text that a spreadsheet could take for
         a formula or a number gets an apostrophe before it, as in `'=a` and `'007`.
+
+        A dict's members become the columns `name/member`.
         """
         self._check_open()
         if not isinstance(values, Mapping | None):

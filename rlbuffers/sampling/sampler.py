@@ -451,6 +451,9 @@ class Sampler:
         which are kept for the next call unless you give a `make_env`. After a restart, the evaluation begins again. A
         vector environment plays in waves; an instance is made anew from its `env_fns`, a pickled copy or its
         `gym.make_vec` spec, and otherwise needs a `make_env`.
+
+        The new environments lack what `set_attr` set, and the running statistics of wrappers such as
+        `NormalizeObservation`. The sampler warns once of each.
         """
         if is_vector(make_env):
             raise ConfigError("evaluate makes environments of its own. Give a function that makes this one.")
@@ -644,8 +647,8 @@ class Sampler:
     def close(self) -> None:
         """Close the environments and end the workers. The last rollout stays readable.
 
-        An environment's `close` delays a failure's error by 3 s at most. From a signal handler or another thread, this
-        makes the call under way raise.
+        So do arrays taken from a rollout, whose memory is freed with the last of them. An environment's `close` delays
+        a failure's error by 3 s at most. From a signal handler or another thread, this makes the call under way raise.
         """
         self._closed_by = self._closed_by or "close()"
         self._ahead = self._rollout = None

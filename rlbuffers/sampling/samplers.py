@@ -26,6 +26,9 @@ class SerialSampler(Sampler):
 
     It has no worker to kill or replace, so it refuses `timeout` and `on_failure="restart"`.
 
+    An environment's exception is raised as it is, with the environment's index in a note. Processes that an environment
+    starts are left to its own `close`.
+
     Example:
         with rb.SerialSampler("CartPole-v1", None, rb.BatchSpec(T=16, B=4), seed=0) as sampler:
             assert sampler.collect().samples.observation.shape == (16, 4, 4)

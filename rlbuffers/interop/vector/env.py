@@ -90,6 +90,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     `close(timeout=30)` gives the environments that long to end a pending reset or call, and to close. Environments in
     mid-step get 3 s, and so do all if `close` is never called.
 
+    `groups` has each worker's environments, and `workers` may exceed the cores. Without `padded`, parts that vary in
+    size are pickled, which for a very cheap environment costs more than the workers gain.
+
     >>> with VectorEnv("CartPole-v1", num_envs=4, workers=2) as envs:
     ...     observations, infos = envs.reset(seed=0)
     ...     observations, rewards, terminations, truncations, infos = envs.step(envs.action_space.sample())
