@@ -359,7 +359,7 @@ class Replay(BaseTable):
         return out
 
     def _batch_shape(self, n: int, keys: np.ndarray | None) -> BatchShape:
-        return (*self._view.time_axes(self._steps, keys), n)
+        return (n,) if type(self._view) is Transitions else (*self._view.time_axes(self._steps, keys), n)
 
     def _read(self, keys: np.ndarray, columns: Columns, data: ArrayTree) -> None:
         view = self._view

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import json
 import os
@@ -43,6 +44,7 @@ WAYS = {
 def run(timing: Timing, only: Sequence[str] | None) -> Results:
     results, steps = Results(), T * B * (ppo.QUICK_ROLLOUTS if timing.quick else TASK.rollouts)
     ours, theirs, ways = [], [], list(WAYS)
+    compileall.compile_dir(ppo.PACKAGE, quiet=1)  # as installing it does, and did for Sample Factory
     try:
         python = environment_of("sample-factory") / "bin/python"
         for seed in range(max(1, timing.rounds // 3)):

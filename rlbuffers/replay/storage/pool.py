@@ -85,9 +85,10 @@ class Pool:
         if self._ranks is None:
             return self._integers(n, header[START], header[END] - header[START], distinct)
         # Where many slots are drawable, trying them at random touches less memory than ranking does.
-        if not distinct and 4 * self._ranks.total() >= header[END] - header[START]:
+        start, end = header[START], header[END]
+        if not distinct and 4 * self._ranks.total() >= end - start:
             keys = np.empty(n, np.int64)
-            if self._chain.draw(header[START], header[END], keys, self._next_random_stream()):
+            if self._chain.draw(start, end, keys, self._next_random_stream()):
                 return keys
         return self._draw_ranks(self._ranks, n, distinct)
 
