@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import nn
 
 import rlbuffers as rb
-from rlbuffers.recipes.agent import Agent, output_layer
-from rlbuffers.recipes.graph_links import Links
-from rlbuffers.recipes.graph_network import GraphNetwork
 
 
-class GraphActorCritic(Agent):
-    """The recipes' graph network at the routing task's size, and a choice of six actions from the nodes' mean."""
+class GraphActorCritic(nn.Module):
+    """Two rounds of messages of 32 numbers, and from the nodes' mean a choice of six actions and a value."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.network, self.actor = GraphNetwork(rb.Graph(rb.Array(19)), 32, 3), output_layer(32, 6)
+        self.embed, self.head = nn.Linear(19, 32), nn.Linear(32, 7)
+        self.own = nn.ModuleList(nn.Linear(32, 32) for _ in range(2))
+        self.neighbours = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(2))
 
-    def distribution_and_value(self, graphs: Any) -> tuple[rb.Categorical, torch.Tensor]:
-        """`graphs` are a sampler's, or a PyG `Batch`, whose arrays the network takes as they are."""
-        if hasattr(graphs, "edge_index"):
-            rows = SimpleNamespace(nodes=rb.Jagged(graphs.x, graphs.ptr.diff()))
-            nodes, value = self.network(rows, Links(*graphs.edge_index, graphs.ptr))
-        else:
-            nodes, value = self.network(graphs)
-        return rb.Categorical(self.actor(rb.masked_mean(nodes))), value
+    def choice_and_value(self, batch: Any) -> tuple[rb.Categorical, torch.Tensor]:
+        """For a PyG `Batch`."""
+        nodes, (sources, targets) = self.embed(batch.x).relu_(), batch.edge_index
+        for own, neighbours in zip(self.own, self.neighbours, strict=True):
+            nodes = own(nodes).index_add(0, targets, neighbours(nodes).index_select(0, sources)).relu_()
+        sums = nodes.new_zeros(len(batch.ptr) - 1, 32).index_add(0, batch.batch, nodes)
+        outputs = self.head(sums / batch.ptr.diff()[:, None])
+        return rb.Categorical(outputs[:, :6]), outputs[:, 6]
+
+    def value(self, step: rb.Step) -> torch.Tensor:
+        return self.choice_and_value(rb.to_pyg(step.observation))[1]
+
+    def forward(self, step: rb.Step) -> rb.Decision:
+        choice, value = self.choice_and_value(rb.to_pyg(step.observation))
+        action = choice.sample(step)
+        return rb.Decision(action, {"log_prob": choice.log_prob(action), "value": value})
