@@ -139,7 +139,7 @@ def test_a_cleared_table_goes_on_as_a_new_one(view, storage, tmp_path):
     assert len(table) == len(table.keys()) == table.stats()["episodes"] == table.stats()["unreachable"] == 0
     assert table.update(old, action=old) == table.update_priorities(old, 1) == 0
     with pytest.raises(rb.NotEnoughData):
-        table.sample(1)
+        table.sample(1, timeout=0)
     table.save(tmp_path / "saved")
     tables = [table, rb.load(tmp_path / "saved")]
     tables[0] = rb.load(tmp_path / "file") if storage == "path" else table
@@ -168,11 +168,11 @@ def test_clear_restarts_the_rate_limit_and_the_epoch():
     table.clear()
     table.extend([1, 2])
     with pytest.raises(rb.NotEnoughData, match="min_size"):
-        table.sample(1)
+        table.sample(1, timeout=0)
     table.add(3)
     assert sorted(table.sample(3).data.tolist()) == [1, 2, 3]
     with pytest.raises(rb.NotEnoughData, match="samples_per_insert"):
-        table.sample(1)
+        table.sample(1, timeout=0)
 
 
 def test_clear_lets_a_blocked_writer_go_on():
@@ -193,7 +193,7 @@ def test_a_draw_from_before_a_clear_is_not_put_back():
     table._put_back(unused.keys)
     table.add(1)
     with pytest.raises(rb.NotEnoughData, match="allow 1 more"):
-        table.sample(2)
+        table.sample(2, timeout=0)
 
 
 def version_of(file):

@@ -91,7 +91,7 @@ class TableActor:
     def _set_table(self, table: Any) -> None:
         self._table, self._writes = table, writes_for(table.kind, table.schema)
         self._layout = table._allocator.layout
-        self._wire, self._batch_rank = Wire(self._layout), len(table._batch_shape(1, None))
+        self._wire, self._row_rank = Wire(self._layout), len(leaves(self._layout)[0].shape)
 
     async def call(self, method: str, request_id: RequestId | None, *arguments: Any) -> Response:
         """Handle any request. A request with a `request_id` is carried out once, however often it comes."""
@@ -250,9 +250,8 @@ class TableActor:
             data.step_key[...] = self._key_map.to_client(data.step_key)
         arrays, widths = leaves(data), trimmed_widths(self._layout, [data]) if trimmed else None
         wire = Wire(trimmed_layout(self._layout, widths)) if widths else self._wire
-        return PackedBatch(
-            wire.pack(arrays), [array.shape[: self._batch_rank] for array in arrays], widths, self._cleared()
-        )
+        rank = arrays[0].ndim - self._row_rank  # `get` takes keys of any shape
+        return PackedBatch(wire.pack(arrays), [array.shape[:rank] for array in arrays], widths, self._cleared())
 
     async def _do_may_draw_ahead(self) -> bool:
         return self._table._may_draw_ahead()
