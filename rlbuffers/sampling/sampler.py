@@ -541,6 +541,7 @@ class Sampler:
         """
         with self._guard():
             saved = state.from_dict(state_dict, self._collector.storage)
+            options, open_fields = state.unpickled(saved.options, list), state.unpickled(saved.open_fields, dict)
             self._settle()
             self._tracker.refresh()
             with self._closing_on_failure():
@@ -549,11 +550,9 @@ class Sampler:
                 self.source, self.seed, self._ahead = saved.source, saved.seed, None
                 self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
                 self._episode_calls, self._is_idle = saved.episode_calls, False
-                self._open_fields = cloudpickle.loads(saved.open_fields) if saved.open_fields else {}
-                if saved.options or any(env.data for env in saved.envs):
-                    self._collector.set_options(
-                        cloudpickle.loads(saved.options) if saved.options else [None] * self.spec.B
-                    )
+                self._open_fields = open_fields or {}
+                if options or any(env.data for env in saved.envs):
+                    self._collector.set_options(options or [None] * self.spec.B)
                 index, seeds = saved.next_index, Seeds(self.seed)
                 cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
                 if len(cut) < self.spec.B:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -199,6 +200,16 @@ def from_dict(data: Any, storage: Storage) -> State:
         settings, options, open_fields = extras
         calls = _count(data.get("episode_calls", 0))
         return State(source, seed, index, version, used, envs, generators, ahead, settings, options, open_fields, calls)
+
+
+def unpickled(data: bytes | None, kind: type) -> Any:
+    """One of the values under the key `PICKLED`, or None if there is none."""
+    try:
+        return _of_type(pickle.loads(data), kind) if data else None
+    except Exception as error:
+        raise FormatError(
+            f"A pickle in this sampler state cannot be loaded: {error}. Delete state[{PICKLED!r}] to go on without it."
+        ) from error
 
 
 def _check_fit(data: Mapping[str, Any], storage: Storage) -> None:
