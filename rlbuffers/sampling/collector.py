@@ -48,7 +48,7 @@ from rlbuffers.schema import Schema
 from rlbuffers.schema.heap import gathered
 from rlbuffers.workers.messages import Call, in_order
 
-_CHUNK_STEPS = 32  # at most, between two deals of whole episodes
+_CHUNK_STEPS = 64  # at most, between two deals of whole episodes
 _CALLER_ACTS = CallerActs()
 
 

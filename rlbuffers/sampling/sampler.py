@@ -279,7 +279,7 @@ class Sampler:
         - The policy is called only for running episodes, and `step.env_id` is the result's column. With
           `cuda_graph=True` the batch stays whole, and an idle row repeats a running one.
         - Where environments are alike and determined by their seed, the bytes do not depend on T, B or the sampler.
-          Episodes are dealt to the workers anew every T steps, or every 32 if T is more. A replaced worker's episodes
+          Episodes are dealt to the workers anew every T steps, or every 64 if T is more. A replaced worker's episodes
           are played again.
         - A vector environment plays in waves. `seeds` and `repeats` need a seed for each column, which Gymnasium's Sync
           and Async, `rb.VectorEnv` and ale-py take. A list of `options` needs partial resets.
