@@ -2,7 +2,8 @@
 
 A rollout may come from `sampler.stream()`, and so from the weights and input statistics of one update ago. Clipping
 around that policy's log-probabilities would count the last update's move against this one. So the clipping is around
-the policy as it is now, and V-trace corrects for the one that acted. For a fresh rollout, this is plain PPO with GAE.
+the policy as it is now, and each advantage is weighted by how much likelier its action has become. For a fresh rollout,
+this is plain PPO.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ from rlbuffers.recipes.agent import Agent
 from rlbuffers.recipes.learner import Learner
 from rlbuffers.recipes.settings import ClippingSettings, PpoSettings
 
+_LARGEST_WEIGHT = 2.0
+
 
 class Ppo(Learner):
     """PPO with a clipped objective and generalised advantage estimation. `Learner` has an example."""
@@ -32,18 +35,18 @@ class Ppo(Learner):
         agent, settings, samples = self.agent, self.settings, rollout.samples
 
         log_prob, value = self._log_probs_and_values(samples)
-        _, target = rb.vtrace(
+        advantage, target = rb.gae(
             samples.reward * settings.reward_scale,
             value,
             rollout.next_values(value, agent.value),
             samples.terminated,
             samples.truncated,
-            log_prob - torch.from_numpy(samples.policy_info.log_prob),
             settings.gamma,
             settings.lam,
         )
-        advantage = target - value
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+        # After standardising, or the weights would turn the advantages' mean into a signal.
+        advantage *= (log_prob - torch.from_numpy(samples.policy_info.log_prob)).exp().clamp(max=_LARGEST_WEIGHT)
 
         rows = (samples.observation, samples.action, log_prob, advantage, target)
         for batch in rb.minibatches(
