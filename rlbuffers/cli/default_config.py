@@ -20,7 +20,7 @@ kind = "cpu"
 seed = 0
 
 [learner]
-steps = 60_000
+steps = 72_000
 hidden = 32
 layers = 3
 learning_rate = 3e-3
