@@ -200,12 +200,14 @@ def test_ppo_clips_around_the_present_policy_and_discounts_what_that_would_not_d
         distribution, value = agent.distribution_and_value(samples.observation)
         present = distribution.log_prob(samples.action)
         list(learner.learn(rollout))
-    ((_, action, log_prob, _, target),) = batches
+    ((_, action, log_prob, advantage, target),) = batches
     rows = (action == samples.action.T).int().argmax(1)
-    weight = (present - samples.policy_info.log_prob).exp().clamp(max=1)
+    weight = (present - samples.policy_info.log_prob).exp().clamp(max=2)
     assert weight.min() < 0.9
     torch.testing.assert_close(log_prob, present[rows])
-    torch.testing.assert_close(target, (value + weight * (samples.reward - value))[rows])  # an episode is one step
+    torch.testing.assert_close(target, samples.reward[rows])  # an episode is one step
+    error = samples.reward - value
+    torch.testing.assert_close(advantage, (weight * (error - error.mean()) / error.std(correction=0))[rows])
 
 
 def test_the_input_statistics_are_those_of_every_rollout_so_far():
