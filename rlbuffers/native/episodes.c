@@ -3,7 +3,7 @@
 
 typedef struct {
     PyObject_HEAD
-    Py_buffer terminated, truncated, first, totals, starts, keys, resetting;
+    Py_buffer terminated, truncated, first, totals, lengths, keys, resetting;
     PyObject *ends, *keep, *clear_previous, *clear_state;
     unsigned long long stride;
     Py_ssize_t column, width, steps;
@@ -12,7 +12,7 @@ typedef struct {
 static PyObject *finisher_type;
 
 static void dealloc(Finisher *v) {
-    Py_buffer *views[] = {&v->terminated, &v->truncated, &v->first, &v->totals, &v->starts, &v->keys, &v->resetting};
+    Py_buffer *views[] = {&v->terminated, &v->truncated, &v->first, &v->totals, &v->lengths, &v->keys, &v->resetting};
     for (size_t i = 0; i < sizeof views / sizeof *views; i++) drop_array(views[i]);
     Py_XDECREF(v->ends);
     Py_XDECREF(v->keep);
@@ -22,10 +22,7 @@ static void dealloc(Finisher *v) {
 }
 
 static int copy_row(PyObject *copier, Py_ssize_t to, Py_ssize_t from) {
-    if (copier == Py_None) return 0;
-    PyObject *result = PyObject_CallFunction(copier, "nni", to, from, 1);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    return copier == Py_None ? 0 : copy_rows(copier, to, from, 1);
 }
 
 /* Takes the reference to `item`, which is NULL if it could not be made. */
@@ -44,7 +41,7 @@ static PyObject *finish_episodes(PyObject *self, PyObject *argument) {
     const char *terminated = (char *)v->terminated.buf + row, *truncated = (char *)v->truncated.buf + row;
     char *first = (char *)v->first.buf + next, *resetting = v->resetting.obj ? v->resetting.buf : NULL;
     double *totals = v->totals.buf;
-    uint64_t *starts = v->starts.buf, *keys = v->keys.buf;
+    uint64_t *lengths = v->lengths.buf, *keys = v->keys.buf;
     for (Py_ssize_t i = 0; resetting && i < count; i++)
         if (resetting[i] && (terminated[i] || truncated[i])) Py_RETURN_NONE;
 
@@ -52,16 +49,17 @@ static PyObject *finish_episodes(PyObject *self, PyObject *argument) {
     for (Py_ssize_t i = 0; ended && i < count; i++) {
         int over = terminated[i] || truncated[i], fresh = resetting ? resetting[i] != 0 : over, failed = 0;
         first[i] = (char)fresh;
+        lengths[i]++;
         if (resetting) resetting[i] = (char)over;
         if (over) {
             Py_ssize_t slot = v->column * v->steps + PyList_Size(v->ends);
-            long long length = (long long)((uint64_t)t + 1 - starts[i]);
+            long long length = (long long)lengths[i];
             failed = append_new(v->ends, Py_BuildValue("nnnLdO", t, v->column + i, slot, length, totals[i], Py_True)) ||
                      append_new(ended, PyLong_FromSsize_t(i)) || copy_row(v->keep, slot, next + i);
         }
         if (fresh && !failed) {
             totals[i] = 0;
-            starts[i] = (uint64_t)t + 1;
+            lengths[i] = 0;
             if (resetting) keys[i] -= v->stride;
             failed = copy_row(v->clear_previous, v->column + i, 0) || copy_row(v->clear_state, next + i, 0);
         }
@@ -80,16 +78,16 @@ static int arrays_match(Finisher *v) {
     v->width = v->first.shape[1];
     for (int i = 0; i < 2; i++)
         if (flags[i]->ndim != 2 || flags[i]->shape[0] != v->steps || flags[i]->shape[1] != v->width) return 0;
-    return v->starts.len == v->totals.len && v->keys.len == v->totals.len && v->column >= 0 &&
+    return v->lengths.len == v->totals.len && v->keys.len == v->totals.len && v->column >= 0 &&
            v->column <= v->width - count && (!v->resetting.obj || v->resetting.len == count);
 }
 
 static PyObject *episode_finisher(PyObject *module, PyObject *args) {
-    PyObject *terminated, *truncated, *first, *totals, *starts, *ends, *keep, *clear_previous, *clear_state;
+    PyObject *terminated, *truncated, *first, *totals, *lengths, *ends, *keep, *clear_previous, *clear_state;
     PyObject *resetting, *keys, *function = NULL;
     Py_ssize_t column;
     unsigned long long stride;
-    if (!PyArg_ParseTuple(args, "(OOO)n(OOO!)(OOO)(OOK)", &terminated, &truncated, &first, &column, &totals, &starts,
+    if (!PyArg_ParseTuple(args, "(OOO)n(OOO!)(OOO)(OOK)", &terminated, &truncated, &first, &column, &totals, &lengths,
                           &PyList_Type, &ends, &keep, &clear_previous, &clear_state, &resetting, &keys, &stride))
         return NULL;
     Finisher *v = (Finisher *)PyType_GenericAlloc((PyTypeObject *)finisher_type, 0);
@@ -102,7 +100,7 @@ static PyObject *episode_finisher(PyObject *module, PyObject *args) {
     v->clear_state = Py_NewRef(clear_state);
     if (hold_array(terminated, &v->terminated, 0, 'b', 1) == 0 &&
         hold_array(truncated, &v->truncated, 0, 'b', 1) == 0 && hold_array(first, &v->first, 1, 'b', 1) == 0 &&
-        hold_array(totals, &v->totals, 1, 'f', 8) == 0 && hold_array(starts, &v->starts, 1, 'i', 8) == 0 &&
+        hold_array(totals, &v->totals, 1, 'f', 8) == 0 && hold_array(lengths, &v->lengths, 1, 'i', 8) == 0 &&
         hold_array(keys, &v->keys, 1, 'i', 8) == 0 &&
         (resetting == Py_None || hold_array(resetting, &v->resetting, 1, 'b', 1) == 0)) {
         if (arrays_match(v)) function = PyCFunction_NewEx(&finish_episodes_method, (PyObject *)v, NULL);

@@ -97,6 +97,9 @@ static inline double random_unit(uint64_t state, uint64_t place) {
 int add_type(PyObject *module, PyObject **type, const char *name, int size, void *dealloc, PyMethodDef *methods,
              PyMethodDef *functions);
 
+/* Call what a `row_copier` returned, without making Python's numbers if it is this extension's. -1 on an error. */
+int copy_rows(PyObject *copy, Py_ssize_t to, Py_ssize_t from, Py_ssize_t rows);
+
 /* Whether an object is a mass tree, and its `set` for one block of keys that are not negative. Each key's mass lies
  * `step` after the one before. Returns the highest. */
 #define TREE_BLOCK 256

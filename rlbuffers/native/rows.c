@@ -55,18 +55,30 @@ static Copier *new_copier(PyObject *targets, PyObject *sources) {
     return c;
 }
 
+static int copy_between(const Copier *c, Py_ssize_t to, Py_ssize_t from, Py_ssize_t rows) {
+    if (to < 0 || from < 0 || rows < 0 || rows > c->target_rows - to || rows > c->source_rows - from) {
+        PyErr_Format(PyExc_IndexError, "cannot copy %zd rows from %zd to %zd", rows, from, to);
+        return -1;
+    }
+    for (Pair *p = c->pairs; rows && p < c->pairs + c->count; p++)
+        memmove((char *)p->target.buf + to * p->bytes, (char *)p->source.buf + from * p->bytes, rows * p->bytes);
+    return 0;
+}
+
+int copy_rows(PyObject *copy, Py_ssize_t to, Py_ssize_t from, Py_ssize_t rows) {
+    PyObject *owner = PyCFunction_Check(copy) ? PyCFunction_GetSelf(copy) : NULL;
+    if (owner && (PyObject *)Py_TYPE(owner) == copier_type) return copy_between((Copier *)owner, to, from, rows);
+    PyObject *result = PyObject_CallFunction(copy, "nnn", to, from, rows);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
 static PyObject *call_copy(PyObject *self, PyObject *const *args, Py_ssize_t given) {
-    Copier *c = (Copier *)self;
     Py_ssize_t numbers[3];
     if (given != 3) return PyErr_Format(PyExc_TypeError, "copy takes a target row, a source row and a count");
     for (int i = 0; i < 3; i++)
         if ((numbers[i] = row_number(args[i])) == -1 && PyErr_Occurred()) return NULL;
-    Py_ssize_t to = numbers[0], from = numbers[1], rows = numbers[2];
-    if (to < 0 || from < 0 || rows < 0 || rows > c->target_rows - to || rows > c->source_rows - from)
-        return PyErr_Format(PyExc_IndexError, "cannot copy %zd rows from %zd to %zd", rows, from, to);
-    for (Pair *p = c->pairs; rows && p < c->pairs + c->count; p++)
-        memmove((char *)p->target.buf + to * p->bytes, (char *)p->source.buf + from * p->bytes, rows * p->bytes);
-    Py_RETURN_NONE;
+    return copy_between((Copier *)self, numbers[0], numbers[1], numbers[2]) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyMethodDef copy_method = {"copy", (PyCFunction)(void (*)(void))call_copy, METH_FASTCALL, NULL};

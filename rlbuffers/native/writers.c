@@ -13,6 +13,7 @@
 #endif
 
 #define MAX_RANK 64
+#define PREFETCHED_LINES 16
 
 /* A buffer this large does not stay in the cache anyway, so long runs are written past it, which spares reading
  * each line before it is overwritten: 1.9 us instead of 2.9 for 4 x 84 x 84 bytes. */
@@ -20,7 +21,7 @@
 #define UNCACHED_RUN 4096
 
 typedef enum { ARRAY, HEAP, RECORD, LINKS } Kind;
-typedef enum { SAME, SAME_UNCACHED, NARROW_FLOAT, NARROW_INT } Cast;
+typedef enum { SAME, SAME_UNCACHED, NARROW_FLOAT, NARROW_INT, WIDEN_FLOAT } Cast;
 
 typedef struct {
     PyObject_HEAD
@@ -54,12 +55,20 @@ typedef struct {
     int ndim;
     Py_ssize_t *shape, *strides;
     PyObject *base, *dtype;
+    int flags;
 } ArrayHead;
+
+#define WRITABLE_FLAG 0x400
 
 static PyObject *writer_type, *ndarray_type, *scalar_type, *dtype_name;
 static int read_heads;
 
 static int write_value(Writer *w, Py_ssize_t row, PyObject *value);
+
+/* NULL unless `object` is an ndarray whose head can be read. */
+static inline const ArrayHead *head_of(PyObject *object) {
+    return read_heads && (PyObject *)Py_TYPE(object) == ndarray_type ? (ArrayHead *)object : NULL;
+}
 
 static void fill(const Writer *w, char *out, Py_ssize_t bytes) {
     Py_ssize_t done = w->values.itemsize;
@@ -107,6 +116,13 @@ static int copy_run(char *out, const char *in, Py_ssize_t count, Py_ssize_t stri
             lost |= narrow != wide;
             memcpy(out + 4 * i, &narrow, 4);
         }
+    } else if (cast == WIDEN_FLOAT) {
+        for (Py_ssize_t i = 0; i < count; i++) {
+            float narrow;
+            memcpy(&narrow, in + i * stride, 4);
+            double wide = narrow;
+            memcpy(out + 8 * i, &wide, 8);
+        }
     } else if (stride == size) {
         if (cast == SAME_UNCACHED) copy_uncached(out, in, count * size);
         else memmove(out, in, count * size);
@@ -148,7 +164,9 @@ static ALWAYS_INLINE int copy_array(const Writer *w, char *out, Py_ssize_t bytes
                                     const Py_buffer *source) {
     if (source->ndim != rank || (rank && !source->strides)) return 0;
     Cast cast = w->values.len >= UNCACHED_BUFFER ? SAME_UNCACHED : SAME;
-    if (source->itemsize != w->values.itemsize) {
+    if (source->itemsize == 4 && w->values.itemsize == 8 && w->element == 'f') {
+        cast = WIDEN_FLOAT;
+    } else if (source->itemsize != w->values.itemsize) {
         if (source->itemsize != 8 || w->values.itemsize != 4 || w->element == 'u') return 0;
         cast = w->element == 'f' ? NARROW_FLOAT : NARROW_INT;
     }
@@ -167,8 +185,13 @@ static ALWAYS_INLINE int copy_array(const Writer *w, char *out, Py_ssize_t bytes
 /* The segment that this process appends to. */
 static int hold_segment(const Writer *w, Py_buffer *segment) {
     PyObject *array = PyList_GetItem(w->own, 0);
+    const ArrayHead *head = array ? head_of(array) : NULL;
+    if (head && head->ndim == 1 && head->strides[0] == 1 && head->flags & WRITABLE_FLAG) {
+        *segment = (Py_buffer){.buf = head->data, .len = head->shape[0]}; /* with no object, so nothing to release */
+        return 0;
+    }
     if (!array || PyObject_GetBuffer(array, segment, PyBUF_WRITABLE) < 0) return -1;
-    if (segment->itemsize == 1) return 0; /* asking for the format would take longer than copying a small row */
+    if (segment->itemsize == 1) return 0;
     PyBuffer_Release(segment);
     PyErr_SetString(PyExc_ValueError, "a heap's segment must be an array of bytes");
     return -1;
@@ -196,12 +219,12 @@ static int append_view(const Writer *w, Py_ssize_t row, const Py_buffer *source)
     for (int tries = 0;; tries++) {
         if (hold_segment(w, &segment) < 0) return -1;
         if (*used >= 0 && *used <= segment.len - size) break;
-        PyBuffer_Release(&segment);
+        drop_array(&segment);
         if (tries) return 0;
         if (after_callback(PyObject_CallFunction(w->make_room, "n", size), 0) < 0) return -1;
     }
     int written = copy_array(w, (char *)segment.buf + *used, bytes, limit, (int)rank, source);
-    PyBuffer_Release(&segment);
+    drop_array(&segment);
     if (written) {
         ((int64_t *)w->start.buf)[row * w->start.shape[1] + w->column] = (int64_t)((uint64_t)tag + (uint64_t)*used);
         *length = (int32_t)count;
@@ -291,6 +314,20 @@ static int write_array(Writer *w, Py_ssize_t row, PyObject *value) {
     return -1;
 }
 
+/* An end is outside its nodes if it is negative, or if the last node's number minus it is. Both ends of a link are
+ * taken as one word, which lets the compiler check several links at once. */
+static int any_link_outside(const char *links, Py_ssize_t count, uint32_t sources, uint32_t targets) {
+    uint32_t last_nodes[2] = {sources - 1, targets - 1};
+    uint64_t last, signs = 0;
+    memcpy(&last, last_nodes, 8);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        uint64_t ends;
+        memcpy(&ends, links + 8 * i, 8);
+        signs |= ends | (last - ends);
+    }
+    return (signs & 0x8000000080000000) != 0;
+}
+
 static int check_links(Writer *w, Py_ssize_t row) {
     uint32_t sources = ((uint32_t *)w->node_count.buf)[row], targets = ((uint32_t *)w->target_count.buf)[row];
     uint32_t count = ((uint32_t *)w->length.buf)[row], bad = count != ((uint32_t *)w->edge_count.buf)[row];
@@ -303,12 +340,7 @@ static int check_links(Writer *w, Py_ssize_t row) {
         room = offset <= segment.len ? segment.len - offset : 0;
         links = (char *)segment.buf + (room ? offset : 0);
     }
-    if (!(bad |= 8 * (int64_t)count > room))
-        for (Py_ssize_t i = 0; i < (Py_ssize_t)count; i++) {
-            uint32_t ends[2]; /* read as unsigned, a negative link is a large one */
-            memcpy(ends, links + 8 * i, 8);
-            bad |= (ends[0] >= sources) | (ends[1] >= targets);
-        }
+    bad = bad || 8 * (int64_t)count > room || any_link_outside(links, count, sources, targets);
     drop_array(&segment);
     return bad ? after_callback(PyObject_CallFunction(w->callback, "n", row), 0) : 0;
 }
@@ -343,6 +375,16 @@ static PyObject *plain_members(Writer *w, PyObject *value) {
     return members;
 }
 
+/* Arrays that an environment made long ago have left the cache. This waits for them all at once, and not in turn. */
+static void prefetch_arrays(PyObject *members, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const ArrayHead *head = head_of(PyTuple_GetItem(members, i));
+        if (!head) continue;
+        PREFETCH(head->shape);
+        for (int line = 0; line < PREFETCHED_LINES; line++) PREFETCH((char *)((uintptr_t)head->data + 64 * line));
+    }
+}
+
 static int write_record(Writer *w, Py_ssize_t row, PyObject *value) {
     Py_ssize_t count = PyTuple_Size(w->keys), total = PyTuple_Size(w->children);
     PyObject *members = plain_members(w, value);
@@ -352,6 +394,8 @@ static int write_record(Writer *w, Py_ssize_t row, PyObject *value) {
     if (!PyTuple_Check(members) || PyTuple_Size(members) != count) {
         PyErr_SetString(PyExc_ValueError, "a writer's callback must return a tuple with a member for each key");
         status = -1;
+    } else {
+        prefetch_arrays(members, count);
     }
     for (Py_ssize_t i = 0; i < total && status == 0; i++) {
         PyObject *child = PyTuple_GetItem(w->children, i);
@@ -538,7 +582,8 @@ static int heads_are_known(PyObject *numpy) {
     PyObject *dtype = array ? PyObject_GetAttr(array, dtype_name) : NULL;
     const ArrayHead *head = (ArrayHead *)array;
     int known = dtype && PyObject_GetBuffer(array, &view, PyBUF_STRIDES) == 0 && head->data == view.buf &&
-                head->ndim == 2 && head->dtype == dtype && head->shape[1] == 3 && head->strides[0] == 12;
+                head->ndim == 2 && head->dtype == dtype && head->shape[1] == 3 && head->strides[0] == 12 &&
+                head->flags & WRITABLE_FLAG;
     drop_array(&view);
     Py_XDECREF(dtype);
     Py_XDECREF(array);

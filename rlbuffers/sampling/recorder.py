@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from rlbuffers import native
-from rlbuffers.buffers.rollout import End
 from rlbuffers.buffers.step import KEY_STRIDE
 from rlbuffers.buffers.storage import Storage, step_at
 from rlbuffers.core.errors import SchemaError
@@ -23,9 +22,9 @@ from rlbuffers.sampling import actions
 from rlbuffers.sampling.policy.actor import batch_writer
 from rlbuffers.schema import Array, as_field
 from rlbuffers.schema.field import Site
-from rlbuffers.schema.heap import Spans, blank, gathered, spans_in, store
+from rlbuffers.schema.heap import Spans, blank, rewinder, spans_in
 
-_FLAG, _FLOAT32 = Array((), "bool"), np.dtype(np.float32)
+_FLAG = Array((), "bool")
 
 
 class Episodes:
@@ -33,19 +32,13 @@ class Episodes:
 
     def __init__(self, count: int, reward_shape: tuple[int, ...] = ()) -> None:
         self.totals = np.zeros((count, *reward_shape))
-        self.starts = np.zeros(count, np.int64)  # the step of the current rollout at which each episode began
+        self.lengths = np.zeros(count, np.int64)
         self.resetting = np.zeros(count, bool)  # where columns lag, whether the next step is only a reset
         self.ends: list[Any] = []  # of this rollout, each in the form of `End`
 
     def resume(self, i: int, length: int, total_reward: float | list[float]) -> None:
         """Column `i` is that far into its episode."""
-        self.starts[i], self.totals[i], self.resetting[i] = -length, total_reward, False
-
-    def finish_rollout(self, T: int, ends: list[End]) -> None:
-        """Move the episodes that ended in the rollout just made into `ends`."""
-        ends += self.ends
-        self.ends.clear()
-        self.starts -= T
+        self.lengths[i], self.totals[i], self.resetting[i] = length, total_reward, False
 
 
 class StorageRecorder:
@@ -191,17 +184,14 @@ class StorageRecorder:
 
     @cached_property
     def write_outcomes(self) -> Callable[[int, Any, Any, Any], None]:
-        count, own_rewards, shape = self._count, self._rewards, self._rewards.shape
-        write_rewards = native.array_writer(own_rewards[None], partial(_fit_rewards, shape))
+        count, shape = self._count, self._rewards.shape
+        write_rewards = native.array_writer(self._rewards[None], partial(_fit_rewards, shape))
         write_terminated = batch_writer(_FLAG, self._own.terminated, count, Site("terminated"))
         write_truncated = batch_writer(_FLAG, self._own.truncated, count, Site("truncated"))
 
         def write(t: int, rewards: Any, terminated: Any, truncated: Any) -> None:
             try:
-                if type(rewards) is np.ndarray and rewards.dtype is _FLOAT32 and rewards.shape == shape:
-                    own_rewards[...] = rewards  # the usual form, which a writer would widen only through its callback
-                else:
-                    write_rewards(0, rewards)
+                write_rewards(0, rewards)
                 write_terminated(t, terminated)
                 write_truncated(t, truncated)
             except SchemaError as error:
@@ -280,7 +270,7 @@ class StorageRecorder:
         return native.episode_finisher(
             (rows.terminated, rows.truncated, rows.first),
             self.first_row,
-            (totals, episodes.starts, episodes.ends),
+            (totals, episodes.lengths, episodes.ends),
             (keep_final, self._clear_previous, self._clear_state if leaves(rows.state) else None),
             (episodes.resetting if source.lags else None, storage.carry.key[self._columns], int(KEY_STRIDE)),
         )
@@ -308,7 +298,7 @@ class StorageRecorder:
         """After a reset at step `t`: the policy's inputs, but for the observation and the random key."""
         self.clear_memory(column - self.first_row, t * self.rows_per_step + column)
         self._storage.rows.first[t, column] = True
-        self._episodes.resume(column - self.first_row, -t, 0.0)
+        self._episodes.resume(column - self.first_row, 0, 0.0)
 
     def compile_start(self, previous: Storage) -> Callable[[], None]:
         """The start of a rollout, from where the one in `previous` ended."""
@@ -334,10 +324,10 @@ def compile_heap_start(previous: Storage, storage: Storage, slices: Sequence[ran
         targets += spans_in([step_at(storage.inputs(columns), 0), storage.opening[columns]])
         infos += spans_in(storage.rows[:, columns].env_info)
 
+    rewind = rewinder(heap, sources, targets)
+
     def start_heap() -> None:
-        kept = gathered(sources)  # first, since the two storages may be one
-        heap.rewind()
-        store(targets, kept)
+        rewind()
         for spans in infos:  # where columns lag, a step that is only a reset writes none
             spans.length[...] = 0
 

@@ -7,9 +7,10 @@ never meet either: `exposed` and `gathered` turn each `Spans` into a `Jagged`.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -291,6 +292,52 @@ def store(node: ArrayTree, rows: ArrayTree) -> None:
         target.put(entries, np.array(source.length))
 
     tree_map(copy, node, rows, stop=Spans)
+
+
+class _Column(NamedTuple):
+    """One column of some rows that are to be moved."""
+
+    length: np.ndarray
+    start: np.ndarray
+    place: int
+    entry_bytes: int
+    target_start: np.ndarray
+    path: str
+
+
+def rewinder(heap: Heap, sources: list[Spans], targets: list[Spans]) -> Callable[[], None]:
+    """Compile the rewinding of `heap`, into which each of `sources` is then copied as its target.
+
+    The sources may lie in that heap, so they are gathered first. Both are contiguous, and their lengths are equal.
+    """
+    if any(spans.entry.is_nested for spans in sources):
+
+        def rewind_nested() -> None:
+            kept = gathered(sources)
+            heap.rewind()
+            store(targets, kept)
+
+        return rewind_nested
+
+    rows = [(source.reshape(-1), target.reshape(-1)) for source, target in zip(sources, targets, strict=True)]
+    columns = [
+        _Column(source.length, source.start, place, size, target.start[:, place], source.entry.path)
+        for source, target in rows
+        for place, size in enumerate(source.entry.bytes)
+    ]
+
+    def rewind() -> None:
+        segments, runs = sources[0].heap.segments() if sources else [], []
+        for length, start, place, size, _, _ in columns:
+            *offsets, total = itertools.accumulate(length.tolist(), initial=0)
+            native.move_spans(run := np.empty((total, size), np.uint8), segments, length, start, place, False)
+            runs.append((run, offsets))
+        heap.rewind()
+        for column, (run, offsets) in zip(columns, runs, strict=True):
+            address, size = heap.append(run, column.path), column.entry_bytes
+            column.target_start[:] = [address + offset * size for offset in offsets]
+
+    return rewind
 
 
 def moved_to(heap: Heap, tree: ArrayTree) -> ArrayTree:

@@ -15,13 +15,13 @@ class Rig:
     def __init__(self, module, lagging):
         (self.terminated, self.truncated), self.first = np.zeros((2, 3, 4), bool), np.zeros((4, 4), bool)
         self.terminated[:, 0] = True
-        self.totals, self.starts, self.keys = np.array([0.5, 7.0]), np.array([-4, 0]), np.array([-(2**63), 9])
+        self.totals, self.lengths, self.keys = np.array([0.5, 7.0]), np.array([4, 0]), np.array([-(2**63), 9])
         self.ends, self.copies = [], []
         copiers = [lambda *rows, name=name: self.copies.append((name, *rows)) for name in ("keep", "step", "state")]
         self.turn_over = module.episode_finisher(
             (self.terminated, self.truncated, self.first),
             1,
-            (self.totals, self.starts, self.ends),
+            (self.totals, self.lengths, self.ends),
             tuple(copiers),
             (np.zeros(2, bool) if lagging else None, self.keys, 3),
         )
@@ -34,7 +34,7 @@ def test_an_episode_starts_in_the_step_that_ends_the_last(module):
     assert [rig.turn_over(t) for t in range(3)] == [[0], [], [0, 1]]
     assert rig.ends == [(0, 1, 3, 5, 0.5, True), (2, 1, 4, 2, 0.0, True), (2, 2, 5, 3, 7.0, True)]
     assert np.argwhere(rig.first).tolist() == [[1, 1], [3, 1], [3, 2]]
-    assert (rig.totals.tolist(), rig.starts.tolist(), rig.keys.tolist()) == ([0, 0], [3, 3], [-(2**63), 9])
+    assert (rig.totals.tolist(), rig.lengths.tolist(), rig.keys.tolist()) == ([0, 0], [0, 0], [-(2**63), 9])
     assert rig.copies[:3] == [("keep", 3, 5, 1), ("step", 1, 0, 1), ("state", 5, 0, 1)] and len(rig.copies) == 9
 
 
@@ -45,7 +45,7 @@ def test_a_lagging_episode_starts_a_step_later(module):
     assert [rig.turn_over(t) for t in range(3)] == [[0], [1], None]
     assert rig.ends == [(0, 1, 3, 5, 0.5, True), (1, 2, 4, 2, 7.0, True)]
     assert np.argwhere(rig.first).tolist() == [[2, 1]]
-    assert (rig.totals.tolist(), rig.starts.tolist(), rig.keys.tolist()) == ([0, 7], [2, 0], [2**63 - 3, 9])
+    assert (rig.totals.tolist(), rig.lengths.tolist(), rig.keys.tolist()) == ([0, 7], [0, 2], [2**63 - 3, 9])
     assert sorted(rig.copies) == [("keep", 3, 5, 1), ("keep", 4, 10, 1), ("state", 9, 0, 1), ("step", 1, 0, 1)]
 
 
@@ -55,6 +55,6 @@ def test_it_stays_within_its_arrays():
             Rig(kernels, lagging=False).turn_over(t)
     rig = Rig(kernels, lagging=False)
     for column, first in ((-1, rig.first), (3, rig.first), (1, rig.first[:3])):
-        flags, episodes = (rig.terminated, rig.truncated, first), (rig.totals, rig.starts, [])
+        flags, episodes = (rig.terminated, rig.truncated, first), (rig.totals, rig.lengths, [])
         with pytest.raises(ValueError, match="do not match"):
             kernels.episode_finisher(flags, column, episodes, (None,) * 3, (None, rig.keys, 1))

@@ -22,7 +22,7 @@ def episode_finisher(
 
     Args:
         flags: `terminated` and `truncated` [T, B], which are read, and `first` [T + 1, B], whose row t + 1 is set.
-        episodes: each column's float64 total reward and the int64 step at which its episode began, both [n], and
+        episodes: each column's float64 total reward and the int64 length of its episode so far, both [n], and
             the list that gets (t, b, slot, length, total, True) for each end. Slots count up from `column * T`.
         copiers: `keep` copies an ended column's next row to its slot. For a new episode, `clear_previous` copies row 0
             over its column, and `clear_state` over its next row. Rows are numbered t * B + b.
@@ -30,7 +30,7 @@ def episode_finisher(
             after an end, and `resetting` marks the columns in between. That step is no transition, so its stride is
             taken off the key again. If it ends an episode too, nothing changes and the result is None.
     """
-    (terminated, truncated, first), (totals, starts, ends) = flags, episodes
+    (terminated, truncated, first), (totals, lengths, ends) = flags, episodes
     (keep, clear_previous, clear_state), (resetting, keys, stride) = copiers, lag
     (T, B), columns = terminated.shape, slice(column, column + len(totals))
 
@@ -42,12 +42,13 @@ def episode_finisher(
             fresh, resetting[:] = resetting.copy(), over
             keys[fresh] -= stride
         first[t + 1, columns], following = fresh, (t + 1) * B + column
+        lengths[:] += 1
         for i in (ended := over.nonzero()[0].tolist()):
-            ends.append((t, column + i, slot := column * T + len(ends), t + 1 - int(starts[i]), float(totals[i]), True))
+            ends.append((t, column + i, slot := column * T + len(ends), int(lengths[i]), float(totals[i]), True))
             if keep:
                 keep(slot, following + i, 1)
         for i in fresh.nonzero()[0].tolist():
-            totals[i], starts[i] = 0.0, t + 1
+            totals[i] = lengths[i] = 0
             if clear_previous:
                 clear_previous(column + i, 0, 1)
             if clear_state:
