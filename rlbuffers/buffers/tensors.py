@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -29,11 +31,20 @@ def to_torch(tree: ArrayTree, device: Device = None) -> ArrayTree:
     >>> to_torch({"reward": np.array([1, 2])})
     {'reward': tensor([1, 2])}
     """
-    import torch
+    convert = _converter()
+
+    def move(leaf: Any) -> Any:
+        return leaf._map(move) if isinstance(leaf, CompositeLeaf) else convert(leaf).to(device)
+
+    return tree_map(convert if device is None else move, tree)
+
+
+@functools.cache
+def _converter() -> Callable[[Any], Any]:
+    """From a leaf to a tensor. It is made on first use, since torch is imported only then."""
+    from torch import from_numpy
 
     share_tensors_through_multiprocessing()
-
-    from_numpy = torch.from_numpy
 
     def convert(leaf: Any) -> Any:
         if type(leaf) is np.ndarray and leaf.flags.writeable:
@@ -45,10 +56,7 @@ def to_torch(tree: ArrayTree, device: Device = None) -> ArrayTree:
             return leaf._map(convert)
         return leaf if is_tensor(leaf) else from_numpy(_viewable_by_torch(leaf))
 
-    def move(leaf: Any) -> Any:
-        return leaf._map(move) if isinstance(leaf, CompositeLeaf) else convert(leaf).to(device)
-
-    return tree_map(convert if device is None else move, tree)
+    return convert
 
 
 def _viewable_by_torch(value: Any) -> np.ndarray:

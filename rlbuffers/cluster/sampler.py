@@ -5,10 +5,9 @@ from __future__ import annotations
 import atexit
 import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
-from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.cluster.joining import Session
 from rlbuffers.cluster.placement import PlacementGroup, checked_resources, default_sizes
 from rlbuffers.cluster.workers.pool import RayPool
@@ -19,7 +18,7 @@ from rlbuffers.sampling.arguments import Options, checked_spec
 from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.policy.tracker import Placement
-from rlbuffers.sampling.sampler import Sampler
+from rlbuffers.sampling.sampler import Sampler, Started
 from rlbuffers.sampling.spec import BatchSpec, split
 from rlbuffers.workers.pool import WorkerConfig
 
@@ -107,25 +106,22 @@ class RaySampler(Sampler):
             )
         return Placement("cluster")
 
-    def _stream(self) -> Iterator[Rollout]:
+    def _start_ahead(self) -> Started:
         """While the caller waits for a rollout's columns, the actors collect the next rollout."""
         collector = self._collector
         if any(traits.lags for traits in collector.vectors):  # one rollout takes several calls
-            yield from super()._stream()
-        while True:
-            with self._guard():
-                collector.reserve(2)  # before the first rollout, so that the second can be prefetched
-                if self._ahead is None:
-                    self._tracker.refresh()
-                    self._ahead = self._start(background=True)
-                self._tracker.refresh()
-                upcoming = collector.upcoming(self._tracker.snapshot(), self._changed_globals(self._tracker))
-                with self._closing_on_failure():
-                    with self._pool.prefetching(*upcoming):
-                        self._settle()
-                    started, self._ahead = self._ahead, self._start(background=True)
-                rollout = self._finish(started)
-            yield rollout
+            return super()._start_ahead()
+        collector.reserve(2)  # before the first rollout, so that the second can be prefetched
+        if self._ahead is None:
+            self._tracker.refresh()
+            self._ahead = self._start(background=True)
+        self._tracker.refresh()
+        upcoming = collector.upcoming(self._tracker.snapshot(), self._changed_globals(self._tracker))
+        with self._closing_on_failure():
+            with self._pool.prefetching(*upcoming):
+                self._settle()
+            started, self._ahead = self._ahead, self._start(background=True)
+        return started
 
 
 @functools.cache

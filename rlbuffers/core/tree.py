@@ -150,9 +150,12 @@ def as_numpy(value: Any) -> np.ndarray:
     """An array over the same memory where that is possible."""
     if not is_tensor(value):
         return value._map(as_numpy) if isinstance(value, CompositeLeaf) else np.asarray(value)  # type: ignore[return-value]
-    if value.dtype is sys.modules["torch"].bfloat16:
-        value = value.float()
-    return value.numpy(force=True)
+    return tensor_as_numpy(value)
+
+
+def tensor_as_numpy(tensor: Any) -> np.ndarray:
+    """NumPy has no bfloat16, so that becomes float32."""
+    return (tensor.float() if tensor.dtype is sys.modules["torch"].bfloat16 else tensor).numpy(force=True)
 
 
 def put(array: ArrayOrTensor, index: Any, values: Any) -> None:

@@ -24,7 +24,7 @@ from rlbuffers.envs.source import EnvFunction, ResetOptions
 from rlbuffers.envs.vector.vendors import VectorTraits, cannot_reset_some
 from rlbuffers.sampling.backlog import Backlog
 from rlbuffers.sampling.episodes.player import Order, Segment
-from rlbuffers.sampling.loop import Signals
+from rlbuffers.sampling.loop import ENVIRONMENTS, POLICY, Signals
 from rlbuffers.sampling.policy.actor import call_module
 from rlbuffers.sampling.policy.module_globals import Changes
 from rlbuffers.sampling.policy.replica import PolicyCopy
@@ -231,8 +231,9 @@ class Collector:
         if self.vectors and self.vectors[0].lags:
             return self._prepare_with_backlog(snapshot, spare_latest)
         key = self._spare_key if spare_latest else self._latest or FIRST
-        self.reserve(key)
-        fill, self._latest = self._filler(key, snapshot), key
+        if key not in self._storages:
+            self.reserve(key)
+        fill, self._latest, self.count = self._filler(key, snapshot), key, self.count + 1
         return fill
 
     @property
@@ -243,7 +244,7 @@ class Collector:
         """One chunk of whole episodes, with an order for each worker. Before the next rollout, call `reset`."""
         if CHUNKS not in self._storages:
             self._add_storage(CHUNKS, self.chunk_steps)
-        fill, self._latest = self._filler(CHUNKS, snapshot, counts=False, orders=orders), CHUNKS
+        fill, self._latest = self._filler(CHUNKS, snapshot, orders=orders), CHUNKS
         return fill()
 
     @property
@@ -258,7 +259,7 @@ class Collector:
             self._backlog.clear(self._storages[ORIGIN])
         # The short runs belong to the same rollout, so the policy keeps in them what it has written to itself.
         going_on = snapshot._replace(undoes_writes=False) if isinstance(snapshot, PolicyCopy) else snapshot
-        long, short = self._filler(FIRST, snapshot, counts=False), self._filler(SECOND, going_on, counts=False)
+        long, short = self._filler(FIRST, snapshot), self._filler(SECOND, going_on)
         self.count, self._latest = self.count + 1, FIRST
         return self._backlog.filler(long, short, spare_latest)
 
@@ -272,9 +273,7 @@ class Collector:
             self._calls[key] = last = Call(RolloutWorker.collect, (key, acting, self.changes), plain=True)
         return last
 
-    def _filler(
-        self, key: int, snapshot: Snapshot, counts: bool = True, orders: Mapping[int, Order] | None = None
-    ) -> Callable[[], Filled]:
+    def _filler(self, key: int, snapshot: Snapshot, orders: Mapping[int, Order] | None = None) -> Callable[[], Filled]:
         workers, server, storage = self.workers, self._server, self._storages[key]
         acting: Acting = snapshot
         callers_part: CallersPart | None = None
@@ -285,42 +284,37 @@ class Collector:
                 callers_part = server.serving(workers, self._slices, snapshot, self._storages[ORIGIN], target)
             else:
                 acting = CallerActs(server.in_same_process(snapshot, target))
+        return partial(self._fill, key, acting, orders, callers_part)
+
+    def _fill(
+        self, key: int, acting: Acting, orders: Mapping[int, Order] | None, callers_part: CallersPart | None
+    ) -> Filled:
+        workers, storage, began = self.workers, self._storages[key], time.perf_counter()
         if isinstance(workers, InCaller):
-            order = orders[0] if orders else None
-        elif orders:
-            calls = {w: Call(RolloutWorker.collect, (key, acting, self.changes, own)) for w, own in orders.items()}
+            parts, restarts = [workers.worker.collect(key, acting, self.changes, orders[0] if orders else None)], []
         else:
-            calls = dict.fromkeys(self.columns, self._call(key, acting))
-
-        def fill() -> Filled:
-            self.count += counts
-            began = time.perf_counter()
-            if isinstance(workers, InCaller):
-                parts, restarts = [workers.worker.collect(key, acting, self.changes, order)], []
+            if orders:
+                calls = {w: Call(RolloutWorker.collect, (key, acting, self.changes, own)) for w, own in orders.items()}
             else:
-                parts, restarts = (
-                    self._ask_each(calls, callers_part=callers_part, fills=storage),
-                    workers.take_restarts(),
-                )
-            return self._combined(storage, parts, restarts, time.perf_counter() - began)
-
-        return fill
+                calls = dict.fromkeys(self.columns, self._call(key, acting))
+            parts = workers.ask(calls, self._catch_up, callers_part=callers_part, fills=storage)
+            restarts = workers.take_restarts()
+        return self._combined(storage, parts, restarts, time.perf_counter() - began)
 
     def _combined(self, storage: Storage, parts: list[Collected], restarts: list[Restart], seconds: float) -> Filled:
-        ends, lost_writes, environments, policy = [], list[str](), 0.0, 0.0
+        crops, policy = self._server.take_totals() if self._server else ({}, 0.0)
+        ends, environments = [], 0.0
+        lost_writes: list[str] = []
         segments: list[Segment] = []
-        crops: dict[str, int] = {}
-        if self._server:
-            crops, policy = self._server.take_totals()
-        for part in parts:
-            environments += part.env_seconds / len(parts)
-            policy += part.policy_seconds / len(parts)
-            lost_writes += part.lost_writes
-            segments += part.segments
-            if part.ends:
-                ends.append(part.ends)
-            for path, count in part.crops.items():
-                crops[path] = crops.get(path, 0) + count
+        for own_ends, own_crops, own_seconds, own_lost_writes, own_segments in parts:
+            environments += own_seconds[ENVIRONMENTS] / len(parts)
+            policy += own_seconds[POLICY] / len(parts)
+            lost_writes += own_lost_writes
+            segments += own_segments
+            if own_ends:
+                ends.append(own_ends)
+            for path in own_crops:
+                crops[path] = crops.get(path, 0) + own_crops[path]
         times = Times(environments, policy, max(seconds - environments - policy, 0.0))
         return Filled(storage, PackedEnds(ends) if ends else (), crops, restarts, times, None, lost_writes, segments)
 

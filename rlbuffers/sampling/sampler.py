@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import itertools
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from rlbuffers.buffers.rollout import Episode, Rollout
 from rlbuffers.buffers.turns import OpenFields
 from rlbuffers.core.checks import switched_on, true_or_false, whole_number
-from rlbuffers.core.errors import ConfigError, RLBuffersError, SchemaError, warn
+from rlbuffers.core.errors import ConfigError, SchemaError, warn
 from rlbuffers.envs import attributes
 from rlbuffers.envs.agents.schema import one_agent
 from rlbuffers.envs.factories import Borrowed, MakeEnv
@@ -41,6 +41,7 @@ from rlbuffers.sampling.episodes.arguments import check_vector_seeds, checked_co
 from rlbuffers.sampling.episodes.assembler import Assembler
 from rlbuffers.sampling.episodes.dealer import Chunk, Dealer
 from rlbuffers.sampling.evaluation import Evaluation
+from rlbuffers.sampling.guard import Guarded, guarded, guarded_but_nestable, in_another_call
 from rlbuffers.sampling.policy.module_globals import Changes, GlobalsWatcher
 from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.policy.server import ServerConfig
@@ -54,7 +55,7 @@ from rlbuffers.schema import Schema
 from rlbuffers.workers.pool import Pool, ProcessPool, WorkerConfig
 
 
-class _Started(NamedTuple):
+class Started(NamedTuple):
     """A rollout that has been set up. `result` fills it, or waits for the thread that does."""
 
     result: Callable[[], Filled]
@@ -63,7 +64,7 @@ class _Started(NamedTuple):
     version: int
 
 
-class Sampler:
+class Sampler(Guarded):
     """Fills [T, B] rollouts. Construct a `SerialSampler`, a `CpuSampler` or a `GpuSampler`.
 
     Args:
@@ -140,6 +141,7 @@ class Sampler:
         on_failure: Literal["raise", "restart"] = "raise",
         max_restarts: int = 3,
     ) -> None:
+        super().__init__()
         self.spec, self.seed = checked_spec(spec), checked_seed(seed)
         self.source = uuid.uuid4().hex
         given, maxima = checked_schema(schema, maxima)
@@ -160,12 +162,11 @@ class Sampler:
         self._tracker = self._track(policy, self._sync, 0)
         self._globals = GlobalsWatcher() if self._config else None
         self._rollout: Rollout | None = None
-        self._ahead: _Started | None = None  # the rollout that a stream is collecting, or has collected
+        self._ahead: Started | None = None  # the rollout that a stream is collecting, or has collected
         self._evaluation: Evaluation | None = None
         self._episode_calls = 0  # of `collect_episodes`, since the seed was set
         self._open_fields: OpenFields = {}
         self._is_idle = False  # whether that has left the environments without episodes
-        self._lock, self._in_call, self._closed_by = threading.RLock(), False, ""
         # The parts of the schema that are taken from one example, each with what gave that.
         self._inferred = {} if "policy_info" in given else {"policy_info": "one trial call of the policy"}
         if observe is not None and "observation" not in given:
@@ -176,10 +177,14 @@ class Sampler:
         self._groups = WorkerGroups(
             self._pool, factories, observe, offered, self._tracker.needs_torch, self._max_restarts
         )
-        self._collector, self._background = Collector(self._groups.training, self.spec, self._serving), Background()
+        self._collector = Collector(self._groups.training, self.spec, self._serving)
         # This runs when the sampler is dropped, and at exit before multiprocessing waits for its children.
         self._shut_down = Finalize(self, _shut_down, (self._groups, self._collector, self._background), exitpriority=10)
-        with self._guard(), self._closing_on_failure():
+        self._open(policy, given, maxima, listed)
+
+    @guarded
+    def _open(self, policy: Policy | None, given: Mapping[str, Schema], maxima: Mapping[str, Any], listed: int) -> None:
+        with self._closing_on_failure():
             self._collector.open(EnvPlan(self._clip_actions), given, maxima, Seeds(self.seed), listed)
             self.workers = self._collector.worker_count if self._pool else 0
             self._begin(policy, try_policy="policy_info" not in given)
@@ -237,21 +242,21 @@ class Sampler:
         """The `observation` and `action` of one agent, where the environment has several."""
         return one_agent(self._collector.schema)
 
+    @guarded
     def collect(self) -> Rollout:
         """The next rollout, made with the policy as it is now. It reuses the last one's memory.
 
         After a stream, it is the rollout that was collected ahead. If the policy has changed since that began, it
         is dropped instead, and new episodes start, as after `reset()`.
         """
-        with self._guard():
-            self._settle()
-            self._tracker.refresh()
-            ahead = self._ahead
-            if ahead and (ahead.tracker, ahead.version) != (self._tracker, self._tracker.version):
-                self._reset(reseed=False)  # the episodes would otherwise have a hole
-            started, self._ahead = self._ahead or self._start(background=False), None
-            return self._finish(started)
+        self._settle()
+        self._tracker.refresh()
+        if (ahead := self._ahead) and (ahead.tracker, ahead.version) != (self._tracker, self._tracker.version):
+            self._reset(reseed=False)  # the episodes would otherwise have a hole
+        started, self._ahead = self._ahead or self._start(background=False), None
+        return self._finish(started)
 
+    @guarded
     def collect_episodes(
         self,
         n: int,
@@ -290,23 +295,20 @@ class Sampler:
         collector = self._collector
         check_vector_seeds(collector.vectors, given_seeds is not None, repeats)
         check_options(collector.vectors, own_options, lasting=False)
-        with self._guard():
-            assembler = Assembler(self.schema, n * repeats)
-            self._drop_ahead()
-            (tracker := self._tracker).refresh()
-            snapshot, collector.changes = tracker.snapshot(), self._changed_globals(tracker)
-            starts = episode_starts(
-                Seeds(self.seed).for_episodes(self._episode_calls), given_seeds, own_options, repeats
-            )
-            index, tracker.used, self._is_idle = collector.count, True, True
-            collector.count, self._episode_calls = index + 1, self._episode_calls + 1
-            chunks = Dealer(collector, ((None, start) for start in starts)).play(snapshot, max_steps)
-            while chunk := self._next_chunk(chunks):
-                assembler.add(chunk)  # if this refuses the episodes' size, the sampler is still sound
-            filled, mask = assembler.finish([start.random_key for start in starts])
-            rollout = self._rollout_of(filled, index, tracker, tracker.version)
-            rollout._hold_episodes(mask, repeats)
-            return rollout
+        assembler = Assembler(self.schema, n * repeats)
+        self._drop_ahead()
+        (tracker := self._tracker).refresh()
+        snapshot, collector.changes = tracker.snapshot(), self._changed_globals(tracker)
+        starts = episode_starts(Seeds(self.seed).for_episodes(self._episode_calls), given_seeds, own_options, repeats)
+        index, tracker.used, self._is_idle = collector.count, True, True
+        collector.count, self._episode_calls = index + 1, self._episode_calls + 1
+        chunks = Dealer(collector, ((None, start) for start in starts)).play(snapshot, max_steps)
+        while chunk := self._next_chunk(chunks):
+            assembler.add(chunk)  # if this refuses the episodes' size, the sampler is still sound
+        filled, mask = assembler.finish([start.random_key for start in starts])
+        rollout = self._rollout_of(filled, index, tracker, tracker.version)
+        rollout._hold_episodes(mask, repeats)
+        return rollout
 
     def _next_chunk(self, chunks: Iterator[Chunk]) -> Chunk | None:
         with self._closing_on_failure():
@@ -327,21 +329,23 @@ class Sampler:
                 'A stream collects while you train, so with sync="live" a rollout would mix half-made policies. '
                 "Use collect(), or sync=True."
             )
-        return self._stream()
+        return (self._next_of_stream() for _ in itertools.count())
 
-    def _stream(self) -> Iterator[Rollout]:
-        while True:
-            with self._guard():
-                if self._ahead is None:
-                    self._tracker.refresh()
-                    self._ahead = self._start(background=True)
-                self._settle()
-                self._tracker.refresh()
-                started, self._ahead = self._ahead, self._start(background=True)
-                rollout = self._finish(started)
-            yield rollout
+    @guarded
+    def _next_of_stream(self) -> Rollout:
+        return self._finish(self._start_ahead())
 
-    def _start(self, background: bool) -> _Started:
+    def _start_ahead(self) -> Started:
+        """Wait for a stream's rollout, which is the result, and start the one after it."""
+        if self._ahead is None:
+            self._tracker.refresh()
+            self._ahead = self._start(background=True)
+        self._settle()
+        self._tracker.refresh()
+        started, self._ahead = self._ahead, self._start(background=True)
+        return started
+
+    def _start(self, background: bool) -> Started:
         if self._is_idle:
             self._reset(reseed=False)
         tracker, collector = self._tracker, self._collector
@@ -349,9 +353,9 @@ class Sampler:
         fill = collector.prepare(tracker.snapshot(frozen=background), spare_latest=background)
         tracker.used = True
         self._expire()
-        return _Started(self._background.start(fill) if background else fill, number, tracker, tracker.version)
+        return Started(self._background.start(fill) if background else fill, number, tracker, tracker.version)
 
-    def _finish(self, started: _Started) -> Rollout:
+    def _finish(self, started: Started) -> Rollout:
         self._expire()
         try:
             filled = started.result()
@@ -388,6 +392,7 @@ class Sampler:
             with self._closing_on_failure():
                 self._ahead.result()
 
+    @guarded
     def reset(self, seed: int | None = None, options: ResetOptions | Sequence[ResetOptions] = None) -> None:
         """Start new episodes. With a `seed`, collection goes on as a new sampler with that seed would begin.
 
@@ -398,13 +403,12 @@ class Sampler:
             raise ConfigError("This vector environment's seeds are fixed when it is made. Call reset() without one.")
         own_options = checked_options(options, self.spec.B, "environments", bool(self._pool))
         check_options(self._collector.vectors, own_options, lasting=True)
-        with self._guard():
-            if seed is not None:
-                self.seed, self._episode_calls = checked_seed(seed), 0
-            self._drop_ahead()
-            with self._closing_on_failure():
-                self._collector.set_options(own_options)
-            self._reset(reseed=seed is not None)
+        if seed is not None:
+            self.seed, self._episode_calls = checked_seed(seed), 0
+        self._drop_ahead()
+        with self._closing_on_failure():
+            self._collector.set_options(own_options)
+        self._reset(reseed=seed is not None)
 
     def _drop_ahead(self) -> None:
         if self._ahead:
@@ -422,15 +426,16 @@ class Sampler:
             self._collector.changes, self._is_idle = self._changed_globals(self._tracker), False
             self._collector.reset(seeds, reseed, self._stagger)
 
+    @guarded_but_nestable
     def set_policy(self, policy: Policy | None) -> None:
         """Replace the policy, from the next rollout to start."""
-        with self._guard(may_interrupt=True):
-            self._collector.materialize(policy)
-            self._tracker = self._track(policy, self._sync, self._tracker.version + 1)
-            if self._globals and self._sync is not True:
-                self._settle()
-                self._collector.changes = self._globals.refresh()
+        self._collector.materialize(policy)
+        self._tracker = self._track(policy, self._sync, self._tracker.version + 1)
+        if self._globals and self._sync is not True:
+            self._settle()
+            self._collector.changes = self._globals.refresh()
 
+    @guarded
     def evaluate(
         self,
         episodes: int,
@@ -457,33 +462,33 @@ class Sampler:
         """
         if is_vector(make_env):
             raise ConfigError("evaluate makes environments of its own. Give a function that makes this one.")
-        with self._guard():
-            self._settle()
-            if make_env is None and self._collector.settings and not self._borrowed:
-                self._tracker.warn_once(
-                    "settings",
-                    f"evaluate makes new environments, which lack what set_attr gave the training ones: "
-                    f"{', '.join(self._collector.settings)}. Give evaluate a make_env that sets what it needs.",
-                )
-            if make_env is None and self._borrowed:
-                make_env = self._borrowed.for_evaluation()
-            given = {**self.schema, **checked_schema(schema, None)[0]}
-            seeds = Seeds(self.seed if seed is None else checked_seed(seed), evaluation=True)
-            self._evaluation = evaluation = Evaluation(
-                episodes, make_env, max_steps, self.spec, given, seeds, self._clip_actions
+        self._settle()
+        if make_env is None and self._collector.settings and not self._borrowed:
+            self._tracker.warn_once(
+                "settings",
+                f"evaluate makes new environments, which lack what set_attr gave the training ones: "
+                f"{', '.join(self._collector.settings)}. Give evaluate a make_env that sets what it needs.",
             )
-            tracker = self._tracker
-            # A tracker of its own, so that calling eval() and then train() around this is no change to training's.
-            if policy is not None or self._sync is not False:
-                tracker = self._track(tracker.policy if policy is None else policy, True, 0)
-            try:
-                with self._groups.for_evaluation(evaluation.factories, tracker.needs_torch) as workers:
-                    return evaluation.run(
-                        workers, self._serving, self._max_restarts, tracker, self._changed_globals(tracker)
-                    )
-            finally:
-                self._evaluation = None
+        if make_env is None and self._borrowed:
+            make_env = self._borrowed.for_evaluation()
+        given = {**self.schema, **checked_schema(schema, None)[0]}
+        seeds = Seeds(self.seed if seed is None else checked_seed(seed), evaluation=True)
+        self._evaluation = evaluation = Evaluation(
+            episodes, make_env, max_steps, self.spec, given, seeds, self._clip_actions
+        )
+        tracker = self._tracker
+        # A tracker of its own, so that calling eval() and then train() around this is no change to training's.
+        if policy is not None or self._sync is not False:
+            tracker = self._track(tracker.policy if policy is None else policy, True, 0)
+        try:
+            with self._groups.for_evaluation(evaluation.factories, tracker.needs_torch) as workers:
+                return evaluation.run(
+                    workers, self._serving, self._max_restarts, tracker, self._changed_globals(tracker)
+                )
+        finally:
+            self._evaluation = None
 
+    @guarded
     def state_dict(self, *, environments: bool = True) -> dict[str, Any]:
         """Where collection stands, in plain values, arrays and bytes. The policy is not in it.
 
@@ -502,30 +507,30 @@ class Sampler:
         - Not noticed: a set's order, other objects that environments share, and state outside the object, such as in
           globals, `observe`, a frozen policy or a server.
         """
-        with self._guard():
-            self._settle()
-            self._tracker.refresh()
-            if self._is_idle:
-                self._reset(reseed=False)
-            envs, generators = self._collector.save(switched_on("environments", environments))
-            tracker, started, ahead = self._tracker, self._ahead, None
-            if started and not any(env.data is None for env in envs):
-                ahead = state.ahead_of(started.result(), started.version)
-            elif started:  # the environments are past a rollout that cannot be kept, so no episode may go on
-                reason = "in a stream, every environment must be copied for any to go on"
-                envs = [env._replace(data=None, problem=reason) if env.data else env for env in envs]
-            index = started.number if started else self._collector.count
-            settings = options = None
-            if self._collector.options and environments:
-                options = cloudpickle.dumps(self._collector.options)
-            if self._collector.settings and any(env.data for env in envs):
-                with contextlib.suppress(Exception):  # a SerialSampler takes values that no worker could
-                    settings = cloudpickle.dumps(self._collector.settings)
-            open_fields = cloudpickle.dumps(self._open_fields) if self._open_fields and environments else None
-            progress = self.source, self.seed, index, tracker.version, tracker.used
-            saved = state.State(*progress, envs, generators, ahead, settings, options, open_fields, self._episode_calls)
-            return state.to_dict(saved, self.schema, self.spec.T)
+        self._settle()
+        self._tracker.refresh()
+        if self._is_idle:
+            self._reset(reseed=False)
+        envs, generators = self._collector.save(switched_on("environments", environments))
+        tracker, started, ahead = self._tracker, self._ahead, None
+        if started and not any(env.data is None for env in envs):
+            ahead = state.ahead_of(started.result(), started.version)
+        elif started:  # the environments are past a rollout that cannot be kept, so no episode may go on
+            reason = "in a stream, every environment must be copied for any to go on"
+            envs = [env._replace(data=None, problem=reason) if env.data else env for env in envs]
+        index = started.number if started else self._collector.count
+        settings = options = None
+        if self._collector.options and environments:
+            options = cloudpickle.dumps(self._collector.options)
+        if self._collector.settings and any(env.data for env in envs):
+            with contextlib.suppress(Exception):  # a SerialSampler takes values that no worker could
+                settings = cloudpickle.dumps(self._collector.settings)
+        open_fields = cloudpickle.dumps(self._open_fields) if self._open_fields and environments else None
+        progress = self.source, self.seed, index, tracker.version, tracker.used
+        saved = state.State(*progress, envs, generators, ahead, settings, options, open_fields, self._episode_calls)
+        return state.to_dict(saved, self.schema, self.spec.T)
 
+    @guarded
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> Resumed:
         """Go on where `state_dict()` was called, with that `source` and the next `index`. Load the policy first.
 
@@ -539,26 +544,25 @@ class Sampler:
         worker count. A stream's saved rollout comes next, unless an environment is cut, T has changed or it does not
         fit: then it is dropped, and every episode is cut. Where all are cut, call `set_attr` again.
         """
-        with self._guard():
-            saved = state.from_dict(state_dict, self._collector.storage)
-            options, open_fields = state.unpickled(saved.options, list), state.unpickled(saved.open_fields, dict)
-            self._settle()
-            self._tracker.refresh()
-            with self._closing_on_failure():
-                if saved.ahead:
-                    self._expire()
-                self.source, self.seed, self._ahead = saved.source, saved.seed, None
-                self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
-                self._episode_calls, self._is_idle = saved.episode_calls, False
-                self._open_fields = open_fields or {}
-                if options or any(env.data for env in saved.envs):
-                    self._collector.set_options(options or [None] * self.spec.B)
-                index, seeds = saved.next_index, Seeds(self.seed)
-                cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
-                if len(cut) < self.spec.B:
-                    self._collector.settings = cloudpickle.loads(saved.settings) if saved.settings else {}
-                if filled and saved.ahead:
-                    self._ahead = _Started(lambda: filled, index, self._tracker, saved.ahead.policy_version)
+        saved = state.from_dict(state_dict, self._collector.storage)
+        options, open_fields = state.unpickled(saved.options, list), state.unpickled(saved.open_fields, dict)
+        self._settle()
+        self._tracker.refresh()
+        with self._closing_on_failure():
+            if saved.ahead:
+                self._expire()
+            self.source, self.seed, self._ahead = saved.source, saved.seed, None
+            self._tracker.version, self._tracker.used = saved.policy_version, saved.policy_used
+            self._episode_calls, self._is_idle = saved.episode_calls, False
+            self._open_fields = open_fields or {}
+            if options or any(env.data for env in saved.envs):
+                self._collector.set_options(options or [None] * self.spec.B)
+            index, seeds = saved.next_index, Seeds(self.seed)
+            cut, filled = self._collector.load(saved.envs, saved.generators, seeds, index, saved.ahead)
+            if len(cut) < self.spec.B:
+                self._collector.settings = cloudpickle.loads(saved.settings) if saved.settings else {}
+            if filled and saved.ahead:
+                self._ahead = Started(lambda: filled, index, self._tracker, saved.ahead.policy_version)
         if cut:
             warn(
                 f"The episodes of {len(cut)} of {self.spec.B} environments were cut, and new ones start from fresh "
@@ -574,6 +578,7 @@ class Sampler:
         """An attribute of every environment."""
         return self._each(partial(attributes.get, name))
 
+    @guarded_but_nestable
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every environment: to one value, or each to its own from a list or tuple of B."""
         if not isinstance(values, list | tuple):
@@ -583,54 +588,25 @@ class Sampler:
                 f"set_attr got {len(values)} values for {self.spec.B} environments. "
                 "To give all the same list or tuple, repeat it B times."
             )
-        with self._guard(may_interrupt=self._pool is None):
-            self._settle()
-            self._collector.put(name, list(values))
+        self._settle_for_envs()
+        self._collector.put(name, list(values))
 
+    @guarded_but_nestable
     def _each(self, function: EnvFunction) -> list[Any]:
-        with self._guard(may_interrupt=self._pool is None):
-            self._settle()
-            return self._collector.each(function)
+        self._settle_for_envs()
+        return self._collector.each(function)
 
-    @contextlib.contextmanager
-    def _guard(self, may_interrupt: bool = False) -> Iterator[None]:
-        """Around each public call: threads take turns, and a closed or broken sampler does no more work.
+    def _settle_for_envs(self) -> None:
+        """Environments in the caller can be reached even in the middle of a rollout, but a busy worker's cannot."""
+        if self._pool and self._calls_under_way > 1:
+            raise in_another_call()
+        self._settle()
 
-        Only a call that `may_interrupt` can be made in the middle of another, as by the policy or a signal handler.
-        """
-        if self._background.is_this_thread:
-            raise _in_another_call()
-        with self._lock:
-            if self._closed_by:
-                raise RLBuffersError(f"This sampler was closed by {self._closed_by}. Make a new one.")
-            if (interrupts := self._in_call) and not may_interrupt:
-                raise _in_another_call()
-            try:
-                self._in_call = True
-                yield
-            except BaseException as error:
-                if self._closed_by == "close()" and isinstance(error, Exception):  # by a signal handler or a thread
-                    raise RLBuffersError("This sampler was closed by close() while it was at work.") from None
-                if isinstance(error, SchemaError):
-                    self._explain_inferred(error)
-                if not (interrupts or self._background.is_running) and self._groups.training.is_broken:
-                    self._close_after(error)
-                raise
-            finally:
-                self._in_call = interrupts
-
-    @contextlib.contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
-        """For work whose failure leaves the environments in mid-step."""
-        try:
-            yield
-        except BaseException as error:
+    def _before_raising(self, error: BaseException) -> None:
+        if isinstance(error, SchemaError):
+            self._explain_inferred(error)
+        if self._calls_under_way == 1 and not self._background.is_running and self._groups.training.is_broken:
             self._close_after(error)
-            raise
-
-    def _close_after(self, error: BaseException) -> None:
-        self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
-        self.close()
 
     def _explain_inferred(self, error: SchemaError) -> None:
         """A value that misses a field which the user never declared."""
@@ -649,21 +625,12 @@ class Sampler:
         So do arrays taken from a rollout, whose memory is freed with the last of them. An environment's `close` delays
         a failure's error by 3 s at most. From a signal handler or another thread, this makes the call under way raise.
         """
-        self._closed_by = self._closed_by or "close()"
+        super().close()
         self._ahead = self._rollout = None
         if self._evaluation:
             self._evaluation.halt()
         self._shut_down()
         self._tracker = self._track(None, False, 0)  # the policy's copy may hold shared memory
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a sampler owns live environments, and cannot be pickled")
 
 
 def _shut_down(groups: WorkerGroups, collector: Collector, background: Background) -> None:
@@ -674,10 +641,3 @@ def _shut_down(groups: WorkerGroups, collector: Collector, background: Backgroun
         collector.release()
     finally:
         groups.close()
-
-
-def _in_another_call() -> RLBuffersError:
-    return RLBuffersError(
-        "This sampler is in the middle of another call, which a signal handler, the policy or an environment has "
-        "interrupted. Set a flag there, and make this call between rollouts."
-    )

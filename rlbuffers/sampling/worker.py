@@ -61,15 +61,10 @@ class EnvPlan(NamedTuple):
     width: int = 0  # the size of each vector environment, once they are known to be such
 
 
-class Collected(NamedTuple):
-    """One worker's part of a rollout, beyond what it wrote into the storage."""
-
-    ends: bytes  # a list of `End`s, marshalled, or empty if there are none
-    crops: dict[str, int]
-    env_seconds: float
-    policy_seconds: float
-    lost_writes: Sequence[str]
-    segments: Sequence[Segment]  # of whole episodes
+# One worker's part of a rollout, beyond what it wrote into the storage: its `End`s, marshalled, or no bytes for none;
+# its crops; its seconds, by `loop`'s kinds of phase; its policy's lost writes; its segments of whole episodes.
+# A named tuple would take several times as long to pickle and unpickle, while every worker stands idle.
+Collected = tuple[bytes, dict[str, int], list[float], Sequence[str], Sequence[Segment]]
 
 
 class _EnvHalf(NamedTuple):
@@ -201,9 +196,8 @@ class RolloutWorker:
         self._globals.apply(changes)
         policy = acting if acting is None or isinstance(acting, CallerActs) else self._open(acting)
         program = self._programs.get(keys)
-        if (
-            program is None or program.policy is not policy or policy is None
-        ):  # a random one has the spaces' bounds built in
+        # The random policy is compiled anew, since it has the spaces' bounds built in.
+        if program is None or program.policy is not policy or policy is None:
             self._programs = {other: kept for other, kept in self._programs.items() if kept.policy is policy}
             program = self._programs[keys] = self._compile(*keys, policy)
         player = order and self._player
@@ -218,19 +212,15 @@ class RolloutWorker:
                 seconds = loop.run(stop_rule, program.phases, self._signals)
         else:
             seconds = loop.run(stop_rule, program.phases, self._signals)
-        ends, crops = list[End](), dict(self._crops)
+        ends: list[End] = []
+        crops = dict(self._crops) if self._crops else {}
         for episodes in self._episodes.values():
-            episodes.finish_rollout(T, ends)
+            ends += episodes.ends
+            episodes.ends.clear()
         self._crops.clear()
         lost_writes = self._replica.lost_writes() if type(acting) is PolicyCopy else ()
-        return Collected(
-            marshal.dumps(ends, 2) if ends else b"",
-            crops,
-            seconds[loop.ENVIRONMENTS],
-            seconds[loop.POLICY],
-            lost_writes,
-            player.finish_chunk() if player else (),
-        )
+        segments = player.finish_chunk() if player else ()
+        return marshal.dumps(ends, 2) if ends else b"", crops, seconds, lost_writes, segments
 
     def _compile(self, previous: int, key: int, policy: Policy | CallerActs | None) -> _Program:
         if (previous, key) not in self._env_halves:
@@ -323,7 +313,7 @@ class RolloutWorker:
         for source, episodes in self._episodes.items():
             copies = source.save(generators) if with_copies else [SavedCopy(None)] * len(source.columns)
             for i, (column, copy) in enumerate(zip(source.columns, copies, strict=True)):
-                own, length = list(gathered(tree_map(np.array, inputs[column : column + 1]))), -int(episodes.starts[i])
+                own, length = list(gathered(tree_map(np.array, inputs[column : column + 1]))), int(episodes.lengths[i])
                 saved[column] = SavedEnv(*copy, own, length, episodes.totals[i].tolist(), source.staggers[i])
         for column in _sharing_generators(generators):
             saved[column] = saved[column]._replace(data=None, problem="it shares a random generator with another")

@@ -155,7 +155,8 @@ class SamplerActor:
         for _, neighbours in itertools.groupby(enumerate(sorted(report.replies)), lambda pair: pair[1] - pair[0]):
             workers = [worker for _, worker in neighbours]
             # A rollout's reply is a `Collected`, and a reset's is empty.
-            ends = PackedEnds([pickle.loads(reply).ends for worker in workers if (reply := report.replies[worker])])
+            replies = [pickle.loads(reply) for worker in workers if (reply := report.replies[worker])]
+            ends = PackedEnds([packed_ends for packed_ends, *_ in replies])
             columns = range(work.columns[workers[0]][0], work.columns[workers[-1]][-1] + 1)
             packed.append(transfer.pack(columns, [final_row for _, _, final_row, *_ in ends]))
         return packed

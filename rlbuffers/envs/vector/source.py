@@ -104,7 +104,8 @@ class VectorSource(EnvSource):
         reads_infos = self._observe is not None or recorder.write_info is not None
         interceptors = self.adapter.exact_infos if reads_infos else {}
         if self._watch is None:
-            return intercepted(self.adapter.layers, interceptors).step
+            layers = self.adapter.layers
+            return intercepted(layers, interceptors).step if reads_infos else self.adapter.step_without_infos()
         stored_keys = getattr(as_field(recorder.schema["env_info"]), "keys", ()) if recorder.write_info else ()
         return self._watch.compile_step(interceptors, reads_infos, stored_keys)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,6 +111,10 @@ class VectorAdapter:
 
     def _options_support(self) -> OptionsSupport:
         return OptionsSupport.EACH if self.resets_partially else OptionsSupport.SHARED
+
+    def step_without_infos(self) -> Callable[[Any], Any]:
+        """The `step` to call where nobody reads the infos."""
+        return self.env.step
 
     def reset_some(self, chosen: Sequence[int], with_infos: bool) -> PartialReset:
         return self.reset_by_mask(chosen, None, None)
@@ -216,15 +222,43 @@ class _EnvPool(VectorAdapter):
         config = self.base.config
         return list(config.get("env_seed") or range(config["seed"], config["seed"] + self.width))
 
+    @cached_property
+    def _places(self) -> tuple[int, ...]:
+        """Where its C++ half returns the observations, rewards, ends and truncations, if that can be called directly.
+
+        Its Python half nests all results, which takes a quarter of a step of CartPole and half of a reset.
+        """
+        pool, wanted = self.base, ("obs", "reward", "done", "trunc")
+        keys, methods = getattr(pool, "_state_keys", ()), (pool.step, pool.send, pool.recv)
+        homes = {getattr(method, "__module__", None) for method in methods}
+        is_as_shipped = not self._wrappers and homes == {"envpool.python.envpool"}
+        is_known = all(hasattr(pool, name) for name in ("_reset", "_recv")) and set(wanted) <= set(keys)
+        return tuple(map(keys.index, wanted)) if is_as_shipped and is_known else ()
+
+    def step_without_infos(self) -> Callable[[Any], Any]:
+        if not self._places or list(getattr(self.base, "_action_keys", ())) != ["env_id", "players.env_id", "action"]:
+            return self.env.step
+        pool, pick = self.base, operator.itemgetter(*self._places)
+        ids, dtype = pool.all_env_ids, pool.spec.action_array_spec["action"].dtype
+
+        def step(actions: Any) -> Any:
+            if type(actions) is not np.ndarray:
+                return pool.step(actions)
+            pool._check_action(sent := [ids, ids, actions.astype(dtype, "C")])
+            pool._send(sent)
+            observations, rewards, ended, truncated = pick(pool._recv())
+            return observations, rewards, ended > truncated, truncated, {}
+
+        return step
+
     def reset_some(self, chosen: Sequence[int], with_infos: bool) -> PartialReset:
-        """Half the time of its `reset` goes into nesting the results, which one plain array does not need."""
         if self._wrappers:
             return super().reset_some(chosen, with_infos)
-        pool, ids, keys = self.base, np.array(chosen, np.int32), getattr(self.base, "_state_keys", ())
-        if with_infos or "obs" not in keys or not (hasattr(pool, "_reset") and hasattr(pool, "_recv")):
+        pool, ids = self.base, np.array(chosen, np.int32)
+        if with_infos or not self._places:
             return PartialReset(*_pair(pool.reset(ids)), compact=True)
         pool._reset(ids)
-        return PartialReset(pool._recv()[keys.index("obs")], {}, True)
+        return PartialReset(pool._recv()[self._places[0]], {}, True)
 
 
 class _NativeCartPole(VectorAdapter):

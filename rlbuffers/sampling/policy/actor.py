@@ -15,7 +15,7 @@ from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.buffers.storage import Storage, step_at
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.errors import RLBuffersError, SchemaError
-from rlbuffers.core.tree import as_numpy, is_module, is_tensor, leaves, named_leaves
+from rlbuffers.core.tree import is_module, is_tensor, leaves, named_leaves, tensor_as_numpy
 from rlbuffers.sampling.loop import Phase
 from rlbuffers.schema import Array, Field, as_field
 from rlbuffers.schema.examples import schema_from_batch
@@ -136,8 +136,12 @@ def call_module(module: Any, step: Step, watched: list[Any] | None = None) -> An
     """Call a module without gradients. Tensors cannot be read-only, but they count the writes to them."""
     watched = list(filter(is_tensor, leaves(step))) if watched is None else watched
     torch, before = sys.modules["torch"], list(map(_writes_to, watched))
-    with torch.no_grad():
+    had_gradients = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)  # `no_grad` does just this, in six Python calls
         answer = module(step._rewound())
+    finally:
+        torch._C._set_grad_enabled(had_gradients)
     if before != (after := list(map(_writes_to, watched))):
         paths = [path for path, leaf in named_leaves(step) if is_tensor(leaf)]
         paths = [path for path, a, b in zip(paths, before, after, strict=True) if a != b]
@@ -172,9 +176,10 @@ def batch_writer(field: Field, node: Any, count: int, site: Site) -> BatchWriter
         field.assign(row_of(node, t), count, batch, site)
 
     if type(field) is Array:
+        shape, dtype = node.shape[1:], node.dtype
 
         def fit(batch: Any) -> np.ndarray:
-            if is_tensor(batch) and (batch := as_numpy(batch)).shape == node.shape[1:] and batch.dtype == node.dtype:
+            if is_tensor(batch) and (batch := tensor_as_numpy(batch)).shape == shape and batch.dtype == dtype:
                 return batch
             field.assign(fitted := np.empty_like(node[0]), count, batch, site)
             return fitted

@@ -30,6 +30,9 @@ from rlbuffers.workers.pickling import find_by_name, received_classes
 
 MOST_ITEMS, MOST_CHARACTERS = 1000, 100_000  # in one plain value
 
+_CONTAINERS, _NUMBERS = {list, tuple, set, frozenset, dict}, {type(None), bool, int, float, complex}
+_NUMPY_NUMBERS = np.number, np.bool_
+
 
 class Change(NamedTuple):
     number: int  # a worker applies each once. 0 is for a value that is only offered
@@ -54,7 +57,7 @@ class GlobalsWatcher:
         changes = self._watch_new_modules() if len(sys.modules) != self._module_count else {}
         for name, before in self._modules.items():
             if before.may_have_changed():
-                self._modules[name] = now = _PlainValues(before.variables)
+                self._modules[name] = now = _PlainValues.of_module(before.holder, before)
                 changes |= self._between(before, now)
         if changes:
             self._changes = {**self._changes, **changes}
@@ -62,7 +65,9 @@ class GlobalsWatcher:
 
     def _watch_new_modules(self) -> dict[Key, Change]:
         self._module_count = len(sys.modules)
-        new = {name: _PlainValues(vars(module)) for name, module in _users_modules() if name not in self._modules}
+        new = {
+            name: _PlainValues.of_module(vars(module)) for name, module in _users_modules() if name not in self._modules
+        }
         self._modules |= new
         new.pop("__main__", None)  # which no worker imports: its values travel with its functions and classes
         return {key: Change(0, data) for module in new.values() for key, data in module.pickled.items()}
@@ -83,32 +88,65 @@ def _users_modules() -> list[tuple[str, ModuleType]]:
 
 
 class _PlainValues:
-    """Those of one module and of the classes that it defines, at one time."""
+    """Those in one `holder` at one time: in a module's variables, in a class that it defines, or in a container.
 
-    def __init__(self, variables: Globals) -> None:
-        self.variables, self._watched = variables, list[Any]([variables])
+    A script's loop counter changes its module at every rollout. So the classes and containers in it are parts of their
+    own, and each is taken over from the `earlier` look if it is as it was.
+    """
+
+    def __init__(self, key: Key, holder: Any, earlier: _PlainValues | None = None) -> None:
+        self.holder, self.names = holder, set[Key]()
         self.values: dict[Key, Any] = {}
-        module = variables["__name__"]
-        found = [((module, "", name), value) for name, value in list(variables.items()) if not name.startswith("__")]
-        for key, value in found:  # which grows by each class's attributes
-            if issubclass(type(value), type):
-                if (value.__module__, value.__qualname__) == (module, ".".join(filter(None, key[1:]))):
-                    self._watched.append(members := class_variables(value))
-                    own = [item for item in members.items() if is_class_data(value, *item)]
-                    found += [((module, value.__qualname__, name), member) for name, member in own]
-            elif (containers := _containers_in(value)) is not None:
-                self._watched += containers
-                self.values[key] = value
-        self.names = {key for key, _ in found}
-        self.pickled = {key: pickle.dumps(value) for key, value in self.values.items()}
-        self._held = gc.get_referents(
-            *(each for each in self._watched if each is not variables and _containers_in(each))
-        )
-        # The module's other values are not held, since that would keep a dropped sampler open.
+        self.pickled: dict[Key, bytes] = {}
+        self._parts: dict[Key, _PlainValues] = {}
+        self._watched: list[Any] = []
+        if key[2] and type(holder) in _CONTAINERS:
+            if containers := _containers_in(holder):
+                self.values[key], self.pickled[key], self._watched = holder, pickle.dumps(holder), containers
+                # Holding the members keeps their addresses from passing to other objects. A module's other values are
+                # not held, since that would keep a dropped sampler open.
+                self._held = gc.get_referents(*containers)
+        else:
+            self._look_through(key[0], earlier._parts if earlier else {})
         self._fingerprint = native.member_addresses(self._watched)
+
+    @classmethod
+    def of_module(cls, variables: Globals, earlier: _PlainValues | None = None) -> _PlainValues:
+        return cls((variables["__name__"], "", ""), variables, earlier)
+
+    def _look_through(self, module: str, earlier: Mapping[Key, _PlainValues]) -> None:
+        if isinstance(kind := self.holder, type):
+            variables, owner = class_variables(kind), kind.__qualname__
+            found = [item for item in variables.items() if is_class_data(kind, *item)]
+        else:
+            variables, owner = self.holder, ""
+            found = [item for item in list(variables.items()) if item[0][:2] != "__"]
+        self._watched.append(variables)
+        for name, value in found:
+            self.names.add(key := (module, owner, name))
+            if (kind := type(value)) in _CONTAINERS or (issubclass(kind, type) and _is_defined_at(key, value)):
+                part = earlier.get(key)
+                if part is None or part.holder is not value or part.may_have_changed():
+                    part = _PlainValues(key, value, part)
+                if part._watched:
+                    self._add_part(key, part)
+            elif _is_scalar(value):
+                self.values[key], self.pickled[key] = value, pickle.dumps(value)
+
+    def _add_part(self, key: Key, part: _PlainValues) -> None:
+        self._parts[key] = part
+        self._watched += part._watched
+        self.names |= part.names
+        self.values |= part.values
+        self.pickled |= part.pickled
 
     def may_have_changed(self) -> bool:
         return native.member_addresses(self._watched) != self._fingerprint
+
+
+def _is_defined_at(key: Key, kind: type) -> bool:
+    module, owner, name = key
+    return kind.__module__ == module and kind.__qualname__ == (f"{owner}.{name}" if owner else name)
 
 
 def is_watched(binding: Binding) -> bool:
@@ -128,17 +166,22 @@ def _containers_in(value: Any) -> list[Any] | None:
     """A plain value's containers, at any depth. None if it is not plain."""
     containers, parts, items = [], [value], 0
     for part in parts:
-        if (kind := type(part)) in (list, tuple, set, frozenset, dict):
+        if (kind := type(part)) in _CONTAINERS:
             if (items := items + len(part)) > MOST_ITEMS:
                 return None
             containers.append(part)
-            parts += [*part, *part.values()] if kind is dict else part
-        elif kind in (str, bytes):
-            if len(part) > MOST_CHARACTERS:
-                return None
-        elif kind not in (type(None), bool, int, float, complex) and not issubclass(kind, np.number | np.bool_):
+            parts += [
+                each for each in ([*part, *part.values()] if kind is dict else part) if type(each) not in _NUMBERS
+            ]
+        elif not _is_scalar(part):
             return None
     return containers
+
+
+def _is_scalar(value: Any) -> bool:
+    if (kind := type(value)) is str or kind is bytes:
+        return len(value) <= MOST_CHARACTERS
+    return kind in _NUMBERS or issubclass(kind, _NUMPY_NUMBERS)
 
 
 class GlobalsFollower:
@@ -198,7 +241,7 @@ class GlobalsFollower:
 
     def _on_import(self, module: ModuleType) -> None:
         if is_users(vars(module)):
-            self._at_import |= _PlainValues(vars(module)).pickled
+            self._at_import |= _PlainValues.of_module(vars(module)).pickled
             for key, change in self._known.items():
                 if key[0] == module.__name__:
                     self._applied.pop(key, None)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NoReturn
 
 import numpy as np
 
@@ -14,13 +13,14 @@ from rlbuffers.buffers.rollout import Times
 from rlbuffers.buffers.step import Decision
 from rlbuffers.buffers.tensor_rollout import Recording, TensorRollout, places_of
 from rlbuffers.core.checks import true_or_false, whole_number
-from rlbuffers.core.errors import ConfigError, RLBuffersError, warn
+from rlbuffers.core.errors import ConfigError, warn
 from rlbuffers.core.tree import ArrayTree, tree_map
 from rlbuffers.envs.schemas import checked_schema
 from rlbuffers.envs.seeds import Seeds
 from rlbuffers.envs.source import Env, Observe, ResetOptions
 from rlbuffers.sampling.arguments import checked_observe, checked_options, checked_policy, checked_seed, checked_spec
 from rlbuffers.sampling.episodes.arguments import checked_counts, checked_seeds
+from rlbuffers.sampling.guard import Guarded, guarded
 from rlbuffers.sampling.limits import MAX_SIDE
 from rlbuffers.sampling.loop import Phase, Signals
 from rlbuffers.sampling.policy.replica import Policy
@@ -32,12 +32,11 @@ from rlbuffers.sampling.tensor.recorder import TensorRecorder
 from rlbuffers.sampling.tensor.simulator import FinalObservation, Simulator
 from rlbuffers.schema import Schema, as_field
 from rlbuffers.schema.field import Site
-from rlbuffers.workers.messages import Stopped
 
 Options = ResetOptions | Sequence[ResetOptions]
 
 
-class TensorSampler:
+class TensorSampler(Guarded):
     """Fills [T, B] rollouts from one batched simulator, on its device. No step waits for the host.
 
     Args:
@@ -77,6 +76,7 @@ class TensorSampler:
         observe: Observe | None = None,
         clip_actions: bool = False,
     ) -> None:
+        super().__init__()
         self.spec, self.seed, self.source = checked_spec(spec), checked_seed(seed), uuid.uuid4().hex
         if max(self.spec) > MAX_SIDE:
             raise ConfigError(f"T and B may each be {MAX_SIDE:,} at most, got {self.spec}. Collect smaller rollouts.")
@@ -84,13 +84,12 @@ class TensorSampler:
         given = checked_schema(schema, None)[0]
         self._simulator = Simulator(env, self.spec.B, final_observation, checked_observe(observe))
         self._signals = Signals([EnvSlice(0, 0, range(self.spec.B))], shared=False, spare_core=False)
-        self._lock, self._in_call, self._closed_by = threading.RLock(), False, ""
         self._rollout: TensorRollout | None = None
         self._count, self._warned_of_reward = 0, False
         self._episode_calls = 0  # of `collect_episodes`, since the seed was set
         self._options: list[ResetOptions] = [None] * self.spec.B
         self._was_cut = False  # whether `collect_episodes` has used the simulator since its last reset
-        with self._guard():
+        with _without_gradients():
             observation = self._simulator.reset(Seeds(self.seed).environment(0), self._options)
             self.device = self._simulator.device
             self._schema = self._simulator.complete_schema(given, observation)
@@ -128,9 +127,10 @@ class TensorSampler:
         """The complete schema: `observation`, `action`, `env_info`, `policy_info`, `state`, and a vector's `reward`."""
         return dict(self._schema)
 
+    @guarded
     def collect(self) -> TensorRollout:
         """The next rollout. It reuses the last one's memory, and waits for the device once, at its end."""
-        with self._guard(), self._closing_on_failure():
+        with _without_gradients(), self._closing_on_failure():
             if self._rollout is not None:
                 self._rollout._expire()
             if self._was_cut:
@@ -138,6 +138,7 @@ class TensorSampler:
             self._rollout = self._finish(*self._recorder.record(self._act, self.spec.T, self._signals))
             return self._rollout
 
+    @guarded
     def collect_episodes(
         self,
         n: int,
@@ -165,7 +166,7 @@ class TensorSampler:
         n, repeats = checked_counts(n, repeats)
         seeds, own_options = checked_seeds(seeds, n), checked_options(options, n, "episodes", for_workers=False)
         max_steps = None if max_steps is None else whole_number("max_steps", max_steps)
-        with self._guard():
+        with _without_gradients():
             recorder = self._new_recorder(STEPS_BETWEEN_WAITS)
             derived = Seeds(self.seed).for_episodes(self._episode_calls)
             act, keys = self._compile_act(self._policy, recorder), np.array(derived.random_keys(n * repeats))
@@ -199,6 +200,7 @@ class TensorSampler:
             )
         return rollout
 
+    @guarded
     def reset(self, seed: int | None = None, options: Options = None) -> None:
         """Start new episodes. With a `seed`, collection goes on as a new sampler with that seed would begin.
 
@@ -207,7 +209,7 @@ class TensorSampler:
         """
         own_options = checked_options(options, self.spec.B, "environments", for_workers=False)
         seeds = None if seed is None else Seeds(checked_seed(seed))
-        with self._guard(), self._closing_on_failure():
+        with _without_gradients(), self._closing_on_failure():
             self._options = own_options
             if seeds is None:
                 self._reset(None, None)
@@ -221,10 +223,10 @@ class TensorSampler:
         self._recorder.start_episodes(self._simulator.reset(seed, self._options), keys)
         self._was_cut = False
 
+    @guarded
     def set_policy(self, policy: Policy | None) -> None:
         """Replace the policy, from the next rollout on."""
-        with self._guard():
-            self._act, self._policy = self._compile_act(checked_policy(policy), self._recorder), policy
+        self._act, self._policy = self._compile_act(checked_policy(policy), self._recorder), policy
 
     def stream(self) -> NoReturn:
         """Refused."""
@@ -246,45 +248,16 @@ class TensorSampler:
 
     load_state_dict = state_dict
 
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        """Around each public call: threads take turns, nothing has gradients, and a closed sampler does no work."""
-        import torch
-
-        with self._lock, torch.no_grad():
-            if self._closed_by:
-                raise RLBuffersError(f"This sampler was closed by {self._closed_by}. Make a new one.")
-            if self._in_call:
-                raise RLBuffersError("This sampler is in the middle of another call. Make this one between rollouts.")
-            try:
-                self._in_call = True
-                yield
-            except Stopped:
-                raise RLBuffersError("This sampler was closed by close() while it was at work.") from None
-            finally:
-                self._in_call = False
-
-    @contextlib.contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._closed_by = self._closed_by or f"an earlier {type(error).__name__}"
-            raise
-
     def close(self) -> None:
         """Stop collecting. The last rollout stays readable, and the simulator stays open."""
-        self._closed_by = self._closed_by or "close()"
+        super().close()
         self._signals.halt()
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def _without_gradients() -> AbstractContextManager[None]:
+    import torch
 
-    def __reduce__(self) -> Any:
-        raise TypeError("a sampler steps a live simulator, and cannot be pickled")
+    return torch.no_grad()
 
 
 def _keys(seeds: Seeds, count: int) -> np.ndarray:
