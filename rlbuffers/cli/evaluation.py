@@ -8,6 +8,7 @@ import numpy as np
 
 from rlbuffers.buffers.rollout import Rollout
 from rlbuffers.cli.config import Config
+from rlbuffers.cli.learners import acting_policy
 from rlbuffers.core.text import format_table
 from rlbuffers.envs.seeds import Seeds
 from rlbuffers.recipes.agent import Agent
@@ -26,7 +27,7 @@ def evaluate(config: Config, sampler: Sampler, agent: Agent) -> str:
     if config.env.success:
         return _with_successes(config, sampler, agent, config.env.success)
     returns = []
-    for policy in (agent, agent.random_policy):
+    for policy in (acting_policy(config.sampler, agent), agent.random_policy):
         sampler.set_policy(policy)
         episodes = sampler.evaluate(config.learner.eval_episodes, max_steps=_MAX_STEPS, seed=config.sampler.seed)
         returns.append(np.array([episode.total_reward for episode in episodes]))
@@ -49,7 +50,7 @@ def comparison(learned: np.ndarray, random: np.ndarray, cost: str | None) -> str
 def _with_successes(config: Config, sampler: Sampler, agent: Agent, key: str) -> str:
     """The comparison, and the share of episodes whose last step has `info[key]`."""
     returns, shares = [], []
-    for policy in (agent, agent.random_policy):
+    for policy in (acting_policy(config.sampler, agent), agent.random_policy):
         rollout = _unseen_episodes(config, sampler, policy)
         last_steps = rollout.mask.sum(0) - 1, np.arange(config.learner.eval_episodes)
         returns.append(rollout.samples.reward.sum(0, dtype=np.float64))

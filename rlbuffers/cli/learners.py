@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from rlbuffers.cli.checkpoint import Checkpoint
-from rlbuffers.cli.config import Config
+from rlbuffers.cli.config import Config, SamplerSection
 from rlbuffers.cli.task import Task
 from rlbuffers.core.errors import ConfigError, SchemaError
 from rlbuffers.datasets.load import load_dataset
@@ -33,6 +33,7 @@ from rlbuffers.recipes.settings import (
 )
 from rlbuffers.replay.replay import Replay
 from rlbuffers.replay.views import Transitions
+from rlbuffers.sampling.policy.replica import Policy
 from rlbuffers.sampling.sampler import Sampler
 from rlbuffers.schema import Schema
 
@@ -47,6 +48,11 @@ def policy_info(config: Config) -> Schema:
 def acts_live(config: Config) -> bool:
     """Whether the algorithm's weights change after every step, so that its sampler should not compare or copy them."""
     return isinstance(config.learner, SacSettings)
+
+
+def acting_policy(section: SamplerSection, agent: Agent) -> Policy:
+    """What a sampler of the section's kind is to be given."""
+    return agent if section.kind == "gpu" else agent.cpu_policy()
 
 
 def choose_recipe(config: Config, task: Task, saved: Checkpoint | None) -> tuple[Agent, Callable[[Sampler], Learner]]:

@@ -28,7 +28,7 @@ from rlbuffers.cli.checkpoint import Checkpoint
 from rlbuffers.cli.config import Config, resumed_config
 from rlbuffers.cli.display import echo, kernel_status, warn
 from rlbuffers.cli.evaluation import evaluate
-from rlbuffers.cli.learners import acts_live, choose_recipe, policy_info
+from rlbuffers.cli.learners import acting_policy, acts_live, choose_recipe, policy_info
 from rlbuffers.cli.run_folder import RunFolder
 from rlbuffers.cli.samplers import open_sampler
 from rlbuffers.cli.signals import StopSignals, make_env_ignoring_sigterm
@@ -114,7 +114,8 @@ def _open_sampler(config: Config, task: Task, agent: Agent) -> Sampler:
         task = replace(task, make_env=partial(make_env_ignoring_sigterm, task.make_env, os.getpid()))
     elif section.timeout is not None or section.on_failure != "raise":
         warn("sampler.timeout and sampler.on_failure have no effect without workers. Set sampler.kind to cpu.")
-    return open_sampler(section, task, agent, BatchSpec(config.batch.T, config.batch.B), schema, acts_live(config))
+    spec = BatchSpec(config.batch.T, config.batch.B)
+    return open_sampler(section, task, acting_policy(section, agent), spec, schema, acts_live(config))
 
 
 def _describe(sampler: Sampler) -> str:

@@ -19,7 +19,7 @@ import torch
 from rlbuffers.buffers.storage import samples_schema
 from rlbuffers.cli.config import Config, SamplerSection
 from rlbuffers.cli.display import echo, kernel_status
-from rlbuffers.cli.learners import acts_live, choose_recipe, policy_info
+from rlbuffers.cli.learners import acting_policy, acts_live, choose_recipe, policy_info
 from rlbuffers.cli.samplers import Policy, open_sampler
 from rlbuffers.cli.task import Task, load_task, refuse_agents
 from rlbuffers.cli.terminal import printable
@@ -62,7 +62,8 @@ def run(config: Config, seconds: float) -> None:
     for trial in candidates:
         try:
             agent.to(trial.get("device", "cpu"))
-            with open_sampler(replace(baseline, **trial), task, agent, spec, schema, acts_live(config)) as sampler:
+            section = replace(baseline, **trial)
+            with open_sampler(section, task, acting_policy(section, agent), spec, schema, acts_live(config)) as sampler:
                 rate = _sampler_rate(sampler, seconds)
         except (RLBuffersError, RuntimeError) as error:
             if not best:  # the serial sampler has failed, so the fault is the task's

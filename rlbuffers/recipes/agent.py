@@ -37,6 +37,10 @@ class Agent(nn.Module):
         action = distribution.sample(step) if self.training else distribution.mode
         return Decision(action, {"log_prob": distribution.log_prob(action), "value": value})
 
+    def cpu_policy(self) -> Callable[[Step], Any]:
+        """The quickest way to act on the CPU in the present mode. It follows the weights while they change in place."""
+        return self
+
     def value(self, step: Step) -> Tensor:
         """The values [n] of a step's observations, as `Rollout.next_values` asks for them."""
         return self.distribution_and_value(step.observation)[1]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from rlbuffers.buffers.packing import pack
@@ -14,6 +13,7 @@ from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.learning.categorical import Categorical
 from rlbuffers.learning.masked import masked_sum
 from rlbuffers.learning.take import take
+from rlbuffers.recipes.numpy_mlp import standard_normals
 
 
 class Distribution(Protocol):
@@ -37,7 +37,7 @@ class Gaussian:
         self.log_normalizer = log_std.sum() + self.size * math.log(2 * math.pi) / 2
 
     def sample(self, step: Step) -> Tensor:
-        return self.mean.addcmul(self.std, torch.special.ndtri(step.random(self.size)).view_as(self.mean))
+        return self.mean.addcmul(self.std, standard_normals(step, self.size).view_as(self.mean))
 
     @property
     def mode(self) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -13,13 +13,7 @@ from torch import Tensor, nn
 from rlbuffers.buffers.tensors import to_torch
 from rlbuffers.core.tree import join, leaves, merge_axes, named_leaves
 from rlbuffers.recipes.agent import Observations
-
-_CLIP = 10.0  # normalized deviations; an input that was constant until now would otherwise be huge
-
-
-class _OneHot(NamedTuple):
-    start: int
-    classes: int
+from rlbuffers.recipes.numpy_mlp import LARGEST_INPUT, LEAST_VARIANCE, OneHot
 
 
 class Inputs(nn.Module):
@@ -35,12 +29,12 @@ class Inputs(nn.Module):
     def __init__(self, layout: Any, observation_space: spaces.Space | None) -> None:
         super().__init__()
         spaces_by_path = dict(space_parts(observation_space))
-        self.codes: list[_OneHot | None] = []  # for each array of an observation; None passes the array as it is
+        self.codes: list[OneHot | None] = []  # for each array of an observation; None passes the array as it is
         self.size = 0
         for path, slot in named_leaves(layout):
             space = spaces_by_path.get(path)
             if isinstance(space, spaces.Discrete) and not slot.shape:
-                self.codes.append(_OneHot(int(space.start), int(space.n)))
+                self.codes.append(OneHot(int(space.start), int(space.n)))
                 self.size += int(space.n)
             else:
                 self.codes.append(None)
@@ -50,8 +44,8 @@ class Inputs(nn.Module):
         self.register_buffer("rollouts_seen", torch.tensor(0))
 
     def forward(self, observation: Observations) -> Tensor:
-        normalized = nn.functional.batch_norm(self._flatten(observation), self.mean, self.variance, eps=1e-8)
-        return normalized.clamp_(-_CLIP, _CLIP)
+        normalized = nn.functional.batch_norm(self._flatten(observation), self.mean, self.variance, eps=LEAST_VARIANCE)
+        return normalized.clamp_(-LARGEST_INPUT, LARGEST_INPUT)
 
     def update_normalization(self, observations: Observations) -> None:
         """Update the running mean and variance from a rollout's [T, B] observations."""

@@ -86,15 +86,13 @@ class Learner:
             weight.grad = None
         loss.backward()
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item()
-        if not math.isfinite(norm):
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if not math.isfinite(size := norm.item()):
             raise RLBuffersError(
                 f"The gradient is not finite at step {self.steps:,}, where the loss is {loss.item():g}. "
                 "Look for NaN or huge observations and rewards, or lower learner.learning_rate."
             )
-        if norm > self.settings.max_grad_norm:
-            torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
-        self.optimizer.step()
+        self.optimizer.step(norm / self.settings.max_grad_norm if size > self.settings.max_grad_norm else None)
         return loss.item()
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Decision, Step
+from rlbuffers.buffers.tensors import to_numpy
 from rlbuffers.learning.categorical import Categorical
 from rlbuffers.recipes.agent import Agent, Observations, orthogonal_layer, output_layer
 from rlbuffers.recipes.distributions import Distribution, Gaussian, Shifted
 from rlbuffers.recipes.inputs import Inputs
-
-_LOG_ROOT_TAU = math.log(math.tau) / 2
+from rlbuffers.recipes.numpy_mlp import BoxActions, DiscreteActions, Layer, NumpyMlp
 
 
 class MlpAgent(Agent):
@@ -47,16 +47,16 @@ class MlpAgent(Agent):
         mean = self.centre.addcmul(self.reach, outputs.view(-1, *self.centre.shape))
         return Gaussian(mean, self.log_std + self.reach.log()), value
 
-    def forward(self, step: Step) -> Decision:
-        if self.start is not None or not self.training:
-            return super().forward(step)
-        # The same draw in fewer operations. Between a simulator's steps the caches are cold, and each one is dear.
-        outputs, value = self._outputs_and_value(step.observation)
-        size, log_std, reach = outputs.shape[1], self.log_std.view(-1), self.reach.view(-1)
-        noise = torch.special.ndtri(step.random(size))
-        action = self.centre.view(-1).addcmul(reach, outputs.addcmul(noise, log_std.exp()))
-        log_prob = (-_LOG_ROOT_TAU - log_std - reach.log()).addcmul(noise, noise, value=-0.5).sum(1)
-        return Decision(action.view(-1, *self.centre.shape), {"log_prob": log_prob, "value": value})
+    def cpu_policy(self) -> NumpyMlp:
+        *bodies, actor, critic = (
+            Layer(*to_numpy((layer.weight, layer.bias))) for layer in (*self.bodies, self.actor, self.critic)
+        )
+        if self.start is None:
+            actions: BoxActions | DiscreteActions = BoxActions(*to_numpy((self.centre, self.reach, self.log_std)))
+        else:
+            actions = DiscreteActions(self.start)
+        mean, variance = to_numpy((self.inputs.mean, self.inputs.variance))
+        return NumpyMlp(self.inputs.codes, mean, variance, bodies, actor, critic, actions, self.training)
 
     def _outputs_and_value(self, observation: Observations) -> tuple[Tensor, Tensor]:
         features = self.inputs.forward(observation).expand(2, -1, -1)  # a module's `__call__` costs an operation's time
@@ -110,7 +110,8 @@ class _ActorCriticLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(2, 1, outputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, inputs, self.weight).tanh_()
+        # This is tanh, whose own kernel takes six times as long on some CPUs.
+        return torch.baddbmm(self.bias, inputs, self.weight, beta=2, alpha=2).sigmoid_().mul(2).sub_(1)
 
 
 def _input_sizes(inputs: Inputs, hidden: int, layers: int) -> list[int]:
