@@ -26,7 +26,9 @@ layers = 3
 learning_rate = 3e-3
 epochs = 2
 minibatch = 256
-gamma = 0.9
-lam = 0.8
+gamma = 0.8
+lam = 0.85
+entropy_weight = 0.025
+value_weight = 0.1
 eval_episodes = 500
 """

@@ -115,7 +115,9 @@ def _train(options: argparse.Namespace) -> None:
         raise ConfigError("--resume takes the config from the run's checkpoint. Leave CONFIG out.")
     config = load_config(options.config, options.set) if options.resume is None else None
     if config is not None and config.sampler.kind == "cpu":  # whose workers run the policy
-        prepare_start(config.sampler.start_method, with_torch=True)
+        # PPO's acts in NumPy on observations of fixed size, as those of Gymnasium's own environments are.
+        acts_in_numpy = config.learner.algorithm == "ppo" and ":" not in config.env.id
+        prepare_start(config.sampler.start_method, with_torch=not acts_in_numpy)
     _import_torch()
     from rlbuffers.cli import train
 

@@ -84,10 +84,12 @@ class Padded(NamedArrayTuple):
         """True where an entry is real: [leading axes..., varying axes...], on the device of `length`."""
         count, length = len(self.axes), self.length
         options = {"device": length.device} if is_tensor(length) else {}
+        if count == 1:
+            return namespace(length).arange(self.widths[0], **options) < length[..., None]
         mask = None
         for i, width in enumerate(self.widths):
             places = namespace(length).arange(width, **options).reshape(width, *[1] * (count - 1 - i))
-            limit = length if count == 1 else length[..., i]
+            limit = length[..., i]
             real = places < limit.reshape((*limit.shape, *[1] * count))
             mask = real if mask is None else mask & real
         return mask

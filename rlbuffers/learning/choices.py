@@ -33,10 +33,17 @@ class DenseChoices:
         if not self.width:  # one choice that is not legal stands in, so that there is something to reduce
             logits = logits.sum(-1, keepdim=True)
             legal = logits != 0
-        if legal is not None or not _is_moderate(logits):
+        self._is_moderate = _is_moderate(logits)
+        if not self._is_moderate:
             legal = logits != -math.inf if legal is None else legal & (logits != -math.inf)
         self.legal, self.has_choice = legal, None if legal is None else legal.any(-1)
-        self.log_p = logits.log_softmax(-1) if legal is None else masked_log_softmax(logits, legal)
+        if legal is None:
+            self.log_p = logits.log_softmax(-1)
+        elif self._is_moderate:  # so a penalty leaves an illegal choice no probability, and nothing overflows
+            penalty, is_legal = namespace(logits).finfo(logits.dtype).max / 4, legal.to(logits.dtype)
+            self.log_p = logits.add(is_legal - 1, alpha=penalty).log_softmax(-1) * is_legal
+        else:
+            self.log_p = masked_log_softmax(logits, legal)
 
     def uniforms(self, draw: Uniforms, keys: Tensor) -> Tensor:
         """A uniform for each choice, given a key for each distribution."""
@@ -56,11 +63,12 @@ class DenseChoices:
                 check_within(action, self.length, None, "action")
                 raise
         check_within(action, self.length, self.has_choice, "action")
-        log_p = self.log_p.where(self.legal, -math.inf)
-        return log_p.gather(-1, (action * self.has_choice).unsqueeze(-1)).squeeze(-1).where(self.has_choice, 0)
+        index = (action * self.has_choice).unsqueeze(-1)
+        log_p = self.log_p.gather(-1, index).where(self.legal.gather(-1, index), -math.inf)
+        return log_p.squeeze(-1).where(self.has_choice, 0)
 
     def entropy(self) -> Tensor:
-        return -(self.log_p.exp() * self.log_p if self.legal is None else _weighted(self.log_p)).sum(-1)
+        return -(self.log_p.exp() * self.log_p if self._is_moderate else _weighted(self.log_p)).sum(-1)
 
 
 class JaggedChoices:

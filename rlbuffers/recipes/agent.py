@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Decision, Step
+from rlbuffers.core.tree import ArrayOrTensor
 from rlbuffers.recipes.distributions import Distribution
 from rlbuffers.schema import Array
 
@@ -31,6 +32,10 @@ class Agent(nn.Module):
 
     def update_normalization(self, observations: Observations) -> None:
         """Update the running statistics of the inputs, if the agent has any, from [T, B] observations."""
+
+    def padded_sizes(self, observations: Observations) -> ArrayOrTensor | None:
+        """The sizes [T, B] of observations that are padded, so that a batch of like sizes would cost less."""
+        return None
 
     def forward(self, step: Step) -> Decision:
         distribution, value = self.distribution_and_value(step.observation)

@@ -11,22 +11,35 @@ from torch import Tensor, nn
 
 from rlbuffers.buffers.step import Step
 from rlbuffers.buffers.tensors import to_numpy, to_torch
-from rlbuffers.core.tree import is_on_host
+from rlbuffers.core.tree import ArrayOrTensor, is_on_host
 from rlbuffers.core.varying import Jagged, Padded
 from rlbuffers.learning.take import take
 from rlbuffers.recipes.agent import Agent, Observations, output_layer
 from rlbuffers.recipes.distributions import Distribution, JaggedMoves, LegalActionChoice, PaddedMoves
 from rlbuffers.recipes.graph_links import Links
-from rlbuffers.recipes.graph_network import GraphNetwork, as_jagged, features, is_padded, links_of
+from rlbuffers.recipes.graph_network import GraphNetwork, as_jagged, features, is_padded, link_matrices, links_of
 from rlbuffers.schema import Graph
 
 
-class MovingAgent(Agent):
-    """For observations of `graph` and `positions`: the action moves each position along one of its node's links."""
+class GraphAgent(Agent):
+    """For observations that have a `graph`."""
 
     def __init__(self, graph: Graph, hidden: int, layers: int) -> None:
         super().__init__()
         self.network = GraphNetwork(graph, hidden, layers)
+
+    def padded_sizes(self, observations: Observations) -> ArrayOrTensor | None:
+        return observations.graph.nodes.length if is_padded(observations.graph) else None
+
+    def value(self, step: Step) -> Tensor:
+        return self.network(step.observation.graph)[1]
+
+
+class MovingAgent(GraphAgent):
+    """For observations of `graph` and `positions`: the action moves each position along one of its node's links."""
+
+    def __init__(self, graph: Graph, hidden: int, layers: int) -> None:
+        super().__init__(graph, hidden, layers)
         self.origin, self.target = nn.Linear(hidden, hidden), nn.Linear(hidden, hidden)
         self.score = output_layer(hidden, 1)
         # The score of a link's own features. The layers' names are keys of saved checkpoints.
@@ -42,21 +55,18 @@ class MovingAgent(Agent):
 
     def _padded_moves(self, graph: Any, nodes: Padded, positions: Padded) -> PaddedMoves:
         """Gives each position a logit for every node, and masks the nodes that no link leads to."""
-        origins, targets = self.origin(take(nodes, positions).values), self.target(nodes.values)
-        (count, slots, _), width, links = origins.shape, targets.shape[1], graph.links
-        # [n, positions, links]: whether a link leaves a position, and where it leads.
-        leaves = (links.values[:, None, :, 0] == positions.values[..., None]) & links.mask[:, None]
-        leaves, ends = leaves.float(), links.values[:, None, :, 1].long().expand_as(leaves)
-        logits = origins.new_zeros(count, slots, width)
-        reachable = (logits.scatter_add(2, ends, leaves) > 0) & positions.mask[..., None]
-        if self.toll is not None:
-            logits = logits.scatter_add(2, ends, leaves * self.toll(features(graph.edges)).mT)
+        origins, real = self.origin(take(nodes, positions).values), graph.links.mask.float()
+        (slots,), (width,) = positions.widths, nodes.widths
+        tolls = torch.zeros_like(real) if self.toll is None else real * self.toll(features(graph.edges))[..., 0]
+        own_rows = (positions.values.long() * positions.mask)[..., None].expand(-1, -1, width)
+        link_counts, logits = (matrix.gather(1, own_rows) for matrix in link_matrices(graph, real, tolls))
+        reachable = link_counts.bool() & positions.mask[..., None]
         if not is_on_host(reachable):  # a CUDA graph allows no shape that depends on the data
-            scores = self.score((origins[:, :, None] + targets[:, None]).relu_())[..., 0]
+            scores = self.score((origins[:, :, None] + self.target(nodes.values)[:, None]).relu_())[..., 0]
             return PaddedMoves(logits + scores, reachable, positions)
         row, slot, node = reachable.nonzero().unbind(1)
-        pairs = origins.flatten(0, 1).index_select(0, row * slots + slot)
-        pairs = pairs + targets.flatten(0, 1).index_select(0, row * width + node)
+        pairs = self.target(nodes.values.flatten(0, 1).index_select(0, node.add(row, alpha=width)))
+        pairs += origins.flatten(0, 1).index_select(0, slot.add(row, alpha=slots))
         logits = logits.index_put((row, slot, node), self.score(pairs.relu_())[:, 0], accumulate=True)
         return PaddedMoves(logits, reachable, positions)
 
@@ -82,12 +92,11 @@ class MovingAgent(Agent):
         return Padded(np.take_along_axis(links.values[..., 1], chosen, 1), positions.length)
 
 
-class PickingAgent(Agent):
+class PickingAgent(GraphAgent):
     """For observations of `graph` and `legal`, each of whose rows is a node followed by the action that picks it."""
 
     def __init__(self, graph: Graph, hidden: int, layers: int) -> None:
-        super().__init__()
-        self.network = GraphNetwork(graph, hidden, layers)
+        super().__init__(graph, hidden, layers)
         self.score = nn.Sequential(nn.Linear(hidden, hidden), nn.ReLU(), output_layer(hidden, 1))
 
     def distribution_and_value(self, observation: Observations) -> tuple[Distribution, Tensor]:

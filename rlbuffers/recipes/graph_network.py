@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,11 @@ class GraphNetwork(nn.Module):
         self.heard = nn.ModuleList(nn.Linear(hidden, hidden, bias=False) for _ in range(layers))
         self.critic = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
         self.sum_scale = field.max_nodes or _USUAL_NODES
+        # By default a gate may start half shut, and a message fades at each hop. Both slow the first updates.
+        for parameter in self.gate.parameters() if self.gate else ():
+            nn.init.zeros_(parameter)
+        for layer in self.heard:
+            nn.init.orthogonal_(cast(nn.Linear, layer).weight)
 
     def forward(self, graph: Any, links: Links | None = None) -> tuple[Padded | Jagged, Tensor]:
         """The nodes' embeddings [hidden], and the values [n]. A node aggregates the targets of its outgoing links.
@@ -48,19 +53,21 @@ class GraphNetwork(nn.Module):
         for self_layer, neighbour_layer in zip(self.own, self.heard, strict=True):
             nodes = nodes + self_layer(nodes).addmm_(aggregate(nodes), neighbour_layer.weight.T).relu_()
         embeddings = type(items)(nodes.unflatten(0, inputs.shape[:-1]), items.length)
-        total = masked_sum(embeddings)
+        if isinstance(embeddings, Padded):  # its padding is finite, and a product is many times as quick as `where`
+            total = (embeddings.values * embeddings.mask[..., None]).sum(1)
+        else:
+            total = masked_sum(embeddings)
         summary = torch.cat([total / items.length.clamp(min=1)[:, None], total / self.sum_scale], -1)
         return embeddings, self.critic(summary)[:, 0]
 
     def _through_matrix(self, graph: Any) -> Callable[[Tensor], Tensor]:
-        (width,), (sources, targets) = graph.nodes.widths, graph.links.values.long().unbind(-1)
+        (width,), sources = graph.nodes.widths, graph.links.values[..., 0].long()
         weights, count = graph.links.mask.float(), len(sources)
         degree = weights.new_zeros(count, width).scatter_add_(1, sources, weights)
         weights = weights * degree.clamp_(min=1).rsqrt_().gather(1, sources)
         if self.gate is not None:
             weights = weights * 2 * self.gate(features(graph.edges))[..., 0].sigmoid()
-        matrix = weights.new_zeros(count, width * width).scatter_add_(1, targets.add(sources, alpha=width), weights)
-        matrix = matrix.view(count, width, width)
+        (matrix,) = link_matrices(graph, weights)
         return lambda nodes: matrix.bmm(nodes.unflatten(0, (count, width))).flatten(0, 1)
 
     def _along_links(self, graph: Any, links: Links) -> Callable[[Tensor], Tensor]:
@@ -68,6 +75,14 @@ class GraphNetwork(nn.Module):
         if self.gate is not None:
             weights = weights * 2 * self.gate(features(as_jagged(graph.edges))).view(-1).sigmoid()
         return lambda nodes: links.aggregate(nodes, weights)
+
+
+def link_matrices(graph: Any, *weights: Tensor) -> list[Tensor]:
+    """For each of `weights` [n, links] of a padded graph, their sums [n, nodes, nodes], by source and target."""
+    (width,), (sources, targets) = graph.nodes.widths, graph.links.values.unbind(-1)
+    cells = targets.add(sources, alpha=width).long()
+    sums = (each.new_zeros(len(each), width * width).scatter_add_(1, cells, each) for each in weights)
+    return [each.view(len(each), width, width) for each in sums]
 
 
 def is_padded(graph: Any) -> bool:

@@ -8,6 +8,7 @@ this is plain PPO.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,9 +50,7 @@ class Ppo(Learner):
         advantage *= (log_prob - torch.from_numpy(samples.policy_info.log_prob)).exp().clamp(max=_LARGEST_WEIGHT)
 
         rows = (samples.observation, samples.action, log_prob, advantage, target)
-        for batch in rb.minibatches(
-            rows, settings.minibatch, settings.epochs, seed=self.generator, device=self.device, trim=True
-        ):
+        for batch in self._minibatches(rows, settings.minibatch, settings.epochs, self.generator):
             yield self.gradient_step(ppo_loss(agent, settings, batch))
 
         # Only now, since `log_prob` assumes the old statistics.
@@ -64,11 +63,17 @@ class Ppo(Learner):
         log_probs, values = torch.empty(shape), torch.empty(shape)
         rows = (samples.observation, samples.action, torch.arange(values.numel()).view(shape))
         size = 2 * self.settings.minibatch  # with no gradients to keep, this takes less memory than a step does
-        for observation, action, places in rb.minibatches(rows, size, seed=0, device=self.device, trim=True):
+        for observation, action, places in self._minibatches(rows, size, epochs=1, seed=0):
             distribution, value = self.agent.distribution_and_value(observation)
             log_probs.put_(places.cpu(), distribution.log_prob(action).cpu())
             values.put_(places.cpu(), value.cpu())
         return log_probs, values
+
+    def _minibatches(self, rows: tuple[Any, ...], size: int, epochs: int, seed: Any) -> Iterator[tuple[Any, ...]]:
+        """Of `rows`, whose first member is the observations. Graphs of like size go together, to need less padding."""
+        sizes = self.agent.padded_sizes(rows[0])
+        buckets: dict[str, Any] = {} if sizes is None else {"cost": sizes, "budget": math.inf, "bucket": True}
+        return rb.minibatches(rows, size, epochs, seed=seed, device=self.device, trim=True, **buckets)
 
 
 def ppo_loss(agent: Agent, settings: ClippingSettings, batch: tuple[Any, ...]) -> Tensor:
