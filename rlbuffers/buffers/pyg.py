@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -33,13 +35,19 @@ def to_pyg(graphs: ArrayTree) -> Any:
     >>> rb.to_pyg(graphs).edge_index.tolist()
     [[0, 2], [1, 3]]
     """
-    data = require("torch_geometric.data", "pyg")
     parts = [getattr(graphs, name, None) for name in ("nodes", "links")]
     if all(map(_is_list, parts)):
-        return _plain_batch(data.Batch(), graphs)
+        return _plain_batch(copy.copy(_empty_batch("Data")), graphs)
     if all(isinstance(part, NamedArrayTuple) and all(map(_is_list, part)) for part in parts):
-        return _typed_batch(data.Batch(_base_cls=data.HeteroData), graphs)
+        return _typed_batch(copy.copy(_empty_batch("HeteroData")), graphs)
     raise SchemaError(f"got {describe(graphs)}", "Give a buffer's Graph field, or its HeteroGraph field.", "to_pyg")
+
+
+@functools.cache
+def _empty_batch(base: str) -> Any:
+    """To be copied: PyG's constructor defines a class each time, and takes as long as filling a small batch."""
+    data = require("torch_geometric.data", "pyg")
+    return data.Batch(_base_cls=getattr(data, base))
 
 
 def _is_list(part: Any) -> bool:

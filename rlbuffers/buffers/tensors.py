@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -77,6 +78,17 @@ def to_numpy(tree: ArrayTree) -> ArrayTree:
     {'reward': array([1, 2])}
     """
     return tree_map(as_numpy, tree)
+
+
+def call_without_gradients(function: Callable[..., Any], *arguments: Any) -> Any:
+    """As under `torch.no_grad()`, which takes six Python calls to do the same."""
+    torch = sys.modules["torch"]
+    had_gradients = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)
+        return function(*arguments)
+    finally:
+        torch._C._set_grad_enabled(had_gradients)
 
 
 def device_of(module: Any) -> Any:

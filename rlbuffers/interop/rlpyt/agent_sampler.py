@@ -46,15 +46,15 @@ class AgentSampler:
     def _open(self, config: WorkerConfig, seed: int | None) -> None:
         raise NotImplementedError
 
-    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
+    def _collect(self, itr: int, begins: bool, steps: int) -> list[Trajectory]:
         raise NotImplementedError
 
-    def collect(self, itr: int, begins: bool) -> list[Trajectory]:
+    def collect(self, itr: int, begins: bool, steps: int) -> list[Trajectory]:
         """`SamplingWorker.collect` for all environments."""
         if self._closed_by:
             raise RLBuffersError(f"This sampler was closed by {self._closed_by}. Make a new one.")
         try:
-            return sorted(self._collect(itr, begins), key=_in_order_of_time)
+            return sorted(self._collect(itr, begins, steps), key=_in_order_of_time)
         except BaseException as error:
             self._close_after(error)
 
@@ -84,8 +84,8 @@ class AllInCaller(AgentSampler):
         self._shut_down = Finalize(self, self._worker.close, exitpriority=10)
         self._worker.open()
 
-    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
-        return self._worker.collect(itr, begins)
+    def _collect(self, itr: int, begins: bool, steps: int) -> list[Trajectory]:
+        return self._worker.collect(itr, begins, steps)
 
 
 class _WithWorkers(AgentSampler):
@@ -105,8 +105,10 @@ class _WithWorkers(AgentSampler):
         pool.gather(self._workers, patient=False)
         pool.note_descendants()
 
-    def _send(self, itr: int, begins: bool) -> None:
-        self._pool.send(dict.fromkeys(self._workers, Call(SamplingWorker.collect_pickled, (itr, begins), plain=True)))
+    def _send(self, itr: int, begins: bool, steps: int) -> None:
+        self._pool.send(
+            dict.fromkeys(self._workers, Call(SamplingWorker.collect_pickled, (itr, begins, steps), plain=True))
+        )
 
     def _gather(self) -> list[Trajectory]:
         replies = self._pool.gather(self._workers, patient=False)
@@ -120,10 +122,10 @@ class AgentInWorkers(_WithWorkers):
         runners = [AgentRunner(self.plan, self._agent, own.columns, initializes=True) for own in self._slices]
         self._start_workers(config, seed, runners)
 
-    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
+    def _collect(self, itr: int, begins: bool, steps: int) -> list[Trajectory]:
         if begins:
             call_if_present(self._agent, "sync_shared_memory")
-        self._send(itr, begins)
+        self._send(itr, begins, steps)
         return self._gather()
 
 
@@ -141,12 +143,12 @@ class AgentInCaller(_WithWorkers):
             (loop.WAITING, signals.served_poster(0)),
         ]
 
-    def _collect(self, itr: int, begins: bool) -> list[Trajectory]:
+    def _collect(self, itr: int, begins: bool, steps: int) -> list[Trajectory]:
         self._signals.rewind()
-        self._send(itr, begins)
+        self._send(itr, begins, steps)
         if begins:
             self._runner.begin(itr)
-        loop.run(range(self.plan.T), self._phases, self._signals)
+        loop.run(range(steps), self._phases, self._signals)
         ended = self._gather()
         self._runner.end()
         return ended

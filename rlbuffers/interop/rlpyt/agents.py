@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rlbuffers import native
+from rlbuffers.buffers.tensors import call_without_gradients
 from rlbuffers.core.errors import SchemaError
 from rlbuffers.core.tree import is_module, is_tensor, leaves
 from rlbuffers.interop.rlpyt.buffers import Buffer, buffer_func, torchify_buffer
@@ -39,12 +40,10 @@ class AgentRunner:
 
     def open(self) -> None:
         """In the process where the agent acts."""
-        import torch
-
         plan, own = self._plan, slice(self._columns.start, self._columns.stop)
         self._current = current = buffer_func(plan.current, lambda array: array[own])
         self._inputs = torchify_buffer((current.observation, current.action, current.reward))
-        self._outputs, self._no_grad = leaves((current.action, current.agent_info)), torch.no_grad()
+        self._outputs = leaves((current.action, current.agent_info))
         one_step = buffer_func(current, lambda array: array[None])
         self._writers = {
             name: _output_writer(as_field(plan.schema[name]), one_step[name], len(self._columns), Site(name))
@@ -84,8 +83,7 @@ class AgentRunner:
 
     def _call(self, method: Callable[..., Any]) -> Any:
         self._reset_ended()
-        with self._no_grad:
-            return method(*self._inputs)
+        return call_without_gradients(method, *self._inputs)
 
     def _reset_ended(self) -> None:
         """Tell the agent of each environment that has started anew."""

@@ -57,8 +57,6 @@ class EnvRunner:
         self._t += 1
         if self._waiting:
             current.reward[b], current.done[b], env_info = 0, True, self._zero_info
-        elif self._t > self._plan.max_steps:
-            return
         else:
             observation, env_info = self._step_env(observation, action, agent_info)
             current.done[b] = self._done

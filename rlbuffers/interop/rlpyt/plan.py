@@ -30,7 +30,6 @@ class SamplingPlan:
     global_B: int
     T: int
     collector: type[Collector]
-    max_steps: float  # of each environment, in one evaluation
     max_decorrelation_steps: int
     TrajInfoCls: Callable[[], TrajInfo]
     traj_info_kwargs: Mapping[str, Any]

@@ -39,7 +39,7 @@ from rlbuffers.sampling import limits, spec
 from rlbuffers.sampling.samplers import served_cpus
 from rlbuffers.workers.pool import WorkerConfig
 
-# The steps between looks at whether an evaluation has enough trajectories. The agent acts to the end of the last chunk,
+# The steps between looks at whether an evaluation has enough trajectories. The agent acts until the next look,
 # so the random numbers of a seeded run depend on this.
 _EVALUATION_STEPS = 32
 
@@ -209,7 +209,6 @@ class BaseSampler:
             global_B=B * world_size,
             T=T,
             collector=self.CollectorCls,
-            max_steps=math.inf,
             max_decorrelation_steps=self.max_decorrelation_steps,
             TrajInfoCls=self.TrajInfoCls,
             traj_info_kwargs=kwargs,
@@ -270,18 +269,12 @@ class BaseSampler:
         count = self.eval_n_envs
         row = row._replace(value=None, agent_info=row.agent_info if training.traj_info_reads_inputs else None)
         first = training.global_B + self.rank * count
-        max_steps = math.inf if self.eval_max_steps is None else self.eval_max_steps // count
-        T = int(min(max_steps, _EVALUATION_STEPS))
-        if not self.eval_max_trajectories:  # with nothing to look at in between, all the chunks are one call
-            T *= math.ceil(max_steps / T)
         return replace(
             training,
             make_env=partial(self.EnvCls, **self.eval_env_kwargs),
             seeds=_seeds(seed, range(first, first + count)),
             ranks=[training.ranks[b % self.batch_B] for b in range(count)],
-            T=T,
             collector=self.eval_CollectorCls,
-            max_steps=max_steps,
             current=buffer_from_example(row, count, shared),
             samples=None,
         )
@@ -290,7 +283,7 @@ class BaseSampler:
         """The next `Samples` [T, B] of tensors, which overwrite the last batch, and the trajectories that ended."""
         sampler, (agent, env) = self._started(self._training), self.samples_np
         self._copy_previous(0, 0, self.batch_B)
-        finished = sampler.collect(itr, begins=True)
+        finished = sampler.collect(itr, begins=True, steps=self.batch_spec.T)
         if (value := sampler.plan.current.value) is not None:
             agent.bootstrap_value[0] = value
         if not (self._warned_of_reward or native.all_finite(env.reward)):
@@ -308,10 +301,11 @@ class BaseSampler:
             raise ConfigError("This sampler has no environments for evaluation. Give eval_n_envs and eval_max_steps.")
         sampler, enough = self._started(self._evaluation), self.eval_max_trajectories
         finished: list[Trajectory] = []
-        steps, last = 0, sampler.plan.max_steps
+        steps, last = 0, math.inf if self.eval_max_steps is None else self.eval_max_steps // self.eval_n_envs
         while steps < last:
-            finished += sampler.collect(itr, begins=not steps)
-            steps += sampler.plan.T
+            count = int(min(last - steps, _EVALUATION_STEPS if enough else math.inf))
+            finished += sampler.collect(itr, not steps, count)
+            steps += count
             if enough and len(finished) >= enough:
                 last = finished[enough - 1].last_step
         return [trajectory.info for trajectory in finished if trajectory.last_step <= last]

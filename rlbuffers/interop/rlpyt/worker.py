@@ -69,23 +69,23 @@ class SamplingWorker:
         B, start, count = len(self._plan.seeds), self._own.columns.start, len(self._own.columns)
         return lambda t: copy(t * B + start, 0, count)
 
-    def collect(self, itr: int, begins: bool) -> list[Trajectory]:
-        """The trajectories that end in the next T steps. Only the first call of an evaluation `begins`."""
+    def collect(self, itr: int, begins: bool, steps: int) -> list[Trajectory]:
+        """The trajectories that end in the next `steps`. Only the first call of an evaluation `begins`."""
         if begins:
             self._plan.configure_traj_info()
             for env in self._envs:
                 env.begin()
             if self._agent:
                 self._agent.begin(itr)
-        loop.run(range(self._plan.T), self._phases, self._signals)
+        loop.run(range(steps), self._phases, self._signals)
         if self._agent:
             self._agent.end()
         ended, self._ended[:] = self._ended.copy(), []
         return ended
 
-    def collect_pickled(self, itr: int, begins: bool) -> bytes | None:
+    def collect_pickled(self, itr: int, begins: bool, steps: int) -> bytes | None:
         """For a plain `Call`, which is far quicker to send, but whose result may not hold the user's classes."""
-        return dumps(ended, ReplyPickler) if (ended := self.collect(itr, begins)) else None
+        return dumps(ended, ReplyPickler) if (ended := self.collect(itr, begins, steps)) else None
 
     def _step(self, t: int) -> None:
         """An environment or a `TrajInfo` may keep what it gets, so those are copies."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from rlbuffers import native
 from rlbuffers.buffers.step import Decision, Step
 from rlbuffers.buffers.storage import Storage, step_at
-from rlbuffers.buffers.tensors import to_torch
+from rlbuffers.buffers.tensors import call_without_gradients, to_torch
 from rlbuffers.core.errors import RLBuffersError, SchemaError
 from rlbuffers.core.tree import is_module, is_tensor, leaves, named_leaves, tensor_as_numpy
 from rlbuffers.sampling.loop import Phase
@@ -135,13 +134,8 @@ def info_schema(answer: Any) -> Any:
 def call_module(module: Any, step: Step, watched: list[Any] | None = None) -> Any:
     """Call a module without gradients. Tensors cannot be read-only, but they count the writes to them."""
     watched = list(filter(is_tensor, leaves(step))) if watched is None else watched
-    torch, before = sys.modules["torch"], list(map(_writes_to, watched))
-    had_gradients = torch.is_grad_enabled()
-    try:
-        torch._C._set_grad_enabled(False)  # `no_grad` does just this, in six Python calls
-        answer = module(step._rewound())
-    finally:
-        torch._C._set_grad_enabled(had_gradients)
+    before = list(map(_writes_to, watched))
+    answer = call_without_gradients(module, step._rewound())
     if before != (after := list(map(_writes_to, watched))):
         paths = [path for path, leaf in named_leaves(step) if is_tensor(leaf)]
         paths = [path for path, a, b in zip(paths, before, after, strict=True) if a != b]

@@ -60,9 +60,8 @@ class ArrayStore:
         self.memory = np.zeros(0, np.uint8)
         self.stamps = np.zeros(0, np.int64)
         self._forms: list[Any] = []
-        self._pairs: list[
-            tuple[np.ndarray | None, np.ndarray]
-        ] = []  # an original's bytes if in one piece, and its copy
+        # Each original's bytes, if they are in one piece, and its copy.
+        self._pairs: list[tuple[np.ndarray | None, np.ndarray]] = []
         self._threads = 1  # that share the comparing
 
     def plan(self, originals: Sequence[Any]) -> list[ArraySpec]:
@@ -111,9 +110,9 @@ class ArrayStore:
         if threads == 1:
             return self._update(places)
         with ThreadPoolExecutor(threads - 1) as pool:  # the workers are idle, and one core cannot fill the memory bus
-            shares = sorted(places, key=lambda i: self.specs[i].nbytes)
-            others = [pool.submit(self._update, shares[first::threads]) for first in range(1, threads)]
-            return any([self._update(shares[::threads]), *(other.result() for other in others)])
+            left = iter(sorted(places, key=lambda i: -self.specs[i].nbytes))  # each thread takes the next
+            others = [pool.submit(self._update, left) for _ in range(1, threads)]
+            return any([self._update(left), *(other.result() for other in others)])
 
     def _update(self, places: Iterable[int]) -> bool:
         changed, differs = False, np.zeros(1, bool)

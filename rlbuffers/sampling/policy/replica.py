@@ -218,9 +218,9 @@ class WorkerReplica:
         writes, differs = self._writes, np.zeros(1, bool)
         written = {id(tensor): tensor for tensor in writes.to_tensors()}
         # Not every write is counted. Large arrays take long to compare, so they are in rollouts 1, 2, 4, 8 and so on.
-        for array, spec in zip(self._arrays, self._description.specs, strict=True):
-            if array is not None and (spec.nbytes < _SMALL_ARRAY or self._rollouts.bit_count() == 1):
-                native.mark_unequal(differs, spec.bytes_in(self._own), spec.bytes_in(self._stored))
+        for array, own, stored in self._compared:
+            if len(own) < _SMALL_ARRAY or self._rollouts.bit_count() == 1:
+                native.mark_unequal(differs, own, stored)
                 if differs[0]:
                     written[id(array)], differs[0] = array, False
         paths = [writes.reach.path_of(array) for array in written.values()]
@@ -274,7 +274,12 @@ class WorkerReplica:
                 self._shared_with_envs.append((binding, own.data, own_places))
         self._writes = Writes(self._policy, shared)
         by_place = {places.get(_address(each)): each for each in self._writes.reach.arrays}
-        self._arrays, self._must_rebuild = [by_place.get(place) for place in range(len(specs))], False
+        self._compared = [
+            (by_place[place], spec.bytes_in(self._own), spec.bytes_in(self._stored))
+            for place, spec in enumerate(specs)
+            if place in by_place
+        ]
+        self._must_rebuild = False
 
 
 def _bind(bindings: Iterable[Binding]) -> None:

@@ -60,6 +60,8 @@ class TensorRecorder:
         self._steps = [LazyStep.over(self._shown[t], t, self.blank.action) for t in range(T + 1)]
         self._running = Running.none(reward[0])
         self._row_numbers = torch.arange(1, T + 1, device=device)[:, None].to(torch.uint8 if T < 256 else torch.int32)
+        # For `_count_on`. Mapping new memory for these at each rollout would take longer than its arithmetic.
+        self._reward_bits, self._wide_rewards = reward[1:].int(), reward[1:].double()
         self._last = 0  # the row that the next rollout starts from
         self._last_action = self.blank.action  # a copy, since that row of the actions is the user's to write to
         self._no_final: list[int] = []  # the steps of this rollout whose info had no final observation,
@@ -120,9 +122,7 @@ class TensorRecorder:
         actions = [step.prev_action for step in steps[1:]]
         write_reward = self._writer("reward", self._inputs.prev_reward[1:])
         write_terminated, write_truncated = (self._writer(name, samples[name]) for name in ("terminated", "truncated"))
-        rewards, firsts, total = self._inputs.prev_reward[1:], self._inputs.first[1:], self._running.total
-        by_objective = firsts if total.ndim == 1 else firsts[..., None]
-        outcomes = list(zip(rewards, samples.terminated, samples.truncated, firsts, by_objective, strict=True))
+        flags = list(zip(samples.terminated, samples.truncated, self._inputs.first[1:], strict=True))
         write_info = self._compile_infos() if leaves(samples.env_info) else None
         write_observations = self._compile_resets() if simulator.reset_some else self._compile_same_step()
         states, no_state = self._finals["state"], self.blank.state
@@ -137,9 +137,8 @@ class TensorRecorder:
             write_reward(t, reward)
             write_terminated(t, terminated)
             write_truncated(t, truncated)
-            reward, terminated, truncated, ended, ended_totals = outcomes[t]
-            torch.bitwise_or(terminated, truncated, out=ended)
-            total.add_(reward).masked_fill_(ended_totals, 0)
+            terminated, truncated, ended = flags[t]
+            torch.logical_or(terminated, truncated, out=ended)
             if write_info:
                 write_info(t, info)
             write_observations(t, observation, info)
@@ -205,8 +204,6 @@ class TensorRecorder:
 
     def record(self, act: loop.Phase, count: int, signals: loop.Signals) -> tuple[Recording, Times]:
         """Take `count` steps, and then wait for the device once, to check them."""
-        import torch
-
         inputs, steps = self._inputs, self._stored_steps
         observation, _, reward, first, state, *_ = steps[self._last]
         copy_into(tuple(steps[0])[:5], (observation, self._last_action, reward, first, state))
@@ -234,12 +231,24 @@ class TensorRecorder:
             samples.truncated & ~samples.terminated if loses_finals else None,
         )
         self._key += key_offset(count)
-        # Each column's rows up to its last end. As bytes, this takes a fraction of the time of counting at each step.
-        finished = (recording.ended.view(torch.uint8) * self._row_numbers[:count]).amax(0)
-        self._running.length.masked_fill_(finished > 0, 0).add_(count).sub_(finished)
+        self._count_on(recording.ended, reward)
         if not recording.ended.is_meta:
             self._check(recording.ended)
         return recording, Times(seconds[loop.ENVIRONMENTS], seconds[loop.POLICY], 0.0)
+
+    def _count_on(self, ended: Tensor, reward: Tensor) -> None:
+        """Bring the running episodes up to the end of these rows, which is far quicker than at each step."""
+        import torch
+
+        (length, total), count = self._running, len(ended)
+        rows, bits, wide = self._row_numbers[:count], self._reward_bits[:count], self._wide_rewards[:count]
+        finished = (ended.view(torch.uint8) * rows).amax(0)  # each column's rows up to its last end
+        length.masked_fill_(finished > 0, 0).add_(count).sub_(finished)
+        if total.ndim > 1:
+            rows, finished = rows[..., None], finished[:, None].expand_as(total)
+        # The later rows' rewards, picked as integers: a float times 0 would keep a NaN, and `where` is slow on a CPU.
+        torch.sub(rows.int(), finished.int(), out=bits).clamp_(0, 1).mul_(reward.view(torch.int32))
+        total.masked_fill_(finished > 0, 0).add_(wide.copy_(bits.view(torch.float32)).sum(0))
 
     def _check(self, ended: Tensor) -> None:
         if changed := [path for path, leaf in named_leaves(self._shown) if leaf._version]:
