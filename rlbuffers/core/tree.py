@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -124,7 +125,7 @@ def named_as_dict(value: Any) -> Any:
 
 def merge_axes(tree: ArrayTree, count: int = 2) -> ArrayTree:
     """The first `count` axes of every leaf as one; a view where the leaf is contiguous."""
-    return tree_map(lambda x: x.reshape(int(np.prod(x.shape[:count])), *x.shape[count:]), tree)
+    return tree_map(lambda x: x.reshape(math.prod(x.shape[:count]), *x.shape[count:]), tree)
 
 
 def join(path: str, name: object) -> str:

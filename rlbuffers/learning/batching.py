@@ -55,11 +55,11 @@ class Batching:
         """The flattened rows of each batch: int64 [n], or [length, n]."""
         order = rng.permutation(self._rows.shape[-1])
         if self._cost is None:
-            batches = [order[start : start + self._size] for start in range(0, len(order), self._size)]
-        else:
-            if self._bucket:
-                order = order[self._cost[order].argsort(kind="stable")]
-            batches = np.split(order, self._starts(self._cost[order]))[1:]
+            rows = self._rows.take(order, -1)
+            return (rows[..., start : start + self._size] for start in range(0, len(order), self._size))
+        if self._bucket:
+            order = order[self._cost[order].argsort(kind="stable")]
+        batches = np.split(order, self._starts(self._cost[order]))[1:]
         if self._bucket:  # or each epoch would run from the cheapest rows to the dearest
             batches = [batches[number] for number in rng.permutation(len(batches))]
         return (self._rows.take(pieces, -1) for pieces in batches)

@@ -13,7 +13,7 @@
 #endif
 
 #define MAX_RANK 64
-#define PREFETCHED_LINES 16
+#define MOST_PREFETCHED 2048 /* bytes; the processor follows a longer run by itself */
 
 /* A buffer this large does not stay in the cache anyway, so long runs are written past it, which spares reading
  * each line before it is overwritten: 1.9 us instead of 2.9 for 4 x 84 x 84 bytes. */
@@ -68,6 +68,11 @@ static int write_value(Writer *w, Py_ssize_t row, PyObject *value);
 /* NULL unless `object` is an ndarray whose head can be read. */
 static inline const ArrayHead *head_of(PyObject *object) {
     return read_heads && (PyObject *)Py_TYPE(object) == ndarray_type ? (ArrayHead *)object : NULL;
+}
+
+/* The bytes need not exist. */
+static ALWAYS_INLINE void prefetch_bytes(const char *start, Py_ssize_t bytes) {
+    for (Py_ssize_t at = 0; at < bytes && at < MOST_PREFETCHED; at += 64) PREFETCH((char *)((uintptr_t)start + at));
 }
 
 static void fill(const Writer *w, char *out, Py_ssize_t bytes) {
@@ -229,6 +234,7 @@ static int append_view(const Writer *w, Py_ssize_t row, const Py_buffer *source)
         ((int64_t *)w->start.buf)[row * w->start.shape[1] + w->column] = (int64_t)((uint64_t)tag + (uint64_t)*used);
         *length = (int32_t)count;
         *used += size;
+        prefetch_bytes((char *)segment.buf + *used, size);
     }
     return written;
 }
@@ -238,6 +244,7 @@ static int copy_view(const Writer *w, Py_ssize_t row, const Py_buffer *source) {
     int rank = w->values.ndim - 1;
     if (!copy_array(w, (char *)w->values.buf + row * w->bytes, w->bytes, w->values.shape + 1, rank, source)) return 0;
     if (w->varying_count) {
+        prefetch_bytes((char *)w->values.buf + (row + 1) * w->bytes, w->bytes); /* while the next environment steps */
         int32_t *length = (int32_t *)w->length.buf + row * w->varying_count;
         for (int a = 0; a < rank; a++)
             if (w->varying >> a & 1) *length++ = (int32_t)source->shape[a];
@@ -381,7 +388,7 @@ static void prefetch_arrays(PyObject *members, Py_ssize_t count) {
         const ArrayHead *head = head_of(PyTuple_GetItem(members, i));
         if (!head) continue;
         PREFETCH(head->shape);
-        for (int line = 0; line < PREFETCHED_LINES; line++) PREFETCH((char *)((uintptr_t)head->data + 64 * line));
+        prefetch_bytes(head->data, MOST_PREFETCHED / 2);
     }
 }
 
