@@ -30,7 +30,7 @@ _FLAG = Array((), "bool")
 class Episodes:
     """The running episodes of one source's columns. Kernels hold these arrays, so they change only in place."""
 
-    def __init__(self, count: int, reward_shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, count: int, reward_shape: tuple[int, ...]) -> None:
         self.totals = np.zeros((count, *reward_shape))
         self.lengths = np.zeros(count, np.int64)
         self.resetting = np.zeros(count, bool)  # where columns lag, whether the next step is only a reset

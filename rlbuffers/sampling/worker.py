@@ -103,7 +103,8 @@ class RolloutWorker:
         self._maker: EnvMaker | None = None
         self._slices: Sequence[EnvSlice] = ()
         self._sources_by_slice: list[list[EnvSource]] = []
-        self._episodes: dict[EnvSource, Episodes] = {}
+        self._sources: list[EnvSource] = []
+        self._episodes: dict[EnvSource, Episodes] = {}  # once the schema is known
         self._storages: dict[int, Storage] = {}
         self._latest = ORIGIN  # the storage that holds where the next rollout starts
         self._crops: Counter[str] = Counter()
@@ -117,7 +118,7 @@ class RolloutWorker:
 
     @property
     def envs(self) -> list[Env]:
-        return [env for source in self._episodes for env in source.envs]
+        return [env for source in self._sources for env in source.envs]
 
     def _users_objects(self) -> list[Any]:
         return [self._observe, *(layer for env in self.envs for layer in layers_of_env(env))]
@@ -138,13 +139,13 @@ class RolloutWorker:
                 return [first.traits]
             self._sources_by_slice = maker.sources([each.columns for each in slices], plan.width, self._observe)
         self._slices, self._signals, self._plan, self._maker = slices, signals, plan, None
-        self._episodes = {source: Episodes(len(source.columns)) for own in self._sources_by_slice for source in own}
-        return [source.adapter.traits for source in self._episodes if isinstance(source, VectorSource)]
+        self._sources = [source for own in self._sources_by_slice for source in own]
+        return [source.adapter.traits for source in self._sources if isinstance(source, VectorSource)]
 
     def complete_schema(
         self, given: Mapping[str, Schema], maxima: Mapping[str, Any], seeds: Seeds
     ) -> dict[str, Schema]:
-        source = self._sources_by_slice[0][0]
+        source = self._sources[0]
         first_columns = source.columns if self._plan.width else source.columns[:1]
         schema = source.complete_schema(given, maxima, [seeds.environment(column) for column in first_columns])
         return {**schema, "env_info": {}} if self._plan.evaluating and has_agents(schema) else schema
@@ -154,11 +155,11 @@ class RolloutWorker:
         if isinstance(storage.heap, SharedHeap):
             storage.heap.claim(self._slices[0].worker)
         if key == ORIGIN:
-            for source in self._episodes:
+            for source in self._sources:
                 self._episodes[source] = Episodes(len(source.columns), reward_shape(storage.schema))
                 source.use_schema(storage.schema, self._plan.clip_actions)
         elif key == CHUNKS:
-            self._player = EpisodePlayer(storage, {source: self._recorder(source, key) for source in self._episodes})
+            self._player = EpisodePlayer(storage, {source: self._recorder(source, key) for source in self._sources})
 
     def _recorder(self, source: EnvSource, key: int) -> StorageRecorder:
         return StorageRecorder(
@@ -167,7 +168,7 @@ class RolloutWorker:
 
     def set_options(self, options: Sequence[ResetOptions]) -> None:
         """What each of the B columns is reset with from now on."""
-        for source in self._episodes:
+        for source in self._sources:
             source.options = list(options[source.columns.start : source.columns.stop])
 
     def reset(
@@ -178,7 +179,7 @@ class RolloutWorker:
         origin, latest, self._latest = self._storages[ORIGIN], self._storages[self._latest], ORIGIN
         if origin.heap and only is None:
             origin.heap.rewind()
-        for source in self._episodes:
+        for source in self._sources:
             origin.carry.key[source.columns] = latest.carry.key[source.columns]
             if not (columns := [column for column in source.columns if only is None or column in only]):
                 continue
@@ -239,7 +240,7 @@ class RolloutWorker:
         return _Program(policy, starts, phases)
 
     def _compile_env_half(self, previous: int, key: int) -> _EnvHalf:
-        recorders = {source: self._recorder(source, key) for source in self._episodes}
+        recorders = {source: self._recorder(source, key) for source in self._sources}
         starts = [recorder.compile_start(self._storages[previous]) for recorder in recorders.values()]
         player = self._player if key == CHUNKS else None
         compile_step = player.compile_step if player else lambda source: source.compile_step(recorders[source])
@@ -305,7 +306,7 @@ class RolloutWorker:
     def each(self, function: EnvFunction) -> dict[int, Any]:
         """`function` of every environment, by column."""
         self._forget_compiled()  # it may replace an action space
-        return {column: result for source in self._episodes for column, result in source.each(function).items()}
+        return {column: result for source in self._sources for column, result in source.each(function).items()}
 
     def save(self, with_copies: bool) -> tuple[dict[int, SavedEnv], bytes | None]:
         """Each column, and the process-wide generators."""
@@ -340,13 +341,13 @@ class RolloutWorker:
     def close(self) -> None:
         """Close the environments, and let go of the memory. It can be opened again."""
         with contextlib.ExitStack() as stack:  # which goes on to the others if one fails
-            for source in self._episodes:
+            for source in self._sources:
                 stack.callback(source.close)
             if self._maker is not None:
                 stack.callback(self._maker.close)
             for held in (self._env_halves, self._programs, self._actors, self._storages, self._episodes):
                 held.clear()
-            self._sources_by_slice, self._maker, self._latest = [], None, ORIGIN
+            self._sources_by_slice, self._sources, self._maker, self._latest = [], [], None, ORIGIN
             self._partial_actor = self._player = None
             self._replica = WorkerReplica(self._users_objects, self._globals)
 

@@ -63,6 +63,13 @@ def limit(workload: Workload, copy_rows: int = 0, in_step: bool = False) -> Iter
             process.join()
 
 
+@contextlib.contextmanager
+def limit_by_rollouts(workload: Workload) -> Iterator[Side]:
+    """The limit, whose processes wait for the slowest after each rollout, as those of any sampler must."""
+    with limit(workload) as side:
+        yield repeated(lambda: side(1))
+
+
 def _bare_loop(
     pipe: Any, pickled: bytes, columns: list[int], copy_rows: int, cpu: int, counters: Any, place: int
 ) -> None:

@@ -23,8 +23,9 @@ from benchmarks.timing import Rates, Timing, progress, repeated
 from benchmarks.workloads import WORKLOADS, T, Workload, policies
 
 IN_STEP, CACHED, NO_COPY = "limit in step", "limit, copying into one cached row", "VectorEnv, copy=False"
+BY_ROLLOUTS = "limit by rollouts"
 OURS = ("CpuSampler", "GpuSampler", "VectorEnv", NO_COPY, "SerialSampler")
-COLUMNS = ("limit", IN_STEP, *OURS, "Sync", "Async", *LIBRARIES)
+COLUMNS = ("limit", BY_ROLLOUTS, IN_STEP, *OURS, "Sync", "Async", *LIBRARIES)
 _ROLLOUTS_A_TURN = 4
 SPEED = "thousand steps a second"
 
@@ -32,6 +33,7 @@ SPEED = "thousand steps a second"
 TARGETS: dict[str, list[tuple[str, str, float | None]]] = {
     "cartpole": [
         ("CpuSampler", "limit", 0.9),
+        (BY_ROLLOUTS, "limit", None),
         ("SerialSampler", "Sync", 1.1),
         ("GpuSampler", "Sync", 1.5),
         ("GpuSampler", "Async", 15),
@@ -121,6 +123,7 @@ def _race(results: Results, name: str, timing: Timing, guests: Mapping[str, Gues
         **({NO_COPY: peers.filling(rb.VectorEnv, workload.make_env, workload, copy=False)} if name == "pixels" else {}),
         "limit": peers.limit(workload, copy_rows=T if name == "pixels" else 0),
         "CpuSampler": collecting(rb.CpuSampler, workload),
+        **({BY_ROLLOUTS: peers.limit_by_rollouts(workload)} if name == "cartpole" else {}),
         **({CACHED: peers.limit(workload, copy_rows=1)} if name == "pixels" else {}),
         **peers.gymnasium_sides("Sync", workload),
         "SerialSampler": collecting(rb.SerialSampler, workload),

@@ -42,6 +42,7 @@ def run(results: Results, timing: Timing) -> None:
     results.show("thousand steps a second", ROW, {name: turns * T * B / 1000 for name, turns in rates.items()})
     results.show("milliseconds of gradient steps", ROW, {"CpuSampler": ours.times, "Sync": theirs.times})
     results.compare(f"{ROW}: CpuSampler / Sync", rates["CpuSampler"], rates["Sync"], 2)
+    results.compare(f"{ROW}: its gradient steps alone / Sync", 1e3 / np.median(theirs.times), np.median(rates["Sync"]))
 
 
 class Learner:

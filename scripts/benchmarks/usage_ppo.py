@@ -30,13 +30,10 @@ class Task(NamedTuple):
     env_id: str
     rollouts: int
     target: float  # the least speed, as a multiple of Stable-Baselines3's
-    sides: dict[str, list[str]]  # ours, each with the settings in which it departs from the defaults
 
 
-TASKS = {
-    "cartpole": Task("CartPole-v1", 40, 2, {"default": [], "fork": ["sampler.start_method=fork"]}),
-    "halfcheetah": Task("HalfCheetah-v5", 200, 2.2, {"default": []}),
-}
+SIDES = {"default": [], "no overlap": ["learner.overlap=false"]}  # ours, with how each departs from the defaults
+TASKS = {"cartpole": Task("CartPole-v1", 40, 2), "halfcheetah": Task("HalfCheetah-v5", 200, 2.2)}
 
 
 class Trained(NamedTuple):
@@ -53,7 +50,7 @@ def run(results: Results, timing: Timing) -> None:
         runs, steps = defaultdict(list), T * B * (QUICK_ROLLOUTS if timing.quick else task.rollouts)
         settings: dict[str, Any] = {}  # the recipe's defaults. Our first run gives them, and SB3's first comes later
         for seed in range(max(1, timing.rounds // 2)):
-            for label in [*task.sides, "SB3"][:: -1 if seed % 2 else 1]:
+            for label in [*SIDES, "SB3"][:: -1 if seed % 2 else 1]:
                 try:
                     if label == "SB3":
                         trained = _theirs(name, seed, settings)
@@ -76,7 +73,8 @@ def _report(results: Results, row: str, task: Task, runs: dict[str, Any]) -> Non
         if not np.isnan(side.mean_return).any():
             results.show("PPO, the whole command", f"{row}: return", {label: side.mean_return})
         if "SB3" in runs and label != "SB3":
-            results.compare(f"PPO on {row}: {label} / SB3", runs["SB3"].seconds, side.seconds, task.target)
+            target = task.target if label == "default" else None
+            results.compare(f"PPO on {row}: {label} / SB3", runs["SB3"].seconds, side.seconds, target)
 
 
 def _ours(task: Task, label: str, steps: int, seed: int) -> tuple[Trained, dict[str, Any]]:
@@ -91,7 +89,7 @@ def _ours(task: Task, label: str, steps: int, seed: int) -> tuple[Trained, dict[
         job = [f"batch.T={T}", f"batch.B={B}", f"sampler.seed={seed}", f"learner.steps={steps}"]
         job.append("learner.eval_episodes=2")  # the fewest: Stable-Baselines3 ends with no evaluation
         command = [sys.executable, "-m", "rlbuffers", "train", config, "--out", out]
-        command += [word for setting in job + task.sides[label] for word in ("--set", setting)]
+        command += [word for setting in job + SIDES[label] for word in ("--set", setting)]
         start = time.perf_counter()
         ended = subprocess.run(command, capture_output=True, text=True)
         seconds = time.perf_counter() - start

@@ -43,11 +43,11 @@ def test_data_in_and_a_batch_out(form):
     buffer[0, 0], buffer[0, 1] = data[:2]
     buffer[1] = Batch.from_data_list(data[2:])
     batch = rb.to_pyg(buffer)
+    assert_same_data(rb.to_pyg(buffer[1, 0]), data[2])  # which must leave the earlier batch alone
     assert_same_data(batch, Batch.from_data_list(data))
     assert batch.num_graphs == 4
     for got, expected in zip(batch.to_data_list(), data, strict=True):
         assert_same_data(got, expected)
-    assert_same_data(rb.to_pyg(buffer[1, 0]), data[2])
     assert rb.schema_from_examples(data[:3]) == field
 
 

@@ -109,6 +109,15 @@ def test_evaluation_stops_at_the_step_that_has_enough_trajectories(kind, steps):
     assert infos == in_order([end for end in own if end[0] <= last] for own in ends)
 
 
+@pytest.mark.parametrize("trajectories", [None, 1000])
+def test_an_evaluation_calls_the_agent_once_for_each_step(trajectories, monkeypatch):
+    sampler, calls, step = KINDS[0](Game, {}, 2, 1, 0, Diary, 3, None, 3 * 41, trajectories), [], Agent.step
+    with running(sampler, Agent()):
+        monkeypatch.setattr(Agent, "step", lambda *inputs: calls.append(1) or step(*inputs))
+        sampler.evaluate_agent(0)
+    assert len(calls) == 41
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_layout_and_the_examples(kind):
     sampler = kind(EnvCls=Game, env_kwargs={"limit": 2}, batch_T=4, batch_B=1, max_decorrelation_steps=0)

@@ -35,7 +35,7 @@ def test_padded_copies(seed):
     axes = tuple(sorted(rng.choice(len(limit), rng.integers(1, len(limit) + 1), replace=False).tolist()))
     field = rb.Ragged(limit, rng.choice(DTYPES), axes, pad=seed % 2)
     pad = np.array(field.pad, field.dtype).tobytes()
-    for source in (field.dtype, "float64", "int64"):
+    for source in (field.dtype, "float64", "float32", "int64"):
         shape = [rng.integers(n + 1) if axis in axes else n for axis, n in enumerate(limit)]
         value = rng.integers(2 if field.dtype == bool else 100, size=shape).astype(source)
         expected = np.ones((3, *limit), field.dtype)
@@ -68,6 +68,21 @@ def test_link_checks(module):
     for row in range(4):
         check(row, None)
     assert complaints == [1, 2, 3]
+
+
+@both
+@pytest.mark.parametrize("counts", [(0, 3), (3, 0), (1, 1), (3, 7), (2**31 - 1, 2)])
+def test_one_bad_end_is_found_among_many_links(module, counts):
+    ends = [-(2**31), -1, 0, 1, 2, 3, 6, 7, 2**31 - 2, 2**31 - 1]
+    pairs = [(source, target) for source in ends for target in ends]
+    links, places = np.zeros((len(pairs), 11, 2), np.int32), np.arange(len(pairs))
+    links[places, places % 11] = pairs
+    length, sources, targets = (np.full(len(pairs), count, np.int32) for count in (11, *counts))
+    complaints = []
+    check = module.link_checker(links, length, sources, length, complaints.append, targets)
+    for row in range(len(pairs)):
+        check(row, None)
+    assert complaints == np.flatnonzero(((links < 0) | (links >= counts)).any((1, 2))).tolist()
 
 
 @both

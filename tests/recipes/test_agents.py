@@ -1,3 +1,6 @@
+import pickle
+import subprocess
+import sys
 from functools import partial
 
 import gymnasium
@@ -53,6 +56,7 @@ def test_padding_changes_neither_probabilities_nor_values():
         distribution, value = agent.distribution_and_value(batch.observation)
         torch.testing.assert_close(distribution.log_prob(batch.action), batch.policy_info.log_prob, atol=1e-4, rtol=0)
         torch.testing.assert_close(value, batch.policy_info.value, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(agent.value(batch), value)
 
 
 @pytest.mark.parametrize("maxima", [MAXIMA, {}, {"max_nodes": 20, "max_length": 4}])
@@ -166,17 +170,45 @@ class Aim(gymnasium.Env):
         return self.observation, -abs(action[0] - self.best), True, False, {}
 
 
-@pytest.mark.parametrize("shape", [(), (3,), (2, 2)])
-def test_box_actions_are_drawn_from_the_distribution_that_ppo_learns_with(shape):
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "space", [*(spaces.Box(8, 14, shape) for shape in [(), (3,), (2, 2)]), spaces.Discrete(5, start=2)]
+)
+def test_numpy_acts_as_the_agent_does_and_follows_its_training(space, training):
     env = Aim()
-    env.action_space = spaces.Box(8, 14, shape)
-    agent = opinionated(agent_for(env))
-    schema = rb.schema_from_space(env.observation_space)
-    observation = rb.to_torch(rb.collate(schema, [env.reset(seed=seed)[0] for seed in range(5)]))
-    decision = agent(rb.Step(observation, *[None] * 5, torch.arange(5)))
-    distribution, value = agent.distribution_and_value(observation)
-    torch.testing.assert_close(decision.action, distribution.sample(rb.Step(*[None] * 6, torch.arange(5))))
-    torch.testing.assert_close(decision.info, {"log_prob": distribution.log_prob(decision.action), "value": value})
+    env.action_space = space
+    agent = agent_for(env).train(training)
+    policy, schema = agent.cpu_policy(), rb.schema_from_space(env.observation_space)
+    observation = rb.collate(schema, [env.reset(seed=seed)[0] for seed in range(50)])
+    opinionated(agent).update_normalization(observation[None, :20])
+    observation.reading[0] = 1e6  # which is clipped
+    step = rb.Step(observation, *[None] * 5, np.arange(50))
+    decision, expected = policy(step._rewound()), agent(rb.to_torch(step)._rewound())
+    torch.testing.assert_close(rb.to_torch(tuple(decision)), tuple(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_the_policy_in_numpy_needs_no_torch():
+    code = "import pickle, sys; pickle.load(sys.stdin.buffer); sys.exit('torch' in sys.modules)"
+    policy = pickle.dumps(agent_for(Aim()).cpu_policy())
+    assert subprocess.run([sys.executable, "-c", code], input=policy).returncode == 0
+
+
+def test_a_layer_of_the_actor_and_the_critic_is_a_tanh_layer():
+    layer, inputs = opinionated(agent_for(Aim())).bodies[1], torch.randn(2, 5, 16) * 3
+    torch.testing.assert_close(layer(inputs), torch.tanh(inputs @ layer.weight + layer.bias))
+
+
+@pytest.mark.parametrize(("maxima", "by_size"), [(MAXIMA, True), ({}, False)])
+def test_ppo_puts_padded_graphs_of_like_size_together(maxima, by_size, monkeypatch):
+    sizes, agent = [], agent_for(Routing(), **maxima)
+    monkeypatch.setattr("rlbuffers.recipes.ppo.ppo_loss", lambda *given: sizes.append(given[-1][0].graph.nodes.length))
+    with rb.SerialSampler(Routing, agent, rb.BatchSpec(3, 16), seed=0, maxima=maxima) as sampler:
+        rollout, learner = sampler.collect(), Ppo(sampler, agent, PpoSettings(epochs=1, minibatch=12))
+        learner.gradient_step = lambda loss: 0.0
+        list(learner.learn(rollout))
+        everything = sorted(rollout.samples.observation.graph.nodes.length.ravel())
+    seen = [size for batch in sorted(sorted(each.tolist()) for each in sizes) for size in batch]
+    assert sorted(seen) == everything and (seen == everything) == by_size
 
 
 @pytest.mark.parametrize("overlap", [False, True])

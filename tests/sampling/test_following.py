@@ -1,11 +1,15 @@
 """Workers follow what a script changes, keep what is their own, and the caller hears of what is lost."""
 
+import pickle
+import sys
 import textwrap
+import types
 
 import numpy as np
 import pytest
 
 from rlbuffers.sampling.policy import tracker
+from rlbuffers.sampling.policy.module_globals import GlobalsWatcher
 from tests.sampling.kit import Constant, actions, build, run_script
 
 PRELUDE = """
@@ -347,3 +351,23 @@ def test_a_number_that_changes_at_every_rollout_is_followed_without_pickling_the
         assert actions(sampler.collect()) == actions(next(sampler.stream())) == [2.5]  # whose copy must be new
         policy.value = np.float32(0.5)  # which is no plain number
         assert actions(sampler.collect()) == [0.5]
+
+
+def test_a_loop_counter_does_not_have_the_rest_of_its_module_looked_through_again(monkeypatch):
+    module = types.ModuleType("counting_script")
+    exec("step, table = 0, [[1], [2]]\nclass Outer:\n    class Inner:\n        sizes = {'a': 1}", vars(module))
+    module.__file__ = __file__
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    watcher, pickled, dumps = GlobalsWatcher(), [], pickle.dumps
+    monkeypatch.setattr(pickle, "dumps", lambda value: pickled.append(value) or dumps(value))
+
+    def changes():
+        module.step += 1
+        pickled.clear()
+        return {key[1:]: pickle.loads(change.data) for key, change in watcher.refresh().items()}
+
+    assert changes() == {("", "step"): 1} and pickled == [1]
+    module.table[1].append(3)
+    assert changes() == {("", "step"): 2, ("", "table"): [[1], [2, 3]]} and len(pickled) == 2
+    module.Outer.Inner.sizes["a"] = 5
+    assert changes()["Outer.Inner", "sizes"] == {"a": 5} and len(pickled) == 2

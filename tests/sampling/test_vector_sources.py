@@ -352,12 +352,20 @@ def test_native_pools_give_what_their_own_next_step_mode_does(make_env):
     assert told[0] == told[1] and any(episodes for _, episodes, *_ in told[0])
 
 
-def test_envpool_gives_the_same_resets_with_and_without_their_infos():
+def test_envpool_gives_the_same_steps_and_resets_with_and_without_their_infos():
     def told(observe):
         with build("serial", pool(), None, T=60, schema=None, observe=observe) as sampler:
             return whole(sampler.collect())
 
     assert told(lambda observation, info: observation if "elapsed_step" in info else None) == told(None)
+
+
+def test_an_envpool_whose_step_was_replaced_is_stepped_through_that():
+    env = pool()
+    step = env.step
+    env.step = lambda actions: (lambda observation, reward, *rest: (observation, reward * 3, *rest))(*step(actions))
+    with build("serial", env, None, T=30, schema=None) as sampler:
+        assert (sampler.collect().samples.reward == 3).all()
 
 
 @pytest.mark.parametrize("kind", KINDS)
