@@ -55,8 +55,8 @@ class Batching:
         """The flattened rows of each batch: int64 [n], or [length, n]."""
         order = rng.permutation(self._rows.shape[-1])
         if self._cost is None:
-            rows = self._rows.take(order, -1)
-            return (rows[..., start : start + self._size] for start in range(0, len(order), self._size))
+            rows, size = self._rows.take(order, -1), self._size
+            return (np.ascontiguousarray(rows[..., start : start + size]) for start in range(0, len(order), size))
         if self._bucket:
             order = order[self._cost[order].argsort(kind="stable")]
         batches = np.split(order, self._starts(self._cost[order]))[1:]
