@@ -26,6 +26,7 @@ layers = 3
 learning_rate = 3e-3
 epochs = 2
 minibatch = 256
+bucket = true
 gamma = 0.8
 lam = 0.85
 entropy_weight = 0.025

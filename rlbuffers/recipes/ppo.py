@@ -50,7 +50,7 @@ class Ppo(Learner):
         advantage *= (log_prob - torch.from_numpy(samples.policy_info.log_prob)).exp().clamp(max=_LARGEST_WEIGHT)
 
         rows = (samples.observation, samples.action, log_prob, advantage, target)
-        for batch in self._minibatches(rows, settings.minibatch, settings.epochs, self.generator):
+        for batch in self._minibatches(rows, settings.minibatch, settings.epochs, self.generator, settings.bucket):
             yield self.gradient_step(ppo_loss(agent, settings, batch))
 
         # Only now, since `log_prob` assumes the old statistics.
@@ -63,15 +63,15 @@ class Ppo(Learner):
         log_probs, values = torch.empty(shape), torch.empty(shape)
         rows = (samples.observation, samples.action, torch.arange(values.numel()).view(shape))
         size = 2 * self.settings.minibatch  # with no gradients to keep, this takes less memory than a step does
-        for observation, action, places in self._minibatches(rows, size, epochs=1, seed=0):
+        for observation, action, places in self._minibatches(rows, size, epochs=1, seed=0, bucket=True):
             distribution, value = self.agent.distribution_and_value(observation)
             log_probs.put_(places.cpu(), distribution.log_prob(action).cpu())
             values.put_(places.cpu(), value.cpu())
         return log_probs, values
 
-    def _minibatches(self, rows: tuple[Any, ...], size: int, epochs: int, seed: Any) -> Iterator[tuple[Any, ...]]:
-        """Of `rows`, whose first member is the observations. Graphs of like size go together, to need less padding."""
-        sizes = self.agent.padded_sizes(rows[0])
+    def _minibatches(self, rows: tuple[Any, ...], size: int, epochs: int, seed: Any, bucket: bool) -> Iterator[Any]:
+        """Of `rows`, whose first member is the observations. To `bucket` graphs by size saves padding."""
+        sizes = self.agent.padded_sizes(rows[0]) if bucket else None
         buckets: dict[str, Any] = {} if sizes is None else {"cost": sizes, "budget": math.inf, "bucket": True}
         return rb.minibatches(rows, size, epochs, seed=seed, device=self.device, trim=True, **buckets)
 

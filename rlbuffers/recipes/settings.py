@@ -58,6 +58,7 @@ class PpoSettings(ClippingSettings):
     """The keys of a config's `[learner]` table for `algorithm = "ppo"`."""
 
     overlap: bool | None = None  # collect during the update; if None, `rlbuffers train` chooses by the sampler's kind
+    bucket: bool = False  # put padded graphs of like size into one minibatch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ _NAMES = {
     "NumPy": "plain NumPy",
     "limit": "bare-loop limit",
 }
-_LEFT_OUT = ("limit in step", "VectorEnv, copy=False")  # neither is a library at its defaults
+_LEFT_OUT = ("limit in step", "limit by rollouts", "VectorEnv, copy=False")  # none is a library at its defaults
 _REPLAY_ROWS = {
     "draw 256, uniform": "replay, uniform",
     "draw 256 by priority, then update": "replay, prioritised",

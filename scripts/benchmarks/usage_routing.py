@@ -32,7 +32,9 @@ def run(results: Results, timing: Timing) -> None:
         except (OSError, subprocess.CalledProcessError):
             results.absent["the release's routing"] = f"it takes git, a clone that has {RELEASE}, and setuptools"
             return
-        sides = {"now": [CHECKOUT], "release": [release], SAME: [release, CHECKOUT / "configs/routing.toml"]}
+        config = Path(folder, "routing.toml")  # without the one key that the release does not have
+        config.write_text((CHECKOUT / "configs/routing.toml").read_text().replace("bucket = true\n", ""))
+        sides = {"now": [CHECKOUT], "release": [release], SAME: [release, config]}
         for root in (CHECKOUT, release):
             compileall.compile_dir(root / "rlbuffers", quiet=1)  # as installing does
         for turn in range(max(1, timing.rounds // 3)):

@@ -198,17 +198,17 @@ def test_a_layer_of_the_actor_and_the_critic_is_a_tanh_layer():
     torch.testing.assert_close(layer(inputs), torch.tanh(inputs @ layer.weight + layer.bias))
 
 
-@pytest.mark.parametrize(("maxima", "by_size"), [(MAXIMA, True), ({}, False)])
-def test_ppo_puts_padded_graphs_of_like_size_together(maxima, by_size, monkeypatch):
+@pytest.mark.parametrize(("maxima", "bucket"), [(MAXIMA, True), (MAXIMA, False), ({}, True)])
+def test_ppo_puts_padded_graphs_of_like_size_together_if_asked(maxima, bucket, monkeypatch):
     sizes, agent = [], agent_for(Routing(), **maxima)
     monkeypatch.setattr("rlbuffers.recipes.ppo.ppo_loss", lambda *given: sizes.append(given[-1][0].graph.nodes.length))
     with rb.SerialSampler(Routing, agent, rb.BatchSpec(3, 16), seed=0, maxima=maxima) as sampler:
-        rollout, learner = sampler.collect(), Ppo(sampler, agent, PpoSettings(epochs=1, minibatch=12))
+        rollout, learner = sampler.collect(), Ppo(sampler, agent, PpoSettings(epochs=1, minibatch=12, bucket=bucket))
         learner.gradient_step = lambda loss: 0.0
         list(learner.learn(rollout))
         everything = sorted(rollout.samples.observation.graph.nodes.length.ravel())
     seen = [size for batch in sorted(sorted(each.tolist()) for each in sizes) for size in batch]
-    assert sorted(seen) == everything and (seen == everything) == by_size
+    assert sorted(seen) == everything and (seen == everything) == (bucket and bool(maxima))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
