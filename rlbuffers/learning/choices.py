@@ -36,6 +36,8 @@ class DenseChoices:
         self._is_moderate = _is_moderate(logits)
         if not self._is_moderate:
             legal = logits != -math.inf if legal is None else legal & (logits != -math.inf)
+        elif legal is not None:
+            legal = legal.clone()  # a caller that picks one choice after another goes on to change its mask
         self.legal, self.has_choice = legal, None if legal is None else legal.any(-1)
         if legal is None:
             self.log_p = logits.log_softmax(-1)

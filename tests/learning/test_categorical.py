@@ -204,3 +204,10 @@ def test_a_legal_logit_that_is_not_finite_is_refused(bad):
             with pytest.raises(rb.SchemaError, match="NaN or"):
                 draw(rb.Categorical(form))
     assert rb.Categorical(logits, torch.tensor([[True, False, True]])).mode.tolist() == [2]
+
+
+def test_a_mask_may_change_once_the_distribution_is_made():
+    mask = torch.tensor([[True, True, False]])
+    choice = rb.Categorical(torch.zeros(1, 3), mask)
+    mask[0] = torch.tensor([False, False, True])
+    assert choice.mode.tolist() == [0] and choice.log_prob(torch.tensor([1])).item() == pytest.approx(-math.log(2))

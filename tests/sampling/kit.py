@@ -122,7 +122,10 @@ def uniform(step):
 
 
 def as_bytes(tree):
-    return {path: (leaf.dtype, leaf.shape, leaf.tobytes()) for path, leaf in named_leaves(tree)}
+    return {
+        path: as_bytes(tuple(leaf)) if isinstance(leaf, rb.Jagged) else (leaf.dtype, leaf.shape, leaf.tobytes())
+        for path, leaf in named_leaves(tree)
+    }
 
 
 def actions(rollout):

@@ -1,4 +1,4 @@
-"""States of format 1, as commit 30bf99d wrote them, go on exactly as a sampler of today does with the same seed."""
+"""Stored states go on exactly as a sampler of today does with the same seed. Commit 30bf99d wrote format 1's."""
 
 import pickle
 from pathlib import Path
@@ -8,10 +8,9 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import rlbuffers as rb
+from rlbuffers.recipes.routing import Routing
 from tests.sampling import test_agents
 from tests.sampling.kit import NUMBER, SAMPLERS, Walk, build, remembering, whole
-
-FOLDER = Path(__file__).with_name("format1")
 
 
 def walks(kind):
@@ -28,6 +27,11 @@ def agents(kind):
     return test_agents.build(kind)
 
 
+def graphs(kind):
+    """With no maxima, which takes format 2."""
+    return SAMPLERS[kind](Routing, None, rb.BatchSpec(4, 4), seed=0)
+
+
 def into_a_stream(sampler):
     """Each state was saved after this, by a `CpuSampler` of two workers."""
     stream = sampler.stream()
@@ -36,9 +40,10 @@ def into_a_stream(sampler):
 
 
 @pytest.mark.parametrize("kind", ["serial", "cpu2"])
-@pytest.mark.parametrize("make", [walks, vectors, agents])
-def test_a_state_of_format_1_goes_on_exactly(make, kind):
-    state = pickle.loads((FOLDER / f"{make.__name__}.pickle").read_bytes())
+@pytest.mark.parametrize(("make", "version"), [(walks, 1), (vectors, 1), (agents, 1), (graphs, 2)])
+def test_a_stored_state_goes_on_exactly(make, version, kind):
+    state = pickle.loads((Path(__file__).with_name(f"format{version}") / f"{make.__name__}.pickle").read_bytes())
+    assert state["version"] == version
     with make("serial") as unbroken, make(kind) as loader:
         expected = into_a_stream(unbroken)
         assert loader.load_state_dict(state).exact

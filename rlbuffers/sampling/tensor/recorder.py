@@ -237,7 +237,7 @@ class TensorRecorder:
         return recording, Times(seconds[loop.ENVIRONMENTS], seconds[loop.POLICY], 0.0)
 
     def _count_on(self, ended: Tensor, reward: Tensor) -> None:
-        """Bring the running episodes up to the end of these rows, which is far quicker than at each step."""
+        """Bring the running episodes up to the end of these rows, in a few kernels and not two at each step."""
         import torch
 
         (length, total), count = self._running, len(ended)
