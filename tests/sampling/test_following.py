@@ -8,6 +8,7 @@ import types
 import numpy as np
 import pytest
 
+import rlbuffers as rb
 from rlbuffers.sampling.policy import tracker
 from rlbuffers.sampling.policy.module_globals import GlobalsWatcher
 from tests.sampling.kit import Constant, actions, build, run_script
@@ -371,3 +372,15 @@ def test_a_loop_counter_does_not_have_the_rest_of_its_module_looked_through_agai
     assert changes() == {("", "step"): 2, ("", "table"): [[1], [2, 3]]} and len(pickled) == 2
     module.Outer.Inner.sizes["a"] = 5
     assert changes()["Outer.Inner", "sizes"] == {"a": 5} and len(pickled) == 2
+
+
+def test_a_live_policy_is_told_that_workers_miss_its_views_of_tensors():
+    import torch
+
+    view = rb.to_numpy(torch.zeros(2, 3)).T[0]
+
+    def policy(step):
+        return np.full(len(step.first), view[0])
+
+    with pytest.warns(RuntimeWarning, match="view is a NumPy view of a tensor.*Use sync=True"):
+        build("cpu2", policy=policy, sync="live").close()

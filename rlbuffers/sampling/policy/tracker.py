@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from rlbuffers.buffers.tensors import device_of
 from rlbuffers.core.errors import ConfigError, warn
 from rlbuffers.core.text import format_bytes
@@ -275,6 +277,12 @@ class PolicyTracker:
                 f'sync="live" cannot share the weights of {reach.path_of(scripts[0])}, which is TorchScript, with the '
                 "workers. Use sync=True, or the module as it was before it was scripted."
             )
+        if views := list(filter(_is_view_of_a_tensor, reach.arrays)):
+            self.warn_once(
+                "live views",
+                f'{reach.path_of(views[0])} is a NumPy view of a tensor, but with sync="live" the workers share only '
+                "tensors, and keep this as it is now. Use sync=True, which follows it, or act with the tensor.",
+            )
         self._live_tensors = {
             i: SharedTensor(each.detach().share_memory_()) for i, each in enumerate(arrays) if is_tensor(each)
         }
@@ -305,6 +313,10 @@ def warn_of_lost_writes(paths: Collection[str], warned: set[str]) -> None:
             "the learner, from the rollout, and keep memory between steps in rb.Decision's state. For a layer such as "
             "BatchNorm, call eval() before collecting."
         )
+
+
+def _is_view_of_a_tensor(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and (is_tensor(array.base) or _is_view_of_a_tensor(array.base))
 
 
 def _alike(one: Outline, other: Outline) -> bool:
