@@ -74,7 +74,7 @@ def end_with_caller() -> None:
     parent, starter = multiprocessing.parent_process(), os.getppid()
     if parent is None:
         return
-    threading.Thread(target=_await_parent, args=(parent, starter), daemon=True).start()
+    _start_without_stack_signal(threading.Thread(target=_await_parent, args=(parent, starter), daemon=True))
     if sys.platform == "linux":
         import fcntl
 
@@ -87,9 +87,20 @@ def end_with_caller() -> None:
         backstop(parent.sentinel, parent.pid)
 
 
+def _start_without_stack_signal(thread: threading.Thread) -> None:
+    """A stopped worker would run on for a moment, if another thread than its main one took that signal.
+
+    The thread inherits the mask, since it may get no turn to set its own before the worker stops.
+    """
+    if STACK_SIGNAL is None:
+        thread.start()
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {STACK_SIGNAL})
+    thread.start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _await_parent(parent: Any, starter: int) -> None:
-    if STACK_SIGNAL is not None:  # a stopped worker would run on for a moment, if this thread took the signal
-        signal.pthread_sigmask(signal.SIG_BLOCK, {STACK_SIGNAL})
     # Whatever the caller has forked since may hold its sentinel open, so being adopted counts too.
     while parent.is_alive() and (starter != parent.pid or os.getppid() == starter):
         parent.join(_ORPHAN_GRACE)
